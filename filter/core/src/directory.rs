@@ -1,0 +1,185 @@
+//! A state from the controller, once checked, and the ways to find a pool in it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+
+use podpick_wire::config::PluginConfig;
+use podpick_wire::names::{ANY_POOL_CLUSTER, POOL_CLUSTER_PREFIX};
+use podpick_wire::state::{Pool, State};
+
+use crate::refusal::Refusal;
+
+pub const MAX_POOLS: usize = 1024;
+pub const MAX_ENDPOINTS: usize = 1 << 15;
+
+/// Where a route's cluster leads, if it leads to podpick at all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route<'a> {
+    /// To the only pool, or to the one that serves the request's model.
+    AnyPool,
+    /// To the pool of this id or name.
+    Pool(&'a str),
+}
+
+impl<'a> Route<'a> {
+    /// Needs no state, so that a gateway without any can still tell pool routes from the rest.
+    pub fn of(config: &'a PluginConfig, cluster: &'a str) -> Option<Self> {
+        if cluster == ANY_POOL_CLUSTER {
+            return Some(Self::AnyPool);
+        }
+        let configured =
+            || config.pools.iter().find(|(_, pool)| pool.clusters.iter().any(|name| name == cluster));
+        cluster.strip_prefix(POOL_CLUSTER_PREFIX).or_else(|| Some(configured()?.0)).map(Self::Pool)
+    }
+}
+
+pub struct Directory {
+    state: State,
+    /// The id of each pool, in the state's order.
+    ids: Vec<String>,
+    by_id: BTreeMap<String, usize>,
+    by_model: BTreeMap<String, usize>,
+}
+
+impl Directory {
+    /// Checks all of `state` before any of it is used. The error says what is wrong with it.
+    pub fn new(state: State) -> Result<Self, String> {
+        let endpoints: usize = state.pools.iter().map(|pool| pool.endpoints.len()).sum();
+        if state.pools.len() > MAX_POOLS || endpoints > MAX_ENDPOINTS {
+            let pools = state.pools.len();
+            return Err(format!(
+                "{pools} pools with {endpoints} endpoints are over the limit of {MAX_POOLS} and {MAX_ENDPOINTS}"
+            ));
+        }
+        let ids: Vec<String> = state.pools.iter().map(Pool::id).collect();
+        let (mut by_id, mut by_model) = (BTreeMap::new(), BTreeMap::new());
+        for (index, (pool, id)) in state.pools.iter().zip(&ids).enumerate() {
+            check(pool, id).map_err(|problem| format!("pool {id:?}: {problem}"))?;
+            if by_id.insert(id.clone(), index).is_some() {
+                return Err(format!("pool {id:?} is listed twice"));
+            }
+            for model in &pool.models {
+                by_model.entry(model.clone()).or_insert(index);
+            }
+        }
+        Ok(Self { state, ids, by_id, by_model })
+    }
+
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
+    /// Each pool with its id, in the state's order.
+    pub fn pools(&self) -> impl Iterator<Item = (&str, &Pool)> {
+        self.ids.iter().map(String::as_str).zip(&self.state.pools)
+    }
+
+    /// The place of a pool in [`Self::pools`], by its id, or by its name if no other pool has that name.
+    pub fn position(&self, name: &str) -> Option<usize> {
+        self.by_id.get(name).copied().or_else(|| {
+            let mut named = self.state.pools.iter().enumerate().filter(|(_, pool)| pool.name == name);
+            named.next().filter(|_| named.next().is_none()).map(|(index, _)| index)
+        })
+    }
+
+    pub fn pool(&self, name: &str) -> Option<(&str, &Pool)> {
+        self.at(self.position(name)?)
+    }
+
+    /// The id of the pool that `route` leads to, or `None` if that depends on the model.
+    pub fn resolve(&self, route: Route) -> Result<Option<&str>, Refusal> {
+        match (route, self.ids.as_slice()) {
+            (Route::AnyPool, []) => Err(Refusal::NoPools),
+            (Route::AnyPool, [only]) => Ok(Some(only)),
+            (Route::AnyPool, _) => Ok(None),
+            (Route::Pool(name), _) => match self.pool(name) {
+                Some((id, _)) => Ok(Some(id)),
+                None => Err(Refusal::UnknownPool(name.to_owned())),
+            },
+        }
+    }
+
+    /// The id of the pool that lists `model` or has its name, or else of the first that lists no models.
+    /// A request without a model is not refused: at worst it goes to the first pool.
+    pub fn serving(&self, model: Option<&str>) -> Result<&str, Refusal> {
+        let listed =
+            model.and_then(|model| self.by_model.get(model).copied().or_else(|| self.position(model)));
+        let index = listed.or_else(|| self.state.pools.iter().position(|pool| pool.models.is_empty()));
+        match (index, model) {
+            (None, Some(model)) => Err(Refusal::UnknownModel(model.to_owned())),
+            _ => self.at(index.unwrap_or(0)).map(|(id, _)| id).ok_or(Refusal::NoPools),
+        }
+    }
+
+    fn at(&self, index: usize) -> Option<(&str, &Pool)> {
+        Some((self.ids.get(index)?, self.state.pools.get(index)?))
+    }
+}
+
+/// Ids and addresses go into headers as they are, so they must be fit for that.
+fn check(pool: &Pool, id: &str) -> Result<(), String> {
+    if pool.name.is_empty() || !id.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return Err("its name must be printable ASCII without spaces".to_owned());
+    }
+    let mut seen = BTreeSet::new();
+    for address in pool.endpoints.iter().map(|endpoint| &endpoint.address) {
+        let parsed: SocketAddr = address.parse().map_err(|_| format!("{address:?} is not ip:port"))?;
+        if !seen.insert(parsed) {
+            return Err(format!("{address} is listed twice"));
+        }
+    }
+    Ok(())
+}
+
+/// A state whose pools have these names and addresses.
+#[cfg(test)]
+pub(crate) fn test_state(pools: &[(&str, &[&str])]) -> State {
+    let endpoint =
+        |address: &&str| podpick_wire::state::Endpoint { address: (*address).into(), ..Default::default() };
+    let pool = |(name, addresses): &(&str, &[&str])| Pool {
+        name: (*name).into(),
+        endpoints: addresses.iter().map(endpoint).collect(),
+        ..Default::default()
+    };
+    State { version: 1, hash_key: 7, pools: pools.iter().map(pool).collect() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::portable_test;
+
+    #[portable_test]
+    fn a_state_that_could_corrupt_a_header_is_rejected_with_its_cause() {
+        let error = |pools| Directory::new(test_state(pools)).err().unwrap();
+        assert!(error(&[("a", &["10.0.0.1:80,evil:80"])]).contains("is not ip:port"));
+        assert!(error(&[("a", &["[::1]:80", "[0::1]:80"])]).contains("listed twice"));
+        assert!(error(&[("a\r\nb", &[])]).contains("printable"));
+        assert!(error(&[("a", &[]), ("a", &[])]).contains("listed twice"));
+    }
+
+    #[portable_test]
+    fn only_podpicks_and_configured_clusters_are_pool_routes() {
+        let config = PluginConfig::parse(br#"{"pools": {"a": {"clusters": ["mine"]}}}"#).unwrap();
+        assert_eq!(Route::of(&config, "podpick"), Some(Route::AnyPool));
+        assert_eq!(Route::of(&config, "podpick/ns/b"), Some(Route::Pool("ns/b")));
+        assert_eq!(Route::of(&config, "mine"), Some(Route::Pool("a")));
+        assert_eq!(Route::of(&config, "podpick_controller"), None);
+    }
+
+    #[portable_test]
+    fn a_model_goes_to_its_pool_and_then_to_one_that_lists_none() {
+        let mut state = test_state(&[("a", &[]), ("b", &[]), ("rest", &[])]);
+        state.pools[0].models = vec!["llama".into()];
+        state.pools[1].models = vec!["qwen".into()];
+        let directory = Directory::new(state.clone()).unwrap();
+        assert_eq!(
+            [Some("qwen"), Some("x"), None].map(|model| directory.serving(model).unwrap()),
+            ["b", "rest", "rest"]
+        );
+        state.pools.pop();
+        let directory = Directory::new(state).unwrap();
+        assert_eq!(directory.serving(Some("x")), Err(Refusal::UnknownModel("x".into())));
+        assert_eq!(directory.serving(None), Ok("a"));
+    }
+}

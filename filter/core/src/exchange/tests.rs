@@ -1,0 +1,244 @@
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use podpick_wire::config::{MIB, PluginConfig};
+use podpick_wire::names::{POOL_HEADER, SERVED_HEADER, UNBUFFERED_HEADER};
+use podpick_wire::state::State;
+
+use super::*;
+use crate::body::Body;
+use crate::directory::{Directory, test_state};
+use crate::host::Budget;
+use crate::portable_test;
+use crate::refusal::Reply;
+
+const A: &str = "10.0.0.1:80";
+const B: &str = "10.0.0.2:80";
+const BODY: &str = r#"{"model": "m", "stream": true, "messages": [{"role": "user", "content": "hello"}]}"#;
+
+#[derive(Default)]
+struct FakeStream {
+    cluster: String,
+    request: BTreeMap<String, String>,
+    response: BTreeMap<String, String>,
+    body: Vec<u8>,
+    /// Address, attempts and details.
+    upstream: Option<(&'static str, u32, &'static str)>,
+    reply: Option<Reply>,
+}
+
+fn set(headers: &mut BTreeMap<String, String>, name: &str, value: Option<&str>) {
+    headers.remove(name);
+    headers.extend(value.map(|value| (name.into(), value.into())));
+}
+
+impl Body for FakeStream {
+    fn window(&self, start: usize) -> Cow<'_, [u8]> {
+        Cow::Borrowed(self.body.get(start..).unwrap_or_default())
+    }
+}
+
+impl Stream for FakeStream {
+    fn request_header(&self, name: &str) -> Option<Vec<u8>> {
+        self.request.get(name).map(|value| value.clone().into())
+    }
+    fn set_request_header(&mut self, name: &str, value: Option<&str>) {
+        set(&mut self.request, name, value);
+    }
+    fn response_header(&self, name: &str) -> Option<Vec<u8>> {
+        self.response.get(name).map(|value| value.clone().into())
+    }
+    fn set_response_header(&mut self, name: &str, value: Option<&str>) {
+        set(&mut self.response, name, value);
+    }
+    fn cluster(&self) -> Option<String> {
+        Some(self.cluster.clone())
+    }
+    fn upstream_address(&self) -> Option<String> {
+        Some(self.upstream?.0.into())
+    }
+    fn attempts(&self) -> Option<u32> {
+        Some(self.upstream?.1)
+    }
+    fn response_details(&self) -> Option<String> {
+        Some(self.upstream?.2.into())
+    }
+    fn reply(&mut self, reply: Reply) {
+        assert_eq!(self.reply.replace(reply), None, "a request is answered once");
+    }
+}
+
+/// The bytes that are left.
+impl Budget for u64 {
+    fn reserve(&mut self, bytes: u64) -> bool {
+        self.checked_sub(bytes).map(|left| *self = left).is_some()
+    }
+    fn release(&mut self, bytes: u64) {
+        *self += bytes;
+    }
+}
+
+struct Rig {
+    config: PluginConfig,
+    directory: Option<Directory>,
+    budget: u64,
+    stream: FakeStream,
+    exchange: Exchange,
+}
+
+impl Rig {
+    /// A chat request to the cluster `podpick`, with these further headers.
+    fn new(config: &str, headers: &[(&str, &str)]) -> Self {
+        let standard =
+            [(":method", "POST"), (":path", "/v1/chat/completions"), (DESTINATION_HEADER, "evil:1")];
+        let request =
+            standard.iter().chain(headers).map(|&(name, value)| (name.into(), value.into())).collect();
+        let stream =
+            FakeStream { cluster: "podpick".into(), request, body: BODY.into(), ..FakeStream::default() };
+        let config = PluginConfig::parse(config.as_bytes()).unwrap();
+        Self { config, directory: None, budget: 10 * MIB as u64, stream, exchange: Exchange::default() }
+            .with_state(test_state(&[("p", &[A, B])]))
+    }
+
+    fn with_state(self, state: State) -> Self {
+        Self { directory: Some(Directory::new(state).unwrap()), ..self }
+    }
+
+    fn call<T>(&mut self, call: impl FnOnce(&mut Exchange, &mut Site, &mut FakeStream) -> T) -> T {
+        let mut site =
+            Site { config: &self.config, directory: self.directory.as_ref(), budget: &mut self.budget };
+        call(&mut self.exchange, &mut site, &mut self.stream)
+    }
+
+    fn headers(&mut self, end: bool) -> Step {
+        self.call(|exchange, site, stream| exchange.handle_request_headers(site, stream, end))
+    }
+
+    fn body(&mut self, size: usize, end: bool) -> Step {
+        self.call(|exchange, site, stream| exchange.handle_request_body(site, stream, size, end))
+    }
+
+    fn decide(&mut self, endpoints: &[&str]) -> Step {
+        let endpoints = endpoints.iter().map(|&address| address.into()).collect();
+        self.call(|exchange, _, stream| exchange.handle_decision(stream, Decision { endpoints }))
+    }
+
+    fn send(&mut self) {
+        let size = self.stream.body.len();
+        assert_eq!(
+            [self.headers(false), self.body(size, true), self.decide(&[A, B])],
+            [Step::Hold, Step::Ask, Step::Continue]
+        );
+    }
+
+    fn respond(&mut self, status: &str, upstream: (&'static str, u32, &'static str)) {
+        self.stream.response.insert(":status".into(), status.into());
+        self.stream.upstream = Some(upstream);
+        self.call(|exchange, site, stream| exchange.handle_response_headers(site, stream, false));
+    }
+
+    fn end(&mut self) -> Option<Progress> {
+        self.call(|exchange, site, stream| exchange.handle_end(site, stream));
+        self.exchange.poll_progress()
+    }
+
+    fn refusal(&self) -> (u16, String) {
+        let Some(Reply::Json { status, body }) = &self.stream.reply else { panic!("not refused with JSON") };
+        let body: serde_json::Value = serde_json::from_str(body).unwrap();
+        (*status, body["error"]["code"].as_str().unwrap().into())
+    }
+}
+
+#[portable_test]
+fn the_list_replaces_the_clients_header_and_only_the_serving_pod_is_live_afterwards() {
+    let mut rig = Rig::new(r#"{"exposeServed": true}"#, &[]);
+    rig.send();
+    assert_eq!(rig.stream.request[DESTINATION_HEADER], format!("{A},{B}"));
+    assert_eq!(rig.exchange.live(false).unwrap().address, A);
+    rig.respond("200", (B, 2, "via_upstream"));
+    assert_eq!(rig.stream.response[SERVED_HEADER], B);
+    assert_eq!(rig.exchange.live(false).unwrap().address, B);
+    assert_eq!(rig.exchange.poll_progress().unwrap().attribution.unwrap().failed, [A]);
+    assert!(rig.end().unwrap().finished);
+    assert_eq!(rig.end(), None);
+}
+
+#[portable_test]
+fn other_routes_pass_untouched() {
+    let mut rig = Rig::new("{}", &[]);
+    rig.stream.cluster = "website".into();
+    let before = rig.stream.request.clone();
+    assert_eq!(rig.headers(false), Step::Continue);
+    assert!(rig.exchange.is_idle() && rig.stream.request == before);
+}
+
+#[portable_test]
+fn without_state_a_pool_route_fails_closed_or_open_as_configured() {
+    let mut closed = Rig { directory: None, ..Rig::new("{}", &[]) };
+    assert_eq!([closed.headers(false), closed.body(9, true)], [Step::Hold; 2]);
+    assert_eq!(closed.refusal(), (503, "no_state".into()));
+    let mut open = Rig { directory: None, ..Rig::new(r#"{"failureMode": "FailOpen"}"#, &[]) };
+    assert_eq!(open.headers(false), Step::Continue);
+    assert!(!open.stream.request.contains_key(DESTINATION_HEADER));
+}
+
+#[portable_test]
+fn an_empty_decision_is_refused_in_the_clients_own_protocol() {
+    let mut rig = Rig::new("{}", &[("content-type", "application/grpc+proto")]);
+    assert_eq!([rig.headers(true), rig.decide(&[])], [Step::Ask, Step::Hold]);
+    let message = "podpick: the pool `p` has no ready endpoints".into();
+    assert_eq!(rig.stream.reply, Some(Reply::Grpc { code: 14, message }));
+}
+
+#[portable_test]
+fn a_body_past_the_cap_is_refused_as_soon_as_that_is_known() {
+    let mut declared = Rig::new(r#"{"maxBodyBytes": 100}"#, &[("content-length", "99999999999")]);
+    declared.headers(false);
+    assert_eq!(declared.refusal(), (413, "body_too_large".into()));
+    let mut chunked = Rig::new(r#"{"maxBodyBytes": 100}"#, &[]);
+    assert_eq!([chunked.headers(false), chunked.body(100, false)], [Step::Hold; 2]);
+    assert_eq!(chunked.stream.reply, None);
+    chunked.body(101, false);
+    assert_eq!(chunked.refusal().0, 413);
+}
+
+#[portable_test]
+fn past_the_budget_a_body_is_routed_unread_and_the_budget_comes_back() {
+    let mut rig = Rig::new("{}", &[]);
+    rig.headers(false);
+    assert_eq!([2, 8, 9].map(|size| rig.body(size * MIB, false)), [Step::Hold, Step::Hold, Step::DecideNow]);
+    assert!(
+        rig.exchange.pick().unwrap().prompt.hashes.is_empty()
+            && rig.stream.request.contains_key(UNBUFFERED_HEADER)
+    );
+    assert_eq!([rig.decide(&[A]), rig.body(MIB, false)], [Step::Continue; 2]);
+    assert_eq!(rig.budget, 2 * MIB as u64);
+    rig.end();
+    assert_eq!(rig.budget, 10 * MIB as u64);
+}
+
+#[portable_test]
+fn an_unclaimed_path_is_not_held_while_its_body_arrives() {
+    let mut rig = Rig::new("{}", &[(":path", "/v1/audio/transcriptions")]);
+    assert_eq!([rig.headers(false), rig.body(10, false)], [Step::Ask, Step::DecideNow]);
+}
+
+#[portable_test]
+fn trailers_end_a_body_and_a_reply_from_envoy_ends_the_wait_for_a_decision() {
+    let mut rig = Rig::new("{}", &[]);
+    assert_eq!([rig.headers(false), rig.body(BODY.len(), false)], [Step::Hold; 2]);
+    assert_eq!(rig.call(|exchange, site, stream| exchange.handle_request_trailers(site, stream)), Step::Ask);
+    assert_eq!(rig.exchange.pick().unwrap().prompt.hashes.len(), 1);
+    rig.call(|exchange, site, stream| exchange.handle_response_headers(site, stream, false));
+    assert!(rig.exchange.pick().is_none() && rig.exchange.poll_progress().unwrap().finished);
+}
+
+#[portable_test]
+fn with_several_pools_the_model_chooses() {
+    let mut state = test_state(&[("p", &[A]), ("q", &[B])]);
+    state.pools[0].models = vec!["other".into()];
+    state.pools[1].models = vec!["m".into()];
+    let mut rig = Rig::new("{}", &[]).with_state(state);
+    rig.send();
+    assert_eq!(rig.stream.request[POOL_HEADER], "q");
+}

@@ -1,0 +1,42 @@
+//! What the core needs from the proxy that it runs in.
+
+use podpick_wire::config::PluginConfig;
+
+use crate::body::Body;
+use crate::directory::Directory;
+use crate::refusal::Reply;
+
+/// One HTTP request and its response. As a [`Body`], it is the request body held so far.
+pub trait Stream: Body {
+    fn request_header(&self, name: &str) -> Option<Vec<u8>>;
+    /// Replaces every value of the header, or removes it.
+    fn set_request_header(&mut self, name: &str, value: Option<&str>);
+    fn response_header(&self, name: &str) -> Option<Vec<u8>>;
+    fn set_response_header(&mut self, name: &str, value: Option<&str>);
+
+    /// The cluster that the route leads to.
+    fn cluster(&self) -> Option<String>;
+    /// The host of the latest attempt, whether it answered or not.
+    fn upstream_address(&self) -> Option<String>;
+    fn attempts(&self) -> Option<u32>;
+    /// Envoy's response code details, which tell a pod's response from one that Envoy made.
+    fn response_details(&self) -> Option<String>;
+
+    /// Answers the request without forwarding it.
+    fn reply(&mut self, reply: Reply);
+}
+
+/// The memory that all the workers of an Envoy may spend on large bodies.
+pub trait Budget {
+    /// Takes `bytes` if that many are left.
+    fn reserve(&mut self, bytes: u64) -> bool;
+    fn release(&mut self, bytes: u64);
+}
+
+/// What a worker knows apart from the request at hand.
+pub struct Site<'a> {
+    pub config: &'a PluginConfig,
+    /// `None` until the controller's first state arrives.
+    pub directory: Option<&'a Directory>,
+    pub budget: &'a mut dyn Budget,
+}

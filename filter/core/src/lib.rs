@@ -1,0 +1,30 @@
+//! Every decision that podpick makes. There is no I/O, clock or randomness here: callers pass them in.
+//!
+//! An [`exchange::Exchange`] follows one request on the worker that carries it. It asks the one
+//! [`router::Router`] of its Envoy for a list of pods, and tells it how the request went.
+#![deny(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
+
+pub mod attribution;
+pub mod body;
+pub mod directory;
+pub mod event;
+pub mod exchange;
+pub mod host;
+mod json;
+pub mod local;
+pub mod parser;
+pub mod prompt;
+pub mod refusal;
+pub mod router;
+
+/// A point in time or a span of it, in microseconds.
+pub type Micros = u64;
+
+pub const MILLISECOND: Micros = 1_000;
+pub const SECOND: Micros = 1_000_000;
+
+// The same tests run natively and, under wasm-bindgen-test, on wasm32.
+#[cfg(all(test, not(target_arch = "wasm32")))]
+use std::prelude::v1::test as portable_test;
+#[cfg(all(test, target_arch = "wasm32"))]
+use wasm_bindgen_test::wasm_bindgen_test as portable_test;

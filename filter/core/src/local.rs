@@ -1,0 +1,99 @@
+//! How a worker picks when it cannot wait for the Router: a home pod for each conversation, within a
+//! bound on load. Workers and gateways that pick this way agree without talking.
+
+use fastrand::Rng;
+use podpick_wire::state::Endpoint;
+use prost::Message;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::directory::Directory;
+use crate::event::{Decision, Pick};
+use crate::prompt::mix;
+
+/// The Router's view of load, in the order of the pools and endpoints of the state with this version.
+#[derive(Clone, PartialEq, Message)]
+pub struct Pressures {
+    #[prost(uint64, tag = "1")]
+    pub version: u64,
+    #[prost(message, repeated, tag = "2")]
+    pub pools: Vec<PoolPressures>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct PoolPressures {
+    /// The requests on each endpoint, or [`UNHEALTHY`].
+    #[prost(uint32, repeated, tag = "1")]
+    pub requests: Vec<u32>,
+}
+
+pub const UNHEALTHY: u32 = u32::MAX;
+
+pub fn decide(directory: &Directory, pressures: &Pressures, pick: &Pick, rng: &mut Rng) -> Decision {
+    let Some((_, pool)) = directory.pool(&pick.pool) else { return Decision::default() };
+    let known = directory.position(&pick.pool).filter(|_| pressures.version == directory.state().version);
+    let known = known.and_then(|position| pressures.pools.get(position)).map(|pool| pool.requests.as_slice());
+    let requests = known.unwrap_or_default().iter().copied().chain(std::iter::repeat(0));
+    let candidates: Vec<(&Endpoint, u32)> = pool.endpoints.iter().zip(requests).collect();
+
+    let healthy =
+        candidates.iter().map(|&(_, requests)| u64::from(requests)).filter(|&n| n != u64::from(UNHEALTHY));
+    let mean = healthy.clone().sum::<u64>() / (healthy.count() as u64).max(1);
+    // A conversation is worth some imbalance. Any other request only avoids the busier half of the pool,
+    // at random, since every worker sees the same slightly old numbers.
+    let (key, bound) = match pick.prompt.conversation {
+        0 => (rng.u64(..), mean),
+        conversation => (conversation, mean + mean / 4 + 2),
+    };
+    let mut ranked: Vec<_> = candidates
+        .into_iter()
+        .map(|(endpoint, requests)| {
+            let excess = u64::from(requests).saturating_sub(bound);
+            (excess, mix(key, xxh3_64(endpoint.address.as_bytes())), &endpoint.address)
+        })
+        .collect();
+    ranked.sort_unstable();
+    Decision {
+        endpoints: ranked
+            .into_iter()
+            .take(pick.max_endpoints as usize)
+            .map(|entry| entry.2.clone())
+            .collect(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+    use crate::directory::test_state;
+    use crate::portable_test;
+    use crate::prompt::Prompt;
+
+    const PODS: [&str; 3] = ["10.0.0.1:80", "10.0.0.2:80", "10.0.0.3:80"];
+
+    fn list(conversation: u64, requests: [u32; 3], seed: u64) -> Vec<String> {
+        let directory = Directory::new(test_state(&[("p", &PODS)])).unwrap();
+        let pressures = Pressures { version: 1, pools: vec![PoolPressures { requests: requests.into() }] };
+        let prompt = Prompt { conversation, ..Prompt::default() };
+        let pick = Pick { pool: "p".into(), prompt, max_endpoints: 3, ..Pick::default() };
+        decide(&directory, &pressures, &pick, &mut Rng::with_seed(seed)).endpoints
+    }
+
+    #[portable_test]
+    fn workers_agree_on_a_conversations_home_and_homes_cover_the_pool() {
+        let homes: BTreeSet<_> =
+            (1..30).map(|conversation| list(conversation, [0; 3], 1).remove(0)).collect();
+        assert_eq!(homes.len(), 3);
+        assert!(
+            (1..30).all(|conversation| list(conversation, [0; 3], 1) == list(conversation, [1, 0, 2], 2))
+        );
+    }
+
+    #[portable_test]
+    fn overloaded_and_then_unhealthy_pods_come_last() {
+        for conversation in 0..20 {
+            assert_eq!(list(conversation, [UNHEALTHY, 50, 1], conversation), [PODS[2], PODS[1], PODS[0]]);
+        }
+    }
+}

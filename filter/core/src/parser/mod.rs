@@ -1,0 +1,68 @@
+//! Request formats. A parser claims paths, and reads the bodies sent to them.
+
+mod apis;
+mod json_api;
+#[cfg(test)]
+mod tests;
+
+use podpick_wire::config::ParserName;
+
+use crate::body::{Body, Unreadable};
+use crate::prompt::{Digest, Pieces, Prompt, chain, mix};
+
+/// One kind of request, such as a chat completion.
+pub trait Api: Sync {
+    /// The last segments of the paths it is sent to, with a leading slash.
+    fn suffixes(&self) -> &'static [&'static str];
+
+    fn read(&self, body: &dyn Body) -> Result<Request, Unreadable>;
+}
+
+/// What a body says that bears on routing.
+#[derive(Default)]
+pub struct Request {
+    pub model: Option<String>,
+    pub stream: bool,
+    /// Settings that keep otherwise equal prompts apart in the engine's cache.
+    salt: Digest,
+    tools: Pieces,
+    system: Pieces,
+    turns: Pieces,
+    media: Pieces,
+}
+
+impl Request {
+    /// The prompt as the engine caches it when it is sent for `model`.
+    pub fn prompt(&self, hash_key: u64, model: &str) -> Prompt {
+        let seed = mix(mix(hash_key, Digest::of(model.as_bytes()).hash), self.salt.hash);
+        chain(seed, &[&self.media, &self.tools, &self.system, &self.turns])
+    }
+}
+
+fn apis(parser: ParserName) -> &'static [&'static dyn Api] {
+    match parser {
+        ParserName::Openai => apis::OPENAI,
+        ParserName::Anthropic => apis::ANTHROPIC,
+        ParserName::Sglang => apis::SGLANG,
+        ParserName::VllmGrpc | ParserName::Passthrough => &[],
+    }
+}
+
+/// `path` without its query and trailing slashes.
+pub fn bare_path(path: &[u8]) -> &[u8] {
+    let mut path = path.split(|&byte| byte == b'?').next().unwrap_or_default();
+    while let [shorter @ .., b'/'] = path {
+        path = shorter;
+    }
+    path
+}
+
+/// The API with the longest suffix that `path` ends in.
+pub fn select(parsers: &[ParserName], path: &[u8]) -> Option<&'static dyn Api> {
+    let path = bare_path(path);
+    let apis = parsers.iter().flat_map(|&parser| apis(parser));
+    apis.flat_map(|&api| api.suffixes().iter().map(move |suffix| (api, suffix)))
+        .filter(|(_, suffix)| path.ends_with(suffix.as_bytes()))
+        .max_by_key(|(_, suffix)| suffix.len())
+        .map(|(api, _)| api)
+}

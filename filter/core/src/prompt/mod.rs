@@ -1,0 +1,95 @@
+//! A prompt as the Router sees it: a chain of block hashes, and no text.
+//!
+//! Parsers turn each part of a request into [`Pieces`], in whatever order the body has them. [`chain`]
+//! then joins the parts in the order in which the engine would.
+
+pub(crate) mod content;
+mod digest;
+mod pieces;
+
+use prost::Message;
+
+pub(crate) use digest::Digest;
+use pieces::End;
+pub(crate) use pieces::Pieces;
+
+/// Text is about this many bytes to a token, and a token id is counted as this many.
+pub const BYTES_PER_TOKEN: u32 = 4;
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Prompt {
+    /// The hash of each block, which covers all the blocks before it too.
+    #[prost(fixed64, repeated, tag = "1")]
+    pub hashes: Vec<u64>,
+    /// Where each block ends, in bytes from the start.
+    #[prost(fixed32, repeated, tag = "2")]
+    pub ends: Vec<u32>,
+    /// The whole length, including any part too long to hash.
+    #[prost(uint32, tag = "3")]
+    pub bytes: u32,
+    /// The last block stops where the text happens to, so a longer prompt will not share it.
+    #[prost(bool, tag = "4")]
+    pub open_ended: bool,
+    /// A hash that all turns of a conversation share and other conversations do not, or 0.
+    #[prost(fixed64, tag = "5")]
+    pub conversation: u64,
+}
+
+impl Prompt {
+    /// A prompt of which only the size is known.
+    pub fn opaque(bytes: usize) -> Self {
+        Self { bytes: u32::try_from(bytes).unwrap_or(u32::MAX), ..Self::default() }
+    }
+}
+
+/// Without a user turn to tell conversations apart, they are told apart by this many leading bytes.
+const CONVERSATION_BYTES: u32 = 4096;
+
+/// Joins `parts` into blocks. A block ends by what comes before it alone, so a prompt's blocks are also
+/// the first blocks of every prompt that extends it.
+pub(crate) fn chain(seed: u64, parts: &[&Pieces]) -> Prompt {
+    let count = parts.iter().map(|part| part.list().len()).sum::<usize>().min(1024);
+    let mut prompt =
+        Prompt { hashes: Vec::with_capacity(count), ends: Vec::with_capacity(count), ..Prompt::default() };
+    let (mut hash, mut position, mut block_start) = (seed, 0_u32, 0);
+    let mut after_first_user_turn = None;
+    for part in parts {
+        for piece in part.list() {
+            hash = mix(hash, piece.hash);
+            position = position.saturating_add(piece.bytes);
+            if piece.end == End::UserTurn {
+                after_first_user_turn.get_or_insert(hash);
+            }
+            // Blocks grow with the prompt, which bounds their number. They end sooner at a turn's end,
+            // because that is where the next request of a conversation stops matching.
+            let shortest = match piece.end {
+                End::Open => u32::MAX,
+                End::Chunk => (block_start / 16).min(2048).max(block_start / 128),
+                End::Turn | End::UserTurn => block_start / 128,
+            };
+            if position - block_start >= shortest.max(1) {
+                prompt.hashes.push(hash);
+                prompt.ends.push(position);
+                block_start = position;
+            }
+        }
+        prompt.bytes = prompt.bytes.saturating_add(part.bytes());
+    }
+    if position > block_start {
+        prompt.hashes.push(hash);
+        prompt.ends.push(position);
+        prompt.open_ended = true;
+    }
+    let leading = prompt.ends.partition_point(|&end| end < CONVERSATION_BYTES);
+    prompt.conversation =
+        after_first_user_turn.or(prompt.hashes.get(leading).or(prompt.hashes.last()).copied()).unwrap_or(0);
+    prompt
+}
+
+/// Combines two hashes. Their order matters.
+pub(crate) fn mix(first: u64, second: u64) -> u64 {
+    let mut hash = (first.rotate_left(23) ^ second).wrapping_add(0x9e37_79b9_7f4a_7c15);
+    hash = (hash ^ (hash >> 32)).wrapping_mul(0xd6e8_feb8_6659_fd93);
+    hash = (hash ^ (hash >> 32)).wrapping_mul(0xd6e8_feb8_6659_fd93);
+    hash ^ (hash >> 32)
+}

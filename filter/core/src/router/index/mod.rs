@@ -1,0 +1,207 @@
+//! Which pods of a pool have which prefixes cached, modelled on the engine's own cache.
+//!
+//! A pod that holds a block holds every block before it, too: blocks are pinned from the first, and
+//! released and evicted from the last.
+
+mod cache;
+mod holders;
+
+use std::collections::hash_map::Entry;
+
+use rustc_hash::FxHashMap;
+
+use self::cache::{BlockId, Cache};
+use self::holders::Holders;
+use crate::Micros;
+use crate::prompt::{BYTES_PER_TOKEN, Prompt};
+
+/// A prefix is popular, and worth a copy on one more pod, once each pod that holds it has seen this many
+/// different continuations of it...
+const FORKS_PER_HOLDER: u32 = 2;
+/// ...and one more for each of these many bytes that a copy would have to compute.
+const BYTES_PER_FORK: u32 = 512 * BYTES_PER_TOKEN;
+
+struct Node {
+    holders: Holders,
+    /// How many different prompts have parted from the known ones right after this block.
+    forks: u32,
+}
+
+/// The blocks of one request on one pod. They cannot be evicted until they are unpinned.
+pub(super) struct Pins {
+    slot: usize,
+    epoch: u32,
+    blocks: Vec<BlockId>,
+}
+
+/// How much of one prompt each pod has.
+pub(super) struct Found {
+    by_slot: Vec<u32>,
+    /// The length of its longest known prefix, if more pods should have that. Otherwise 0.
+    pub popular_bytes: u32,
+}
+
+impl Found {
+    pub fn cached_bytes(&self, slot: usize) -> u32 {
+        self.by_slot.get(slot).copied().unwrap_or(0)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Index {
+    nodes: FxHashMap<u64, Node>,
+    /// By pod slot.
+    caches: Vec<Cache>,
+    pub max_blocks_per_pod: usize,
+}
+
+impl Index {
+    /// `slots` is one more than the highest pod slot.
+    pub fn find(&self, prompt: &Prompt, slots: usize) -> Found {
+        let blocks = prompt.hashes.iter().zip(&prompt.ends);
+        let path: Vec<(&Node, u32)> =
+            blocks.map_while(|(hash, &end)| Some((self.nodes.get(hash)?, end))).collect();
+        let mut found = Found { by_slot: Vec::new(), popular_bytes: 0 };
+        let Some(&(deepest, end)) = path.last() else { return found };
+        let forks_wanted = deepest.holders.len() as u64 * u64::from(FORKS_PER_HOLDER + end / BYTES_PER_FORK);
+        if u64::from(deepest.forks) >= forks_wanted && forks_at(prompt, path.len()) {
+            found.popular_bytes = end;
+        }
+        found.by_slot.resize(slots, 0);
+        let mut seen = 0;
+        // From the deepest block up, holders are only ever added, so most blocks need no look.
+        for (node, end) in path.into_iter().rev() {
+            if node.holders.len() > seen {
+                seen = node.holders.len();
+                for slot in node.holders.slots() {
+                    if let Some(cached @ 0) = found.by_slot.get_mut(slot) {
+                        *cached = end;
+                    }
+                }
+            }
+        }
+        found
+    }
+
+    /// Makes the prompt's blocks visible on the pod at once, and evicts nothing for them yet. Returns
+    /// the bytes that were there already.
+    pub fn pin(&mut self, slot: usize, prompt: &Prompt) -> (Pins, u32) {
+        let mut pins = Pins { slot, epoch: 0, blocks: Vec::with_capacity(prompt.hashes.len()) };
+        let Some(cache) = cache_of(&mut self.caches, slot) else { return (pins, 0) };
+        pins.epoch = cache.epoch;
+        let (mut start, mut cached, mut known) = (0, 0, 0_usize);
+        for (&hash, &end) in prompt.hashes.iter().zip(&prompt.ends) {
+            let bytes = end.saturating_sub(start);
+            let block = match self.nodes.entry(hash) {
+                Entry::Occupied(mut node) => {
+                    known += 1;
+                    let holders = &mut node.get_mut().holders;
+                    match holders.get(slot) {
+                        Some(block) => {
+                            cached = end;
+                            cache.pin(block)
+                        }
+                        None => holders.insert(slot, cache.insert(hash, bytes)),
+                    }
+                }
+                Entry::Vacant(node) => {
+                    let block = cache.insert(hash, bytes);
+                    node.insert(Node { holders: Holders::one(slot, block), forks: 0 });
+                    block
+                }
+            };
+            pins.blocks.push(block);
+            start = end;
+        }
+        let last_known = known.checked_sub(1).and_then(|index| prompt.hashes.get(index));
+        if let Some(node) =
+            last_known.filter(|_| forks_at(prompt, known)).and_then(|hash| self.nodes.get_mut(hash))
+        {
+            node.forks = node.forks.saturating_add(1);
+        }
+        (pins, cached)
+    }
+
+    /// The pod has taken the request: its blocks are to stay, and others make room for them.
+    pub fn confirm(&mut self, pins: &Pins, capacity_bytes: u64) {
+        let Some(cache) = self.caches.get_mut(pins.slot).filter(|cache| cache.epoch == pins.epoch) else {
+            return;
+        };
+        pins.blocks.iter().for_each(|&block| cache.confirm(block));
+        while let Some(hash) = cache.evict_over(capacity_bytes, self.max_blocks_per_pod) {
+            remove_holder(&mut self.nodes, hash, pins.slot);
+        }
+    }
+
+    /// Blocks that were never confirmed go. The rest become the pod's most recently used.
+    pub fn unpin(&mut self, now: Micros, pins: Pins) {
+        let Some(cache) = self.caches.get_mut(pins.slot).filter(|cache| cache.epoch == pins.epoch) else {
+            return;
+        };
+        for &block in pins.blocks.iter().rev() {
+            if let Some(hash) = cache.unpin(now, block) {
+                remove_holder(&mut self.nodes, hash, pins.slot);
+            }
+        }
+    }
+
+    /// The hash and size of each block of a pod, most recently used first.
+    pub fn export(&self, slot: usize) -> impl Iterator<Item = (u64, u32)> {
+        self.caches.get(slot).into_iter().flat_map(Cache::newest_first)
+    }
+
+    /// Adds what [`Self::export`] gave elsewhere, behind the blocks that the pod has and while it has room.
+    pub fn import(&mut self, slot: usize, blocks: impl Iterator<Item = (u64, u32)>, capacity_bytes: u64) {
+        let Some(cache) = cache_of(&mut self.caches, slot) else { return };
+        for (hash, size) in blocks {
+            if self.nodes.get(&hash).is_some_and(|node| node.holders.get(slot).is_some()) {
+                continue;
+            }
+            let Some(block) = cache.insert_oldest(hash, size, capacity_bytes, self.max_blocks_per_pod) else {
+                break;
+            };
+            let node =
+                self.nodes.entry(hash).or_insert(Node { holders: Holders::one(slot, block), forks: 0 });
+            if node.holders.get(slot).is_none() {
+                node.holders.insert(slot, block);
+            }
+        }
+    }
+
+    /// Empties a pod's cache. Pins into it are void from now on.
+    pub fn forget(&mut self, slot: usize) {
+        for hash in self.caches.get_mut(slot).into_iter().flat_map(Cache::clear) {
+            remove_holder(&mut self.nodes, hash, slot);
+        }
+    }
+
+    /// The age of the block that the pod would evict next, if its cache has ever been full.
+    pub fn eviction_age(&self, now: Micros, slot: usize) -> Option<Micros> {
+        self.caches.get(slot)?.next_victim_released().map(|released| now.saturating_sub(released))
+    }
+
+    #[cfg(test)]
+    pub fn blocks(&self) -> usize {
+        self.nodes.values().map(|node| node.holders.len()).sum()
+    }
+}
+
+fn cache_of(caches: &mut Vec<Cache>, slot: usize) -> Option<&mut Cache> {
+    if caches.len() <= slot {
+        caches.resize_with(slot + 1, Cache::default);
+    }
+    caches.get_mut(slot)
+}
+
+/// Whether the prompt goes on after its first `blocks` blocks with one that others could share.
+fn forks_at(prompt: &Prompt, blocks: usize) -> bool {
+    prompt.hashes.len() > blocks + usize::from(prompt.open_ended)
+}
+
+fn remove_holder(nodes: &mut FxHashMap<u64, Node>, hash: u64, slot: usize) {
+    if let Entry::Occupied(mut node) = nodes.entry(hash)
+        && node.get_mut().holders.remove_is_last(slot)
+    {
+        node.remove();
+    }
+}

@@ -1,0 +1,44 @@
+//! A clock that never goes back or leaps ahead, made from the wall clock, which is all that the ABI has.
+
+use podpick_core::{Micros, SECOND};
+
+use crate::host::Host;
+
+/// Ticks come more often than this, so a longer gap is a stall or a step of the wall clock.
+const LONGEST_STEP: Micros = SECOND;
+
+#[derive(Default)]
+pub struct Clock {
+    now: Micros,
+    wall: Micros,
+}
+
+impl Clock {
+    pub fn read(&mut self, host: &dyn Host) -> Micros {
+        let wall = host.wall_time();
+        self.now += wall.saturating_sub(self.wall).min(LONGEST_STEP);
+        self.wall = wall;
+        self.now
+    }
+}
+
+/// Something to do every so often.
+pub struct Every {
+    period: Micros,
+    next: Micros,
+}
+
+impl Every {
+    pub fn new(period: Micros) -> Self {
+        Self { period, next: 0 }
+    }
+
+    pub fn is_due(&mut self, now: Micros) -> bool {
+        // A tick that comes a hair early would otherwise put it off for a whole tick.
+        let due = now + self.period / 20 >= self.next;
+        if due {
+            self.next = now + self.period;
+        }
+        due
+    }
+}

@@ -1,0 +1,47 @@
+//! What a VM needs from Envoy, apart from the requests themselves.
+
+use podpick_core::Micros;
+use podpick_core::host::Stream;
+use podpick_wire::config::ControllerConfig;
+
+/// The SDK's id of an HTTP context. It is unique within a VM.
+pub type ContextId = u32;
+/// Names a shared queue to every VM of the process.
+pub type QueueId = u32;
+pub type StreamToken = u32;
+
+/// Envoy's own stats, which outlive the controller.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stat {
+    StateVersion,
+    ControllerConnected,
+    Picks,
+    LocalPicks,
+}
+
+pub trait Host {
+    /// The wall clock. It can jump.
+    fn wall_time(&self) -> Micros;
+    fn set_tick_period(&self, period: Micros);
+    fn node_id(&self) -> String;
+
+    /// The value of a key in shared data, with its compare-and-swap number.
+    fn get_shared(&self, key: &str) -> Option<(Vec<u8>, u32)>;
+    /// With `cas`, writes only if that is still the key's number, or the key does not exist.
+    fn set_shared(&self, key: &str, value: &[u8], cas: Option<u32>) -> bool;
+
+    /// From now on, this VM is the one that is told when the queue has something in it.
+    fn register_queue(&self, name: &str) -> QueueId;
+    fn enqueue(&self, queue: QueueId, message: &[u8]);
+    fn dequeue(&self, queue: QueueId) -> Option<Vec<u8>>;
+
+    fn open_stream(&self, controller: &ControllerConfig) -> Option<StreamToken>;
+    fn send_on_stream(&self, token: StreamToken, message: &[u8]);
+    fn cancel_stream(&self, token: StreamToken);
+
+    /// Sets a gauge, or adds to a counter.
+    fn record(&self, stat: Stat, value: u64);
+
+    /// Runs `act` on a paused request from outside its own callbacks, and resumes it if `act` returns true.
+    fn with_paused(&self, context: ContextId, act: &mut dyn FnMut(&mut dyn Stream) -> bool);
+}

@@ -1,0 +1,21 @@
+//! The proxy-wasm adapter.
+//!
+//! Envoy runs the module once per thread, and the copies share no memory. Each is a [`vm::Vm`]. They find
+//! each other in a roster in shared data, elect one of them to own the Router and the stream to the
+//! controller, and talk to it over shared queues. All of that goes through [`host::Host`], so it is tested
+//! without Envoy; `envoy` holds the real host and the SDK's callbacks.
+#![deny(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
+
+mod clock;
+#[cfg(target_arch = "wasm32")]
+mod envoy;
+pub mod host;
+mod link;
+mod mail;
+mod owner;
+mod roster;
+mod shared;
+#[cfg(test)]
+mod tests;
+pub mod vm;
+mod worker;

@@ -1,0 +1,60 @@
+//! What VMs send each other over shared queues. Old and new builds of the module meet here during a reload.
+
+use podpick_core::event::{Decision, Live, Pick, Progress};
+use prost::{Message, Oneof};
+
+use crate::host::{ContextId, Host, QueueId};
+use crate::roster::VmId;
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Mail {
+    #[prost(uint32, tag = "1")]
+    pub from: VmId,
+    /// Queues are reused, so mail can find a later holder of its queue.
+    #[prost(uint32, tag = "2")]
+    pub to: VmId,
+    #[prost(uint32, tag = "3")]
+    pub reply_queue: QueueId,
+    /// Look at the roster now, not at the next heartbeat.
+    #[prost(bool, tag = "4")]
+    pub wake: bool,
+    #[prost(message, repeated, tag = "5")]
+    pub notes: Vec<Note>,
+    /// Every request that the sender has open once the notes have been applied.
+    #[prost(message, optional, tag = "6")]
+    pub census: Option<Census>,
+}
+
+/// News of one request.
+#[derive(Clone, PartialEq, Message)]
+pub struct Note {
+    #[prost(uint32, tag = "1")]
+    pub context: ContextId,
+    #[prost(oneof = "News", tags = "2, 3, 4, 5")]
+    pub news: Option<News>,
+}
+
+#[derive(Clone, PartialEq, Oneof)]
+pub enum News {
+    #[prost(message, tag = "2")]
+    Ask(Pick),
+    #[prost(message, tag = "3")]
+    Decided(Decision),
+    #[prost(message, tag = "4")]
+    Live(Live),
+    #[prost(message, tag = "5")]
+    Progress(Progress),
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Census {
+    /// [`News::Live`] for each, or no news if it awaits a decision.
+    #[prost(message, repeated, tag = "1")]
+    pub requests: Vec<Note>,
+}
+
+impl Mail {
+    pub fn send(&self, host: &dyn Host, queue: QueueId) {
+        host.enqueue(queue, &self.encode_to_vec());
+    }
+}

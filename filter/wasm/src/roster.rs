@@ -1,0 +1,219 @@
+//! Who the VMs of this Envoy are, which of them owns the Router, and how much memory each has reserved.
+//!
+//! It is one record in shared data, changed by compare-and-swap. Liveness goes by counted heartbeats and
+//! not by the clock, so a frozen process or a step in time does not make every VM look dead.
+
+use podpick_core::host::Budget;
+use prost::Message;
+use rustc_hash::FxHashMap;
+
+use crate::host::{Host, QueueId};
+use crate::mail::Mail;
+use crate::shared::ROSTER;
+
+/// Ids are handed out in order, so a higher one started later.
+pub type VmId = u32;
+
+/// The owner loses its lease after missing this many of another VM's heartbeats.
+const LEASE_BEATS: u32 = 5;
+/// A VM loses its place, and with it its requests and its reserved memory, after this many.
+const MEMBER_BEATS: u32 = 15;
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Roster {
+    #[prost(string, tag = "1")]
+    pub gateway: String,
+    #[prost(uint32, tag = "2")]
+    last_id: VmId,
+    #[prost(message, repeated, tag = "3")]
+    pub members: Vec<Member>,
+    #[prost(uint32, tag = "4")]
+    owner: VmId,
+    /// Grows with each new owner.
+    #[prost(uint64, tag = "5")]
+    pub epoch: u64,
+    /// The version of the state in shared data.
+    #[prost(uint64, tag = "6")]
+    pub version: u64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Member {
+    #[prost(uint32, tag = "1")]
+    pub id: VmId,
+    /// Queues cannot be removed, so each VM takes the lowest of their numbers that is free.
+    #[prost(uint32, tag = "2")]
+    slot: u32,
+    #[prost(uint32, optional, tag = "3")]
+    pub queue: Option<QueueId>,
+    /// A hash of its plugin_config and its build.
+    #[prost(fixed64, tag = "4")]
+    generation: u64,
+    #[prost(uint64, tag = "5")]
+    pub beats: u64,
+    /// The version of the state that it routes by.
+    #[prost(uint64, tag = "6")]
+    pub version: u64,
+    #[prost(uint64, tag = "7")]
+    reserved: u64,
+}
+
+impl Roster {
+    pub fn member(&self, id: VmId) -> Option<&Member> {
+        self.members.iter().find(|member| member.id == id)
+    }
+
+    pub fn owner(&self) -> Option<&Member> {
+        self.member(self.owner)
+    }
+}
+
+/// One VM's place in the roster, and its latest copy of it.
+pub struct Seat {
+    pub me: Member,
+    pub roster: Roster,
+    /// For each VM, its heartbeat count when we last looked, and for how many of ours it has stood still.
+    watched: FxHashMap<VmId, (u64, u32)>,
+}
+
+impl Seat {
+    pub fn new(generation: u64) -> Self {
+        Self {
+            me: Member { generation, ..Member::default() },
+            roster: Roster::default(),
+            watched: FxHashMap::default(),
+        }
+    }
+
+    pub fn is_owner(&self) -> bool {
+        self.me.id != 0 && self.roster.owner == self.me.id
+    }
+
+    /// Mail from this VM with nothing in it yet.
+    pub fn mail_to(&self, to: VmId) -> Mail {
+        Mail { from: self.me.id, to, reply_queue: self.me.queue.unwrap_or_default(), ..Mail::default() }
+    }
+
+    pub fn wake(&self, host: &dyn Host, member: &Member) {
+        if let Some(queue) = member.queue.filter(|_| member.id != self.me.id) {
+            Mail { wake: true, ..self.mail_to(member.id) }.send(host, queue);
+        }
+    }
+
+    pub fn wake_all(&self, host: &dyn Host) {
+        self.roster.members.iter().for_each(|member| self.wake(host, member));
+    }
+
+    /// Counts a heartbeat of ours against those of the others. [`Self::sync`] publishes it.
+    pub fn beat(&mut self) {
+        self.me.beats += 1;
+        let before = std::mem::take(&mut self.watched);
+        for member in &self.roster.members {
+            let still =
+                before.get(&member.id).filter(|(beats, _)| *beats == member.beats).map_or(0, |(_, n)| n + 1);
+            self.watched.insert(member.id, (member.beats, still));
+        }
+    }
+
+    /// Writes our entry, joining if need be, drops dead VMs, and takes the lease if it is ours to take.
+    pub fn sync(&mut self, host: &dyn Host) {
+        let updated = ROSTER.update(host, |roster| {
+            let mut me = self.me.clone();
+            if me.id == 0 {
+                roster.last_id += 1;
+                me.id = roster.last_id;
+            }
+            if roster.gateway.is_empty() {
+                roster.gateway = gateway_id(host);
+            }
+            let is_new = roster.member(me.id).is_none();
+            roster.members.retain(|other| other.id != me.id && self.missed_beats(other) < MEMBER_BEATS);
+            if is_new {
+                me.slot = (0..u32::MAX)
+                    .find(|&slot| roster.members.iter().all(|other| other.slot != slot))
+                    .unwrap_or(0);
+                me.queue = None;
+            }
+            roster.members.insert(roster.members.partition_point(|other| other.id < me.id), me.clone());
+            let superseded = |owner: &Member| owner.generation != me.generation && owner.id < me.id;
+            if roster.owner().is_none_or(|owner| superseded(owner) || self.missed_beats(owner) >= LEASE_BEATS)
+            {
+                roster.owner = me.id;
+                roster.epoch += 1;
+            }
+            me
+        });
+        let Some((roster, me)) = updated else { return };
+        (self.roster, self.me) = (roster, me);
+        if self.me.queue.is_none() {
+            self.me.queue = Some(host.register_queue(&format!("podpick.inbox.{}", self.me.slot)));
+            self.sync(host);
+        }
+    }
+
+    /// Tells the others of a new state in shared data, unless the lease has moved on.
+    pub fn announce(&mut self, host: &dyn Host, version: u64) {
+        let id = self.me.id;
+        ROSTER.update(host, |roster| {
+            roster.version = if roster.owner == id { version } else { roster.version }
+        });
+        self.sync(host);
+        self.wake_all(host);
+    }
+
+    pub fn leave(&mut self, host: &dyn Host) {
+        let id = self.me.id;
+        if let Some((roster, ())) =
+            ROSTER.update(host, |roster| roster.members.retain(|member| member.id != id))
+        {
+            self.roster = roster;
+            self.wake_all(host);
+        }
+    }
+
+    fn missed_beats(&self, member: &Member) -> u32 {
+        let watched = self.watched.get(&member.id).filter(|(beats, _)| *beats == member.beats);
+        watched.filter(|_| member.id != self.me.id).map_or(0, |&(_, missed)| missed)
+    }
+}
+
+/// Envoy's node id need not be unique, and does not change when Envoy restarts.
+fn gateway_id(host: &dyn Host) -> String {
+    let nonce = xxhash_rust::xxh3::xxh3_64(&host.wall_time().to_le_bytes()) as u32;
+    format!("{}#{nonce:08x}", host.node_id())
+}
+
+/// The body budget, kept in the roster so that a dead VM's share comes back by itself.
+pub struct RosterBudget<'a> {
+    pub host: &'a dyn Host,
+    pub seat: &'a mut Seat,
+    pub limit: u64,
+}
+
+impl RosterBudget<'_> {
+    fn set_reserved(&mut self, reserved: u64, limit: u64) -> bool {
+        let id = self.seat.me.id;
+        let outcome = ROSTER.update(self.host, |roster| {
+            let others = roster.members.iter().filter(|member| member.id != id);
+            let fits = others.fold(reserved, |sum, member| sum.saturating_add(member.reserved)) <= limit;
+            if let Some(me) = roster.members.iter_mut().find(|member| fits && member.id == id) {
+                me.reserved = reserved;
+            }
+            fits
+        });
+        outcome.is_some_and(|(_, fits)| fits)
+    }
+}
+
+impl Budget for RosterBudget<'_> {
+    fn reserve(&mut self, bytes: u64) -> bool {
+        let fits = self.set_reserved(self.seat.me.reserved + bytes, self.limit);
+        self.seat.me.reserved += if fits { bytes } else { 0 };
+        fits
+    }
+
+    fn release(&mut self, bytes: u64) {
+        self.seat.me.reserved = self.seat.me.reserved.saturating_sub(bytes);
+        self.set_reserved(self.seat.me.reserved, u64::MAX);
+    }
+}

@@ -1,0 +1,168 @@
+mod fake;
+
+use std::collections::BTreeMap;
+
+use podpick_core::{MILLISECOND, SECOND};
+use podpick_wire::config::MIB;
+use podpick_wire::names::UNBUFFERED_HEADER;
+use podpick_wire::state::{Endpoint, Pool, State};
+use podpick_wire::stream::{Ack, ToGateway};
+use prost::Message;
+
+use self::fake::FakeEnvoy;
+use crate::host::Stat;
+
+const PODS: [&str; 4] = ["10.0.0.1:80", "10.0.0.2:80", "10.0.0.3:80", "10.0.0.4:80"];
+
+fn state(version: u64, addresses: &[&str]) -> Vec<u8> {
+    let endpoints =
+        addresses.iter().map(|&address| Endpoint { address: address.into(), ..Endpoint::default() });
+    let pool = Pool { name: "p".into(), endpoints: endpoints.collect(), ..Pool::default() };
+    ToGateway { state: Some(State { version, hash_key: 1, pools: vec![pool] }), ..ToGateway::default() }
+        .encode_to_vec()
+}
+
+/// Three VMs that hold version 1. The first is the owner.
+fn envoy(config: &str) -> FakeEnvoy {
+    let mut envoy = FakeEnvoy::default();
+    envoy.add_vms(3, config, 1);
+    envoy.run(20 * MILLISECOND);
+    envoy.push(&state(1, &PODS));
+    envoy
+}
+
+fn last_ack(envoy: &FakeEnvoy) -> Ack {
+    envoy.process.borrow().received.iter().rev().find_map(|message| message.ack.clone()).unwrap()
+}
+
+fn owners(envoy: &FakeEnvoy) -> Vec<usize> {
+    envoy.process.borrow().streams.values().copied().filter(|vm| !envoy.stopped.contains(vm)).collect()
+}
+
+/// The requests in flight and served, as the controller would work them out from the reports.
+fn totals(envoy: &FakeEnvoy) -> (u32, u64) {
+    let (mut in_flight, mut served) = (BTreeMap::new(), BTreeMap::new());
+    for message in &envoy.process.borrow().received {
+        in_flight.extend(message.reports.iter().map(|report| (report.address.clone(), report.in_flight)));
+        let reports = message.reports.iter().chain(&message.settled);
+        served.extend(reports.map(|report| (report.series, report.counters.served)));
+    }
+    (in_flight.values().sum(), served.values().sum())
+}
+
+#[test]
+fn one_vm_owns_the_stream_and_all_share_its_view() {
+    let mut envoy = envoy("{}");
+    let homes = ["a", "b", "c", "d"].map(|prompt| envoy.serve(1, prompt));
+    assert_eq!(
+        ["d", "c", "b", "a"].map(|prompt| envoy.serve(2, prompt)).iter().rev().collect::<Vec<_>>(),
+        homes.each_ref()
+    );
+    envoy.run(5 * SECOND);
+    assert_eq!((owners(&envoy), totals(&envoy)), (vec![0], (0, 8)));
+    assert!(!envoy.process.borrow().stats.contains_key(&Stat::LocalPicks));
+}
+
+#[test]
+fn a_version_is_acknowledged_only_once_every_vm_uses_it() {
+    let mut envoy = envoy("{}");
+    envoy.stopped.insert(2);
+    envoy.push(&state(2, &PODS[..1]));
+    envoy.run(500 * MILLISECOND);
+    assert_eq!(last_ack(&envoy).version, 1);
+    envoy.stopped.clear();
+    envoy.deliver_mail();
+    assert_eq!(last_ack(&envoy), Ack { version: 2, rejection: String::new() });
+}
+
+#[test]
+fn a_bad_or_corrupt_state_is_rejected_and_the_last_good_one_stays() {
+    let mut envoy = envoy("{}");
+    for (message, cause) in [(state(2, &["nonsense"]), "is not ip:port"), (vec![0xff; 9], "corrupt")] {
+        envoy.push(&message);
+        assert!(last_ack(&envoy).rejection.contains(cause));
+        assert!(PODS.contains(&envoy.serve(1, "a").as_str()));
+    }
+}
+
+#[test]
+fn when_the_owner_dies_workers_pick_alone_and_then_a_new_owner_recovers_the_ledger() {
+    let mut envoy = envoy("{}");
+    let long = envoy.start(1, "long", None);
+    envoy.stopped.insert(0);
+    let waiting = envoy.start(2, "a", None);
+    assert!(!envoy.request(waiting).forwarded);
+    envoy.run(110 * MILLISECOND);
+    assert!(envoy.request(waiting).forwarded);
+    envoy.run(300 * MILLISECOND);
+    envoy.start(2, "b", None);
+    envoy.run(110 * MILLISECOND);
+    let next = envoy.start(2, "c", None);
+    assert!(envoy.request(next).forwarded, "an owner that has not answered is not asked again");
+    envoy.run(1400 * MILLISECOND);
+    assert_eq!((owners(&envoy).len(), totals(&envoy).0), (1, 4));
+    envoy.finish(1, long);
+    envoy.run(200 * MILLISECOND);
+    assert_eq!(totals(&envoy), (3, 1));
+}
+
+#[test]
+fn an_owner_that_stalled_gives_way_and_cannot_publish_an_old_state() {
+    let mut envoy = envoy("{}");
+    envoy.stopped.insert(0);
+    envoy.run(2 * SECOND);
+    envoy.push(&state(3, &PODS[3..]));
+    envoy.vms[0].handle_stream_message(1, Some(&state(2, &PODS[..1])));
+    envoy.stopped.clear();
+    envoy.run(SECOND);
+    assert_eq!((owners(&envoy), last_ack(&envoy).version), (vec![1], 3));
+    assert_eq!(envoy.serve(0, "a"), PODS[3]);
+}
+
+#[test]
+fn a_jump_of_the_clock_moves_nothing() {
+    let mut envoy = envoy("{}");
+    for now in [3600 * SECOND, SECOND] {
+        envoy.process.borrow_mut().now = now;
+        envoy.run(2 * SECOND);
+        assert_eq!(owners(&envoy), [0]);
+    }
+}
+
+#[test]
+fn a_dead_workers_requests_and_memory_come_back() {
+    let mut envoy = envoy(r#"{"bodyBudgetBytes": 10000000}"#);
+    let is_held = |envoy: &mut FakeEnvoy, vm| {
+        let context = envoy.start(vm, "", Some(8 * MIB));
+        !envoy.request(context).headers.contains_key(UNBUFFERED_HEADER)
+    };
+    envoy.start(1, "a", None);
+    assert_eq!([is_held(&mut envoy, 1), is_held(&mut envoy, 2)], [true, false]);
+    envoy.stopped.insert(1);
+    envoy.run(4 * SECOND);
+    assert_eq!(totals(&envoy).0, 1);
+    assert!(is_held(&mut envoy, 2));
+}
+
+#[test]
+fn a_reload_moves_the_router_with_its_index_ledger_and_counters_and_reuses_queues() {
+    let mut envoy = envoy("{}");
+    let prompts = ["a", "b", "c", "d", "e", "f"];
+    let homes = prompts.map(|prompt| envoy.serve(1, prompt));
+    for generation in 2..7 {
+        let old = envoy.vms.len() - 3;
+        let draining = envoy.start(old + 1, "long", None);
+        envoy.add_vms(3, "{}", generation);
+        envoy.run(200 * MILLISECOND);
+        assert_eq!((owners(&envoy), totals(&envoy).0), (vec![old + 3], 1));
+        envoy.finish(old + 1, draining);
+        for vm in old..old + 3 {
+            envoy.vms[vm].handle_shutdown();
+            envoy.stopped.insert(vm);
+        }
+        assert!(prompts.iter().zip(&homes).rev().all(|(prompt, home)| envoy.serve(old + 4, prompt) == *home));
+    }
+    envoy.run(SECOND);
+    assert_eq!(totals(&envoy), (0, 6 + 5 * 7));
+    assert_eq!(envoy.process.borrow().queues.len(), 6);
+}

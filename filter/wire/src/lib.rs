@@ -1,0 +1,8 @@
+//! What the controller and the filter say to each other, and the plugin_config types.
+#![deny(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
+
+pub mod config;
+pub mod lenient;
+pub mod names;
+pub mod state;
+pub mod stream;

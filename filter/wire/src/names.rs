@@ -1,0 +1,20 @@
+//! Header and cluster names that the filter and the generated Envoy configuration must agree on.
+
+/// The ordered list of pods that Envoy's `override_host` policy walks.
+pub const DESTINATION_HEADER: &str = "x-gateway-destination-endpoint";
+/// The pod that answered, added to responses under `exposeServed`.
+pub const SERVED_HEADER: &str = "x-gateway-destination-endpoint-served";
+/// Names the pool chosen for a request to [`ANY_POOL_CLUSTER`], for a route to match on.
+pub const POOL_HEADER: &str = "x-podpick-pool";
+/// Marks a body that the memory budget does not cover, for a route with a small retry buffer to match on.
+pub const UNBUFFERED_HEADER: &str = "x-podpick-unbuffered";
+
+/// The cluster of routes that leave the choice of pool to the filter.
+pub const ANY_POOL_CLUSTER: &str = "podpick";
+/// Followed by a pool's id, the name of that pool's own cluster.
+pub const POOL_CLUSTER_PREFIX: &str = "podpick/";
+/// The cluster through which the filter reaches the controller, unless configured otherwise.
+pub const CONTROLLER_CLUSTER: &str = "podpick_controller";
+
+pub const GRPC_SERVICE: &str = "podpick.v1.Controller";
+pub const GRPC_METHOD: &str = "Sync";

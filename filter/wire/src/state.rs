@@ -1,0 +1,105 @@
+//! Pool state. Membership changes rarely and carries a version; load changes all the time and does not.
+
+use std::collections::BTreeMap;
+
+use prost::{Enumeration, Message};
+
+/// Every pool the controller knows.
+#[derive(Clone, PartialEq, Message)]
+pub struct State {
+    /// A hash of the other fields, so that equal states have equal versions on any controller.
+    #[prost(uint64, tag = "1")]
+    pub version: u64,
+    /// Seeds the hashes of prompts.
+    #[prost(fixed64, tag = "2")]
+    pub hash_key: u64,
+    #[prost(message, repeated, tag = "3")]
+    pub pools: Vec<Pool>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Pool {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    /// Empty outside Kubernetes.
+    #[prost(string, tag = "2")]
+    pub namespace: String,
+    #[prost(message, repeated, tag = "3")]
+    pub endpoints: Vec<Endpoint>,
+    /// With several pools behind one route, the models that this one serves.
+    #[prost(string, repeated, tag = "4")]
+    pub models: Vec<String>,
+    /// As Kubernetes spells it. Empty means `http`.
+    #[prost(string, tag = "5")]
+    pub app_protocol: String,
+}
+
+impl Pool {
+    /// Unique among pools: `name`, or `namespace/name` in Kubernetes.
+    pub fn id(&self) -> String {
+        if self.namespace.is_empty() {
+            self.name.clone()
+        } else {
+            format!("{}/{}", self.namespace, self.name)
+        }
+    }
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Endpoint {
+    /// `ip:port`, spelt as Envoy spells it.
+    #[prost(string, tag = "1")]
+    pub address: String,
+    #[prost(string, tag = "2")]
+    pub name: String,
+    /// Changes when another process takes over the address, whose cache is then empty.
+    #[prost(fixed64, tag = "3")]
+    pub instance: u64,
+    #[prost(btree_map = "string, string", tag = "4")]
+    pub labels: BTreeMap<String, String>,
+}
+
+/// The latest scrapes, in the order of the pools and endpoints of the state with this version.
+#[derive(Clone, PartialEq, Message)]
+pub struct Loads {
+    #[prost(uint64, tag = "1")]
+    pub version: u64,
+    #[prost(message, repeated, tag = "2")]
+    pub pools: Vec<PoolLoads>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct PoolLoads {
+    #[prost(message, repeated, tag = "1")]
+    pub endpoints: Vec<Load>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Load {
+    #[prost(enumeration = "Scrape", tag = "1")]
+    pub scrape: i32,
+    #[prost(uint32, tag = "2")]
+    pub waiting: u32,
+    #[prost(uint32, tag = "3")]
+    pub running: u32,
+    /// From 0 to 1.
+    #[prost(float, tag = "4")]
+    pub kv_usage: f32,
+    /// The size of the KV cache, or 0 if the pod does not tell.
+    #[prost(uint64, tag = "5")]
+    pub capacity_tokens: u64,
+    /// Grows when the server is seen to restart, which empties its cache.
+    #[prost(uint32, tag = "6")]
+    pub restarts: u32,
+}
+
+/// What the numbers in a [`Load`] are worth.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Enumeration)]
+#[repr(i32)]
+pub enum Scrape {
+    /// There are no recent numbers, and no sign that the pod is down.
+    Unknown = 0,
+    Fresh = 1,
+    /// The pod has stopped answering.
+    Silent = 2,
+}
