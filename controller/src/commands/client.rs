@@ -1,0 +1,53 @@
+//! Requests to an admin port.
+
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use bytes::Bytes;
+use http::{Method, Request, header};
+use http_body_util::{BodyExt, Empty};
+use hyper_util::rt::TokioIo;
+use serde::de::DeserializeOwned;
+use tokio::net::TcpStream;
+
+use crate::cli::DEFAULT_ADMIN;
+use crate::hub::one_line;
+use crate::source::address::Address;
+
+const TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct AdminClient {
+    /// The controller's admin address
+    #[arg(long, value_name = "ADDR", default_value = DEFAULT_ADMIN)]
+    admin: Address,
+}
+
+impl AdminClient {
+    pub async fn call<T: DeserializeOwned>(&self, method: Method, path: &str) -> anyhow::Result<T> {
+        let admin = self.admin.to_string();
+        let body = fetch(&admin, method, path)
+            .await
+            .with_context(|| format!("the controller at {admin} (--admin)"))?;
+        serde_json::from_slice(&body).with_context(|| format!("{admin} is not a podpick admin port"))
+    }
+}
+
+/// The body of a successful response.
+pub async fn fetch(authority: &str, method: Method, path: &str) -> anyhow::Result<Bytes> {
+    let exchange = async {
+        let io = TokioIo::new(TcpStream::connect(authority).await?);
+        let (mut sender, connection) = hyper::client::conn::http1::handshake(io).await?;
+        tokio::spawn(connection);
+        let request = Request::builder().method(method).uri(path).header(header::HOST, authority);
+        let response = sender.send_request(request.body(Empty::<Bytes>::new())?).await?;
+        let status = response.status();
+        let body = response.into_body().collect().await?.to_bytes();
+        if !status.is_success() {
+            bail!("{status}: {}", one_line(String::from_utf8_lossy(&body[..body.len().min(300)]).trim()));
+        }
+        Ok(body)
+    };
+    tokio::time::timeout(TIMEOUT, exchange).await.context("no answer in time")?
+}

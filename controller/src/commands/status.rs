@@ -1,0 +1,144 @@
+//! `podpick status`.
+
+use std::io::IsTerminal;
+use std::time::Duration;
+
+use http::Method;
+
+use super::client::AdminClient;
+use super::emit;
+use crate::admin::status::{EndpointStatus, GatewayStatus, PoolStatus, Status};
+use crate::hub::one_line;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    client: AdminClient,
+    /// Print the /status document
+    #[arg(long)]
+    json: bool,
+    /// Show it again every second
+    #[arg(long)]
+    watch: bool,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    if !args.watch {
+        return emit(fetch(&args).await?);
+    }
+    let clear = if std::io::stdout().is_terminal() && !args.json { "\x1b[H\x1b[2J" } else { "" };
+    loop {
+        let output = fetch(&args)
+            .await
+            .or_else(|error| if args.json { Err(error) } else { Ok(format!("{error:#}\n")) })?;
+        // Unlike `emit`, this must stop when its reader goes.
+        if std::io::Write::write_all(&mut std::io::stdout(), format!("{clear}{output}").as_bytes()).is_err() {
+            return Ok(());
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}
+
+async fn fetch(args: &Args) -> anyhow::Result<String> {
+    let document: serde_json::Value = args.client.call(Method::GET, "/status").await?;
+    Ok(match (args.json, args.watch) {
+        (true, true) => format!("{document}\n"),
+        (true, false) => format!("{document:#}\n"),
+        (false, _) => to_text(&serde_json::from_value(document)?),
+    })
+}
+
+pub fn to_text(status: &Status) -> String {
+    let mut lines =
+        vec![format!("version {}", status.version.as_deref().unwrap_or("none: the pools are not known yet"))];
+    lines.extend(status.errors.iter().map(|error| format!("error: {}", one_line(error))));
+    lines.extend(status.warnings.iter().map(|warning| format!("warning: {}", one_line(warning))));
+    for pool in &status.pools {
+        lines.push(String::new());
+        lines.extend(pool_lines(pool));
+    }
+    lines.push(String::new());
+    if status.gateways.is_empty() {
+        lines.push("no gateway is connected".to_owned());
+    } else {
+        lines.extend(table(
+            "",
+            ["GATEWAY", "VERSION", "STATE", "SINCE", "BEFORE"],
+            status.gateways.iter().map(gateway_row),
+        ));
+    }
+    lines.join("\n") + "\n"
+}
+
+fn pool_lines(pool: &PoolStatus) -> Vec<String> {
+    let mut lines = vec![format!(
+        "pool {}: {} ready, {}",
+        one_line(&pool.id()),
+        pool.ready,
+        one_line(&pool.app_protocol)
+    )];
+    lines.extend(pool.warnings.iter().map(|warning| format!("  warning: {}", one_line(warning))));
+    if !pool.endpoints.is_empty() {
+        let heading =
+            ["ADDRESS", "NAME", "IN FLIGHT", "SERVED", "FAILED", "WAITING", "RUNNING", "KV", "STATE"];
+        lines.extend(table("  ", heading, pool.endpoints.iter().map(endpoint_row)));
+    }
+    lines
+}
+
+fn endpoint_row(pod: &EndpointStatus) -> [String; 9] {
+    let state = match (&pod.scrape_error, pod.silent, pod.failing) {
+        (Some(error), true, _) => format!("silent: {error}"),
+        (_, _, true) => "failing".to_owned(),
+        (Some(error), ..) => format!("no metrics: {error}"),
+        (None, ..) => "ok".to_owned(),
+    };
+    let [waiting, running, kv] = match &pod.load {
+        Some(load) => {
+            [load.waiting.to_string(), load.running.to_string(), format!("{:.0}%", load.kv_usage * 100.0)]
+        }
+        None => ["-"; 3].map(String::from),
+    };
+    let [in_flight, served, failed] = [pod.in_flight, pod.served, pod.failed].map(|count| count.to_string());
+    [pod.address.clone(), pod.name.clone(), in_flight, served, failed, waiting, running, kv, state]
+}
+
+fn gateway_row(gateway: &GatewayStatus) -> [String; 5] {
+    let state = match &gateway.rejected {
+        _ if !gateway.connected => "disconnected".to_owned(),
+        Some(rejected) => format!("rejected {}: {}", rejected.version, rejected.reason),
+        None => if gateway.current { "current" } else { "behind" }.to_owned(),
+    };
+    let since = gateway.history.last().map_or("-", |held| &held.at);
+    let before: Vec<_> =
+        gateway.history.iter().rev().skip(1).take(2).map(|held| held.version.as_str()).collect();
+    [
+        gateway.id.clone(),
+        gateway.version.clone().unwrap_or("none".into()),
+        state,
+        since.to_owned(),
+        before.join(" "),
+    ]
+}
+
+fn table<const N: usize>(
+    indent: &str,
+    heading: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> Vec<String> {
+    let rows: Vec<_> = [heading.map(String::from)]
+        .into_iter()
+        .chain(rows.map(|row| row.map(|cell| one_line(&cell))))
+        .collect();
+    let widths: [_; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let cells: Vec<_> = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:width$}", width = width.min(200)))
+            .collect();
+        format!("{indent}{}", cells.join("  ").trim_end())
+    };
+    rows.iter().map(line).collect()
+}

@@ -1,0 +1,94 @@
+//! Starts the controller's parts, and runs them until a signal comes or one of them fails.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::{Context, anyhow};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinSet;
+
+use crate::admin::{self, Admin, Children};
+use crate::cli::{DEFAULT_ADMIN, DEFAULT_GRPC, listen_address};
+use crate::hub::Hub;
+use crate::{grpc, scrape, source};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    pub common: CommonArgs,
+    /// Where Envoys connect for pool state and xDS
+    #[arg(long, value_name = "ADDR", default_value = DEFAULT_GRPC, value_parser = listen_address)]
+    pub grpc: SocketAddr,
+}
+
+/// What `run` and `controller` share.
+#[derive(clap::Args)]
+pub struct CommonArgs {
+    #[command(flatten)]
+    source: source::Args,
+    /// Where to serve /status, /readyz, /metrics and the other admin routes
+    #[arg(long, value_name = "ADDR", default_value = DEFAULT_ADMIN, value_parser = listen_address)]
+    admin: SocketAddr,
+    /// Seeds the hashes of prompts. Give all controllers of a pool the same one
+    #[arg(
+        long,
+        value_name = "TEXT",
+        env = "PODPICK_HASH_KEY",
+        default_value = "podpick",
+        hide_env_values = true
+    )]
+    hash_key: String,
+    #[command(flatten)]
+    scrape: scrape::Args,
+}
+
+pub struct Controller {
+    pub hub: Arc<Hub>,
+    pub grpc: SocketAddr,
+    tasks: JoinSet<anyhow::Result<()>>,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let mut controller = Controller::start(args.common, args.grpc, Children::default()).await?;
+    tracing::info!("state and xDS for Envoys on {}", controller.grpc);
+    controller.wait().await
+}
+
+impl Controller {
+    pub async fn start(args: CommonArgs, grpc: SocketAddr, children: Children) -> anyhow::Result<Self> {
+        let hub = Hub::new(&args.hash_key);
+        let mut tasks = JoinSet::new();
+        tasks.spawn(stop_signal()?);
+        let admin = bind(args.admin, "--admin").await?;
+        let grpc = bind(grpc, "--grpc").await?;
+        let grpc_address = grpc.local_addr()?;
+        tasks.spawn(source::open(args.source, hub.clone()).await?);
+        tasks.spawn(scrape::run(args.scrape, hub.clone()));
+        tasks.spawn(grpc::serve(grpc, hub.clone()));
+        tracing::info!("admin on http://{}", admin.local_addr()?);
+        tasks.spawn(admin::serve(admin, Admin { hub: hub.clone(), children }));
+        Ok(Self { hub, grpc: grpc_address, tasks })
+    }
+
+    /// Returns `Ok` on a signal to stop.
+    pub async fn wait(&mut self) -> anyhow::Result<()> {
+        self.tasks.join_next().await.context("nothing is running")??
+    }
+}
+
+pub async fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
+    TcpListener::bind(address).await.map_err(|error| {
+        anyhow!("cannot listen on {address}: {error}. Free that address, or choose another with {flag}")
+    })
+}
+
+fn stop_signal() -> anyhow::Result<impl Future<Output = anyhow::Result<()>>> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => Ok(()),
+            _ = terminate.recv() => Ok(()),
+        }
+    })
+}

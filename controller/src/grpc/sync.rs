@@ -1,0 +1,80 @@
+//! One gateway's stream: state and load go out, acknowledgements and reports come in.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::{Request, State};
+use futures::{Stream, StreamExt};
+use podpick_wire::state::Loads;
+use podpick_wire::stream::{MAX_MESSAGE_BYTES, ToController, ToGateway};
+use tokio::sync::{Notify, watch};
+use tonic::server::Grpc;
+use tonic::{Status, Streaming};
+use tonic_prost::ProstCodec;
+
+use crate::hub::{Hub, Published, one_line};
+
+const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_ID_BYTES: usize = 512;
+
+pub async fn handle(State(hub): State<Arc<Hub>>, request: Request) -> http::Response<tonic::body::Body> {
+    let service =
+        tower::service_fn(move |request: tonic::Request<_>| open(hub.clone(), request.into_inner()));
+    Grpc::new(ProstCodec::default())
+        .max_decoding_message_size(MAX_MESSAGE_BYTES)
+        .streaming(service, request)
+        .await
+}
+
+async fn open(
+    hub: Arc<Hub>,
+    mut inbound: Streaming<ToController>,
+) -> Result<tonic::Response<impl Stream<Item = Result<ToGateway, Status>>>, Status> {
+    let first = tokio::time::timeout(HELLO_TIMEOUT, inbound.message()).await.unwrap_or(Ok(None))?;
+    let hello = first
+        .and_then(|message| message.hello)
+        .filter(|hello| (1..=MAX_ID_BYTES).contains(&hello.gateway.len()));
+    let hello = hello.ok_or_else(|| Status::invalid_argument("the first message must name the gateway"))?;
+    let greeted = hub.gateways().handle_hello(&hello);
+    let (stream, resync) = greeted.ok_or_else(|| Status::aborted("a later owner speaks for this gateway"))?;
+    tracing::info!("gateway {} connected", one_line(&hello.gateway));
+
+    let outbound = Outbound { published: hub.subscribe(), loads: hub.loads.subscribe(), resync, sent: None };
+    let receiving = tokio::spawn(async move {
+        while let Ok(Some(message)) = inbound.message().await {
+            hub.gateways().handle_message(&hello.gateway, stream, message);
+        }
+        hub.gateways().handle_close(&hello.gateway, stream);
+        tracing::info!("gateway {} disconnected", one_line(&hello.gateway));
+    });
+    // A message is made only when the connection can take it, so a slow gateway skips to the newest.
+    let messages = futures::stream::unfold(outbound, |mut outbound| async {
+        Some((Ok(outbound.next().await?), outbound))
+    });
+    Ok(tonic::Response::new(messages.take_until(receiving)))
+}
+
+struct Outbound {
+    published: watch::Receiver<Option<Arc<Published>>>,
+    loads: watch::Receiver<Arc<Loads>>,
+    resync: Arc<Notify>,
+    sent: Option<u64>,
+}
+
+impl Outbound {
+    async fn next(&mut self) -> Option<ToGateway> {
+        tokio::select! {
+            changed = self.published.changed() => changed.ok()?,
+            changed = self.loads.changed() => changed.ok()?,
+            () = self.resync.notified() => self.sent = None,
+        }
+        let published = self.published.borrow_and_update().clone();
+        let state =
+            published.filter(|published| self.sent.replace(published.version()) != Some(published.version()));
+        let loads = Loads::clone(&self.loads.borrow_and_update());
+        Some(ToGateway {
+            state: state.map(|published| published.directory.state().clone()),
+            loads: Some(loads),
+        })
+    }
+}

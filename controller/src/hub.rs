@@ -1,0 +1,159 @@
+//! What the parts of the controller share. Sources write pools, the scraper writes loads, and the servers
+//! read both. Whole values go over watch channels, so a slow reader gets the newest and never a backlog.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use podpick_core::directory::Directory;
+use podpick_wire::state::{Loads, Pool, State};
+use prost::Message;
+use tokio::sync::watch;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::gateways::Gateways;
+use crate::scrape::Readings;
+
+/// Versions have at most 15 digits, so that they stay exact as a Prometheus gauge.
+const VERSIONS: u64 = 900_000_000_000_000;
+const FIRST_VERSION: u64 = 100_000_000_000_000;
+
+pub const H2C: &str = "kubernetes.io/h2c";
+
+/// A pool as a source describes it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PoolSpec {
+    /// What gateways are told.
+    pub pool: Pool,
+    /// What the source found odd about it.
+    pub warnings: Vec<String>,
+}
+
+impl PoolSpec {
+    pub fn app_protocol(&self) -> &str {
+        if self.pool.app_protocol.is_empty() { "http" } else { &self.pool.app_protocol }
+    }
+
+    pub fn is_h2c(&self) -> bool {
+        self.app_protocol() == H2C
+    }
+}
+
+pub struct Published {
+    pub specs: Vec<PoolSpec>,
+    pub directory: Directory,
+}
+
+impl Published {
+    pub fn version(&self) -> u64 {
+        self.directory.state().version
+    }
+}
+
+pub struct Hub {
+    hash_key: u64,
+    /// `None` until the source has its first complete picture.
+    published: watch::Sender<Option<Arc<Published>>>,
+    pub loads: watch::Sender<Arc<Loads>>,
+    readings: Mutex<Readings>,
+    gateways: Mutex<Gateways>,
+    /// What is wrong right now, by the part that found it.
+    problems: Mutex<BTreeMap<String, String>>,
+}
+
+impl Hub {
+    pub fn new(hash_key: &str) -> Arc<Self> {
+        Arc::new(Self {
+            hash_key: xxh3_64(hash_key.as_bytes()),
+            published: watch::Sender::new(None),
+            loads: watch::Sender::default(),
+            readings: Mutex::default(),
+            gateways: Mutex::default(),
+            problems: Mutex::default(),
+        })
+    }
+
+    pub fn published(&self) -> Option<Arc<Published>> {
+        self.published.borrow().clone()
+    }
+
+    /// The current value counts as changed.
+    pub fn subscribe(&self) -> watch::Receiver<Option<Arc<Published>>> {
+        let mut receiver = self.published.subscribe();
+        receiver.mark_changed();
+        receiver
+    }
+
+    /// Replaces all pools, unless gateways would reject the result.
+    pub fn publish(&self, specs: Vec<PoolSpec>) {
+        let before = self.published();
+        if before.as_ref().is_some_and(|before| before.specs == specs) {
+            return self.set_problem("state", None);
+        }
+        let pools = specs.iter().map(|spec| spec.pool.clone()).collect();
+        let mut state = State { version: 0, hash_key: self.hash_key, pools };
+        state.version = FIRST_VERSION + xxh3_64(&state.encode_to_vec()) % VERSIONS;
+        let directory = match Directory::new(state) {
+            Ok(directory) => directory,
+            Err(cause) => {
+                return self.set_problem("state", Some(format!("keeping the last good state: {cause}")));
+            }
+        };
+        self.set_problem("state", None);
+        let published = Published { specs, directory };
+        log_changes(before.as_deref(), &published);
+        self.gateways().handle_state(published.directory.state());
+        self.published.send_replace(Some(Arc::new(published)));
+    }
+
+    /// Records, and logs once, what is wrong with a part. `None` says that nothing is.
+    pub fn set_problem(&self, part: &str, problem: Option<String>) {
+        let mut problems = lock(&self.problems);
+        match problem {
+            Some(problem) if problems.get(part) != Some(&problem) => {
+                tracing::error!("{}", one_line(&problem));
+                problems.insert(part.to_owned(), problem);
+            }
+            None if problems.remove(part).is_some() => tracing::info!("{part}: in order again"),
+            _ => {}
+        }
+    }
+
+    pub fn problems(&self) -> Vec<String> {
+        lock(&self.problems).values().cloned().collect()
+    }
+
+    pub fn gateways(&self) -> MutexGuard<'_, Gateways> {
+        lock(&self.gateways)
+    }
+
+    pub fn readings(&self) -> MutexGuard<'_, Readings> {
+        lock(&self.readings)
+    }
+}
+
+fn log_changes(before: Option<&Published>, after: &Published) {
+    for spec in &after.specs {
+        let id = spec.pool.id();
+        let old = before.and_then(|before| before.specs.get(before.directory.position(&id)?));
+        if old.is_none_or(|old| old.pool != spec.pool) {
+            tracing::info!("pool {id}: {} endpoints, version {}", spec.pool.endpoints.len(), after.version());
+        }
+        for warning in
+            spec.warnings.iter().filter(|warning| old.is_none_or(|old| !old.warnings.contains(warning)))
+        {
+            tracing::warn!("pool {id}: {}", one_line(warning));
+        }
+    }
+}
+
+/// Keeps text from files, pods and gateways from starting a log line or steering a terminal.
+pub fn one_line(text: &str) -> String {
+    text.chars()
+        .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() })
+        .collect()
+}
+
+/// No update under these locks leaves its data half changed, so a panic elsewhere is no reason to stop.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,161 @@
+//! The bootstrap for a plain Envoy. The checked-in envoy.yaml and `podpick run` both come from it.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use anyhow::Context;
+use podpick_wire::config::{MIB, PluginConfig};
+use podpick_wire::names::{ANY_POOL_CLUSTER, POOL_CLUSTER_PREFIX, POOL_HEADER, UNBUFFERED_HEADER};
+
+use super::{compact_config, fill, quoted, read_config};
+use crate::cli::{DEFAULT_GRPC, DEFAULT_LISTEN, listen_address};
+use crate::document;
+use crate::source::address::Address;
+use crate::source::file::{self, AppProtocol};
+
+const TEMPLATE: &str = include_str!("envoy.yaml.in");
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where Envoy takes requests
+    #[arg(long, value_name = "ADDR", default_value = DEFAULT_LISTEN, value_parser = listen_address)]
+    listen: SocketAddr,
+    /// The controller's --grpc address, as Envoy sees it
+    #[arg(long, value_name = "HOST:PORT", default_value = DEFAULT_GRPC)]
+    controller: Address,
+    /// Where Envoy finds the output of `podpick render module`
+    #[arg(long, value_name = "FILE", default_value = "podpick.wasm")]
+    module_path: String,
+    /// plugin_config, as JSON or YAML
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Add a route and a cluster for each pool of this file. Needed for several pools, and for h2c
+    #[arg(long, value_name = "FILE")]
+    pools: Option<PathBuf>,
+    /// Also retry a request that a pod took and then dropped. A prompt that crashes one pod then crashes the whole list
+    #[arg(long)]
+    retry_taken: bool,
+}
+
+impl Args {
+    pub fn into_bootstrap(self) -> anyhow::Result<Bootstrap> {
+        let mut pools = Vec::new();
+        if let Some(path) = &self.pools {
+            let entries = file::parse(&document::read(path)?).with_context(|| path.display().to_string())?;
+            pools.extend(
+                entries
+                    .into_iter()
+                    .map(|pool| PoolCluster { h2c: pool.app_protocol == AppProtocol::H2c, id: pool.name }),
+            );
+        }
+        Ok(Bootstrap {
+            node: "podpick".to_owned(),
+            listen: self.listen,
+            controller: self.controller,
+            module_path: self.module_path,
+            config: read_config(self.config.as_deref())?,
+            pools,
+            retry_taken: self.retry_taken,
+        })
+    }
+}
+
+#[derive(Clone, PartialEq)]
+pub struct PoolCluster {
+    pub id: String,
+    pub h2c: bool,
+}
+
+#[derive(Clone)]
+pub struct Bootstrap {
+    pub node: String,
+    pub listen: SocketAddr,
+    pub controller: Address,
+    pub module_path: String,
+    pub config: PluginConfig,
+    pub pools: Vec<PoolCluster>,
+    pub retry_taken: bool,
+}
+
+/// Envoy's own limit lies a little above ours, so that a body past the cap gets our 413, with its cause.
+pub fn buffer_limit(config: &PluginConfig) -> usize {
+    config.max_body_bytes + 4 * MIB
+}
+
+/// Envoy 1.36 counts a body that was held twice against this limit, and gives up retrying past it.
+pub fn retry_buffer_limit(config: &PluginConfig) -> usize {
+    2 * buffer_limit(config)
+}
+
+/// Enough retries to reach the end of the longest list.
+pub fn retries(config: &PluginConfig) -> u32 {
+    let lengths = config.pools.values().filter_map(|pool| pool.max_endpoints);
+    lengths.fold(config.max_endpoints, u32::max) - 1
+}
+
+pub fn retry_on(retry_taken: bool) -> String {
+    let reset = if retry_taken { "reset" } else { "reset-before-request" };
+    format!("connect-failure,refused-stream,{reset},retriable-status-codes,unavailable")
+}
+
+impl Bootstrap {
+    pub fn to_yaml(&self) -> String {
+        let (controller_type, controller_host, controller_port) = match &self.controller {
+            Address::Ip(address) => ("STATIC", address.ip().to_string(), address.port()),
+            Address::Name(host, port) => ("STRICT_DNS", host.clone(), *port),
+        };
+        let only_pool_is_h2c = matches!(self.pools.as_slice(), [PoolCluster { h2c: true, .. }]);
+        let values = [
+            ("node", quoted(&self.node)),
+            ("listen_ip", quoted(&self.listen.ip().to_string())),
+            ("listen_port", self.listen.port().to_string()),
+            ("buffer_limit", buffer_limit(&self.config).to_string()),
+            ("retry_on", retry_on(self.retry_taken)),
+            ("retries", retries(&self.config).to_string()),
+            ("routes", self.routes()),
+            ("plugin_config", quoted(&compact_config(&self.config))),
+            ("module_path", quoted(&self.module_path)),
+            ("protocol", protocol(only_pool_is_h2c).to_owned()),
+            ("pool_clusters", self.pools.iter().map(cluster).collect()),
+            ("controller_cluster", quoted(&self.config.controller.cluster)),
+            ("controller_type", controller_type.to_owned()),
+            ("controller_host", quoted(&controller_host)),
+            ("controller_port", controller_port.to_string()),
+        ];
+        fill(TEMPLATE, &values)
+    }
+
+    /// Two routes for each pool and two for the rest: first for unbuffered bodies, then for all others.
+    fn routes(&self) -> String {
+        let own = self.pools.iter().map(|pool| {
+            let header = format!("{{name: {POOL_HEADER}, string_match: {{exact: {}}}}}", quoted(&pool.id));
+            (vec![header], quoted(&format!("{POOL_CLUSTER_PREFIX}{}", pool.id)))
+        });
+        let mut routes = Vec::new();
+        for (headers, cluster) in own.chain([(Vec::new(), ANY_POOL_CLUSTER.to_owned())]) {
+            let unbuffered =
+                [headers.clone(), vec![format!("{{name: {UNBUFFERED_HEADER}, present_match: true}}")]]
+                    .concat();
+            for (headers, limit) in [(unbuffered, MIB), (headers, retry_buffer_limit(&self.config))] {
+                let headers = if headers.is_empty() {
+                    String::new()
+                } else {
+                    format!(", headers: [{}]", headers.join(", "))
+                };
+                routes.push(format!("- match: {{prefix: /{headers}}}"));
+                routes.push(format!("  route: {{cluster: {cluster}, timeout: 0s}}"));
+                routes.push(format!("  request_body_buffer_limit: {limit}"));
+            }
+        }
+        routes.join("\n              ")
+    }
+}
+
+fn protocol(h2c: bool) -> &'static str {
+    if h2c { "http2_protocol_options" } else { "http_protocol_options" }
+}
+
+fn cluster(pool: &PoolCluster) -> String {
+    let name = quoted(&format!("{POOL_CLUSTER_PREFIX}{}", pool.id));
+    fill(include_str!("pool_cluster.yaml.in"), &[("name", name), ("protocol", protocol(pool.h2c).to_owned())])
+}

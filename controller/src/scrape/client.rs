@@ -1,0 +1,149 @@
+//! One kept-alive connection to one pod's metrics page.
+
+use std::io::ErrorKind;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Request, Response, header};
+use http_body_util::{BodyExt, Empty};
+use hyper::body::Incoming;
+use hyper::client::conn::{http1, http2};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::net::TcpStream;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, timeout_at};
+
+use super::engines::Engines;
+use super::page::Page;
+use super::probe::Target;
+
+const TIMEOUT: Duration = Duration::from_secs(1);
+const MAX_PAGE_BYTES: usize = 8 << 20;
+/// Pages are read as they arrive, so this is all the buffer that a pod costs.
+const READ_BUFFER_BYTES: usize = 32 << 10;
+
+pub enum Failure {
+    NoAnswer {
+        cause: String,
+        refused: bool,
+    },
+    /// The pod is alive, but its load is not known.
+    Unusable(String),
+}
+
+impl Failure {
+    fn no_answer(cause: impl ToString) -> Self {
+        Self::NoAnswer { cause: cause.to_string(), refused: false }
+    }
+}
+
+enum Sender {
+    Http1(http1::SendRequest<Empty<Bytes>>),
+    Http2(http2::SendRequest<Empty<Bytes>>),
+}
+
+struct Connection {
+    sender: Sender,
+    /// Dropping this closes the connection.
+    _driver: JoinSet<hyper::Result<()>>,
+}
+
+pub struct Client {
+    target: Target,
+    connection: Option<Connection>,
+    use_http2: bool,
+}
+
+impl Client {
+    pub fn new(target: Target) -> Self {
+        Self { target, connection: None, use_http2: false }
+    }
+
+    pub async fn scrape(&mut self, engines: &Engines) -> Result<Page, Failure> {
+        let deadline = Instant::now() + TIMEOUT;
+        let answered = timeout_at(deadline, self.request()).await;
+        let (connection, response) = answered.map_err(|_| Failure::no_answer("no response within 1s"))??;
+        let status = response.status();
+        let page = timeout_at(deadline, read(response.into_body(), engines)).await;
+        let page = page.map_err(|_| Failure::Unusable("the metrics page took more than 1s".to_owned()))??;
+        self.connection = Some(connection);
+        if status.is_success() {
+            Ok(page)
+        } else {
+            Err(Failure::Unusable(format!("the metrics page gave {status}")))
+        }
+    }
+
+    async fn request(&mut self) -> Result<(Connection, Response<Incoming>), Failure> {
+        // The pod may have closed a kept connection for no worse reason than its age.
+        if let Some(mut connection) = self.connection.take()
+            && let Ok(response) = self.send(&mut connection).await
+        {
+            return Ok((connection, response));
+        }
+        let mut connection = self.connect().await?;
+        match self.send(&mut connection).await {
+            Ok(response) => Ok((connection, response)),
+            Err(error) => {
+                // A server in an h2c pool may or may not speak HTTP/1.1 as well.
+                self.use_http2 = self.target.h2c && !self.use_http2;
+                Err(Failure::no_answer(error))
+            }
+        }
+    }
+
+    async fn connect(&self) -> Result<Connection, Failure> {
+        let stream = TcpStream::connect(self.target.address).await.map_err(|error| Failure::NoAnswer {
+            refused: error.kind() == ErrorKind::ConnectionRefused,
+            cause: error.to_string(),
+        })?;
+        let io = TokioIo::new(stream);
+        let mut driver = JoinSet::new();
+        let sender = if self.use_http2 {
+            let (sender, connection) =
+                http2::handshake(TokioExecutor::new(), io).await.map_err(Failure::no_answer)?;
+            driver.spawn(connection);
+            Sender::Http2(sender)
+        } else {
+            let handshake = http1::Builder::new().max_buf_size(READ_BUFFER_BYTES).handshake(io);
+            let (sender, connection) = handshake.await.map_err(Failure::no_answer)?;
+            driver.spawn(connection);
+            Sender::Http1(sender)
+        };
+        Ok(Connection { sender, _driver: driver })
+    }
+
+    async fn send(&self, connection: &mut Connection) -> anyhow::Result<Response<Incoming>> {
+        let (address, path) = (self.target.address, "/metrics");
+        let request =
+            Request::builder().header(header::ACCEPT, "text/plain").header(header::USER_AGENT, "podpick");
+        Ok(match &mut connection.sender {
+            Sender::Http1(sender) => {
+                sender.ready().await?;
+                let request = request.uri(path).header(header::HOST, address.to_string());
+                sender.send_request(request.body(Empty::new())?).await?
+            }
+            Sender::Http2(sender) => {
+                sender
+                    .send_request(request.uri(format!("http://{address}{path}")).body(Empty::new())?)
+                    .await?
+            }
+        })
+    }
+}
+
+async fn read(mut body: Incoming, engines: &Engines) -> Result<Page, Failure> {
+    let (mut page, mut size) = (Page::default(), 0);
+    while let Some(frame) = body.frame().await {
+        let frame =
+            frame.map_err(|error| Failure::Unusable(format!("the metrics page broke off: {error}")))?;
+        let Some(data) = frame.data_ref() else { continue };
+        size += data.len();
+        if size > MAX_PAGE_BYTES {
+            return Err(Failure::Unusable(format!("the metrics page is over {} MiB", MAX_PAGE_BYTES >> 20)));
+        }
+        page.feed(data, engines.names());
+    }
+    page.feed(b"\n", engines.names());
+    Ok(page)
+}

@@ -1,0 +1,111 @@
+//! A model server's address as a user writes it.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::str::FromStr;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Address {
+    Ip(SocketAddr),
+    Name(String, u16),
+}
+
+impl FromStr for Address {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        parse(text.trim()).map_err(|problem| format!("bad address {text:?}: {problem}"))
+    }
+}
+
+fn parse(text: &str) -> Result<Address, &'static str> {
+    let (rest, default_port) = match text.split_once("://") {
+        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("http") => (rest, Some("80")),
+        Some(_) => return Err("pods are reached over plain HTTP, so only http:// URLs can be used"),
+        None => (text, None),
+    };
+    // `/v1` is how OpenAI clients want a base URL, so that is what people have at hand.
+    let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
+    if !["", "v1"].contains(&path.trim_end_matches('/')) {
+        return Err("it cannot have a path, because requests keep their own");
+    }
+    let (host, port) = match authority.rsplit_once(':').filter(|_| !authority.ends_with(']')) {
+        Some(parts) => parts,
+        None => (authority, default_port.ok_or("it needs a port, as in HOST:8000")?),
+    };
+    let ip = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
+        Some(host) => Some(IpAddr::V6(host.parse().map_err(|_| "that is not an IPv6 address")?)),
+        None if host.contains(':') => {
+            return Err("an IPv6 address needs brackets and a port, as in [::1]:8000");
+        }
+        None => host.parse().ok(),
+    };
+    let port = port.parse().ok().filter(|&port| port != 0).ok_or("the port must be from 1 to 65535")?;
+    match ip.map(|ip| ip.to_canonical()) {
+        // Servers print the wildcard address that they listen on.
+        Some(IpAddr::V4(Ipv4Addr::UNSPECIFIED)) => Ok(Address::Ip((Ipv4Addr::LOCALHOST, port).into())),
+        Some(IpAddr::V6(Ipv6Addr::UNSPECIFIED)) => Ok(Address::Ip((Ipv6Addr::LOCALHOST, port).into())),
+        Some(ip) => Ok(Address::Ip((ip, port).into())),
+        None if is_host_name(host) => Ok(Address::Name(host.to_ascii_lowercase(), port)),
+        None => Err("the host is neither an IP address nor a name"),
+    }
+}
+
+/// Digits alone are a mistyped IP address, which the resolver would read in ways of its own.
+fn is_host_name(host: &str) -> bool {
+    host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
+        && host.chars().any(|c| c.is_ascii_alphabetic())
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Ip(address) => address.fmt(f),
+            Self::Name(host, port) => write!(f, "{host}:{port}"),
+        }
+    }
+}
+
+impl<'de> serde::Deserialize<'de> for Address {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_come_out_in_envoys_spelling() {
+        for (written, expected) in [
+            (" 10.0.0.1:8000 ", "10.0.0.1:8000"),
+            ("http://10.0.0.1:8000/", "10.0.0.1:8000"),
+            ("HTTP://GPU-1.local:8000/v1/", "gpu-1.local:8000"),
+            ("http://vllm", "vllm:80"),
+            ("http://0.0.0.0:8000", "127.0.0.1:8000"),
+            ("[2001:DB8:0::1]:80", "[2001:db8::1]:80"),
+            ("http://[::1]", "[::1]:80"),
+            ("[::ffff:10.0.0.1]:80", "10.0.0.1:80"),
+        ] {
+            assert_eq!(written.parse::<Address>().unwrap().to_string(), expected);
+        }
+    }
+
+    #[test]
+    fn a_bad_address_says_what_is_wrong() {
+        for (written, cause) in [
+            ("10.0.0.1", "needs a port"),
+            ("10.0.0.1:0", "1 to 65535"),
+            ("10.0.0.1:99999", "1 to 65535"),
+            ("10.0.0.256:80", "neither"),
+            ("a b:80", "neither"),
+            (":80", "neither"),
+            ("::1:80", "brackets"),
+            ("https://a:443", "plain HTTP"),
+            ("http://a:80/v1/chat", "path"),
+        ] {
+            assert!(written.parse::<Address>().unwrap_err().contains(cause), "{written}");
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! The pools file.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use anyhow::bail;
+use podpick_wire::lenient::number;
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{self, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_saphyr::Spanned;
+
+use super::address::Address;
+use crate::document;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct PoolsFile {
+    pools: Vec<Spanned<PoolEntry>>,
+}
+
+/// A set of interchangeable model servers.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct PoolEntry {
+    /// Letters, digits and `-._:`, up to 63 of them.
+    pub name: String,
+    /// What the pods speak.
+    #[serde(default)]
+    pub app_protocol: AppProtocol,
+    /// With several pools: the models whose requests come here. A pool that lists none takes the rest.
+    #[serde(default)]
+    pub models: Vec<String>,
+    /// Each is an address, or an object with one. Repeats count once.
+    #[serde(deserialize_with = "endpoints")]
+    pub endpoints: Vec<EndpointEntry>,
+    /// Priorities by objective name. They are read, and have no effect yet.
+    #[serde(default)]
+    pub objectives: BTreeMap<String, Priority>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+pub struct Priority(
+    #[serde(deserialize_with = "number::<_, _, { i32::MIN as i64 }, { i32::MAX as i64 }>")] i32,
+);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+pub enum AppProtocol {
+    #[default]
+    #[serde(rename = "http")]
+    Http,
+    #[serde(rename = "kubernetes.io/h2c", alias = "h2c")]
+    H2c,
+}
+
+/// One model server.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct EndpointEntry {
+    /// `HOST:PORT` or an `http://` URL. A host name stands for all of its addresses.
+    pub address: Address,
+    /// Shown in status and metrics. The default is the address.
+    pub name: Option<String>,
+    /// As on a Kubernetes pod.
+    #[serde(default)]
+    pub labels: BTreeMap<String, String>,
+}
+
+impl From<Address> for EndpointEntry {
+    fn from(address: Address) -> Self {
+        Self { address, name: None, labels: BTreeMap::new() }
+    }
+}
+
+impl PoolEntry {
+    /// The pool that `--endpoint` makes.
+    pub fn of_addresses(addresses: Vec<Address>) -> Self {
+        Self {
+            name: "default".into(),
+            endpoints: addresses.into_iter().map(Into::into).collect(),
+            ..Self::default()
+        }
+    }
+}
+
+pub fn parse(text: &str) -> anyhow::Result<Vec<PoolEntry>> {
+    let Some(file) = document::parse::<Option<PoolsFile>>(text)? else {
+        bail!("line 1: the file is empty. For no pools at all, write `pools: []`");
+    };
+    let mut names = BTreeSet::new();
+    for Spanned { value: pool, referenced, .. } in &file.pools {
+        let (line, name) = (referenced.line(), &pool.name);
+        if !(1..=63).contains(&name.len())
+            || !name.chars().all(|c| c.is_ascii_alphanumeric() || "-._:".contains(c))
+        {
+            bail!("line {line}: the pool name {name:?} must be 1 to 63 letters, digits and `-._:`");
+        }
+        if !names.insert(name) {
+            bail!("line {line}: there is already a pool named {name:?}");
+        }
+    }
+    Ok(file.pools.into_iter().map(|pool| pool.value).collect())
+}
+
+fn endpoints<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<EndpointEntry>, D::Error> {
+    let written = Option::<Vec<Written>>::deserialize(deserializer)?;
+    Ok(written.unwrap_or_default().into_iter().map(|Written(entry)| entry).collect())
+}
+
+/// An endpoint in either form. An untagged enum would hide the cause of an error.
+struct Written(EndpointEntry);
+
+impl<'de> Deserialize<'de> for Written {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Either;
+
+        impl<'de> Visitor<'de> for Either {
+            type Value = EndpointEntry;
+
+            fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+                formatter.write_str("HOST:PORT, or an object with an `address`")
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<EndpointEntry, E> {
+                text.parse::<Address>().map(Into::into).map_err(E::custom)
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<EndpointEntry, A::Error> {
+                EndpointEntry::deserialize(MapAccessDeserializer::new(map))
+            }
+        }
+
+        deserializer.deserialize_any(Either).map(Self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CLEAN: &str = "pools:
+  - name: llama
+    appProtocol: kubernetes.io/h2c
+    models: [llama-3-8b]
+    endpoints:
+      - 127.0.0.1:8001
+      - {address: \"127.0.0.1:8002\", name: pod-b, labels: {llm-d.ai/role: prefill, rank: 1}}
+    objectives: {chat: 10, batch: -1}
+";
+
+    #[test]
+    fn yaml_and_json_as_people_save_them_read_the_same() {
+        let clean = parse(CLEAN).unwrap();
+        assert_eq!(
+            (clean[0].app_protocol, &clean[0].endpoints[1].labels["rank"]),
+            (AppProtocol::H2c, &"1".into())
+        );
+        let json = r#"{"pools": [{"name": "llama", "appProtocol": "kubernetes.io/h2c", "models": ["llama-3-8b"],
+            "objectives": {"chat": "10", "batch": -1}, "endpoints": ["http://127.0.0.1:8001/",
+            {"address": "127.0.0.1:8002", "name": "pod-b", "labels": {"llm-d.ai/role": "prefill", "rank": "1"}}]}]}"#;
+        for text in [&CLEAN.replace('\n', "  # note\r\n"), &format!("---\n{CLEAN}"), json] {
+            assert_eq!(parse(text).unwrap(), clean, "{text}");
+        }
+    }
+
+    #[test]
+    fn an_error_names_its_line_and_its_cause() {
+        for (from, to, line, cause) in [
+            ("127.0.0.1:8001", "127.0.0.1", 6, "needs a port"),
+            ("127.0.0.1:8001", "8001", 6, "HOST:PORT"),
+            ("127.0.0.1:8002", "a b:1", 7, "neither"),
+            ("endpoints:", "endpoint:", 5, "Did you mean `endpoints`?"),
+            ("name: pod-b", "nmae: pod-b", 7, "Did you mean `name`?"),
+            ("kubernetes.io/h2c", "grpc", 3, "kubernetes.io/h2c"),
+            ("name: llama", "name: a/b", 2, "pool name"),
+            ("-1}\n", "-1}\n  - {name: llama, endpoints: []}\n", 9, "already a pool"),
+            ("      - 127", "\t- 127", 6, "tab"),
+            (CLEAN, "", 1, "empty"),
+        ] {
+            let error = parse(&CLEAN.replace(from, to)).unwrap_err().to_string();
+            assert!(error.starts_with(&format!("line {line}")) && error.contains(cause), "{to}: {error}");
+        }
+    }
+}

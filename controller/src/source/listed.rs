@@ -1,0 +1,113 @@
+//! Pools that are listed in a file or in flags. Follows the file, and the addresses of host names.
+
+use std::collections::{HashMap, HashSet};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::join_all;
+use podpick_wire::state::{Endpoint, Pool};
+
+use super::address::Address;
+use super::file::{self, AppProtocol, PoolEntry};
+use crate::document::Watched;
+use crate::hub::{H2C, Hub, PoolSpec};
+
+const RESOLVE_EVERY: Duration = Duration::from_secs(5);
+const RESOLVE_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// A host name's last known addresses, and why the latest lookup failed if it did.
+#[derive(Default)]
+struct Resolved {
+    addresses: Vec<SocketAddr>,
+    error: Option<String>,
+}
+
+pub async fn follow(
+    mut pools: Vec<PoolEntry>,
+    mut file: Option<Watched>,
+    hub: Arc<Hub>,
+) -> anyhow::Result<()> {
+    let mut names = HashMap::new();
+    loop {
+        names = resolve_all(&pools, names).await;
+        hub.publish(pools.iter().map(|pool| spec(pool, &names)).collect());
+        let Some(file) = &mut file else {
+            tokio::time::sleep(RESOLVE_EVERY).await;
+            continue;
+        };
+        match tokio::time::timeout(RESOLVE_EVERY, file.changed(file::parse)).await {
+            Ok(Ok(changed)) => {
+                pools = changed;
+                hub.set_problem("pools file", None);
+            }
+            Ok(Err(error)) => {
+                hub.set_problem("pools file", Some(format!("{error:#} (the last good pools stay in force)")))
+            }
+            Err(_) => {}
+        }
+    }
+}
+
+async fn resolve_all(
+    pools: &[PoolEntry],
+    mut before: HashMap<Address, Resolved>,
+) -> HashMap<Address, Resolved> {
+    let addresses = pools.iter().flat_map(|pool| &pool.endpoints).map(|endpoint| &endpoint.address);
+    let names: HashSet<_> = addresses.filter(|address| matches!(address, Address::Name(..))).collect();
+    let lookups =
+        join_all(names.into_iter().map(|name| async move { (name.clone(), resolve(name).await) })).await;
+    let keep = |(name, lookup)| match lookup {
+        Ok(addresses) => (name, Resolved { addresses, error: None }),
+        Err(error) => {
+            let addresses = before.remove(&name).unwrap_or_default().addresses;
+            (name, Resolved { addresses, error: Some(error) })
+        }
+    };
+    lookups.into_iter().map(keep).collect()
+}
+
+async fn resolve(name: &Address) -> Result<Vec<SocketAddr>, String> {
+    let lookup = tokio::time::timeout(RESOLVE_TIMEOUT, tokio::net::lookup_host(name.to_string())).await;
+    let found = lookup.map_err(|_| "the lookup timed out".to_owned())?.map_err(|error| error.to_string())?;
+    let mut addresses: Vec<_> = found.collect();
+    // A dual-stack name is one server, not two.
+    if addresses.iter().any(SocketAddr::is_ipv4) {
+        addresses.retain(SocketAddr::is_ipv4);
+    }
+    addresses.sort();
+    Ok(addresses)
+}
+
+fn spec(entry: &PoolEntry, names: &HashMap<Address, Resolved>) -> PoolSpec {
+    let (mut endpoints, mut warnings, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
+    for endpoint in &entry.endpoints {
+        let written = &endpoint.address;
+        let addresses = match (written, names.get(written)) {
+            (Address::Ip(address), _) => std::slice::from_ref(address),
+            (_, resolved) => resolved.map_or(&[][..], |resolved| &resolved.addresses),
+        };
+        if let Some(error) = names.get(written).and_then(|resolved| resolved.error.as_ref()) {
+            warnings.push(format!("cannot resolve {written}: {error}"));
+        }
+        endpoints.extend(addresses.iter().filter(|&&address| seen.insert(address)).map(|address| Endpoint {
+            address: address.to_string(),
+            name: endpoint.name.clone().unwrap_or_else(|| written.to_string()),
+            labels: endpoint.labels.clone(),
+            instance: 0,
+        }));
+    }
+    if !entry.objectives.is_empty() {
+        warnings
+            .push("`objectives` has no effect: this release does not shed or queue by priority".to_owned());
+    }
+    let app_protocol = if entry.app_protocol == AppProtocol::H2c { H2C.to_owned() } else { String::new() };
+    let pool = Pool {
+        name: entry.name.clone(),
+        endpoints,
+        models: entry.models.clone(),
+        app_protocol,
+        ..Pool::default()
+    };
+    PoolSpec { pool, warnings, ..PoolSpec::default() }
+}
