@@ -1,0 +1,125 @@
+//! One round: requests at a fixed rate, so that every contender gets the same chance to batch its work.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use anyhow::ensure;
+use fastrand::Rng;
+use podpick_harness::client::{CHAT, Connection, post, with_header};
+use podpick_harness::process::cpu_time;
+use serde_json::json;
+use tokio::time::Instant;
+
+use super::contenders::Contender;
+
+const ROUND: Duration = Duration::from_secs(2);
+const NONCE: &str = "################";
+
+pub struct Case {
+    pub name: &'static str,
+    bytes: usize,
+    chunks: Option<usize>,
+    per_second: u32,
+    connections: u32,
+    /// ext_proc should add at least this many times the CPU that podpick adds.
+    pub target: Option<f64>,
+}
+
+pub const CASES: [Case; 4] = [
+    Case { name: "1 KB", bytes: 1 << 10, chunks: None, per_second: 1000, connections: 16, target: None },
+    Case {
+        name: "16 KB",
+        bytes: 16 << 10,
+        chunks: None,
+        per_second: 1000,
+        connections: 16,
+        target: Some(3.0),
+    },
+    Case {
+        name: "256 KB",
+        bytes: 256 << 10,
+        chunks: None,
+        per_second: 200,
+        connections: 16,
+        target: Some(5.0),
+    },
+    Case {
+        name: "200-chunk stream",
+        bytes: 1 << 10,
+        chunks: Some(200),
+        per_second: 24,
+        connections: 16,
+        target: Some(5.0),
+    },
+];
+
+/// In microseconds.
+pub struct Round {
+    /// Of all the contender's processes, for each request.
+    pub cpu: f64,
+    pub latencies: Vec<f64>,
+}
+
+pub async fn measure(contender: &Contender, case: &Case) -> anyhow::Result<Round> {
+    let body = body(case);
+    let mut connections = Vec::new();
+    for _ in 0..case.connections {
+        connections.push(Connection::open(contender.address, false).await?);
+    }
+    let cpu = || contender.pids.iter().map(|&pid| cpu_time(pid)).sum::<Duration>();
+    let (cpu_before, start) = (cpu(), Instant::now());
+    let clients = connections.iter_mut().zip(0..).map(|(connection, index)| {
+        let requests = (index..case.per_second * ROUND.as_secs() as u32).step_by(case.connections as usize);
+        send_all(
+            connection,
+            case,
+            &body,
+            requests.map(move |n| start + Duration::from_secs(1) * n / case.per_second),
+        )
+    });
+    let latencies = futures::future::try_join_all(clients).await?.concat();
+    Ok(Round { cpu: (cpu() - cpu_before).as_secs_f64() * 1e6 / latencies.len() as f64, latencies })
+}
+
+async fn send_all(
+    connection: &mut Connection,
+    case: &Case,
+    body: &str,
+    times: impl Iterator<Item = Instant>,
+) -> anyhow::Result<Vec<f64>> {
+    static SENT: AtomicU64 = AtomicU64::new(0);
+    let mut latencies = Vec::new();
+    for time in times {
+        // No two prompts share a block: the index must add every one, and evict another for it.
+        let mut request =
+            post(CHAT, body.replacen(NONCE, &format!("{:016}", SENT.fetch_add(1, Ordering::Relaxed)), 1));
+        if let Some(chunks) = case.chunks {
+            request = with_header(request, "x-sim-tokens", chunks.to_string());
+        }
+        tokio::time::sleep_until(time).await;
+        let sent = Instant::now();
+        let reply = connection.send(request).await?;
+        latencies.push(sent.elapsed().as_secs_f64() * 1e6);
+        ensure!(
+            reply.status == 200 && reply.body.len() > 100 * case.chunks.unwrap_or(1),
+            "a request failed: {reply:?}"
+        );
+    }
+    Ok(latencies)
+}
+
+/// A chat of turns up to 4 KB long, with an escaped newline or quote about every 60 bytes, as prose and code have.
+fn body(case: &Case) -> String {
+    let mut rng = Rng::with_seed(1);
+    let turn_bytes = (case.bytes / 3).min(4096);
+    let mut turn = |index: usize| {
+        let mut text = if index == 0 { NONCE.to_owned() } else { String::new() };
+        while text.len() < turn_bytes - turn_bytes / 50 - 40 {
+            text.extend((0..rng.usize(2..9)).map(|_| rng.lowercase()));
+            text.push([b'\n', b'\n', b'"'].get(rng.usize(..30)).map_or(' ', |&special| special.into()));
+        }
+        json!({"role": if index.is_multiple_of(2) { "user" } else { "assistant" }, "content": text})
+    };
+    let messages: Vec<_> = (0..case.bytes / turn_bytes).map(&mut turn).collect();
+    json!({"messages": messages, "model": "sim", "stream": case.chunks.is_some()}).to_string()
+}

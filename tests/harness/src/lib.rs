@@ -1,0 +1,68 @@
+//! Starts podpick, Envoy and simulated pods on loopback, for the tests, the demo and the benchmarks.
+//!
+//! Everything started here stops when its handle is dropped. A step that fails panics with its cause.
+
+pub mod client;
+pub mod envoy;
+pub mod podpick;
+pub mod process;
+pub mod traffic;
+
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+
+use podpick_sim::{Options, Pod};
+
+/// Long enough for a loaded CI machine. No test passes by waiting this out.
+pub const PATIENCE: Duration = Duration::from_secs(40);
+
+pub fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap()
+}
+
+/// A program that `make tools` installs.
+pub fn tool(name: &str) -> PathBuf {
+    let path = repository().join(".tools/bin").join(name);
+    assert!(path.exists(), "{} is missing: run `make tools`", path.display());
+    path
+}
+
+/// A free loopback address. Its port is below those that the kernel hands out, so it stays free.
+pub fn free_address() -> SocketAddr {
+    static NEXT: AtomicU32 = AtomicU32::new(0);
+    let candidate = || {
+        let port = 10_000
+            + (std::process::id().wrapping_mul(1009) % 20_000 + NEXT.fetch_add(1, Ordering::Relaxed))
+                % 20_000;
+        TcpListener::bind((Ipv4Addr::LOCALHOST, port as u16)).and_then(|listener| listener.local_addr()).ok()
+    };
+    std::iter::repeat_with(candidate).take(20_000).flatten().next().expect("no free port")
+}
+
+pub fn pods(count: usize) -> Vec<Pod> {
+    pods_with(count, Options::default())
+}
+
+pub fn pods_with(count: usize, options: Options) -> Vec<Pod> {
+    (0..count).map(|_| Pod::start(Options { listen: free_address(), ..options.clone() }).unwrap()).collect()
+}
+
+/// Polls until `check` gives `Ok`. Panics with its last error if it never does.
+pub async fn eventually<T>(mut check: impl AsyncFnMut() -> Result<T, String>) -> T {
+    let start = Instant::now();
+    loop {
+        match check().await {
+            Ok(value) => return value,
+            Err(error) => assert!(start.elapsed() < PATIENCE, "gave up waiting: {error}"),
+        }
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}
+
+/// Replaces a file in one step, as a deployment tool would.
+pub fn replace_file(path: &Path, content: impl AsRef<[u8]>) {
+    let draft = path.with_extension("draft");
+    std::fs::write(&draft, content).and_then(|()| std::fs::rename(&draft, path)).unwrap();
+}

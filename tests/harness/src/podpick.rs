@@ -1,0 +1,256 @@
+//! The `podpick` binary, as a user runs it.
+
+use std::ffi::OsStr;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+
+use podpick_sim::Pod;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::client::{Body, Reply, get, send, try_send};
+use crate::envoy::{self, Envoy};
+use crate::process::Process;
+use crate::{eventually, free_address, replace_file};
+
+/// A pools file with one pool, `llama`.
+pub fn pool_of<'a>(pods: impl IntoIterator<Item = &'a Pod>) -> Value {
+    let endpoints: Vec<_> = pods.into_iter().map(|pod| pod.address().to_string()).collect();
+    json!({"pools": [{"name": "llama", "endpoints": endpoints}]})
+}
+
+/// How to start podpick.
+pub struct Setup {
+    binary: PathBuf,
+    folder: TempDir,
+    args: Vec<String>,
+    env: Vec<(String, String)>,
+}
+
+impl Setup {
+    pub fn new(binary: impl Into<PathBuf>) -> Self {
+        Self { binary: binary.into(), folder: TempDir::new().unwrap(), args: Vec::new(), env: Vec::new() }
+    }
+
+    pub fn args<S: ToString>(mut self, args: impl IntoIterator<Item = S>) -> Self {
+        self.args.extend(args.into_iter().map(|arg| arg.to_string()));
+        self
+    }
+
+    pub fn env(mut self, name: &str, value: impl ToString) -> Self {
+        self.env.push((name.to_owned(), value.to_string()));
+        self
+    }
+
+    /// Writes a file into the folder that podpick runs in.
+    pub fn file(self, name: &str, content: impl ToString) -> Self {
+        replace_file(&self.folder.path().join(name), content.to_string());
+        self
+    }
+
+    pub fn pools(self, content: impl ToString) -> Self {
+        self.file("pools.yaml", content).args(["--pools", "pools.yaml"])
+    }
+
+    pub fn config(self, content: impl ToString) -> Self {
+        self.file("config.json", content).args(["--config", "config.json"])
+    }
+
+    /// `podpick run`, once it is ready.
+    pub async fn run(self, workers: usize) -> Podpick {
+        let mut podpick = self.spawn_run(workers);
+        podpick.until_ok("/readyz").await;
+        podpick
+    }
+
+    pub fn spawn_run(self, workers: usize) -> Podpick {
+        let listen = free_address();
+        let setup = self.args(["--listen", &listen.to_string(), "--workers", &workers.to_string()]);
+        setup.args(["--envoy", envoy::program().to_str().unwrap()]).spawn("run", listen)
+    }
+
+    /// `podpick controller`, once it is alive.
+    pub async fn controller(self) -> Podpick {
+        let grpc = free_address();
+        let mut podpick = self.args(["--grpc", &grpc.to_string()]).spawn("controller", grpc);
+        podpick.until_ok("/healthz").await;
+        podpick
+    }
+
+    fn spawn(mut self, subcommand: &str, address: SocketAddr) -> Podpick {
+        let admin = free_address();
+        self.args.splice(0..0, [subcommand.to_owned(), "--admin".to_owned(), admin.to_string()]);
+        Podpick { process: Process::start(self.command().args(&self.args)), address, admin, setup: self }
+    }
+
+    fn command(&self) -> Command {
+        let mut command = Command::new(&self.binary);
+        command.current_dir(&self.folder).env("TMPDIR", self.folder.path()).envs(self.env.iter().cloned());
+        command
+    }
+
+    /// Runs a command to its end.
+    pub fn output<S: AsRef<OsStr>>(&self, args: impl IntoIterator<Item = S>) -> Finished {
+        self.command().args(args).output().unwrap().into()
+    }
+}
+
+#[derive(Debug)]
+pub struct Finished {
+    pub success: bool,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl From<Output> for Finished {
+    fn from(output: Output) -> Self {
+        let [stdout, stderr] =
+            [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        Self { success: output.status.success(), stdout, stderr }
+    }
+}
+
+impl Finished {
+    /// What a command that must have succeeded printed.
+    #[track_caller]
+    pub fn ok(self) -> String {
+        assert!(self.success, "{}{}", self.stdout, self.stderr);
+        self.stdout
+    }
+
+    /// What a command that must have failed said.
+    #[track_caller]
+    pub fn error(self) -> String {
+        assert!(!self.success, "it succeeded: {}", self.stdout);
+        self.stderr
+    }
+}
+
+pub struct Podpick {
+    pub process: Process,
+    /// Under `run`, where requests go. Under `controller`, the gRPC port.
+    pub address: SocketAddr,
+    pub admin: SocketAddr,
+    setup: Setup,
+}
+
+impl Podpick {
+    pub async fn send(&self, request: http::Request<Body>) -> Reply {
+        send(self.address, request).await
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.setup.folder.path()
+    }
+
+    pub fn write(&self, name: &str, content: impl ToString) {
+        replace_file(&self.folder().join(name), content.to_string());
+    }
+
+    /// Runs a command that takes `--admin` against this controller.
+    pub fn ask(&self, args: &[&str]) -> Finished {
+        self.setup.output(args.iter().chain(&["--admin", &self.admin.to_string()]))
+    }
+
+    /// Starts it again, on the same ports, after `process.stop()`.
+    pub async fn restart(&mut self) {
+        self.process = Process::start(self.setup.command().args(&self.setup.args));
+        self.until_ok("/healthz").await;
+    }
+
+    pub async fn until_ok(&mut self, path: &str) {
+        eventually(async || {
+            assert_eq!(self.process.exit_status(), None, "podpick stopped");
+            let reply = try_send(self.admin, get(path)).await.map_err(|error| error.to_string())?;
+            if reply.status == 200 { Ok(()) } else { Err(reply.text()) }
+        })
+        .await;
+    }
+
+    pub async fn status(&self) -> Status {
+        Status(send(self.admin, get("/status")).await.ok().json())
+    }
+
+    /// Waits for a status that satisfies `condition`.
+    pub async fn until(&self, condition: impl Fn(&Status) -> bool) -> Status {
+        eventually(async || {
+            let status = self.status().await;
+            if condition(&status) { Ok(status) } else { Err(format!("the status is {}", status.0)) }
+        })
+        .await
+    }
+
+    /// The bootstrap that `podpick render envoy` gives for this controller, and the address it listens on.
+    pub fn render_envoy(&self, args: &[&str]) -> (Value, SocketAddr) {
+        let (listen, module) = (free_address(), self.folder().join("podpick.wasm"));
+        replace_file(&module, self.setup.command().args(["render", "module"]).output().unwrap().stdout);
+        let addresses = ["--listen", &listen.to_string(), "--controller", &self.address.to_string()];
+        let render = ["render", "envoy", "--module-path", module.to_str().unwrap()];
+        (envoy::parse_yaml(&self.setup.output([&render[..], &addresses, args].concat()).ok()), listen)
+    }
+
+    /// An Envoy for this controller, once it holds the current state.
+    pub async fn gateway(&self, workers: usize, args: &[&str]) -> (Envoy, SocketAddr) {
+        let before = self.status().await.gateways().len();
+        let (bootstrap, listen) = self.render_envoy(args);
+        let envoy = Envoy::start(&bootstrap, workers).await;
+        self.until(|status| status.gateways().len() > before && status.is_current()).await;
+        (envoy, listen)
+    }
+}
+
+/// The `/status` document.
+#[derive(Clone, Debug)]
+pub struct Status(pub Value);
+
+fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+impl Status {
+    pub fn gateways(&self) -> &[Value] {
+        items(&self.0["gateways"])
+    }
+
+    /// There are gateways, and all hold the current version.
+    pub fn is_current(&self) -> bool {
+        !self.gateways().is_empty() && self.gateways().iter().all(|gateway| gateway["current"] == true)
+    }
+
+    pub fn pool(&self, name: &str) -> &Value {
+        items(&self.0["pools"]).iter().find(|pool| pool["name"] == name).unwrap_or(&Value::Null)
+    }
+
+    pub fn endpoints(&self) -> impl Iterator<Item = &Value> {
+        items(&self.0["pools"]).iter().flat_map(|pool| items(&pool["endpoints"]))
+    }
+
+    /// The sorted addresses of a pool.
+    pub fn addresses(&self, pool: &str) -> Vec<SocketAddr> {
+        let endpoints = items(&self.pool(pool)["endpoints"]).iter();
+        let mut addresses: Vec<_> =
+            endpoints.map(|endpoint| endpoint["address"].as_str().unwrap().parse().unwrap()).collect();
+        addresses.sort();
+        addresses
+    }
+
+    pub fn endpoint(&self, address: SocketAddr) -> &Value {
+        self.endpoints().find(|endpoint| endpoint["address"] == address.to_string()).unwrap_or(&Value::Null)
+    }
+
+    /// One number of each endpoint, in the order of the pools and their endpoints.
+    pub fn each(&self, field: &str) -> Vec<u64> {
+        self.endpoints().map(|endpoint| endpoint[field].as_u64().unwrap()).collect()
+    }
+
+    pub fn total(&self, field: &str) -> u64 {
+        self.each(field).iter().sum()
+    }
+
+    /// The admin address and process id of the first Envoy of `podpick run`.
+    pub fn envoy(&self) -> Option<(SocketAddr, u32)> {
+        let envoy = &self.0["envoys"][0];
+        Some((envoy["admin"].as_str()?.parse().ok()?, envoy["pid"].as_u64()? as u32))
+    }
+}

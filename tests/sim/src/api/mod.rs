@@ -1,0 +1,123 @@
+//! The inference APIs: what a request asks for. `replies` has what the answers look like.
+
+mod replies;
+
+use serde_json::Value;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::engine::Job;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Api {
+    Chat,
+    Completions,
+    Responses,
+    Embeddings,
+    Rerank,
+    Messages,
+    Generate,
+}
+
+/// Each API's path, and the keys that make up its prompt, in order.
+const APIS: [(&str, Api, &[&str]); 8] = [
+    ("/chat/completions", Api::Chat, &["tools", "messages"]),
+    ("/completions", Api::Completions, &["prompt"]),
+    ("/responses", Api::Responses, &["tools", "instructions", "input"]),
+    ("/embeddings", Api::Embeddings, &["input"]),
+    ("/rerank", Api::Rerank, &["query", "documents"]),
+    ("/score", Api::Rerank, &["text_1", "text_2"]),
+    ("/messages", Api::Messages, &["tools", "system", "messages"]),
+    ("/generate", Api::Generate, &["text", "input_ids"]),
+];
+
+pub struct Call {
+    api: Api,
+    id: String,
+    model: String,
+    salt: String,
+    /// The prompt as a chat template would lay it out.
+    text: Vec<u8>,
+    prompt_tokens: usize,
+    output_tokens: usize,
+    pub stream: bool,
+    include_usage: bool,
+}
+
+impl Call {
+    /// `None` for a path that is no inference API.
+    pub fn parse(path: &str, body: &[u8], id: String) -> Option<Result<Self, String>> {
+        let &(_, api, keys) =
+            APIS.iter().find(|(suffix, ..)| path.trim_end_matches('/').ends_with(suffix))?;
+        let body: Value = match serde_json::from_slice(body) {
+            Ok(body) => body,
+            Err(error) => return Some(Err(format!("the body is not JSON: {error}"))),
+        };
+        let mut text = Vec::new();
+        keys.iter().for_each(|key| lay_out(&body[key], &mut text));
+        let limits = [
+            "/max_tokens",
+            "/max_completion_tokens",
+            "/max_output_tokens",
+            "/sampling_params/max_new_tokens",
+        ];
+        let limit = limits.iter().find_map(|pointer| body.pointer(pointer)?.as_u64()).unwrap_or(4);
+        Some(Ok(Self {
+            api,
+            id,
+            model: body["model"].as_str().unwrap_or("sim").to_owned(),
+            salt: body["cache_salt"].to_string(),
+            prompt_tokens: text.len().div_ceil(4).max(1),
+            text,
+            output_tokens: if matches!(api, Api::Embeddings | Api::Rerank) {
+                1
+            } else {
+                limit.max(1) as usize
+            },
+            stream: body["stream"] == true,
+            include_usage: body["stream_options"]["include_usage"] == true,
+        }))
+    }
+
+    /// A chat completion of these lengths, with no text behind it.
+    pub fn hollow(prompt_tokens: usize, output_tokens: usize) -> Self {
+        let (id, model, salt) = ("0123456789abcdef0123456789abcdef".into(), "sim".into(), String::new());
+        Self {
+            api: Api::Chat,
+            id,
+            model,
+            salt,
+            text: Vec::new(),
+            prompt_tokens,
+            output_tokens,
+            stream: true,
+            include_usage: true,
+        }
+    }
+
+    pub fn prompt_tokens(&self) -> usize {
+        self.prompt_tokens
+    }
+
+    pub fn job(&self, id: u64, block_tokens: usize) -> Job {
+        let mut hash = xxh3_64_with_seed(format!("{}{}", self.model, self.salt).as_bytes(), 0);
+        let chained = |block| {
+            hash = xxh3_64_with_seed(block, hash);
+            hash
+        };
+        let hashes = self.text.chunks_exact(block_tokens * 4).map(chained).collect();
+        Job { id, hashes, prompt_tokens: self.prompt_tokens, output_tokens: self.output_tokens }
+    }
+}
+
+fn lay_out(value: &Value, text: &mut Vec<u8>) {
+    match value {
+        Value::String(string) => text.extend_from_slice(string.as_bytes()),
+        Value::Number(id) => text.extend_from_slice(&(id.as_u64().unwrap_or(0) as u32).to_le_bytes()),
+        Value::Array(items) => items.iter().for_each(|item| lay_out(item, text)),
+        Value::Object(members) if members.contains_key("role") || members.contains_key("text") => {
+            ["role", "content", "text", "tool_calls"].iter().for_each(|key| lay_out(&value[key], text));
+        }
+        Value::Object(_) => text.extend_from_slice(value.to_string().as_bytes()),
+        Value::Null | Value::Bool(_) => {}
+    }
+}

@@ -1,0 +1,14 @@
+//! A simulated model server, shared by the tests, the demo and the benchmarks.
+//!
+//! It speaks the APIs that vLLM does and has a real prefix cache, but it runs no model: its timings are
+//! estimates for an 8B model on one H100, and it counts four bytes as a token.
+
+mod api;
+mod cache;
+mod driver;
+pub mod engine;
+mod metrics;
+mod pod;
+mod routes;
+
+pub use pod::{Fault, Options, Pod, Seen};

@@ -1,0 +1,51 @@
+//! A metrics page with vLLM's names, and about its size.
+
+use std::fmt::Write;
+use std::sync::LazyLock;
+
+use crate::pod::{Fault, Server};
+
+const LABELS: &str = r#"engine="0",model_name="meta-llama/Llama-3.1-8B-Instruct""#;
+
+/// The histograms that make up most of a real page: 50 KB that a scraper must pass over.
+static HISTOGRAMS: LazyLock<String> = LazyLock::new(|| {
+    let names = "time_to_first_token_seconds inter_token_latency_seconds e2e_request_latency_seconds \
+        request_queue_time_seconds request_inference_time_seconds request_prefill_time_seconds \
+        request_decode_time_seconds request_time_per_output_token_seconds request_prompt_tokens \
+        request_generation_tokens iteration_tokens_total request_max_num_generation_tokens request_params_n \
+        request_params_max_tokens request_prefill_kv_computed_tokens";
+    let mut page = String::new();
+    for name in names.split_whitespace() {
+        writeln!(page, "# HELP vllm:{name} A histogram.\n# TYPE vllm:{name} histogram").unwrap();
+        for bucket in 1..=27 {
+            writeln!(page, "vllm:{name}_bucket{{{LABELS},le=\"{}.0\"}} {}.0", bucket * bucket, bucket * 977)
+                .unwrap();
+        }
+        writeln!(page, "vllm:{name}_count{{{LABELS}}} 26379.0\nvllm:{name}_sum{{{LABELS}}} 91234.5").unwrap();
+    }
+    page
+});
+
+pub fn page(server: &Server) -> String {
+    let (waiting, running, kv_usage) = server.driver.gauges();
+    let record = server.record();
+    if let Fault::MetricsPage(page) = &record.fault {
+        return page.clone();
+    }
+    let shape = server.options.shape;
+    let cache =
+        format!(r#"block_size="{}",engine="0",num_gpu_blocks="{}""#, shape.block_tokens, shape.blocks);
+    let mut page = String::with_capacity(HISTOGRAMS.len() + 2048);
+    for (name, kind, labels, value) in [
+        ("num_requests_running", "gauge", LABELS, (running + record.extra_load.1) as f64),
+        ("num_requests_waiting", "gauge", LABELS, (waiting + record.extra_load.0) as f64),
+        ("kv_cache_usage_perc", "gauge", LABELS, kv_usage),
+        ("prefix_cache_queries_total", "counter", LABELS, record.prompt_tokens as f64),
+        ("prefix_cache_hits_total", "counter", LABELS, record.cached_tokens as f64),
+        ("request_success_total", "counter", LABELS, record.served as f64),
+        ("cache_config_info", "gauge", &cache, 1.0),
+    ] {
+        writeln!(page, "# TYPE vllm:{name} {kind}\nvllm:{name}{{{labels}}} {value:?}").unwrap();
+    }
+    page + &HISTOGRAMS
+}

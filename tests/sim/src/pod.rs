@@ -1,0 +1,188 @@
+//! One simulated pod: its socket, its faults, and its record of what it was sent.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use bytes::Bytes;
+use http::HeaderMap;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::server::conn::auto;
+use serde::Deserialize;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::sync::oneshot;
+use tokio::task::{JoinHandle, JoinSet};
+
+use crate::driver::Driver;
+use crate::engine::Shape;
+use crate::routes;
+
+#[derive(Clone)]
+pub struct Options {
+    pub listen: SocketAddr,
+    pub shape: Shape,
+    /// Real seconds to a simulated one. At 0, tokens come as fast as they can be sent.
+    pub time_scale: f64,
+    /// Answers at once, with no engine and without looking at the body, so as to cost a benchmark little.
+    pub hollow: bool,
+    pub http2_only: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        let listen = (Ipv4Addr::LOCALHOST, 0).into();
+        Self { listen, shape: Shape::default(), time_scale: 0.0, hollow: false, http2_only: false }
+    }
+}
+
+/// Set it with [`Pod::set_fault`], or post it as JSON to `/sim/fault`.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Fault {
+    #[default]
+    None,
+    /// Answers requests with this status.
+    Status(u16),
+    /// Takes requests and never answers. Its metrics still work.
+    Hang,
+    /// Answers nothing at all, like a pod on a lost node.
+    Freeze,
+    /// Takes a request and drops the connection.
+    Reset,
+    /// Drops the connection after the first token.
+    BreakStream,
+    /// Serves this as its metrics page.
+    MetricsPage(String),
+}
+
+/// A request as the pod received it.
+#[derive(Clone, Debug)]
+pub struct Seen {
+    pub path: String,
+    pub version: http::Version,
+    pub headers: HeaderMap,
+    pub trailers: Option<HeaderMap>,
+    pub body: Bytes,
+}
+
+#[derive(Default)]
+pub(crate) struct Record {
+    pub fault: Fault,
+    /// Added to the engine's waiting and running counts, as if sent around the gateway.
+    pub extra_load: (usize, usize),
+    pub last: Option<Seen>,
+    pub received: u64,
+    pub served: u64,
+    pub prompt_tokens: u64,
+    pub cached_tokens: u64,
+}
+
+pub(crate) struct Server {
+    pub options: Options,
+    pub driver: Driver,
+    record: Arc<Mutex<Record>>,
+}
+
+impl Server {
+    pub fn record(&self) -> MutexGuard<'_, Record> {
+        self.record.lock().unwrap()
+    }
+}
+
+pub struct Pod {
+    options: Options,
+    record: Arc<Mutex<Record>>,
+    serving: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
+}
+
+impl Pod {
+    pub fn start(options: Options) -> std::io::Result<Self> {
+        let mut pod = Self { options, record: Arc::default(), serving: None };
+        pod.restart()?;
+        Ok(pod)
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.options.listen
+    }
+
+    /// Closes the port and every connection.
+    pub async fn kill(&mut self) {
+        if let Some((stop, task)) = self.serving.take() {
+            drop(stop);
+            let _ = task.await;
+        }
+    }
+
+    /// Listens again after [`Self::kill`], with an empty cache.
+    pub fn restart(&mut self) -> std::io::Result<()> {
+        let socket = if self.address().is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(self.address())?;
+        let listener = socket.listen(4096)?;
+        self.options.listen = listener.local_addr()?;
+        let server = Server {
+            options: self.options.clone(),
+            driver: Driver::new(self.options.shape),
+            record: self.record.clone(),
+        };
+        let (stop, stopped) = oneshot::channel();
+        self.serving = Some((stop, tokio::spawn(serve(listener, Arc::new(server), stopped))));
+        Ok(())
+    }
+
+    pub fn set_fault(&self, fault: Fault) {
+        self.record().fault = fault;
+    }
+
+    pub fn set_extra_load(&self, waiting: usize, running: usize) {
+        self.record().extra_load = (waiting, running);
+    }
+
+    /// The requests that reached it, whatever became of them.
+    pub fn received(&self) -> u64 {
+        self.record().received
+    }
+
+    /// The requests that it began a successful response to.
+    pub fn served(&self) -> u64 {
+        self.record().served
+    }
+
+    /// The prompt tokens of those, and how many were cached.
+    pub fn prompt_tokens(&self) -> (u64, u64) {
+        let record = self.record();
+        (record.prompt_tokens, record.cached_tokens)
+    }
+
+    pub fn last_request(&self) -> Option<Seen> {
+        self.record().last.clone()
+    }
+
+    fn record(&self) -> MutexGuard<'_, Record> {
+        self.record.lock().unwrap()
+    }
+}
+
+async fn serve(listener: TcpListener, server: Arc<Server>, mut stopped: oneshot::Receiver<()>) {
+    let mut tasks = JoinSet::new();
+    let engine = server.clone();
+    tasks.spawn(async move { engine.driver.run(engine.options.time_scale).await });
+    loop {
+        let stream = tokio::select! {
+            Ok((stream, _)) = listener.accept() => stream,
+            Some(_) = tasks.join_next() => continue,
+            _ = &mut stopped => break,
+        };
+        let _ = stream.set_nodelay(true);
+        let server = server.clone();
+        tasks.spawn(async move {
+            let builder = auto::Builder::new(TokioExecutor::new());
+            let builder = if server.options.http2_only { builder.http2_only() } else { builder };
+            let service = service_fn(|request| routes::handle(server.clone(), request));
+            let _ = builder.serve_connection(TokioIo::new(stream), service).await;
+        });
+    }
+    drop(listener);
+    tasks.shutdown().await;
+}
