@@ -5,7 +5,7 @@ WASM := --target wasm32-unknown-unknown
 # func-e brings its own Envoy.
 ENVOY := $(if $(shell command -v func-e),,envoy)
 
-.PHONY: build demo test lint bench tools generate
+.PHONY: build demo test test-kube lint bench tools generate
 
 build:
 	@$(TOOLS) wasm-target
@@ -17,12 +17,17 @@ demo: build
 	cargo run --locked --package podpick-harness --bin demo -- target/release/podpick
 
 tools:
-	@$(TOOLS) envoy oldest-envoy
+	@$(TOOLS) envoy oldest-envoy kubernetes
 
 test: tools
 	@$(TOOLS) wasm-target wasm-runner
 	PATH="$(CURDIR)/.tools/bin:$$PATH" cargo test --locked --package podpick-core --lib $(WASM)
 	cargo test --locked --workspace
+
+# The Kubernetes tests alone. CRDS=folder runs them on the CRDs under it in place of tests/fixtures/crds.
+test-kube: tools
+	@$(TOOLS) wasm-target
+	PODPICK_TEST_CRDS="$(abspath $(CRDS))" cargo test --locked --workspace --test e2e kube::
 
 lint:
 	@$(TOOLS) wasm-target linters
@@ -35,7 +40,7 @@ lint:
 	PYTHONPATH=.tools/bin/mypy-package python3 -m mypy --strict scripts
 
 bench: build tools
-	cargo run --locked --release --package podpick-bench -- --podpick target/release/podpick $(BENCH)
+	ulimit -n 8192; cargo run --locked --release --package podpick-bench -- --podpick target/release/podpick $(BENCH)
 
 # Rewrites the checked-in files that `podpick render` makes.
 generate:

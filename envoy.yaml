@@ -40,7 +40,7 @@ static_resources:
                 request_body_buffer_limit: 1048576
               - match: {prefix: /}
                 route: {cluster: podpick, timeout: 0s}
-                request_body_buffer_limit: 37748736
+                request_body_buffer_limit: 75497472
           http_filters:
           - name: podpick
             typed_config:
@@ -71,7 +71,7 @@ static_resources:
           - envoy_grpc:
               cluster_name: 'podpick_controller'
               retry_policy: {retry_back_off: {base_interval: 0.1s, max_interval: 0.5s}}
-    connect_timeout: 1s
+    connect_timeout: 3s
     load_balancing_policy: &policy
       policies:
       - typed_extension_config:

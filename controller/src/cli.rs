@@ -30,6 +30,10 @@ pub enum Command {
     Render(render::What),
     /// Show the pools, pods and gateways of a running controller
     Status(commands::status::Args),
+    /// Wait until every gateway holds a version of the pool state
+    Wait(commands::versions::WaitArgs),
+    /// Send the pool state again to gateways that are behind
+    Resync(commands::versions::ResyncArgs),
     /// Become COMMAND, and end when PARENT does
     #[command(hide = true)]
     Tethered {

@@ -65,9 +65,10 @@ impl Controller {
         let grpc_address = grpc.local_addr()?;
         tasks.spawn(source::open(args.source, hub.clone()).await?);
         tasks.spawn(scrape::run(args.scrape, hub.clone()));
-        tasks.spawn(grpc::serve(grpc, hub.clone()));
+        let state = Admin { hub: hub.clone(), children };
+        tasks.spawn(grpc::serve(grpc, state.clone()));
         tracing::info!("admin on http://{}", admin.local_addr()?);
-        tasks.spawn(admin::serve(admin, Admin { hub: hub.clone(), children }));
+        tasks.spawn(admin::serve(admin, state));
         Ok(Self { hub, grpc: grpc_address, tasks })
     }
 

@@ -1,10 +1,11 @@
 //! What the parts of the controller share. Sources write pools, the scraper writes loads, and the servers
 //! read both. Whole values go over watch channels, so a slow reader gets the newest and never a backlog.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use podpick_core::directory::Directory;
+use podpick_wire::names::{H2C, HTTP};
 use podpick_wire::state::{Loads, Pool, State};
 use prost::Message;
 use tokio::sync::watch;
@@ -17,8 +18,6 @@ use crate::scrape::Readings;
 const VERSIONS: u64 = 900_000_000_000_000;
 const FIRST_VERSION: u64 = 100_000_000_000_000;
 
-pub const H2C: &str = "kubernetes.io/h2c";
-
 /// A pool as a source describes it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PoolSpec {
@@ -26,11 +25,15 @@ pub struct PoolSpec {
     pub pool: Pool,
     /// What the source found odd about it.
     pub warnings: Vec<String>,
+    /// Of the Kubernetes object that it came from.
+    pub resource_version: Option<String>,
+    /// The ports that its pods' containers declare, to help when they do not answer.
+    pub declared_ports: BTreeSet<u16>,
 }
 
 impl PoolSpec {
     pub fn app_protocol(&self) -> &str {
-        if self.pool.app_protocol.is_empty() { "http" } else { &self.pool.app_protocol }
+        if self.pool.app_protocol.is_empty() { HTTP } else { &self.pool.app_protocol }
     }
 
     pub fn is_h2c(&self) -> bool {
@@ -58,6 +61,8 @@ pub struct Hub {
     gateways: Mutex<Gateways>,
     /// What is wrong right now, by the part that found it.
     problems: Mutex<BTreeMap<String, String>>,
+    /// The same for what is only odd.
+    warnings: Mutex<BTreeMap<String, String>>,
 }
 
 impl Hub {
@@ -69,6 +74,7 @@ impl Hub {
             readings: Mutex::default(),
             gateways: Mutex::default(),
             problems: Mutex::default(),
+            warnings: Mutex::default(),
         })
     }
 
@@ -116,6 +122,22 @@ impl Hub {
             None if problems.remove(part).is_some() => tracing::info!("{part}: in order again"),
             _ => {}
         }
+    }
+
+    /// Like [`Self::set_problem`], for what needs no action as such.
+    pub fn set_warning(&self, part: &str, warning: Option<String>) {
+        let mut warnings = lock(&self.warnings);
+        let before = warnings.remove(part);
+        if let Some(warning) = warning {
+            if before.as_ref() != Some(&warning) {
+                tracing::warn!("{}", one_line(&warning));
+            }
+            warnings.insert(part.to_owned(), warning);
+        }
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        lock(&self.warnings).values().cloned().collect()
     }
 
     pub fn problems(&self) -> Vec<String> {

@@ -55,6 +55,8 @@ fn execute(command: Command) -> anyhow::Result<()> {
         Command::Run(args) => block_on(Box::pin(run::run(args))),
         Command::Controller(args) => block_on(Box::pin(controller::run(args))),
         Command::Status(args) => block_on(Box::pin(commands::status::run(args))),
+        Command::Wait(args) => block_on(Box::pin(commands::versions::wait(args))),
+        Command::Resync(args) => block_on(Box::pin(commands::versions::resync(args))),
         Command::Render(what) => render::print(what),
         Command::Tethered { parent, command } => run::exec_tethered(parent, &command),
     }

@@ -5,9 +5,11 @@ mod bodies;
 mod commands;
 mod fallback;
 mod generated;
+mod kube;
 mod ledger;
 mod membership;
 mod plain_envoy;
+mod versions;
 
 use std::net::SocketAddr;
 

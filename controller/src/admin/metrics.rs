@@ -12,8 +12,12 @@ use super::status::{EndpointStatus, PoolStatus, Status};
 /// A name, its type, its help text, and how to read it from a `T`.
 type Metric<T> = (&'static str, MetricType, &'static str, fn(&T) -> Option<f64>);
 
-const POOL_METRICS: &[Metric<PoolStatus>] =
-    &[("inference_pool_ready_pods", Gauge, "Ready endpoints of the pool", |pool| Some(pool.ready as f64))];
+const POOL_METRICS: &[Metric<PoolStatus>] = &[
+    ("inference_pool_ready_pods", Gauge, "Ready endpoints of the pool", |pool| Some(pool.ready as f64)),
+    ("podpick_pool_healthy", Gauge, "0 if a parser does not suit the pool's protocol", |pool| {
+        Some(pool.errors.is_empty().into())
+    }),
+];
 
 const ENDPOINT_METRICS: &[Metric<EndpointStatus>] = &[
     ("podpick_in_flight", Gauge, "Requests charged to the pod", |pod| Some(pod.in_flight as f64)),

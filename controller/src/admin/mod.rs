@@ -1,15 +1,16 @@
 //! The admin HTTP port.
 
 mod metrics;
-mod readiness;
+pub mod readiness;
 pub mod status;
+pub mod versions;
 
 use std::sync::{Arc, Mutex};
 
-use axum::extract::State;
+use axum::extract::{Path, State};
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
-use axum::routing::get;
+use axum::routing::{get, post};
 use axum::{Json, Router};
 use tokio::net::TcpListener;
 
@@ -28,7 +29,7 @@ pub struct Admin {
 }
 
 impl Admin {
-    fn status(&self) -> Status {
+    pub fn status(&self) -> Status {
         status::collect(&self.hub, lock(&self.children.0).clone())
     }
 }
@@ -39,8 +40,15 @@ pub async fn serve(listener: TcpListener, admin: Admin) -> anyhow::Result<()> {
         .route("/healthz", get(async || "ok\n"))
         .route(
             "/readyz",
-            get(async |State(admin): State<Admin>| verdict(readiness::reasons(&admin.status()))),
+            get(async |State(admin): State<Admin>| verdict(readiness::of_everything(&admin.status()))),
         )
+        .route(
+            "/readyz/controller",
+            get(async |State(admin): State<Admin>| verdict(readiness::of_controller(&admin.status()))),
+        )
+        .route("/readyz/pools/{*name}", get(pool_readiness))
+        .route("/behind", get(versions::behind))
+        .route("/resync", post(versions::resync))
         .route("/status", get(async |State(admin): State<Admin>| Json(admin.status())))
         .route("/metrics", get(metrics))
         .route("/podpick.wasm", get(async || ([(header::CONTENT_TYPE, "application/wasm")], module::WASM)))
@@ -56,6 +64,11 @@ fn verdict(reasons: Vec<String>) -> (StatusCode, String) {
     } else {
         (StatusCode::SERVICE_UNAVAILABLE, reasons.join("\n") + "\n")
     }
+}
+
+async fn pool_readiness(State(admin): State<Admin>, Path(name): Path<String>) -> (StatusCode, String) {
+    readiness::of_pool(&admin.status(), &name)
+        .map_or((StatusCode::NOT_FOUND, "no such pool\n".to_owned()), verdict)
 }
 
 async fn metrics(State(admin): State<Admin>) -> impl IntoResponse {

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use podpick_wire::state::{Endpoint, Scrape};
 use serde::{Deserialize, Serialize};
 
+use super::readiness::mismatches;
 use crate::gateways::{Gateway, Gateways};
 use crate::hub::{Hub, PoolSpec};
 use crate::scrape::Readings;
@@ -29,10 +30,14 @@ pub struct PoolStatus {
     #[serde(skip_serializing_if = "String::is_empty")]
     pub namespace: String,
     pub app_protocol: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resource_version: Option<String>,
     pub models: Vec<String>,
     /// The endpoints that the source counts as ready, whether they answer or not.
     pub ready: usize,
     pub endpoints: Vec<EndpointStatus>,
+    /// Why it is not healthy.
+    pub errors: Vec<String>,
     pub warnings: Vec<String>,
 }
 
@@ -116,16 +121,15 @@ pub fn collect(hub: &Hub, envoys: Vec<EnvoyStatus>) -> Status {
     let published = hub.published();
     let version = published.as_ref().map(|published| published.version());
     let specs = published.iter().flat_map(|published| &published.specs);
-    let errors = hub.problems();
+    let (errors, warnings) = (hub.problems(), hub.warnings());
     let (gateways, readings) = (hub.gateways(), hub.readings());
-    let stretch = format!("with this many endpoints, each is scraped every {:?}", readings.interval);
     Status {
         version: version.map(|version| version.to_string()),
         pools: specs.map(|spec| pool(spec, &gateways, &readings)).collect(),
         gateways: gateways.present().map(|(id, held)| gateway(id, held, version)).collect(),
         envoys,
         errors,
-        warnings: readings.stretched.then_some(stretch).into_iter().collect(),
+        warnings,
         scrape_interval_ms: readings.interval.as_millis() as u64,
     }
 }
@@ -135,11 +139,13 @@ fn pool(spec: &PoolSpec, gateways: &Gateways, readings: &Readings) -> PoolStatus
     let endpoints: Vec<_> =
         spec.pool.endpoints.iter().map(|member| endpoint(&id, member, gateways, readings)).collect();
     let mut warnings = spec.warnings.clone();
-    warnings.extend(readings.pool_warning(&spec.pool));
+    warnings.extend(readings.pool_warning(spec));
     PoolStatus {
         name: spec.pool.name.clone(),
         namespace: spec.pool.namespace.clone(),
         app_protocol: spec.app_protocol().to_owned(),
+        resource_version: spec.resource_version.clone(),
+        errors: mismatches(spec, gateways),
         models: spec.pool.models.clone(),
         ready: endpoints.len(),
         endpoints,
@@ -171,7 +177,7 @@ fn endpoint(pool_id: &str, endpoint: &Endpoint, gateways: &Gateways, readings: &
     }
 }
 
-fn gateway(id: &str, gateway: &Gateway, current: Option<u64>) -> GatewayStatus {
+pub(super) fn gateway(id: &str, gateway: &Gateway, current: Option<u64>) -> GatewayStatus {
     let held = |&(version, at): &(u64, _)| Held {
         version: version.to_string(),
         at: humantime::format_rfc3339_millis(at).to_string(),

@@ -2,6 +2,7 @@
 
 pub mod client;
 pub mod status;
+pub mod versions;
 
 use std::io::{ErrorKind, Write};
 

@@ -71,12 +71,14 @@ pub fn to_text(status: &Status) -> String {
 }
 
 fn pool_lines(pool: &PoolStatus) -> Vec<String> {
-    let mut lines = vec![format!(
-        "pool {}: {} ready, {}",
-        one_line(&pool.id()),
-        pool.ready,
-        one_line(&pool.app_protocol)
-    )];
+    let origin = pool
+        .resource_version
+        .as_ref()
+        .map(|version| format!(", resourceVersion {version}"))
+        .unwrap_or_default();
+    let mut lines =
+        vec![one_line(&format!("pool {}: {} ready, {}{origin}", pool.id(), pool.ready, pool.app_protocol))];
+    lines.extend(pool.errors.iter().map(|error| format!("  error: {}", one_line(error))));
     lines.extend(pool.warnings.iter().map(|warning| format!("  warning: {}", one_line(warning))));
     if !pool.endpoints.is_empty() {
         let heading =

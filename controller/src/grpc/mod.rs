@@ -1,9 +1,9 @@
-//! The port that Envoys connect to: the state stream for the filter, and endpoints over xDS.
+//! The port that Envoys connect to: the state stream for the filter, endpoints over xDS, and health.
 
 mod eds;
+mod health;
 mod sync;
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use envoy_types::pb::envoy::service::endpoint::v3::endpoint_discovery_service_server::EndpointDiscoveryServiceServer;
@@ -12,11 +12,14 @@ use tokio::net::TcpListener;
 use tonic::service::Routes;
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
+use tonic_health::pb::health_server::HealthServer;
 
-use crate::hub::Hub;
+use crate::admin::Admin;
 
-pub async fn serve(listener: TcpListener, hub: Arc<Hub>) -> anyhow::Result<()> {
+pub async fn serve(listener: TcpListener, admin: Admin) -> anyhow::Result<()> {
+    let hub = admin.hub.clone();
     let routes = Routes::new(EndpointDiscoveryServiceServer::new(eds::Eds(hub.clone())))
+        .add_service(HealthServer::new(health::Health(admin)))
         .into_axum_router()
         .route(&format!("/{GRPC_SERVICE}/{GRPC_METHOD}"), axum::routing::post(sync::handle).with_state(hub));
     Server::builder()

@@ -4,7 +4,7 @@ mod child;
 mod files;
 mod launcher;
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::Context;
@@ -23,7 +23,6 @@ use crate::controller::{CommonArgs, Controller, bind};
 use crate::document::{self, Watched};
 use crate::hub::{Hub, lock};
 use crate::render::envoy::{Bootstrap, PoolCluster, buffer_limit};
-use crate::source::address::Address;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,6 +35,9 @@ pub struct Args {
     /// plugin_config, as JSON or YAML, reloaded when it changes
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Where to serve state, xDS and gRPC health [default: any free port on loopback]
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:0", hide_default_value = true, value_parser = listen_address)]
+    grpc: SocketAddr,
     /// The build of the filter to run
     #[arg(long, default_value = "wasm", value_parser = ["wasm"])]
     module: String,
@@ -69,15 +71,14 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         let node = format!("podpick@{listen}#");
         lock(&children.0).push(EnvoyStatus { listen, node, pid: None, admin: None, listening: false });
     }
-    let mut controller =
-        Controller::start(args.common, (Ipv4Addr::LOCALHOST, 0).into(), children.clone()).await?;
+    let mut controller = Controller::start(args.common, args.grpc, children.clone()).await?;
     drop(reserved);
 
     let folder = tempfile::Builder::new().prefix("podpick-").tempdir()?;
     let mut template = Bootstrap {
         node: String::new(),
         listen: controller.grpc,
-        controller: Address::Ip(controller.grpc),
+        controller: controller.grpc.to_string().parse().map_err(anyhow::Error::msg)?,
         module_path: String::new(),
         config,
         pools: Vec::new(),

@@ -5,11 +5,11 @@ pub mod engines;
 mod page;
 mod probe;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use podpick_wire::state::{Loads, Pool, PoolLoads};
+use podpick_wire::state::{Loads, PoolLoads};
 use podpick_wire::stream::KEEPALIVE_MS;
 use tokio::time::MissedTickBehavior;
 
@@ -17,7 +17,7 @@ use self::engines::Engines;
 pub use self::probe::Reading;
 use self::probe::{Probe, Target};
 use crate::gateways::EndpointKey;
-use crate::hub::{Hub, Published};
+use crate::hub::{Hub, PoolSpec, Published, one_line};
 
 /// With more endpoints than the interval allows at this rate, the interval stretches...
 const SCRAPES_PER_SECOND: u32 = 2000;
@@ -45,8 +45,6 @@ fn interval(text: &str) -> Result<Duration, String> {
 pub struct Readings {
     probes: HashMap<EndpointKey, Arc<Probe>>,
     pub interval: Duration,
-    /// There are too many endpoints for the interval that was asked for.
-    pub stretched: bool,
 }
 
 impl Readings {
@@ -55,22 +53,22 @@ impl Readings {
     }
 
     /// What to tell an operator when no endpoint of a pool has metrics.
-    pub fn pool_warning(&self, pool: &Pool) -> Option<String> {
-        let id = pool.id();
-        let readings: Vec<_> =
-            pool.endpoints.iter().map(|pod| self.get(&(id.clone(), pod.address.clone()))).collect();
-        let (pod, problem) = (&pool.endpoints.first()?.address, readings.first()?.problem.as_ref()?);
-        if readings.iter().any(|reading| reading.problem.is_none()) {
-            return None;
+    pub fn pool_warning(&self, spec: &PoolSpec) -> Option<String> {
+        let id = spec.pool.id();
+        let readings = spec.pool.endpoints.iter().map(|pod| self.get(&(id.clone(), pod.address.clone())));
+        let problems: Vec<_> =
+            readings.map(|reading| Some((reading.problem?, reading.ever_answered))).collect::<Option<_>>()?;
+        let (pod, (problem, _)) = (&spec.pool.endpoints.first()?.address, problems.first()?);
+        let mut warning = format!(
+            "no endpoint has metrics, so routing goes by the gateways' own counts ({pod}: {problem})"
+        );
+        if problems.iter().all(|(_, ever_answered)| !ever_answered) {
+            warning += ". None has ever answered: do the pods listen on another port?";
+            if !spec.declared_ports.is_empty() {
+                warning += &format!(" Their containers declare {:?}", Vec::from_iter(&spec.declared_ports));
+            }
         }
-        let hint = if readings.iter().any(|reading| reading.ever_answered) {
-            ""
-        } else {
-            ". None has ever answered: do the pods listen on another port?"
-        };
-        Some(format!(
-            "no endpoint has metrics, so routing goes by the gateways' own counts ({pod}: {problem}){hint}"
-        ))
+        Some(warning)
     }
 }
 
@@ -79,10 +77,12 @@ pub async fn run(args: Args, hub: Arc<Hub>) -> anyhow::Result<()> {
     let mut published = hub.subscribe();
     let mut ticks = tokio::time::interval(PUBLISH_EVERY);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let (mut reviews, mut warned) = (tokio::time::interval(Duration::from_millis(500)), HashSet::new());
     let (mut version, mut pools, mut last_sent) = (0, Vec::new(), Instant::now());
     loop {
         tokio::select! {
             _ = ticks.tick() => {}
+            _ = reviews.tick() => warned = log_new_warnings(&hub, &warned),
             changed = published.changed() => {
                 changed?;
                 let Some(current) = published.borrow_and_update().clone() else { continue };
@@ -101,11 +101,26 @@ pub async fn run(args: Args, hub: Arc<Hub>) -> anyhow::Result<()> {
     }
 }
 
+/// Returns the pools that have a warning now.
+fn log_new_warnings(hub: &Hub, warned: &HashSet<String>) -> HashSet<String> {
+    let (published, readings) = (hub.published(), hub.readings());
+    let specs = published.iter().flat_map(|published| &published.specs);
+    let warnings = specs.filter_map(|spec| Some((spec.pool.id(), readings.pool_warning(spec)?)));
+    let log = |(id, warning): (String, String)| {
+        if !warned.contains(&id) {
+            tracing::warn!("pool {id}: {}", one_line(&warning));
+        }
+        id
+    };
+    warnings.map(log).collect()
+}
+
 /// Starts and stops probes to match the endpoints, and returns them in the state's order.
 fn reconcile(args: &Args, engines: &Arc<Engines>, hub: &Hub, published: &Published) -> Vec<Vec<Arc<Probe>>> {
     let count: usize = published.specs.iter().map(|spec| spec.pool.endpoints.len()).sum();
-    let affordable = (Duration::from_secs(1) * count as u32 / SCRAPES_PER_SECOND).min(LONGEST_STRETCH);
-    let interval = args.scrape_interval.max(affordable);
+    let affordable = (Duration::from_secs(1) * count.next_multiple_of(100) as u32 / SCRAPES_PER_SECOND)
+        .min(LONGEST_STRETCH);
+    let interval = if count > 100 { args.scrape_interval.max(affordable) } else { args.scrape_interval };
     let mut readings = hub.readings();
     let mut before = std::mem::take(&mut readings.probes);
     // A pod that is in several pools is scraped once.
@@ -125,10 +140,8 @@ fn reconcile(args: &Args, engines: &Arc<Engines>, hub: &Hub, published: &Publish
         }
         pools.push(probes);
     }
-    let stretched = interval > args.scrape_interval;
-    if stretched && !readings.stretched {
-        tracing::info!("with {count} endpoints, each is scraped every {interval:?}");
-    }
-    (readings.interval, readings.stretched) = (interval, stretched);
+    readings.interval = interval;
+    let stretched = format!("with this many endpoints, each is scraped every {interval:?}");
+    hub.set_warning("scraping", (interval > args.scrape_interval).then_some(stretched));
     pools
 }

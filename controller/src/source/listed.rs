@@ -6,12 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
+use podpick_wire::names::H2C;
 use podpick_wire::state::{Endpoint, Pool};
 
 use super::address::Address;
 use super::file::{self, AppProtocol, PoolEntry};
 use crate::document::Watched;
-use crate::hub::{H2C, Hub, PoolSpec};
+use crate::hub::{Hub, PoolSpec};
 
 const RESOLVE_EVERY: Duration = Duration::from_secs(5);
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(2);

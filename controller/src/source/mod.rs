@@ -2,6 +2,7 @@
 
 pub mod address;
 pub mod file;
+mod kube;
 mod listed;
 
 use std::path::PathBuf;
@@ -16,7 +17,7 @@ use crate::hub::Hub;
 
 #[derive(clap::Args)]
 #[group(skip)]
-#[command(group = clap::ArgGroup::new("source").required(true).args(["endpoint", "pools"]))]
+#[command(group = clap::ArgGroup::new("source").required(true).args(["endpoint", "pools", "kube"]))]
 pub struct Args {
     /// A model server, as HOST:PORT or an http:// URL. Repeat it, or list several, for a pool
     #[arg(long, value_name = "HOST:PORT", num_args = 1.., value_delimiter = ',')]
@@ -24,10 +25,26 @@ pub struct Args {
     /// A YAML or JSON file of pools, reloaded when it changes
     #[arg(long, value_name = "FILE")]
     pools: Option<PathBuf>,
+    /// Follow InferencePools, and Services annotated podpick/pool: "true"
+    #[arg(long)]
+    kube: bool,
+    /// With --kube: only this namespace [default: all]
+    #[arg(long, short, value_name = "NS", conflicts_with_all = ["endpoint", "pools"])]
+    namespace: Option<String>,
+    /// With --kube: make this Service a pool, annotated or not
+    #[arg(long, value_name = "[NS/]NAME[:PORT]", conflicts_with_all = ["endpoint", "pools"])]
+    service: Vec<kube::ServiceFlag>,
 }
 
 /// Fails if the source is unusable from the start. Otherwise returns the task that follows it.
 pub async fn open(args: Args, hub: Arc<Hub>) -> anyhow::Result<BoxFuture<'static, anyhow::Result<()>>> {
+    if args.kube {
+        return kube::open(
+            kube::client().await?,
+            kube::Options { namespace: args.namespace, services: args.service },
+            hub,
+        );
+    }
     let (pools, file) = match &args.pools {
         Some(path) => {
             let (file, text) = Watched::open(path)?;

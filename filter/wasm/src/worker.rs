@@ -8,7 +8,7 @@ use podpick_core::directory::Directory;
 use podpick_core::event::Decision;
 use podpick_core::exchange::{Exchange, Step};
 use podpick_core::host::Stream;
-use podpick_core::{Micros, SECOND, local};
+use podpick_core::{MILLISECOND, Micros, SECOND, local};
 use rustc_hash::FxHashMap;
 
 use crate::clock::Every;
@@ -18,6 +18,8 @@ use crate::roster::{Seat, VmId};
 use crate::shared::PRESSURES;
 
 const CENSUS: Micros = SECOND;
+/// With questions this close together, news waits to ride along with the next.
+const CLOSE_TOGETHER: Micros = 10 * MILLISECOND;
 
 /// What a worker's methods need from the rest of the VM.
 #[derive(Clone, Copy)]
@@ -43,6 +45,8 @@ pub struct Worker {
     /// News that can wait for the next question or tick. Each mail wakes another thread.
     outbox: Vec<Note>,
     deadlines: VecDeque<(Micros, ContextId)>,
+    /// The deadlines of the last two questions, newest first.
+    last_deadlines: [Micros; 2],
     census: Every,
     picks: u64,
     local_picks: u64,
@@ -57,6 +61,7 @@ impl Worker {
             unresponsive_at: None,
             outbox: Vec::new(),
             deadlines: VecDeque::new(),
+            last_deadlines: [0; 2],
             census: Every::new(CENSUS),
             picks: 0,
             local_picks: 0,
@@ -80,7 +85,8 @@ impl Worker {
                 let pick = self.exchanges.get(&context).and_then(Exchange::pick).cloned();
                 self.outbox.push(Note { context, news: pick.map(News::Ask) });
                 self.flush(around, None);
-                self.deadlines.push_back((deadline(), context));
+                self.last_deadlines = [deadline(), self.last_deadlines[0]];
+                self.deadlines.push_back((self.last_deadlines[0], context));
                 false
             }
             Step::Ask | Step::DecideNow => self.decide_locally(around, context, stream),
@@ -95,13 +101,15 @@ impl Worker {
             self.exchanges.remove(&context);
         }
         let Some(progress) = progress else { return };
-        // The next pick must know of a failure. With no other request here, there is nothing to wait for.
+        // The next pick must know of a failure. On a quiet worker, there is nothing to wait for.
         let urgent = progress
             .attribution
             .as_ref()
             .is_some_and(|outcome| outcome.fallback || !outcome.failed.is_empty());
         self.outbox.push(Note { context, news: Some(News::Progress(progress)) });
-        if urgent || self.exchanges.is_empty() {
+        let is_quiet = self.exchanges.is_empty()
+            && self.last_deadlines[0].abs_diff(self.last_deadlines[1]) > CLOSE_TOGETHER;
+        if urgent || is_quiet {
             self.flush(around, None);
         }
     }

@@ -64,6 +64,12 @@ pub enum ParserName {
     Passthrough,
 }
 
+impl std::fmt::Display for ParserName {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub enum FailureMode {
     /// Answer 503.

@@ -16,5 +16,9 @@ pub const POOL_CLUSTER_PREFIX: &str = "podpick/";
 /// The cluster through which the filter reaches the controller, unless configured otherwise.
 pub const CONTROLLER_CLUSTER: &str = "podpick_controller";
 
+/// The values of a pool's `appProtocol` that podpick knows.
+pub const HTTP: &str = "http";
+pub const H2C: &str = "kubernetes.io/h2c";
+
 pub const GRPC_SERVICE: &str = "podpick.v1.Controller";
 pub const GRPC_METHOD: &str = "Sync";

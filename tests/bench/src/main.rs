@@ -1,6 +1,7 @@
 //! `make bench`. Everything runs on loopback against simulated pods, for a bounded time. Linux only.
 
 mod cost;
+mod scale;
 mod stats;
 
 use std::net::SocketAddr;
@@ -23,6 +24,8 @@ struct Args {
 enum Only {
     /// CPU and latency added to each request
     Cost(cost::Args),
+    /// The controller with 100 and 1,000 pods
+    Scale(scale::Args),
     #[command(hide = true)]
     ExtProc { listen: SocketAddr },
 }
@@ -35,7 +38,11 @@ async fn main() -> anyhow::Result<()> {
     match args.only {
         Some(Only::ExtProc { listen }) => cost::ext_proc::serve(listen).await,
         Some(Only::Cost(options)) => cost::run(&podpick()?, options).await,
-        None => cost::run(&podpick()?, cost::Args::parse_from(["cost"])).await,
+        Some(Only::Scale(options)) => scale::run(&podpick()?, options).await,
+        None => {
+            cost::run(&podpick()?, cost::Args::parse_from(["cost"])).await?;
+            scale::run(&podpick()?, scale::Args::parse_from(["scale"])).await
+        }
     }
 }
 

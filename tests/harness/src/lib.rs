@@ -4,6 +4,8 @@
 
 pub mod client;
 pub mod envoy;
+pub mod kube;
+pub mod netns;
 pub mod podpick;
 pub mod process;
 pub mod traffic;

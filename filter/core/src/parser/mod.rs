@@ -6,6 +6,7 @@ mod json_api;
 mod tests;
 
 use podpick_wire::config::ParserName;
+use podpick_wire::names::{H2C, HTTP};
 
 use crate::body::{Body, Unreadable};
 use crate::prompt::{Digest, Pieces, Prompt, chain, mix};
@@ -45,6 +46,15 @@ fn apis(parser: ParserName) -> &'static [&'static dyn Api] {
         ParserName::Anthropic => apis::ANTHROPIC,
         ParserName::Sglang => apis::SGLANG,
         ParserName::VllmGrpc | ParserName::Passthrough => &[],
+    }
+}
+
+/// The `appProtocol` values that a parser can work with. None listed means all.
+pub fn protocols(parser: ParserName) -> &'static [&'static str] {
+    match parser {
+        ParserName::Openai | ParserName::Anthropic | ParserName::Sglang => &[HTTP, H2C],
+        ParserName::VllmGrpc => &[H2C],
+        ParserName::Passthrough => &[],
     }
 }
 

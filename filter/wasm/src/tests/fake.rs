@@ -205,6 +205,7 @@ impl FakeEnvoy {
             exchange.handle_response_headers(site, &mut request, true);
             exchange.handle_end(site, &request);
         });
+        self.vms[vm].handle_tick();
         self.deliver_mail();
         request.first_choice().unwrap()
     }

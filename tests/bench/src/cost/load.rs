@@ -1,4 +1,4 @@
-//! One round: requests at a fixed rate, so that every contender gets the same chance to batch its work.
+//! One round of requests against one contender.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -12,26 +12,34 @@ use tokio::time::Instant;
 
 use super::contenders::Contender;
 
-const ROUND: Duration = Duration::from_secs(2);
+const ROUND: Duration = Duration::from_secs(1);
 const NONCE: &str = "################";
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Pace {
+    /// Every connection sends its next request at once. This shows what a gateway must be sized for.
+    Busy,
+    /// A fixed, low rate. Nothing queues, so this shows latency, and the cost of waking idle threads.
+    Light,
+}
 
 pub struct Case {
     pub name: &'static str,
     bytes: usize,
     chunks: Option<usize>,
-    per_second: u32,
+    light_per_second: u32,
     connections: u32,
     /// ext_proc should add at least this many times the CPU that podpick adds.
     pub target: Option<f64>,
 }
 
 pub const CASES: [Case; 4] = [
-    Case { name: "1 KB", bytes: 1 << 10, chunks: None, per_second: 1000, connections: 16, target: None },
+    Case { name: "1 KB", bytes: 1 << 10, chunks: None, light_per_second: 500, connections: 16, target: None },
     Case {
         name: "16 KB",
         bytes: 16 << 10,
         chunks: None,
-        per_second: 1000,
+        light_per_second: 500,
         connections: 16,
         target: Some(3.0),
     },
@@ -39,7 +47,7 @@ pub const CASES: [Case; 4] = [
         name: "256 KB",
         bytes: 256 << 10,
         chunks: None,
-        per_second: 200,
+        light_per_second: 125,
         connections: 16,
         target: Some(5.0),
     },
@@ -47,8 +55,8 @@ pub const CASES: [Case; 4] = [
         name: "200-chunk stream",
         bytes: 1 << 10,
         chunks: Some(200),
-        per_second: 24,
-        connections: 16,
+        light_per_second: 16,
+        connections: 32,
         target: Some(5.0),
     },
 ];
@@ -60,7 +68,7 @@ pub struct Round {
     pub latencies: Vec<f64>,
 }
 
-pub async fn measure(contender: &Contender, case: &Case) -> anyhow::Result<Round> {
+pub async fn measure(contender: &Contender, case: &Case, pace: Pace) -> anyhow::Result<Round> {
     let body = body(case);
     let mut connections = Vec::new();
     for _ in 0..case.connections {
@@ -69,13 +77,11 @@ pub async fn measure(contender: &Contender, case: &Case) -> anyhow::Result<Round
     let cpu = || contender.pids.iter().map(|&pid| cpu_time(pid)).sum::<Duration>();
     let (cpu_before, start) = (cpu(), Instant::now());
     let clients = connections.iter_mut().zip(0..).map(|(connection, index)| {
-        let requests = (index..case.per_second * ROUND.as_secs() as u32).step_by(case.connections as usize);
-        send_all(
-            connection,
-            case,
-            &body,
-            requests.map(move |n| start + Duration::from_secs(1) * n / case.per_second),
-        )
+        let times = (index..).step_by(case.connections as usize).map(move |request: u32| match pace {
+            Pace::Busy => Instant::now(),
+            Pace::Light => start + Duration::from_secs(1) * request / case.light_per_second,
+        });
+        send_all(connection, case, &body, times.take_while(move |time| *time < start + ROUND))
     });
     let latencies = futures::future::try_join_all(clients).await?.concat();
     Ok(Round { cpu: (cpu() - cpu_before).as_secs_f64() * 1e6 / latencies.len() as f64, latencies })
@@ -96,7 +102,9 @@ async fn send_all(
         if let Some(chunks) = case.chunks {
             request = with_header(request, "x-sim-tokens", chunks.to_string());
         }
-        tokio::time::sleep_until(time).await;
+        if time > Instant::now() {
+            tokio::time::sleep_until(time).await;
+        }
         let sent = Instant::now();
         let reply = connection.send(request).await?;
         latencies.push(sent.elapsed().as_secs_f64() * 1e6);

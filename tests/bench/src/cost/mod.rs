@@ -10,7 +10,7 @@ use podpick_harness::pods_with;
 use podpick_sim::Options;
 
 use self::contenders::Contenders;
-use self::load::{CASES, Case, Round};
+use self::load::{CASES, Case, Pace, Round};
 use crate::stats::{mean_and_margin, quantile};
 
 const PODS: usize = 8;
@@ -23,11 +23,21 @@ pub struct Args {
     /// Only the cases whose name contains this
     #[arg(long, default_value = "")]
     case: String,
+    /// The loads to measure at
+    #[arg(long, value_delimiter = ',', default_value = "busy,light")]
+    pace: Vec<Pace>,
 }
 
 pub async fn run(podpick: &Path, args: Args) -> anyhow::Result<()> {
     let pods = pods_with(PODS, Options { hollow: true, ..Options::default() });
     let contenders = Contenders::start(podpick, &pods).await?;
+    for &pace in &args.pace {
+        compare(&contenders, &args, pace).await?;
+    }
+    contenders.check_picks().await
+}
+
+async fn compare(contenders: &Contenders, args: &Args, pace: Pace) -> anyhow::Result<()> {
     let cases: Vec<_> = CASES.iter().filter(|case| case.name.contains(&args.case)).collect();
     let progress = crate::progress((usize::from(args.rounds) + 1) * cases.len() * contenders.list.len());
     let mut results: Vec<[Vec<Round>; 3]> = cases.iter().map(|_| Default::default()).collect();
@@ -38,17 +48,17 @@ pub async fn run(podpick: &Path, args: Args) -> anyhow::Result<()> {
                 let index = (turn + round) % contenders.list.len();
                 let contender = &contenders.list[index];
                 progress.set_message(format!("{}, {}", case.name, contender.name));
-                let measured = load::measure(contender, case).await?;
+                let measured = load::measure(contender, case, pace).await?;
                 results[index].extend((round > 0).then_some(measured));
                 progress.inc(1);
             }
         }
     }
     progress.finish_and_clear();
-    contenders.check_picks().await?;
 
+    let load = if pace == Pace::Busy { "busy" } else { "at light load" };
     println!(
-        "\nAdded to bare Envoy, with simulated pods. CPU is the mean of {} rounds, ± its 95% interval.\n",
+        "\nAdded to bare Envoy, {load}, with simulated pods. CPU is the mean of {} rounds, ± its 95% interval.\n",
         args.rounds
     );
     println!(

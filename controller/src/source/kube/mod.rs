@@ -1,0 +1,160 @@
+//! Kubernetes as a source. It only ever lists and watches.
+//!
+//! `objects` cuts API objects down to what we need, `watch` keeps an [`Index`] of them, and `pools` and
+//! `services` turn the index into pools.
+
+mod index;
+mod objects;
+mod pools;
+mod services;
+mod watch;
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::Context;
+use futures::future::BoxFuture;
+use k8s_openapi::NamespaceResourceScope;
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
+use kube::{Api, Resource};
+use tokio::sync::Notify;
+use tokio::task::JoinSet;
+use tokio::time::Instant;
+
+use self::index::{Index, Store};
+pub use self::services::ServiceFlag;
+use self::watch::{Need, Watch};
+use crate::hub::{Hub, lock};
+
+const INFERENCE_POOL: (&str, &str, &str) = ("inference.networking.k8s.io", "v1", "InferencePool");
+/// Under endpoint churn, pools are rebuilt at most this often. A lone change does not wait.
+const COALESCE: Duration = Duration::from_millis(20);
+
+pub struct Options {
+    /// `None` for all.
+    pub namespace: Option<String>,
+    pub services: Vec<ServiceFlag>,
+}
+
+struct Cluster {
+    client: kube::Client,
+    namespace: Option<String>,
+    hub: Arc<Hub>,
+    index: Mutex<Index>,
+    /// Two queues, each of which coalesces, so that churn among endpoints never holds up a pool change.
+    pools_changed: Notify,
+    endpoints_changed: Notify,
+}
+
+pub async fn client() -> anyhow::Result<kube::Client> {
+    kube::Client::try_default()
+        .await
+        .context("--kube needs a kubeconfig (KUBECONFIG or ~/.kube/config) or a pod's service account")
+}
+
+pub fn open(
+    client: kube::Client,
+    options: Options,
+    hub: Arc<Hub>,
+) -> anyhow::Result<BoxFuture<'static, anyhow::Result<()>>> {
+    let flags = options.services.into_iter().map(|flag| flag.within(options.namespace.as_deref()));
+    let index = Mutex::new(Index::new(flags.collect::<anyhow::Result<_>>()?));
+    let (pools_changed, endpoints_changed) = (Notify::new(), Notify::new());
+    Ok(Box::pin(follow(Arc::new(Cluster {
+        client,
+        namespace: options.namespace,
+        hub,
+        index,
+        pools_changed,
+        endpoints_changed,
+    }))))
+}
+
+impl Cluster {
+    fn built_in<K, T>(
+        &self,
+        convert: fn(K) -> Option<T>,
+        store: fn(&mut Index) -> &mut Store<T>,
+    ) -> Watch<K, T>
+    where
+        K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
+    {
+        let client = self.client.clone();
+        let api = match &self.namespace {
+            Some(namespace) => Api::namespaced(client, namespace),
+            None => Api::all(client),
+        };
+        Watch { api, name: K::plural(&()).into_owned(), need: Need::Always, convert, store, selects: None }
+    }
+
+    fn custom<T>(
+        &self,
+        (group, version, kind): (&str, &str, &str),
+        convert: fn(DynamicObject) -> Option<T>,
+        store: fn(&mut Index) -> &mut Store<T>,
+    ) -> Watch<DynamicObject, T> {
+        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
+        let api = match &self.namespace {
+            Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, &resource),
+            None => Api::all_with(self.client.clone(), &resource),
+        };
+        Watch {
+            api,
+            name: format!("{}.{group}", resource.plural),
+            need: Need::IfInstalled,
+            convert,
+            store,
+            selects: None,
+        }
+    }
+}
+
+async fn follow(cluster: Arc<Cluster>) -> anyhow::Result<()> {
+    let mut watches = JoinSet::new();
+    watches
+        .spawn(cluster.custom(INFERENCE_POOL, objects::pool, |index| &mut index.pools).run(cluster.clone()));
+    let need = if lock(&cluster.index).service_flags.is_empty() { Need::IfAllowed } else { Need::Always };
+    watches.spawn(
+        Watch { need, ..cluster.built_in(objects::service, |index| &mut index.services) }
+            .run(cluster.clone()),
+    );
+
+    // Pods and slices are the bulk of a cluster, so each is watched only once some pool needs it.
+    let pods = cluster.built_in(objects::pod, |index| &mut index.pods);
+    let mut pods = Some(Watch { selects: Some(Index::selects_pod), ..pods });
+    let slices = cluster.built_in(objects::slice, |index| &mut index.slices);
+    let mut slices = Some(Watch { selects: Some(Index::selects_slice), ..slices });
+    let mut next_rebuild = Instant::now();
+    loop {
+        tokio::select! {
+            () = cluster.pools_changed.notified() => {}
+            () = async {
+                tokio::time::sleep_until(next_rebuild).await;
+                cluster.endpoints_changed.notified().await;
+            } => {}
+            Some(ended) = watches.join_next() => return Ok(ended?),
+        }
+        let specs = {
+            let index = lock(&cluster.index);
+            if let Some(pods) = pods.take_if(|_| index.needs_pods()) {
+                watches.spawn(pods.run(cluster.clone()));
+            }
+            if let Some(slices) = slices.take_if(|_| index.needs_slices()) {
+                watches.spawn(slices.run(cluster.clone()));
+            }
+            index.specs(cluster.hub.published().is_none())
+        };
+        if let Some(specs) = specs {
+            cluster
+                .hub
+                .set_warning("pools", specs.is_empty().then(|| no_pools(cluster.namespace.as_deref())));
+            cluster.hub.publish(specs);
+        }
+        next_rebuild = Instant::now() + COALESCE;
+    }
+}
+
+fn no_pools(namespace: Option<&str>) -> String {
+    let place = namespace.map_or("the cluster".to_owned(), |namespace| format!("namespace {namespace}"));
+    format!("{place} has no InferencePool, and no Service annotated {}: \"true\"", objects::POOL_ANNOTATION)
+}

@@ -1,0 +1,65 @@
+//! An InferencePool's endpoints: each ready pod that it selects, on each active target port.
+
+use std::collections::{BTreeSet, HashSet};
+use std::net::SocketAddr;
+
+use podpick_wire::state::{Endpoint, Pool};
+
+use super::index::{Index, Key};
+use super::objects::{self, InferencePool, Pod};
+use crate::hub::PoolSpec;
+
+pub fn selects(spec: &objects::PoolSpec, pod: &Pod) -> bool {
+    spec.selector.iter().all(|(name, value)| pod.labels.get(name) == Some(value))
+}
+
+pub fn spec(index: &Index, (namespace, name): &Key, object: &InferencePool) -> PoolSpec {
+    let pool = Pool {
+        name: name.clone(),
+        namespace: namespace.clone(),
+        models: object.models.clone(),
+        ..Pool::default()
+    };
+    let mut result =
+        PoolSpec { pool, resource_version: Some(object.resource_version.clone()), ..PoolSpec::default() };
+    let spec = match &object.spec {
+        Ok(spec) => spec,
+        Err(cause) => {
+            return PoolSpec { warnings: vec![format!("its spec cannot be used: {cause}")], ..result };
+        }
+    };
+    let pods: Vec<_> = index.pods.within(namespace).filter(|(_, pod)| selects(spec, pod)).collect();
+    // Pods on the host network can share an address.
+    let mut seen = HashSet::new();
+    for &(name, pod) in &pods {
+        let Some(ip) = pod.ready_ip else { continue };
+        for (rank, port) in spec.ports.iter().enumerate() {
+            let address = SocketAddr::new(ip, *port);
+            if pod.active_ports.as_ref().is_none_or(|active| active.contains(port)) && seen.insert(address) {
+                result.pool.endpoints.push(Endpoint {
+                    address: address.to_string(),
+                    name: if spec.ports.len() == 1 { name.to_owned() } else { format!("{name}-rank-{rank}") },
+                    instance: pod.instance,
+                    labels: pod.labels.clone(),
+                });
+            }
+        }
+    }
+    result.pool.app_protocol.clone_from(&spec.app_protocol);
+    result.warnings.extend(result.pool.endpoints.is_empty().then(|| why_empty(spec, namespace, &pods)));
+    result.declared_ports =
+        pods.iter().flat_map(|(_, pod)| &pod.container_ports).copied().collect::<BTreeSet<_>>();
+    result
+}
+
+fn why_empty(spec: &objects::PoolSpec, namespace: &str, pods: &[(&str, &Pod)]) -> String {
+    let selector =
+        spec.selector.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(",");
+    if pods.is_empty() {
+        format!("the selector {selector} matches no pod in namespace {namespace}")
+    } else if pods.iter().all(|(_, pod)| pod.ready_ip.is_none()) {
+        format!("none of the pods that match {selector} is Ready")
+    } else {
+        format!("the active-ports annotation of every ready pod leaves out the target ports {:?}", spec.ports)
+    }
+}
