@@ -1,11 +1,14 @@
-# Each target sets up what it needs under .tools and target.
+# Each target sets up what it needs under .tools and target. docs/testing.md says what each one covers.
 
 TOOLS := python3 scripts/tools.py
 WASM := --target wasm32-unknown-unknown
 # func-e brings its own Envoy.
 ENVOY := $(if $(shell command -v func-e),,envoy)
+E2E := cargo test --locked --workspace --test e2e
+RUN_BENCH := ulimit -n 8192; target/release/podpick-bench $(if $(EPP),--epp $(abspath $(EPP)))
 
-.PHONY: build demo test test-kube lint bench tools generate
+.PHONY: build demo dist tools test-tools test test-kube test-oldest test-import test-istio test-envoy-gateway
+.PHONY: test-llama test-install lint bench-tools bench bench-routing generate
 
 build:
 	@$(TOOLS) wasm-target
@@ -16,18 +19,40 @@ demo: build
 	@$(TOOLS) $(ENVOY)
 	cargo run --locked --package podpick-harness --bin demo -- target/release/podpick
 
+dist: build
+	scripts/dist.sh target/release/podpick dist
+
 tools:
 	@$(TOOLS) envoy oldest-envoy kubernetes
 
-test: tools
-	@$(TOOLS) wasm-target wasm-runner
+test-tools: tools
+	@$(TOOLS) wasm-target clients
+
+test: test-tools
+	@$(TOOLS) wasm-runner
 	PATH="$(CURDIR)/.tools/bin:$$PATH" cargo test --locked --package podpick-core --lib $(WASM)
 	cargo test --locked --workspace
 
-# The Kubernetes tests alone. CRDS=folder runs them on the CRDs under it in place of tests/fixtures/crds.
-test-kube: tools
-	@$(TOOLS) wasm-target
-	PODPICK_TEST_CRDS="$(abspath $(CRDS))" cargo test --locked --workspace --test e2e kube::
+test-kube: test-tools
+	PODPICK_TEST_CRDS="$(abspath $(CRDS))" $(E2E) kube::
+
+test-oldest: test-tools
+	ENVOY_PATH="$(CURDIR)/.tools/bin/envoy-oldest" $(E2E) -- $(TESTS)
+
+test-import: test-tools
+	EPP_CONFIGS="$(abspath $(EPP_CONFIGS))" $(E2E) files::upstream -- --ignored
+
+test-istio: test-tools
+	ISTIOD="$(abspath $(ISTIOD))" $(E2E) istio::real -- --ignored
+
+test-envoy-gateway: test-tools
+	ENVOY_GATEWAY_CRDS="$(abspath $(ENVOY_GATEWAY_CRDS))" $(E2E) envoy_gateways_crds -- --ignored
+
+test-llama: test-tools
+	LLAMA_SERVER="$(abspath $(LLAMA_SERVER))" MODEL="$(abspath $(MODEL))" $(E2E) llama_cpp -- --ignored --nocapture
+
+test-install: test-tools
+	$(E2E) cargo_install -- --ignored
 
 lint:
 	@$(TOOLS) wasm-target linters
@@ -39,9 +64,16 @@ lint:
 	.tools/bin/ruff format --check .
 	PYTHONPATH=.tools/bin/mypy-package python3 -m mypy --strict scripts
 
-bench: build tools
-	ulimit -n 8192; cargo run --locked --release --package podpick-bench -- --podpick target/release/podpick $(BENCH)
+bench-tools: tools
+	@$(TOOLS) wasm-target peers
+	cargo build --locked --release --workspace
 
-# Rewrites the checked-in files that `podpick render` makes.
-generate:
-	PODPICK_REGENERATE=1 cargo test --locked --workspace --test e2e generated
+bench: bench-tools
+	$(RUN_BENCH) $(BENCH)
+
+bench-routing: bench-tools
+	$(RUN_BENCH) routing $(addprefix --trace ,$(TRACES)) $(BENCH)
+
+# Rewrites the checked-in files that `podpick render` and the chart make.
+generate: test-tools
+	PODPICK_REGENERATE=1 $(E2E) generated

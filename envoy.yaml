@@ -71,7 +71,6 @@ static_resources:
           - envoy_grpc:
               cluster_name: 'podpick_controller'
               retry_policy: {retry_back_off: {base_interval: 0.1s, max_interval: 0.5s}}
-    connect_timeout: 3s
     load_balancing_policy: &policy
       policies:
       - typed_extension_config:
@@ -84,6 +83,7 @@ static_resources:
               - typed_extension_config:
                   name: envoy.load_balancing_policies.least_request
                   typed_config: {"@type": type.googleapis.com/envoy.extensions.load_balancing_policies.least_request.v3.LeastRequest}
+    connect_timeout: 3s
     # When a pod dies, all of its requests retry at once. By default only three could.
     circuit_breakers: &breakers
       thresholds: [{max_connections: 100000, max_pending_requests: 100000, max_requests: 100000, max_retries: 100000}]
@@ -102,3 +102,11 @@ static_resources:
       envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
         "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
         explicit_http_config: {http2_protocol_options: {connection_keepalive: {interval: 2s, timeout: 3s}}}
+        # The token comes from Envoy's environment, so that no configuration holds it.
+        http_filters:
+        - name: podpick.token
+          typed_config:
+            "@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
+            mutations: {request_mutations: [{append: {header: {key: x-podpick-token, value: '%ENVIRONMENT(PODPICK_TOKEN)%'}}}]}
+        - name: envoy.filters.http.upstream_codec
+          typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec}

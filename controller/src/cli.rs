@@ -34,6 +34,12 @@ pub enum Command {
     Wait(commands::versions::WaitArgs),
     /// Send the pool state again to gateways that are behind
     Resync(commands::versions::ResyncArgs),
+    /// Show how the pods rank for a request body, and why. It changes nothing
+    Explain(commands::explain::Args),
+    /// Validate pools files, plugin_config and engine mappings
+    Check(commands::check::Args),
+    /// Turn the EPP's EndpointPickerConfig into plugin_config
+    Import(commands::import::Args),
     /// Become COMMAND, and end when PARENT does
     #[command(hide = true)]
     Tethered {

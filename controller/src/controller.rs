@@ -8,18 +8,23 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
 
+use crate::access::{self, Access};
 use crate::admin::{self, Admin, Children};
 use crate::cli::{DEFAULT_ADMIN, DEFAULT_GRPC, listen_address};
 use crate::hub::Hub;
+use crate::lease::Candidate;
 use crate::{grpc, scrape, source};
 
 #[derive(clap::Args)]
 pub struct Args {
-    #[command(flatten)]
-    pub common: CommonArgs,
     /// Where Envoys connect for pool state and xDS
     #[arg(long, value_name = "ADDR", default_value = DEFAULT_GRPC, value_parser = listen_address)]
     pub grpc: SocketAddr,
+    /// With several replicas: the Kubernetes Lease that says which one gateways talk to
+    #[arg(long, value_name = "[NS/]NAME")]
+    lease: Option<String>,
+    #[command(flatten)]
+    common: CommonArgs,
 }
 
 /// What `run` and `controller` share.
@@ -41,22 +46,41 @@ pub struct CommonArgs {
     hash_key: String,
     #[command(flatten)]
     scrape: scrape::Args,
+    #[command(flatten)]
+    access: access::Args,
 }
 
 pub struct Controller {
     pub hub: Arc<Hub>,
+    pub access: Arc<Access>,
     pub grpc: SocketAddr,
     tasks: JoinSet<anyhow::Result<()>>,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let mut controller = Controller::start(args.common, args.grpc, Children::default()).await?;
+    let candidate = match &args.lease {
+        Some(lease) => Some(Candidate::new(source::kube::client().await?, lease)),
+        None => None,
+    };
+    let mut controller =
+        Controller::start(args.common, args.grpc, Children::default(), candidate.clone()).await?;
     tracing::info!("state and xDS for Envoys on {}", controller.grpc);
-    controller.wait().await
+    let outcome = controller.wait().await;
+    controller.tasks.shutdown().await;
+    if let Some(candidate) = candidate {
+        candidate.resign().await;
+    }
+    outcome
 }
 
 impl Controller {
-    pub async fn start(args: CommonArgs, grpc: SocketAddr, children: Children) -> anyhow::Result<Self> {
+    pub async fn start(
+        args: CommonArgs,
+        grpc: SocketAddr,
+        children: Children,
+        candidate: Option<Candidate>,
+    ) -> anyhow::Result<Self> {
+        let access = Arc::new(Access::new(args.access, [(grpc, "--grpc"), (args.admin, "--admin")])?);
         let hub = Hub::new(&args.hash_key);
         let mut tasks = JoinSet::new();
         tasks.spawn(stop_signal()?);
@@ -64,12 +88,16 @@ impl Controller {
         let grpc = bind(grpc, "--grpc").await?;
         let grpc_address = grpc.local_addr()?;
         tasks.spawn(source::open(args.source, hub.clone()).await?);
-        tasks.spawn(scrape::run(args.scrape, hub.clone()));
-        let state = Admin { hub: hub.clone(), children };
+        tasks.spawn(scrape::open(args.scrape, hub.clone())?);
+        if let Some(candidate) = candidate {
+            hub.set_leading(false);
+            tasks.spawn(candidate.run(hub.clone()));
+        }
+        let state = Admin { hub: hub.clone(), access: access.clone(), children };
         tasks.spawn(grpc::serve(grpc, state.clone()));
         tracing::info!("admin on http://{}", admin.local_addr()?);
         tasks.spawn(admin::serve(admin, state));
-        Ok(Self { hub, grpc: grpc_address, tasks })
+        Ok(Self { hub, access, grpc: grpc_address, tasks })
     }
 
     /// Returns `Ok` on a signal to stop.

@@ -64,13 +64,15 @@ fn suggestion(message: &str) -> Option<String> {
     Some(format!(". Did you mean `{closest}`?"))
 }
 
-/// Reads plugin_config. `expose_served` is that key's value if the text does not give one.
-pub fn plugin_config(text: &str, expose_served: bool) -> anyhow::Result<PluginConfig> {
-    let mut config = parse::<Option<PluginConfig>>(text)?.unwrap_or_default();
-    if parse::<serde_json::Value>(text)?.get("exposeServed").is_none() {
-        config.expose_served = expose_served;
+/// Reads plugin_config. `defaults` has the command's own values for keys that the text leaves out.
+pub fn plugin_config(text: &str, defaults: &serde_json::Value) -> anyhow::Result<PluginConfig> {
+    let mut config = serde_json::json!(parse::<Option<PluginConfig>>(text)?.unwrap_or_default());
+    let given: serde_json::Value = parse(text)?;
+    for (key, value) in defaults.as_object().into_iter().flatten().filter(|(key, _)| given.get(key).is_none())
+    {
+        config[key] = value.clone();
     }
-    Ok(config)
+    Ok(serde_json::from_value(config)?)
 }
 
 /// Polls a file by its content, which works through editors' renames and a ConfigMap's symlinks alike.
@@ -105,21 +107,27 @@ impl Watched {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]
     fn a_misspelt_key_gets_its_line_and_a_suggestion() {
-        let error = plugin_config("{\n  \"maxEndpionts\": 2\n}", false).unwrap_err().to_string();
+        let error = plugin_config("{\n  \"maxEndpionts\": 2\n}", &json!({})).unwrap_err().to_string();
         assert!(error.starts_with("line 2, column 3: unknown field `maxEndpionts`"), "{error}");
         assert!(error.ends_with("Did you mean `maxEndpoints`?"), "{error}");
-        assert!(!plugin_config("colour: red", false).unwrap_err().to_string().contains("Did you mean"));
+        assert!(!plugin_config("colour: red", &json!({})).unwrap_err().to_string().contains("Did you mean"));
     }
 
     #[test]
     fn expose_served_takes_the_commands_default_only_when_it_is_left_out() {
-        assert!(plugin_config("{}", true).unwrap().expose_served);
-        assert!(plugin_config("# nothing yet\n", true).unwrap().expose_served);
-        assert!(!plugin_config(r#"{"exposeServed": false}"#, true).unwrap().expose_served);
+        assert!(plugin_config("{}", &json!({"exposeServed": true})).unwrap().expose_served);
+        assert!(plugin_config("# nothing yet\n", &json!({"exposeServed": true})).unwrap().expose_served);
+        assert!(
+            !plugin_config(r#"{"exposeServed": false}"#, &json!({"exposeServed": true}))
+                .unwrap()
+                .expose_served
+        );
     }
 
     #[test]

@@ -1,15 +1,16 @@
 //! The Envoys that are connected: which version each holds, and the sum of what they report.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use podpick_wire::config::PluginConfig;
+use podpick_wire::counters::Counters;
 use podpick_wire::state::State;
-use podpick_wire::stream::{Ack, Counters, Hello, Report, ToController};
-use tokio::sync::Notify;
+use podpick_wire::stream::{Ack, Explanation, Hello, Question, ToController};
+use tokio::sync::{mpsc, oneshot};
 
 use crate::hub::one_line;
+use crate::traffic::{Key, Totals};
 
 const HISTORY: usize = 20;
 /// How many past versions `podpick wait` can place in order.
@@ -20,8 +21,20 @@ const GRACE: Duration = Duration::from_secs(3);
 const MEMORY: Duration = Duration::from_secs(3600);
 
 pub type StreamId = u64;
-/// A pool's id and an address.
-pub type EndpointKey = (String, String);
+
+/// What a gateway's stream is to send.
+pub enum Order {
+    Resync,
+    Ask(Question),
+}
+
+/// A stream that has been accepted.
+pub struct Greeted {
+    pub stream: StreamId,
+    pub orders: mpsc::Receiver<Order>,
+    /// The gateway has not been here before.
+    pub is_new: bool,
+}
 
 pub struct Gateway {
     epoch: u64,
@@ -31,11 +44,13 @@ pub struct Gateway {
     pub history: VecDeque<(u64, SystemTime)>,
     /// The last version it was sent, if it rejected that.
     pub rejection: Option<Ack>,
-    /// Makes its stream send the state again.
-    pub resync: Arc<Notify>,
-    reports: HashMap<EndpointKey, Report>,
+    /// `None` while it holds the current version.
+    pub behind_since: Option<Instant>,
+    orders: mpsc::Sender<Order>,
+    /// The `in_flight` and `failing` of its latest reports.
+    gauges: HashMap<Key, (u32, bool)>,
     /// The counters last seen in each series, the newest few for each endpoint.
-    seen: HashMap<EndpointKey, VecDeque<(u64, Counters)>>,
+    seen: HashMap<Key, VecDeque<(u64, Counters)>>,
 }
 
 impl Gateway {
@@ -46,9 +61,14 @@ impl Gateway {
     pub fn is_connected(&self) -> bool {
         self.stream.is_ok()
     }
+
+    /// Returns false if its stream is gone or too far behind.
+    pub fn order(&self, order: Order) -> bool {
+        self.orders.try_send(order).is_ok()
+    }
 }
 
-/// One endpoint's numbers, over all gateways.
+/// The numbers of one pool, endpoint or model, over all gateways.
 #[derive(Default)]
 pub struct Traffic {
     pub in_flight: u64,
@@ -60,8 +80,9 @@ pub struct Traffic {
 pub struct Gateways {
     by_id: BTreeMap<String, Gateway>,
     last_stream: StreamId,
-    /// Has a key for each endpoint of the current state, and no others.
-    totals: HashMap<EndpointKey, Counters>,
+    pub totals: Totals,
+    last_question: u64,
+    questions: HashMap<u64, oneshot::Sender<Explanation>>,
     versions: VecDeque<u64>,
 }
 
@@ -75,13 +96,28 @@ impl Gateways {
             .map(|(id, gateway)| (id.as_str(), gateway))
     }
 
-    pub fn traffic(&self, key: &EndpointKey) -> Traffic {
-        let reports = || self.present().filter_map(|(_, gateway)| gateway.reports.get(key));
+    pub fn traffic(&self, key: &Key) -> Traffic {
+        let gauges = || self.present().filter_map(|(_, gateway)| gateway.gauges.get(key));
         Traffic {
-            in_flight: reports().map(|report| u64::from(report.in_flight)).sum(),
-            failing: reports().any(|report| report.failing),
-            counters: self.totals.get(key).copied().unwrap_or_default(),
+            in_flight: gauges().map(|&(in_flight, _)| u64::from(in_flight)).sum(),
+            failing: gauges().any(|&(_, failing)| failing),
+            counters: self.totals.get(key).cloned().unwrap_or_default(),
         }
+    }
+
+    /// Asks a gateway how it would route an encoded `Pick`.
+    pub fn ask(&mut self, id: &str, pick: Vec<u8>) -> oneshot::Receiver<Explanation> {
+        let (sender, receiver) = oneshot::channel();
+        self.questions.retain(|_, asker| !asker.is_closed());
+        self.last_question += 1;
+        if self
+            .by_id
+            .get(id)
+            .is_some_and(|gateway| gateway.order(Order::Ask(Question { id: self.last_question, pick })))
+        {
+            self.questions.insert(self.last_question, sender);
+        }
+        receiver
     }
 
     /// Whether `gateway` holds `version`, or one that this controller published after it.
@@ -94,18 +130,12 @@ impl Gateways {
 
     /// Numbers leave with their endpoint.
     pub fn handle_state(&mut self, state: &State) {
-        let mut before = std::mem::take(&mut self.totals);
-        for pool in &state.pools {
-            for key in pool.endpoints.iter().map(|endpoint| (pool.id(), endpoint.address.clone())) {
-                let counters = before.remove(&key).unwrap_or_default();
-                self.totals.insert(key, counters);
-            }
-        }
+        self.totals.handle_state(state);
         for gateway in self.by_id.values_mut() {
-            for key in before.keys() {
-                gateway.reports.remove(key);
-                gateway.seen.remove(key);
-            }
+            gateway.behind_since = (gateway.version() != Some(state.version))
+                .then(|| gateway.behind_since.unwrap_or_else(Instant::now));
+            gateway.gauges.retain(|key, _| self.totals.get(key).is_some());
+            gateway.seen.retain(|key, _| self.totals.get(key).is_some());
         }
         if self.versions.back() != Some(&state.version) {
             push_bounded(&mut self.versions, state.version, VERSION_ORDER);
@@ -113,17 +143,19 @@ impl Gateways {
     }
 
     /// Returns `None` for a former owner, whose gateway already has a stream from a later one.
-    pub fn handle_hello(&mut self, hello: &Hello) -> Option<(StreamId, Arc<Notify>)> {
+    pub fn handle_hello(&mut self, hello: &Hello) -> Option<Greeted> {
         self.by_id.retain(|_, gateway| gateway.stream.map_or_else(|lost| lost.elapsed() < MEMORY, |_| true));
         self.last_stream += 1;
+        let ((sender, orders), is_new) = (mpsc::channel(16), !self.by_id.contains_key(&hello.gateway));
         let gateway = self.by_id.entry(hello.gateway.clone()).or_insert_with(|| Gateway {
             epoch: 0,
             stream: Err(Instant::now()),
             config: None,
             history: VecDeque::new(),
             rejection: None,
-            resync: Arc::default(),
-            reports: HashMap::new(),
+            behind_since: Some(Instant::now()),
+            orders: sender.clone(),
+            gauges: HashMap::new(),
             seen: HashMap::new(),
         });
         if hello.epoch < gateway.epoch {
@@ -132,28 +164,37 @@ impl Gateways {
         gateway.epoch = hello.epoch;
         gateway.stream = Ok(self.last_stream);
         gateway.config = PluginConfig::parse(hello.config.as_bytes()).ok();
-        gateway.resync = Arc::default();
-        Some((self.last_stream, gateway.resync.clone()))
+        gateway.orders = sender;
+        Some(Greeted { stream: self.last_stream, orders, is_new })
     }
 
     pub fn handle_message(&mut self, id: &str, stream: StreamId, message: ToController) {
         let Some(gateway) = self.by_id.get_mut(id) else { return };
-        for report in message.settled.iter().chain(&message.reports) {
-            let key = (report.pool.clone(), report.address.clone());
-            let Some(total) = self.totals.get_mut(&key) else { continue };
-            let seen = gateway.seen.entry(key).or_default();
-            let place = seen.iter().position(|&(series, _)| series == report.series);
-            let before =
-                place.and_then(|place| seen.remove(place)).map(|(_, counters)| counters).unwrap_or_default();
-            *total = total.zip(report.counters.zip(before, u64::saturating_sub), u64::saturating_add);
-            push_bounded(seen, (report.series, report.counters.zip(before, u64::max)), 8);
+        let is_current = gateway.stream == Ok(stream);
+        for report in message.reports {
+            let key = (report.pool, report.subject);
+            let seen = gateway
+                .seen
+                .get_mut(&key)
+                .and_then(|seen| seen.remove(seen.iter().position(|&(series, _)| series == report.series)?));
+            let before = seen.map(|(_, counters)| counters).unwrap_or_default();
+            if self.totals.add(&key, &report.counters.zip(&before, u64::saturating_sub)) {
+                gateway.gauges.extend(is_current.then(|| (key.clone(), (report.in_flight, report.failing))));
+                push_bounded(
+                    gateway.seen.entry(key).or_default(),
+                    (report.series, report.counters.zip(&before, u64::max)),
+                    8,
+                );
+            }
         }
-        if gateway.stream != Ok(stream) {
+        if let Some(explanation) = message.explanation
+            && let Some(asker) = self.questions.remove(&explanation.id)
+        {
+            let _ = asker.send(explanation);
+        }
+        if !is_current {
             return;
         }
-        let reports =
-            message.reports.into_iter().map(|report| ((report.pool.clone(), report.address.clone()), report));
-        gateway.reports.extend(reports.filter(|(key, _)| self.totals.contains_key(key)));
         match message.ack {
             Some(ack) if !ack.rejection.is_empty() => {
                 tracing::warn!(
@@ -166,6 +207,7 @@ impl Gateways {
             }
             Some(ack) => {
                 gateway.rejection = None;
+                gateway.behind_since.take_if(|_| self.versions.back() == Some(&ack.version));
                 if gateway.version() != Some(ack.version) {
                     push_bounded(&mut gateway.history, (ack.version, SystemTime::now()), HISTORY);
                 }
@@ -190,7 +232,9 @@ fn push_bounded<T>(queue: &mut VecDeque<T>, item: T, limit: usize) {
 
 #[cfg(test)]
 mod tests {
+    use podpick_wire::counters::Count;
     use podpick_wire::state::{Endpoint, Pool};
+    use podpick_wire::stream::{Report, Subject};
 
     use super::*;
 
@@ -202,14 +246,15 @@ mod tests {
     fn connect(gateways: &mut Gateways, epoch: u64) -> Option<StreamId> {
         gateways
             .handle_hello(&Hello { gateway: "g".into(), epoch, config: "{}".into() })
-            .map(|(stream, _)| stream)
+            .map(|greeted| greeted.stream)
     }
 
     fn report(series: u64, served: u64, in_flight: u32) -> Vec<Report> {
-        let counters = Counters { served, ..Counters::default() };
+        let mut counters = Counters::default();
+        counters.add(Count::Served, served);
         vec![Report {
             pool: "p".into(),
-            address: "a".into(),
+            subject: Some(Subject::Endpoint("a".into())),
             in_flight,
             counters,
             series,
@@ -221,21 +266,18 @@ mod tests {
     fn counters_add_up_once_across_reconnects_and_owners() {
         let mut gateways = Gateways::default();
         gateways.handle_state(&state(1));
-        for (epoch, reports, settled) in [
-            (1, report(1, 5, 9), vec![]),
-            (1, report(1, 6, 9), vec![]),
-            (2, report(2, 10, 1), report(1, 7, 9)),
-            (2, vec![], report(1, 6, 9)),
+        for (epoch, reports) in [
+            (1, report(1, 5, 9)),
+            (1, report(1, 6, 9)),
+            (2, report(1, 7, 9)),
+            (2, report(1, 6, 9)),
+            (3, report(2, 10, 1)),
         ] {
             let stream = connect(&mut gateways, epoch).unwrap();
-            gateways.handle_message(
-                "g",
-                stream,
-                ToController { reports, settled, ..ToController::default() },
-            );
+            gateways.handle_message("g", stream, ToController { reports, ..ToController::default() });
         }
-        let traffic = gateways.traffic(&("p".into(), "a".into()));
-        assert_eq!((traffic.counters.served, traffic.in_flight), (17, 1));
+        let traffic = gateways.traffic(&("p".into(), Some(Subject::Endpoint("a".into()))));
+        assert_eq!((traffic.counters.get(Count::Served), traffic.in_flight), (17, 1));
         assert_eq!(connect(&mut gateways, 1), None);
     }
 

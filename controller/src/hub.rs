@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 
 use podpick_core::directory::Directory;
 use podpick_wire::names::{H2C, HTTP};
@@ -12,7 +13,9 @@ use tokio::sync::watch;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::gateways::Gateways;
+use crate::relay::Relay;
 use crate::scrape::Readings;
+use crate::scrape::settings::Metrics;
 
 /// Versions have at most 15 digits, so that they stay exact as a Prometheus gauge.
 const VERSIONS: u64 = 900_000_000_000_000;
@@ -29,6 +32,10 @@ pub struct PoolSpec {
     pub resource_version: Option<String>,
     /// The ports that its pods' containers declare, to help when they do not answer.
     pub declared_ports: BTreeSet<u16>,
+    /// Where its pods' metrics are, as far as that differs from the flags.
+    pub metrics: Metrics,
+    /// For endpoints that have a metrics port of their own, by address.
+    pub metrics_ports: BTreeMap<String, u16>,
 }
 
 impl PoolSpec {
@@ -44,6 +51,8 @@ impl PoolSpec {
 pub struct Published {
     pub specs: Vec<PoolSpec>,
     pub directory: Directory,
+    /// When its version first came.
+    pub since: Instant,
 }
 
 impl Published {
@@ -57,6 +66,9 @@ pub struct Hub {
     /// `None` until the source has its first complete picture.
     published: watch::Sender<Option<Arc<Published>>>,
     pub loads: watch::Sender<Arc<Loads>>,
+    pub relay: Relay,
+    /// False while another replica has the Lease.
+    leading: watch::Sender<bool>,
     readings: Mutex<Readings>,
     gateways: Mutex<Gateways>,
     /// What is wrong right now, by the part that found it.
@@ -71,6 +83,8 @@ impl Hub {
             hash_key: xxh3_64(hash_key.as_bytes()),
             published: watch::Sender::new(None),
             loads: watch::Sender::default(),
+            relay: Relay::default(),
+            leading: watch::Sender::new(true),
             readings: Mutex::default(),
             gateways: Mutex::default(),
             problems: Mutex::default(),
@@ -89,6 +103,17 @@ impl Hub {
         receiver
     }
 
+    pub fn set_leading(&self, leading: bool) {
+        if self.leading.send_replace(leading) != leading && leading {
+            tracing::info!("this replica leads");
+        }
+    }
+
+    pub fn until_leading(&self, wanted: bool) -> impl Future<Output = ()> + use<> {
+        let mut leading = self.leading.subscribe();
+        async move { drop(leading.wait_for(|&leading| leading == wanted).await) }
+    }
+
     /// Replaces all pools, unless gateways would reject the result.
     pub fn publish(&self, specs: Vec<PoolSpec>) {
         let before = self.published();
@@ -105,7 +130,9 @@ impl Hub {
             }
         };
         self.set_problem("state", None);
-        let published = Published { specs, directory };
+        let same = before.as_ref().filter(|before| before.version() == directory.state().version);
+        let published =
+            Published { specs, directory, since: same.map_or_else(Instant::now, |before| before.since) };
         log_changes(before.as_deref(), &published);
         self.gateways().handle_state(published.directory.state());
         self.published.send_replace(Some(Arc::new(published)));

@@ -1,5 +1,6 @@
 //! The `podpick` binary: the controller, and the commands around it.
 
+mod access;
 mod admin;
 mod cli;
 mod commands;
@@ -8,11 +9,14 @@ mod document;
 mod gateways;
 mod grpc;
 mod hub;
+mod lease;
 mod module;
+mod relay;
 mod render;
 mod run;
 mod scrape;
 mod source;
+mod traffic;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
@@ -57,6 +61,9 @@ fn execute(command: Command) -> anyhow::Result<()> {
         Command::Status(args) => block_on(Box::pin(commands::status::run(args))),
         Command::Wait(args) => block_on(Box::pin(commands::versions::wait(args))),
         Command::Resync(args) => block_on(Box::pin(commands::versions::resync(args))),
+        Command::Explain(args) => block_on(Box::pin(commands::explain::run(args))),
+        Command::Check(args) => commands::check::run(args),
+        Command::Import(args) => commands::import::run(args),
         Command::Render(what) => render::print(what),
         Command::Tethered { parent, command } => run::exec_tethered(parent, &command),
     }

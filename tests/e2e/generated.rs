@@ -1,15 +1,30 @@
-//! Files that are made by `podpick render` and checked in must not go stale. `make generate` rewrites them.
+//! Files that are made by `podpick render` or the chart and checked in must not go stale. `make generate` rewrites them.
 
-use podpick_harness::repository;
+use podpick_harness::{helm, repository};
 
 use crate::podpick;
 
-const GENERATED: &[(&str, &[&str])] = &[("envoy.yaml", &["render", "envoy"])];
+const GENERATED: &[(&str, &[&str])] = &[
+    ("envoy.yaml", &["render", "envoy"]),
+    ("docs/configuration.md", &["render", "reference"]),
+    ("schemas/plugin-config.json", &["render", "schema", "plugin-config"]),
+    ("schemas/pools.json", &["render", "schema", "pools"]),
+    ("schemas/engines.json", &["render", "schema", "engines"]),
+];
 
 #[test]
 fn checked_in_files_are_what_the_binary_renders() {
-    for (name, command) in GENERATED {
-        let (path, rendered) = (repository().join(name), podpick().output(*command).ok());
+    let rbac = helm(&[
+        "template",
+        "podpick",
+        "deploy/helm/podpick",
+        "--namespace=podpick",
+        "--show-only=templates/rbac.yaml",
+    ])
+    .ok();
+    let rendered = GENERATED.iter().map(|(name, command)| (*name, podpick().output(*command).ok()));
+    for (name, rendered) in rendered.chain([("deploy/rbac.yaml", rbac)]) {
+        let path = repository().join(name);
         if std::env::var_os("PODPICK_REGENERATE").is_some() {
             std::fs::write(&path, &rendered).unwrap();
         }

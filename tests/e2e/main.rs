@@ -1,14 +1,26 @@
 //! End-to-end tests: the real binary and a real Envoy with several workers, in front of simulated pods.
 
+mod access;
 mod affinity;
 mod bodies;
+mod clients;
 mod commands;
 mod fallback;
+mod files;
+mod formats;
+mod gateways;
 mod generated;
+mod hosts;
+mod install;
+mod istio;
 mod kube;
 mod ledger;
 mod membership;
+mod models;
+mod overload;
 mod plain_envoy;
+mod scraping;
+mod seeing;
 mod versions;
 
 use std::net::SocketAddr;

@@ -1,5 +1,6 @@
 //! The admin HTTP port.
 
+pub mod explain;
 mod metrics;
 pub mod readiness;
 pub mod status;
@@ -7,14 +8,16 @@ pub mod versions;
 
 use std::sync::{Arc, Mutex};
 
-use axum::extract::{Path, State};
+use axum::extract::{DefaultBodyLimit, Path, Request, State};
 use axum::http::{StatusCode, header};
-use axum::response::IntoResponse;
+use axum::middleware::{self, Next};
+use axum::response::{Html, IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use tokio::net::TcpListener;
 
 use self::status::{EnvoyStatus, Status};
+use crate::access::Access;
 use crate::hub::{Hub, lock};
 use crate::module;
 
@@ -25,18 +28,24 @@ pub struct Children(pub Arc<Mutex<Vec<EnvoyStatus>>>);
 #[derive(Clone)]
 pub struct Admin {
     pub hub: Arc<Hub>,
+    pub access: Arc<Access>,
     pub children: Children,
 }
 
 impl Admin {
     pub fn status(&self) -> Status {
-        status::collect(&self.hub, lock(&self.children.0).clone())
+        let mut status = status::collect(&self.hub, lock(&self.children.0).clone());
+        status.warnings.extend(self.access.warning());
+        status
     }
 }
 
 pub async fn serve(listener: TcpListener, admin: Admin) -> anyhow::Result<()> {
     let routes = Router::new()
-        .route("/", get(async |State(admin): State<Admin>| crate::commands::status::to_text(&admin.status())))
+        .route("/resync", post(versions::resync))
+        .route("/explain", post(explain::handle).layer(DefaultBodyLimit::max(64 << 20)))
+        .route_layer(middleware::from_fn_with_state(admin.clone(), guard))
+        .route("/", get(page))
         .route("/healthz", get(async || "ok\n"))
         .route(
             "/readyz",
@@ -48,13 +57,41 @@ pub async fn serve(listener: TcpListener, admin: Admin) -> anyhow::Result<()> {
         )
         .route("/readyz/pools/{*name}", get(pool_readiness))
         .route("/behind", get(versions::behind))
-        .route("/resync", post(versions::resync))
         .route("/status", get(async |State(admin): State<Admin>| Json(admin.status())))
         .route("/metrics", get(metrics))
         .route("/podpick.wasm", get(async || ([(header::CONTENT_TYPE, "application/wasm")], module::WASM)))
+        .route("/modules/{sha256}/podpick.wasm", get(module_by_hash))
         .route("/podpick.wasm.sha256", get(async || module::sha256() + "\n"))
         .with_state(admin);
     Ok(axum::serve(listener, routes).await?)
+}
+
+async fn guard(State(admin): State<Admin>, request: Request, next: Next) -> Response {
+    if admin.access.allows(request.headers()) {
+        return next.run(request).await;
+    }
+    let advice = "this needs the controller's token: set PODPICK_TOKEN, or send it as a bearer token\n";
+    (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Bearer")], advice).into_response()
+}
+
+async fn page() -> impl IntoResponse {
+    let policy =
+        "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'";
+    ([(header::CONTENT_SECURITY_POLICY, policy)], Html(include_str!("page.html")))
+}
+
+/// During an upgrade, the module may be another replica's. Istio's agent tries again after a 503.
+async fn module_by_hash(Path(sha256): Path<String>) -> Response {
+    if sha256 == module::sha256() {
+        ([(header::CONTENT_TYPE, "application/wasm")], module::WASM).into_response()
+    } else {
+        (
+            StatusCode::SERVICE_UNAVAILABLE,
+            [(header::CONNECTION, "close")],
+            "this controller has another module\n",
+        )
+            .into_response()
+    }
 }
 
 /// 200, or 503 with each reason on a line.

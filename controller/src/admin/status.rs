@@ -1,14 +1,20 @@
 //! The `/status` document. `/readyz`, `/metrics` and the commands are all views of it.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
+use podpick_wire::counters::{Count, Counters};
 use podpick_wire::state::{Endpoint, Scrape};
+use podpick_wire::stream::Subject;
 use serde::{Deserialize, Serialize};
 
 use super::readiness::mismatches;
 use crate::gateways::{Gateway, Gateways};
 use crate::hub::{Hub, PoolSpec};
 use crate::scrape::Readings;
+
+/// With round robin among two pods, half of all requests are served by the other.
+const IGNORED_SHARE: f64 = 0.3;
 
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -21,6 +27,8 @@ pub struct Status {
     pub errors: Vec<String>,
     pub warnings: Vec<String>,
     pub scrape_interval_ms: u64,
+    /// The time since the pools last changed.
+    pub state_age_ms: u64,
 }
 
 #[derive(Default, Deserialize, Serialize)]
@@ -36,6 +44,17 @@ pub struct PoolStatus {
     /// The endpoints that the source counts as ready, whether they answer or not.
     pub ready: usize,
     pub endpoints: Vec<EndpointStatus>,
+    /// The requests that wait in gateways.
+    pub queued: u64,
+    /// Some gateway finds every pod full.
+    pub saturated: bool,
+    /// Envoy does not follow the lists.
+    pub picks_ignored: bool,
+    /// Requests that podpick refused, by `error.code`.
+    pub refused: BTreeMap<String, u64>,
+    /// It includes pods that have left.
+    pub totals: Totals,
+    pub by_model: BTreeMap<String, Totals>,
     /// Why it is not healthy.
     pub errors: Vec<String>,
     pub warnings: Vec<String>,
@@ -57,9 +76,8 @@ pub struct EndpointStatus {
     pub address: String,
     pub name: String,
     pub in_flight: u64,
-    pub served: u64,
-    pub failed: u64,
-    pub fallbacks: u64,
+    #[serde(flatten)]
+    pub totals: Totals,
     /// Some gateway has it last in its lists.
     pub failing: bool,
     /// It does not answer scrapes.
@@ -68,6 +86,50 @@ pub struct EndpointStatus {
     pub load: Option<LoadStatus>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scrape_error: Option<String>,
+}
+
+/// The fields are those of [`Count`].
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Totals {
+    pub served: u64,
+    pub failed: u64,
+    pub fallbacks: u64,
+    pub prompt_tokens: u64,
+    pub output_tokens: u64,
+    pub cached_tokens: u64,
+    pub estimated_prompt_tokens: u64,
+    pub estimated_output_tokens: u64,
+    pub predicted_cached_tokens: u64,
+    pub prefills: u64,
+    /// `None` before the first.
+    pub mean_first_token_ms: Option<f64>,
+    /// All of them, for `/metrics`.
+    #[serde(skip)]
+    pub counters: Counters,
+}
+
+impl From<Counters> for Totals {
+    fn from(counters: Counters) -> Self {
+        let timed = counters.first_tokens.iter().fold(0, |sum: u64, &count| sum.saturating_add(count));
+        Self {
+            served: counters.get(Count::Served),
+            failed: counters.get(Count::Failed),
+            fallbacks: counters.get(Count::Fallbacks),
+            prompt_tokens: counters.get(Count::PromptTokens),
+            output_tokens: counters.get(Count::OutputTokens),
+            cached_tokens: counters.get(Count::CachedTokens),
+            estimated_prompt_tokens: counters.get(Count::EstimatedPromptTokens),
+            estimated_output_tokens: counters.get(Count::EstimatedOutputTokens),
+            predicted_cached_tokens: counters.get(Count::PredictedCachedTokens),
+            prefills: counters.get(Count::Prefills),
+            mean_first_token_ms: counters
+                .get(Count::FirstTokenMicros)
+                .checked_div(timed)
+                .map(|micros| micros as f64 / 1e3),
+            counters,
+        }
+    }
 }
 
 #[derive(Default, Deserialize, Serialize)]
@@ -91,6 +153,8 @@ pub struct GatewayStatus {
     pub history: Vec<Held>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rejected: Option<Rejected>,
+    /// For how long it has been behind.
+    pub lag_ms: u64,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -131,6 +195,7 @@ pub fn collect(hub: &Hub, envoys: Vec<EnvoyStatus>) -> Status {
         errors,
         warnings,
         scrape_interval_ms: readings.interval.as_millis() as u64,
+        state_age_ms: published.as_ref().map_or(0, |published| published.since.elapsed().as_millis() as u64),
     }
 }
 
@@ -140,7 +205,29 @@ fn pool(spec: &PoolSpec, gateways: &Gateways, readings: &Readings) -> PoolStatus
         spec.pool.endpoints.iter().map(|member| endpoint(&id, member, gateways, readings)).collect();
     let mut warnings = spec.warnings.clone();
     warnings.extend(readings.pool_warning(spec));
+    let (traffic, unexpected) =
+        (gateways.traffic(&(id.clone(), None)), gateways.totals.unexpected_share(&id));
+    warnings.extend((unexpected > IGNORED_SHARE).then(|| format!(
+"picks are being ignored: {:.0}% of recent requests went to another pod than was picked. Most likely the \
+             cluster has no override_host policy that reads x-gateway-destination-endpoint (under Istio: the \
+             header_to_metadata patch is missing), or Envoy does not know these pods' addresses", unexpected * 100.0)));
+    let refusals = [
+        ("no_endpoints", Count::RefusedNoEndpoints),
+        ("saturated", Count::RefusedSaturated),
+        ("queue_full", Count::RefusedQueueFull),
+        ("queue_timeout", Count::RefusedExpired),
+    ];
     PoolStatus {
+        queued: traffic.in_flight,
+        saturated: traffic.failing,
+        picks_ignored: unexpected > IGNORED_SHARE,
+        refused: refusals.map(|(code, count)| (code.to_owned(), traffic.counters.get(count))).into(),
+        totals: traffic.counters.into(),
+        by_model: gateways
+            .totals
+            .models(&id)
+            .map(|(model, counters)| (model.to_owned(), counters.clone().into()))
+            .collect(),
         name: spec.pool.name.clone(),
         namespace: spec.pool.namespace.clone(),
         app_protocol: spec.app_protocol().to_owned(),
@@ -154,16 +241,14 @@ fn pool(spec: &PoolSpec, gateways: &Gateways, readings: &Readings) -> PoolStatus
 }
 
 fn endpoint(pool_id: &str, endpoint: &Endpoint, gateways: &Gateways, readings: &Readings) -> EndpointStatus {
-    let key = (pool_id.to_owned(), endpoint.address.clone());
-    let (traffic, reading) = (gateways.traffic(&key), readings.get(&key));
+    let traffic = gateways.traffic(&(pool_id.to_owned(), Some(Subject::Endpoint(endpoint.address.clone()))));
+    let reading = readings.get(pool_id, &endpoint.address);
     let load = reading.load;
     EndpointStatus {
-        address: key.1,
+        address: endpoint.address.clone(),
         name: endpoint.name.clone(),
         in_flight: traffic.in_flight,
-        served: traffic.counters.served,
-        failed: traffic.counters.failed,
-        fallbacks: traffic.counters.fallbacks,
+        totals: traffic.counters.into(),
         failing: traffic.failing,
         silent: load.scrape() == Scrape::Silent,
         load: (load.scrape() == Scrape::Fresh).then(|| LoadStatus {
@@ -187,6 +272,7 @@ pub(super) fn gateway(id: &str, gateway: &Gateway, current: Option<u64>) -> Gate
         version: gateway.version().map(|version| version.to_string()),
         current: current.is_some() && gateway.version() == current,
         connected: gateway.is_connected(),
+        lag_ms: gateway.behind_since.map_or(0, |since| since.elapsed().as_millis() as u64),
         history: gateway.history.iter().map(held).collect(),
         rejected: gateway
             .rejection

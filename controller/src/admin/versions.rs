@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Admin;
 use super::status::{self, GatewayStatus};
+use crate::gateways::Order;
 
 #[derive(Deserialize)]
 pub struct BehindQuery {
@@ -50,8 +51,9 @@ pub async fn resync(
     let current = admin.hub.published().map(|published| published.version());
     let mut told = Vec::new();
     for (id, gateway) in admin.hub.gateways().present().filter(|(_, gateway)| gateway.is_connected()) {
-        if query.gateway.as_ref().map_or(gateway.version() != current, |wanted| wanted == id) {
-            gateway.resync.notify_one();
+        if query.gateway.as_ref().map_or(gateway.version() != current, |wanted| wanted == id)
+            && gateway.order(Order::Resync)
+        {
             told.push(id.to_owned());
         }
     }

@@ -5,11 +5,12 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use bytes::Bytes;
 use http::{Method, Request, header};
-use http_body_util::{BodyExt, Empty};
+use http_body_util::{BodyExt, Full};
 use hyper_util::rt::TokioIo;
 use serde::de::DeserializeOwned;
 use tokio::net::TcpStream;
 
+use crate::access::token_from_environment;
 use crate::cli::DEFAULT_ADMIN;
 use crate::hub::one_line;
 use crate::source::address::Address;
@@ -26,8 +27,17 @@ pub struct AdminClient {
 
 impl AdminClient {
     pub async fn call<T: DeserializeOwned>(&self, method: Method, path: &str) -> anyhow::Result<T> {
+        self.call_with(method, path, Vec::new()).await
+    }
+
+    pub async fn call_with<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &str,
+        body: Vec<u8>,
+    ) -> anyhow::Result<T> {
         let admin = self.admin.to_string();
-        let body = fetch(&admin, method, path)
+        let body = fetch(&admin, method, path, body)
             .await
             .with_context(|| format!("the controller at {admin} (--admin)"))?;
         serde_json::from_slice(&body).with_context(|| format!("{admin} is not a podpick admin port"))
@@ -35,13 +45,17 @@ impl AdminClient {
 }
 
 /// The body of a successful response.
-pub async fn fetch(authority: &str, method: Method, path: &str) -> anyhow::Result<Bytes> {
+pub async fn fetch(authority: &str, method: Method, path: &str, body: Vec<u8>) -> anyhow::Result<Bytes> {
     let exchange = async {
         let io = TokioIo::new(TcpStream::connect(authority).await?);
         let (mut sender, connection) = hyper::client::conn::http1::handshake(io).await?;
         tokio::spawn(connection);
-        let request = Request::builder().method(method).uri(path).header(header::HOST, authority);
-        let response = sender.send_request(request.body(Empty::<Bytes>::new())?).await?;
+        let token = token_from_environment().filter(|_| method == Method::POST);
+        let mut request = Request::builder().method(method).uri(path).header(header::HOST, authority);
+        if let Some(token) = token {
+            request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
+        }
+        let response = sender.send_request(request.body(Full::new(Bytes::from(body)))?).await?;
         let status = response.status();
         let body = response.into_body().collect().await?.to_bytes();
         if !status.is_success() {

@@ -1,6 +1,9 @@
 //! The commands that do their work and exit.
 
+pub mod check;
 pub mod client;
+pub mod explain;
+pub mod import;
 pub mod status;
 pub mod versions;
 

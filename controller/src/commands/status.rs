@@ -48,7 +48,7 @@ async fn fetch(args: &Args) -> anyhow::Result<String> {
     })
 }
 
-pub fn to_text(status: &Status) -> String {
+fn to_text(status: &Status) -> String {
     let mut lines =
         vec![format!("version {}", status.version.as_deref().unwrap_or("none: the pools are not known yet"))];
     lines.extend(status.errors.iter().map(|error| format!("error: {}", one_line(error))));
@@ -78,17 +78,37 @@ fn pool_lines(pool: &PoolStatus) -> Vec<String> {
         .unwrap_or_default();
     let mut lines =
         vec![one_line(&format!("pool {}: {} ready, {}{origin}", pool.id(), pool.ready, pool.app_protocol))];
+    if pool.saturated || pool.queued > 0 || pool.refused.values().any(|&count| count > 0) {
+        let refused = pool
+            .refused
+            .iter()
+            .filter(|(_, count)| **count > 0)
+            .map(|(reason, count)| format!(", {count} refused as {reason}"));
+        let state = if pool.saturated { "saturated" } else { "not saturated" };
+        lines.push(one_line(&format!("  {state}, {} queued{}", pool.queued, refused.collect::<String>())));
+    }
     lines.extend(pool.errors.iter().map(|error| format!("  error: {}", one_line(error))));
     lines.extend(pool.warnings.iter().map(|warning| format!("  warning: {}", one_line(warning))));
     if !pool.endpoints.is_empty() {
-        let heading =
-            ["ADDRESS", "NAME", "IN FLIGHT", "SERVED", "FAILED", "WAITING", "RUNNING", "KV", "STATE"];
+        let heading = [
+            "ADDRESS",
+            "NAME",
+            "IN FLIGHT",
+            "SERVED",
+            "FAILED",
+            "TOKENS IN/OUT",
+            "CACHED",
+            "WAITING",
+            "RUNNING",
+            "KV",
+            "STATE",
+        ];
         lines.extend(table("  ", heading, pool.endpoints.iter().map(endpoint_row)));
     }
     lines
 }
 
-fn endpoint_row(pod: &EndpointStatus) -> [String; 9] {
+fn endpoint_row(pod: &EndpointStatus) -> [String; 11] {
     let state = match (&pod.scrape_error, pod.silent, pod.failing) {
         (Some(error), true, _) => format!("silent: {error}"),
         (_, _, true) => "failing".to_owned(),
@@ -101,8 +121,36 @@ fn endpoint_row(pod: &EndpointStatus) -> [String; 9] {
         }
         None => ["-"; 3].map(String::from),
     };
-    let [in_flight, served, failed] = [pod.in_flight, pod.served, pod.failed].map(|count| count.to_string());
-    [pod.address.clone(), pod.name.clone(), in_flight, served, failed, waiting, running, kv, state]
+    let totals = &pod.totals;
+    let [in_flight, served, failed] =
+        [pod.in_flight, totals.served, totals.failed].map(|count| count.to_string());
+    // A tilde marks a sum that has estimates in it.
+    let tokens = |counted: u64, estimated: u64| {
+        format!("{}{}", if estimated > 0 { "~" } else { "" }, counted.saturating_add(estimated))
+    };
+    let tokens = format!(
+        "{}/{}",
+        tokens(totals.prompt_tokens, totals.estimated_prompt_tokens),
+        tokens(totals.output_tokens, totals.estimated_output_tokens)
+    );
+    let cached = totals
+        .cached_tokens
+        .saturating_mul(100)
+        .checked_div(totals.prompt_tokens)
+        .map_or("-".to_owned(), |share| format!("{share}%"));
+    [
+        pod.address.clone(),
+        pod.name.clone(),
+        in_flight,
+        served,
+        failed,
+        tokens,
+        cached,
+        waiting,
+        running,
+        kv,
+        state,
+    ]
 }
 
 fn gateway_row(gateway: &GatewayStatus) -> [String; 5] {
@@ -123,7 +171,7 @@ fn gateway_row(gateway: &GatewayStatus) -> [String; 5] {
     ]
 }
 
-fn table<const N: usize>(
+pub fn table<const N: usize>(
     indent: &str,
     heading: [&str; N],
     rows: impl Iterator<Item = [String; N]>,

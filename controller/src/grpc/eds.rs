@@ -12,6 +12,7 @@ use envoy_types::pb::envoy::service::discovery::v3::{
 };
 use envoy_types::pb::envoy::service::endpoint::v3::endpoint_discovery_service_server::EndpointDiscoveryService;
 use envoy_types::pb::google::protobuf::Any;
+use futures::StreamExt;
 use futures::stream::BoxStream;
 use podpick_core::directory::{Directory, Route};
 use podpick_wire::config::PluginConfig;
@@ -43,7 +44,7 @@ impl EndpointDiscoveryService for Eds {
         let responses = futures::stream::unfold(subscription, |mut subscription| async {
             Some((Ok(subscription.next().await?), subscription))
         });
-        Ok(Response::new(Box::pin(responses)))
+        Ok(Response::new(Box::pin(responses.take_until(self.0.until_leading(false)))))
     }
 
     async fn delta_endpoints(

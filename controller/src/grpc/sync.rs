@@ -1,4 +1,4 @@
-//! One gateway's stream: state and load go out, acknowledgements and reports come in.
+//! One gateway's stream: state, load and others' events go out; acknowledgements, reports and events come in.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,12 +7,15 @@ use axum::extract::{Request, State};
 use futures::{Stream, StreamExt};
 use podpick_wire::state::Loads;
 use podpick_wire::stream::{MAX_MESSAGE_BYTES, ToController, ToGateway};
-use tokio::sync::{Notify, watch};
+use tokio::sync::{mpsc, watch};
 use tonic::server::Grpc;
 use tonic::{Status, Streaming};
 use tonic_prost::ProstCodec;
+use xxhash_rust::xxh3::xxh3_64;
 
+use crate::gateways::{Greeted, Order};
 use crate::hub::{Hub, Published, one_line};
+use crate::relay::Subscription;
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_ID_BYTES: usize = 512;
@@ -36,12 +39,20 @@ async fn open(
         .filter(|hello| (1..=MAX_ID_BYTES).contains(&hello.gateway.len()));
     let hello = hello.ok_or_else(|| Status::invalid_argument("the first message must name the gateway"))?;
     let greeted = hub.gateways().handle_hello(&hello);
-    let (stream, resync) = greeted.ok_or_else(|| Status::aborted("a later owner speaks for this gateway"))?;
+    let Greeted { stream, orders, is_new } =
+        greeted.ok_or_else(|| Status::aborted("a later owner speaks for this gateway"))?;
     tracing::info!("gateway {} connected", one_line(&hello.gateway));
 
-    let outbound = Outbound { published: hub.subscribe(), loads: hub.loads.subscribe(), resync, sent: None };
+    let origin = xxh3_64(hello.gateway.as_bytes()).max(1);
+    let (published, loads, events) =
+        (hub.subscribe(), hub.loads.subscribe(), hub.relay.subscribe(origin, is_new));
+    let outbound = Outbound { hub: hub.clone(), published, loads, events, orders, sent: None };
+    // The others must hear that they have a peer.
+    hub.loads.send_modify(|_| {});
+    let deposed = hub.until_leading(false);
     let receiving = tokio::spawn(async move {
-        while let Ok(Some(message)) = inbound.message().await {
+        while let Ok(Some(mut message)) = inbound.message().await {
+            hub.relay.publish(origin, std::mem::take(&mut message.events));
             hub.gateways().handle_message(&hello.gateway, stream, message);
         }
         hub.gateways().handle_close(&hello.gateway, stream);
@@ -51,22 +62,34 @@ async fn open(
     let messages = futures::stream::unfold(outbound, |mut outbound| async {
         Some((Ok(outbound.next().await?), outbound))
     });
-    Ok(tonic::Response::new(messages.take_until(receiving)))
+    Ok(tonic::Response::new(messages.take_until(receiving).take_until(deposed)))
 }
 
 struct Outbound {
+    hub: Arc<Hub>,
     published: watch::Receiver<Option<Arc<Published>>>,
     loads: watch::Receiver<Arc<Loads>>,
-    resync: Arc<Notify>,
+    events: Subscription,
+    orders: mpsc::Receiver<Order>,
     sent: Option<u64>,
 }
 
 impl Outbound {
     async fn next(&mut self) -> Option<ToGateway> {
         tokio::select! {
+            biased;
             changed = self.published.changed() => changed.ok()?,
             changed = self.loads.changed() => changed.ok()?,
-            () = self.resync.notified() => self.sent = None,
+            Some(order) = self.orders.recv() => match order {
+                Order::Resync => self.sent = None,
+                Order::Ask(question) => {
+                    return Some(ToGateway { question: Some(question), ..ToGateway::default() });
+                }
+            },
+            // Without a state, a gateway would drop them.
+            relayed = self.events.next(), if self.sent.is_some() => {
+                return Some(ToGateway { relayed, ..ToGateway::default() });
+            }
         }
         let published = self.published.borrow_and_update().clone();
         let state =
@@ -75,6 +98,8 @@ impl Outbound {
         Some(ToGateway {
             state: state.map(|published| published.directory.state().clone()),
             loads: Some(loads),
+            peers: Some(self.hub.gateways().present().count().saturating_sub(1) as u32),
+            ..ToGateway::default()
         })
     }
 }

@@ -3,9 +3,10 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use podpick_wire::config::{MIB, PluginConfig};
 use podpick_wire::names::{ANY_POOL_CLUSTER, POOL_CLUSTER_PREFIX, POOL_HEADER, UNBUFFERED_HEADER};
+use serde_json::json;
 
 use super::{compact_config, fill, quoted, read_config};
 use crate::cli::{DEFAULT_GRPC, DEFAULT_LISTEN, listen_address};
@@ -35,6 +36,9 @@ pub struct Args {
     /// Also retry a request that a pod took and then dropped. A prompt that crashes one pod then crashes the whole list
     #[arg(long)]
     retry_taken: bool,
+    /// Use an ORIGINAL_DST cluster, which needs no endpoints from xDS but takes one pod and has no fallback
+    #[arg(long, conflicts_with = "pools")]
+    original_dst: bool,
 }
 
 impl Args {
@@ -48,14 +52,21 @@ impl Args {
                     .map(|pool| PoolCluster { h2c: pool.app_protocol == AppProtocol::H2c, id: pool.name }),
             );
         }
+        let defaults = if self.original_dst { json!({"maxEndpoints": 1}) } else { json!({}) };
+        let config = read_config(self.config.as_deref(), &defaults)?;
+        ensure!(
+            !self.original_dst || retries(&config) == 0,
+            "an ORIGINAL_DST cluster cannot read a list: maxEndpoints must be 1"
+        );
         Ok(Bootstrap {
             node: "podpick".to_owned(),
             listen: self.listen,
             controller: self.controller,
             module_path: self.module_path,
-            config: read_config(self.config.as_deref())?,
+            config,
             pools,
             retry_taken: self.retry_taken,
+            original_dst: self.original_dst,
         })
     }
 }
@@ -75,6 +86,7 @@ pub struct Bootstrap {
     pub config: PluginConfig,
     pub pools: Vec<PoolCluster>,
     pub retry_taken: bool,
+    pub original_dst: bool,
 }
 
 /// Envoy's own limit lies a little above ours, so that a body past the cap gets our 413, with its cause.
@@ -93,9 +105,10 @@ pub fn retries(config: &PluginConfig) -> u32 {
     lengths.fold(config.max_endpoints, u32::max) - 1
 }
 
+/// The conditions for HTTP. Those for gRPC are named apart.
 pub fn retry_on(retry_taken: bool) -> String {
     let reset = if retry_taken { "reset" } else { "reset-before-request" };
-    format!("connect-failure,refused-stream,{reset},retriable-status-codes,unavailable")
+    format!("connect-failure,refused-stream,{reset},retriable-status-codes")
 }
 
 impl Bootstrap {
@@ -105,19 +118,26 @@ impl Bootstrap {
             Address::Name(host, port) => ("STRICT_DNS", host.clone(), *port),
         };
         let only_pool_is_h2c = matches!(self.pools.as_slice(), [PoolCluster { h2c: true, .. }]);
+        let discovery = if self.original_dst {
+            include_str!("original_dst.yaml.in")
+        } else {
+            include_str!("eds.yaml.in")
+        };
+        let controller_cluster = ("controller_cluster", quoted(&self.config.controller.cluster));
         let values = [
+            ("discovery", fill(discovery, std::slice::from_ref(&controller_cluster))),
             ("node", quoted(&self.node)),
             ("listen_ip", quoted(&self.listen.ip().to_string())),
             ("listen_port", self.listen.port().to_string()),
             ("buffer_limit", buffer_limit(&self.config).to_string()),
-            ("retry_on", retry_on(self.retry_taken)),
+            ("retry_on", retry_on(self.retry_taken) + ",unavailable"),
             ("retries", retries(&self.config).to_string()),
             ("routes", self.routes()),
             ("plugin_config", quoted(&compact_config(&self.config))),
             ("module_path", quoted(&self.module_path)),
             ("protocol", protocol(only_pool_is_h2c).to_owned()),
             ("pool_clusters", self.pools.iter().map(cluster).collect()),
-            ("controller_cluster", quoted(&self.config.controller.cluster)),
+            controller_cluster,
             ("controller_type", controller_type.to_owned()),
             ("controller_host", quoted(&controller_host)),
             ("controller_port", controller_port.to_string()),

@@ -1,6 +1,8 @@
 //! `podpick render`: configuration for the proxies that podpick runs in.
 
 pub mod envoy;
+mod gateway;
+mod reference;
 
 use std::io::IsTerminal;
 use std::path::Path;
@@ -16,8 +18,16 @@ use crate::{document, module};
 pub enum What {
     /// A bootstrap file for a plain Envoy beside `podpick controller`
     Envoy(envoy::Args),
+    /// An EnvoyFilter that puts podpick in place of the EPP on an Istio Gateway
+    Istio(gateway::IstioArgs),
+    /// The policies that put podpick on an HTTPRoute of Envoy Gateway
+    EnvoyGateway(gateway::EnvoyGatewayArgs),
     /// The wasm module itself
     Module,
+    /// The JSON Schema of a kind of file
+    Schema { kind: reference::Kind },
+    /// Every key of every kind of file, as Markdown
+    Reference,
 }
 
 pub fn print(what: What) -> anyhow::Result<()> {
@@ -27,24 +37,25 @@ pub fn print(what: What) -> anyhow::Result<()> {
             bail!("the module is binary: add `> podpick.wasm`")
         }
         What::Module => emit(module::WASM),
+        What::Istio(args) => emit(args.to_yaml()?),
+        What::EnvoyGateway(args) => emit(args.to_yaml()?),
+        What::Schema { kind } => emit(format!("{:#}\n", reference::schema(kind))),
+        What::Reference => emit(reference::markdown()),
     }
 }
 
-fn read_config(path: Option<&Path>) -> anyhow::Result<PluginConfig> {
-    let Some(path) = path else { return Ok(PluginConfig::default()) };
-    document::plugin_config(&document::read(path)?, false).with_context(|| path.display().to_string())
+/// The file's plugin_config. `defaults` has the command's own values for keys that the file leaves out.
+fn read_config(path: Option<&Path>, defaults: &Value) -> anyhow::Result<PluginConfig> {
+    let Some(path) = path else { return document::plugin_config("{}", defaults) };
+    document::plugin_config(&document::read(path)?, defaults).with_context(|| path.display().to_string())
 }
 
 /// plugin_config as JSON, with only the keys that differ from their defaults.
 pub fn compact_config(config: &PluginConfig) -> String {
-    fn prune(value: &mut Value, default: &Value) {
-        if let Value::Object(members) = value {
-            members.retain(|key, member| default.get(key) != Some(member));
-            members.iter_mut().for_each(|(key, member)| prune(member, &default[key]));
-        }
+    let (mut value, defaults) = (serde_json::json!(config), serde_json::json!(PluginConfig::default()));
+    if let Value::Object(members) = &mut value {
+        members.retain(|key, member| defaults[key] != *member);
     }
-    let mut value = serde_json::json!(config);
-    prune(&mut value, &serde_json::json!(PluginConfig::default()));
     value.to_string()
 }
 

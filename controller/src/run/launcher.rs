@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use anyhow::{Context, anyhow, bail};
+use podpick_wire::names::TOKEN_VARIABLE;
 use tokio::process::Command;
 
 const OLDEST: (u32, u32) = (1, 36);
@@ -17,6 +18,8 @@ pub struct Launcher {
     /// The program, and what comes before Envoy's own flags.
     prefix: Vec<OsString>,
     workers: Option<u32>,
+    /// For Envoy to present to the controller.
+    pub token: Option<String>,
 }
 
 impl Launcher {
@@ -26,7 +29,8 @@ impl Launcher {
         let program = given.or_else(|| on_path("func-e")).or_else(|| on_path("envoy"));
         let program = program.ok_or_else(|| anyhow!("found no Envoy. {HOW_TO_GET}"))?;
         let run = program.file_name().is_some_and(|name| name == "func-e").then(|| "run".into());
-        let launcher = Self { prefix: [program.into()].into_iter().chain(run).collect(), workers };
+        let launcher =
+            Self { prefix: [program.into()].into_iter().chain(run).collect(), workers, token: None };
         launcher.check_version().await?;
         Ok(launcher)
     }
@@ -60,6 +64,7 @@ impl Launcher {
         let workers =
             self.workers.map_or(std::thread::available_parallelism()?.get(), |workers| workers as usize);
         command.args(["--concurrency", &workers.to_string()]);
+        command.envs(self.token.iter().map(|token| (TOKEN_VARIABLE, token)));
         command.stdin(Stdio::null()).process_group(0).kill_on_drop(true).spawn().context("cannot start Envoy")
     }
 }

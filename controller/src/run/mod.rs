@@ -55,11 +55,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let (config_file, config) = match &args.config {
         Some(path) => {
             let (file, text) = Watched::open(path)?;
-            (Some(file), document::plugin_config(&text, true).with_context(|| path.display().to_string())?)
+            (Some(file), read_config(&text).with_context(|| path.display().to_string())?)
         }
-        None => (None, document::plugin_config("{}", true)?),
+        None => (None, read_config("{}")?),
     };
-    let launcher = Launcher::find(args.envoy, args.workers).await?;
+    let mut launcher = Launcher::find(args.envoy, args.workers).await?;
     // Envoy would share a busy port with another Envoy, and say nothing. This also resolves port 0.
     let mut reserved = Vec::new();
     for &address in &args.listen {
@@ -71,8 +71,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         let node = format!("podpick@{listen}#");
         lock(&children.0).push(EnvoyStatus { listen, node, pid: None, admin: None, listening: false });
     }
-    let mut controller = Controller::start(args.common, args.grpc, children.clone()).await?;
+    let mut controller = Controller::start(args.common, args.grpc, children.clone(), None).await?;
     drop(reserved);
+    launcher.token.clone_from(&controller.access.token);
 
     let folder = tempfile::Builder::new().prefix("podpick-").tempdir()?;
     let mut template = Bootstrap {
@@ -83,6 +84,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         config,
         pools: Vec::new(),
         retry_taken: args.retry_taken,
+        original_dst: false,
     };
     // An Envoy that starts before its pools are known would refuse its first requests.
     let mut published = controller.hub.subscribe();
@@ -111,6 +113,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     outcome
 }
 
+fn read_config(text: &str) -> anyhow::Result<PluginConfig> {
+    document::plugin_config(text, &serde_json::json!({"exposeServed": true}))
+}
+
 fn pool_clusters(hub: &Hub) -> Vec<PoolCluster> {
     let published = hub.published();
     let specs = published.iter().flat_map(|published| &published.specs);
@@ -126,7 +132,7 @@ async fn keep_current(
 ) -> anyhow::Result<()> {
     let started_with = template.config.clone();
     let read = |text: &str| {
-        let config: PluginConfig = document::plugin_config(text, true)?;
+        let config = read_config(text)?;
         anyhow::ensure!(
             buffer_limit(&config) <= buffer_limit(&started_with),
             "raising maxBodyBytes needs a restart"

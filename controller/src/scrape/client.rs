@@ -9,6 +9,7 @@ use http_body_util::{BodyExt, Empty};
 use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
@@ -16,6 +17,8 @@ use tokio::time::{Instant, timeout_at};
 use super::engines::Engines;
 use super::page::Page;
 use super::probe::Target;
+use super::tls;
+use crate::document;
 
 const TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_PAGE_BYTES: usize = 8 << 20;
@@ -32,6 +35,10 @@ pub enum Failure {
 }
 
 impl Failure {
+    fn unusable(cause: impl Into<anyhow::Error>) -> Self {
+        Self::Unusable(format!("{:#}", cause.into()))
+    }
+
     fn no_answer(cause: impl ToString) -> Self {
         Self::NoAnswer { cause: cause.to_string(), refused: false }
     }
@@ -44,6 +51,7 @@ enum Sender {
 
 struct Connection {
     sender: Sender,
+    request: Request<Empty<Bytes>>,
     /// Dropping this closes the connection.
     _driver: JoinSet<hyper::Result<()>>,
 }
@@ -66,8 +74,9 @@ impl Client {
         let status = response.status();
         let page = timeout_at(deadline, read(response.into_body(), engines)).await;
         let page = page.map_err(|_| Failure::Unusable("the metrics page took more than 1s".to_owned()))??;
-        self.connection = Some(connection);
         if status.is_success() {
+            // After an error it is dropped, since the next may have a newer token.
+            self.connection = Some(connection);
             Ok(page)
         } else {
             Err(Failure::Unusable(format!("the metrics page gave {status}")))
@@ -77,12 +86,12 @@ impl Client {
     async fn request(&mut self) -> Result<(Connection, Response<Incoming>), Failure> {
         // The pod may have closed a kept connection for no worse reason than its age.
         if let Some(mut connection) = self.connection.take()
-            && let Ok(response) = self.send(&mut connection).await
+            && let Ok(response) = connection.send().await
         {
             return Ok((connection, response));
         }
         let mut connection = self.connect().await?;
-        match self.send(&mut connection).await {
+        match connection.send().await {
             Ok(response) => Ok((connection, response)),
             Err(error) => {
                 // A server in an h2c pool may or may not speak HTTP/1.1 as well.
@@ -97,9 +106,26 @@ impl Client {
             refused: error.kind() == ErrorKind::ConnectionRefused,
             cause: error.to_string(),
         })?;
-        let io = TokioIo::new(stream);
-        let mut driver = JoinSet::new();
-        let sender = if self.use_http2 {
+        if !self.target.metrics.uses_tls() {
+            return self.handshake(stream, self.use_http2).await;
+        }
+        let (connector, name) =
+            tls::connector(&self.target.metrics, self.target.address.ip()).map_err(Failure::unusable)?;
+        let stream = connector
+            .connect(name, stream)
+            .await
+            .map_err(|error| Failure::Unusable(format!("TLS failed: {error}")))?;
+        self.handshake(stream, false).await
+    }
+
+    async fn handshake(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        use_http2: bool,
+    ) -> Result<Connection, Failure> {
+        let request = self.build_request(use_http2).map_err(Failure::unusable)?;
+        let (io, mut driver) = (TokioIo::new(stream), JoinSet::new());
+        let sender = if use_http2 {
             let (sender, connection) =
                 http2::handshake(TokioExecutor::new(), io).await.map_err(Failure::no_answer)?;
             driver.spawn(connection);
@@ -110,25 +136,35 @@ impl Client {
             driver.spawn(connection);
             Sender::Http1(sender)
         };
-        Ok(Connection { sender, _driver: driver })
+        Ok(Connection { sender, request, _driver: driver })
     }
 
-    async fn send(&self, connection: &mut Connection) -> anyhow::Result<Response<Incoming>> {
-        let (address, path) = (self.target.address, "/metrics");
-        let request =
+    fn build_request(&self, use_http2: bool) -> anyhow::Result<Request<Empty<Bytes>>> {
+        let (address, path) = (self.target.address, self.target.metrics.path());
+        let mut request =
             Request::builder().header(header::ACCEPT, "text/plain").header(header::USER_AGENT, "podpick");
-        Ok(match &mut connection.sender {
+        if let Some(file) = &self.target.metrics.token_file {
+            request =
+                request.header(header::AUTHORIZATION, format!("Bearer {}", document::read(file)?.trim()));
+        }
+        let request = if use_http2 {
+            request.uri(format!("http://{address}{path}"))
+        } else {
+            request.uri(path).header(header::HOST, address.to_string())
+        };
+        Ok(request.body(Empty::new())?)
+    }
+}
+
+impl Connection {
+    async fn send(&mut self) -> hyper::Result<Response<Incoming>> {
+        match &mut self.sender {
             Sender::Http1(sender) => {
                 sender.ready().await?;
-                let request = request.uri(path).header(header::HOST, address.to_string());
-                sender.send_request(request.body(Empty::new())?).await?
+                sender.send_request(self.request.clone()).await
             }
-            Sender::Http2(sender) => {
-                sender
-                    .send_request(request.uri(format!("http://{address}{path}")).body(Empty::new())?)
-                    .await?
-            }
-        })
+            Sender::Http2(sender) => sender.send_request(self.request.clone()).await,
+        }
     }
 }
 

@@ -1,9 +1,11 @@
 //! What each kind of model server calls its gauges, and how their series add up to one load.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use podpick_wire::state::{Load, Scrape};
+use podpick_wire::state::{Load, Lora, Scrape};
+use schemars::JsonSchema;
 use serde::Deserialize;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::page::{Names, Page, Sample, parse_labels};
 
@@ -15,8 +17,22 @@ const COPY_LABELS: [&str; 4] = ["tp_rank", "pp_rank", "moe_ep_rank", "attn_cp_ra
 const MAX_REQUESTS: f64 = 1e6;
 const MAX_CAPACITY_TOKENS: f64 = 1e10;
 
+const MAX_ADAPTERS: usize = 256;
+
+/// The kinds of model server that `--engines` adds.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct EnginesFile {
+    /// They are tried before the built-in ones, and replace any of the same name.
+    engines: Vec<Engine>,
+}
+
+pub fn parse(text: &str) -> anyhow::Result<Vec<Engine>> {
+    Ok(crate::document::parse::<EnginesFile>(text)?.engines)
+}
+
 /// Where one kind of server reports its load. Each number lists alternatives, and the first found counts.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Engine {
     /// What the `llm-d.ai/engine-type` label calls it.
@@ -39,11 +55,15 @@ pub struct Engine {
     /// The size of the KV cache in blocks.
     #[serde(default)]
     blocks: Vec<Series>,
+    /// A gauge in the shape of `vllm:lora_requests_info`.
+    #[serde(default)]
+    lora: Vec<Series>,
 }
 
 /// `name`, `name{label=value,...}`, or either with `@label` after it for a number held in that label.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String")]
 struct Series {
     name: String,
     labels: Vec<(String, String)>,
@@ -101,9 +121,17 @@ pub struct Gauges {
 
 impl Engine {
     fn series(&self) -> impl Iterator<Item = &Series> {
-        [&self.waiting, &self.running, &self.kv_usage, &self.capacity_tokens, &self.block_size, &self.blocks]
-            .into_iter()
-            .flatten()
+        [
+            &self.waiting,
+            &self.running,
+            &self.kv_usage,
+            &self.capacity_tokens,
+            &self.block_size,
+            &self.blocks,
+            &self.lora,
+        ]
+        .into_iter()
+        .flatten()
     }
 
     /// `None` if the page has none of this engine's load gauges.
@@ -127,7 +155,27 @@ impl Engine {
             running: running.unwrap_or(0.0) as u32,
             kv_usage: kv_usage.unwrap_or(0.0).min(1.0) as f32,
             capacity_tokens: capacity.filter(|&tokens| tokens <= MAX_CAPACITY_TOKENS).unwrap_or(0.0) as u64,
+            lora: self.read_lora(page),
             ..Load::default()
+        })
+    }
+
+    /// Each set of adapters that there ever was stays on the page. The value is the time, so the largest counts.
+    fn read_lora(&self, page: &Page) -> Option<Lora> {
+        let samples = page.samples.iter().filter(|sample| {
+            sample.value.is_finite() && self.lora.iter().any(|series| series.matches(sample))
+        });
+        let newest = samples.max_by(|a, b| a.value.total_cmp(&b.value))?;
+        let names = ["running_lora_adapters", "waiting_lora_adapters"]
+            .into_iter()
+            .filter_map(|label| newest.label(label));
+        let names = names.flat_map(|list| list.split(',')).map(str::trim).filter(|name| !name.is_empty());
+        let active: BTreeSet<_> = names.take(MAX_ADAPTERS).map(|name| xxh3_64(name.as_bytes())).collect();
+        let base_model = page.samples.iter().find_map(|sample| sample.label("model_name"));
+        Some(Lora {
+            slots: newest.label("max_lora")?.parse().ok()?,
+            active: active.into_iter().collect(),
+            base_model: base_model.map_or(0, |name| xxh3_64(name.as_bytes())),
         })
     }
 }
@@ -138,8 +186,11 @@ pub struct Engines {
 }
 
 impl Engines {
-    pub fn built_in() -> Self {
-        let list: Vec<Engine> = crate::document::parse(BUILT_IN).expect("engines.yaml is tested");
+    /// The user's own, and then the built-in ones.
+    pub fn new(mut list: Vec<Engine>) -> Self {
+        let mut built_in = parse(BUILT_IN).expect("engines.yaml is tested");
+        built_in.retain(|engine| list.iter().all(|own| own.name != engine.name));
+        list.extend(built_in);
         let mut names = Names::default();
         list.iter().flat_map(Engine::series).for_each(|series| names.insert(&series.name));
         names.insert(START_TIME);
@@ -176,7 +227,7 @@ mod tests {
 
     /// The engine, and its waiting, running, KV usage and capacity.
     fn read(text: &str, label: Option<&str>) -> Result<(String, [f64; 4]), String> {
-        let (engines, mut page) = (Engines::built_in(), Page::default());
+        let (engines, mut page) = (Engines::new(Vec::new()), Page::default());
         page.feed(format!("{text}\n").as_bytes(), engines.names());
         let Gauges { engine, load, .. } = engines.read(&page, label)?;
         Ok((

@@ -4,11 +4,15 @@ mod client;
 pub mod engines;
 mod page;
 mod probe;
+pub mod settings;
+mod tls;
 
 use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use anyhow::Context;
 use podpick_wire::state::{Loads, PoolLoads};
 use podpick_wire::stream::KEEPALIVE_MS;
 use tokio::time::MissedTickBehavior;
@@ -16,7 +20,8 @@ use tokio::time::MissedTickBehavior;
 use self::engines::Engines;
 pub use self::probe::Reading;
 use self::probe::{Probe, Target};
-use crate::gateways::EndpointKey;
+use self::settings::Metrics;
+use crate::document;
 use crate::hub::{Hub, PoolSpec, Published, one_line};
 
 /// With more endpoints than the interval allows at this rate, the interval stretches...
@@ -32,6 +37,11 @@ pub struct Args {
     /// How often to read each pod's metrics
     #[arg(long, value_name = "TIME", default_value = "50ms", value_parser = interval)]
     scrape_interval: Duration,
+    /// Metric names of further kinds of model server, as YAML or JSON
+    #[arg(long, value_name = "FILE")]
+    engines: Option<PathBuf>,
+    #[command(flatten)]
+    metrics: Metrics,
 }
 
 fn interval(text: &str) -> Result<Duration, String> {
@@ -43,19 +53,23 @@ fn interval(text: &str) -> Result<Duration, String> {
 /// The probes of the current endpoints.
 #[derive(Default)]
 pub struct Readings {
-    probes: HashMap<EndpointKey, Arc<Probe>>,
+    /// By pool and address.
+    probes: HashMap<(String, String), Arc<Probe>>,
     pub interval: Duration,
 }
 
 impl Readings {
-    pub fn get(&self, key: &EndpointKey) -> Reading {
-        self.probes.get(key).map(|probe| probe.reading()).unwrap_or_default()
+    pub fn get(&self, pool: &str, address: &str) -> Reading {
+        self.probes
+            .get(&(pool.to_owned(), address.to_owned()))
+            .map(|probe| probe.reading())
+            .unwrap_or_default()
     }
 
     /// What to tell an operator when no endpoint of a pool has metrics.
     pub fn pool_warning(&self, spec: &PoolSpec) -> Option<String> {
         let id = spec.pool.id();
-        let readings = spec.pool.endpoints.iter().map(|pod| self.get(&(id.clone(), pod.address.clone())));
+        let readings = spec.pool.endpoints.iter().map(|pod| self.get(&id, &pod.address));
         let problems: Vec<_> =
             readings.map(|reading| Some((reading.problem?, reading.ever_answered))).collect::<Option<_>>()?;
         let (pod, (problem, _)) = (&spec.pool.endpoints.first()?.address, problems.first()?);
@@ -72,8 +86,18 @@ impl Readings {
     }
 }
 
-pub async fn run(args: Args, hub: Arc<Hub>) -> anyhow::Result<()> {
-    let engines = Arc::new(Engines::built_in());
+/// Fails if the flags name a file that is unusable. Otherwise returns the task that scrapes.
+pub fn open(args: Args, hub: Arc<Hub>) -> anyhow::Result<impl Future<Output = anyhow::Result<()>>> {
+    let own =
+        |path: &PathBuf| engines::parse(&document::read(path)?).with_context(|| path.display().to_string());
+    let engines = Engines::new(args.engines.as_ref().map(own).transpose()?.unwrap_or_default());
+    for file in args.metrics.ca_file.iter().chain(&args.metrics.token_file) {
+        document::read(file)?;
+    }
+    Ok(run(args, Arc::new(engines), hub))
+}
+
+async fn run(args: Args, engines: Arc<Engines>, hub: Arc<Hub>) -> anyhow::Result<()> {
     let mut published = hub.subscribe();
     let mut ticks = tokio::time::interval(PUBLISH_EVERY);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -130,7 +154,7 @@ fn reconcile(args: &Args, engines: &Arc<Engines>, hub: &Hub, published: &Publish
     for spec in &published.specs {
         let mut probes = Vec::new();
         for endpoint in &spec.pool.endpoints {
-            let target = Target::of(spec, endpoint);
+            let target = Target::of(spec, endpoint, &args.metrics);
             let probe = running
                 .entry(target.clone())
                 .or_insert_with(|| Probe::start(target, engines.clone(), interval));

@@ -11,6 +11,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::client::{Client, Failure};
 use super::engines::{Engines, Gauges};
+use super::settings::Metrics;
 use crate::hub::{PoolSpec, lock};
 
 /// A pod that has not answered for this long is silent. One lost scrape is not enough.
@@ -24,15 +25,22 @@ const ENGINE_LABELS: [&str; 2] = ["llm-d.ai/engine-type", "inference.networking.
 pub struct Target {
     pub address: SocketAddr,
     pub h2c: bool,
+    pub metrics: Metrics,
     engine: Option<String>,
     instance: u64,
 }
 
 impl Target {
-    pub fn of(spec: &PoolSpec, endpoint: &Endpoint) -> Self {
+    pub fn of(spec: &PoolSpec, endpoint: &Endpoint, defaults: &Metrics) -> Self {
+        let metrics = spec.metrics.clone().or(defaults.clone());
+        // The hub publishes no address that does not parse.
+        let mut address: SocketAddr = endpoint.address.parse().unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
+        address.set_port(
+            spec.metrics_ports.get(&endpoint.address).copied().or(metrics.port).unwrap_or(address.port()),
+        );
         Self {
-            // The hub publishes no address that does not parse.
-            address: endpoint.address.parse().unwrap_or((Ipv4Addr::LOCALHOST, 0).into()),
+            address,
+            metrics,
             h2c: spec.is_h2c(),
             engine: ENGINE_LABELS.iter().find_map(|label| endpoint.labels.get(*label)).cloned(),
             instance: endpoint.instance,

@@ -1,26 +1,32 @@
 //! The pools file.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt;
 
 use anyhow::bail;
-use podpick_wire::lenient::number;
+use podpick_wire::lenient::{number, some_number};
+use schemars::JsonSchema;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess, Visitor};
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_saphyr::Spanned;
 
 use super::address::Address;
+use super::rewrite::Rule;
 use crate::document;
+use crate::scrape::settings::Metrics;
 
-#[derive(Deserialize)]
+/// The pools that `--pools` reads.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct PoolsFile {
+pub struct PoolsFile {
+    /// Sets of interchangeable model servers.
+    #[schemars(with = "Vec<PoolEntry>")]
     pools: Vec<Spanned<PoolEntry>>,
 }
 
 /// A set of interchangeable model servers.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct PoolEntry {
     /// Letters, digits and `-._:`, up to 63 of them.
@@ -33,18 +39,34 @@ pub struct PoolEntry {
     pub models: Vec<String>,
     /// Each is an address, or an object with one. Repeats count once.
     #[serde(deserialize_with = "endpoints")]
+    #[schemars(with = "Vec<EndpointForm>")]
     pub endpoints: Vec<EndpointEntry>,
-    /// Priorities by objective name. They are read, and have no effect yet.
+    /// Priorities by objective name. Higher goes first, and negative can be shed.
     #[serde(default)]
     pub objectives: BTreeMap<String, Priority>,
+    /// The rules of an InferenceModelRewrite.
+    #[serde(default)]
+    pub rewrites: Vec<Rule>,
+    /// Where its pods' metrics are. Each key replaces the `--metrics-*` flag of that name.
+    #[serde(default)]
+    pub metrics: Metrics,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+/// What [`Written`] takes, for the schema.
+#[derive(JsonSchema)]
+#[serde(untagged)]
+#[expect(dead_code)]
+enum EndpointForm {
+    Address(String),
+    Object(EndpointEntry),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 pub struct Priority(
-    #[serde(deserialize_with = "number::<_, _, { i32::MIN as i64 }, { i32::MAX as i64 }>")] i32,
+    #[serde(deserialize_with = "number::<_, _, { i32::MIN as i64 }, { i32::MAX as i64 }>")] pub i32,
 );
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 pub enum AppProtocol {
     #[default]
     #[serde(rename = "http")]
@@ -54,21 +76,29 @@ pub enum AppProtocol {
 }
 
 /// One model server.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct EndpointEntry {
     /// `HOST:PORT` or an `http://` URL. A host name stands for all of its addresses.
+    #[schemars(with = "String")]
     pub address: Address,
     /// Shown in status and metrics. The default is the address.
     pub name: Option<String>,
     /// As on a Kubernetes pod.
     #[serde(default)]
     pub labels: BTreeMap<String, String>,
+    /// Replaces the pool's `metrics.port`.
+    #[serde(
+        default,
+        deserialize_with = "some_number::<_, _, 1, 65535>",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub metrics_port: Option<u16>,
 }
 
 impl From<Address> for EndpointEntry {
     fn from(address: Address) -> Self {
-        Self { address, name: None, labels: BTreeMap::new() }
+        Self { address, name: None, labels: BTreeMap::new(), metrics_port: None }
     }
 }
 
@@ -99,7 +129,12 @@ pub fn parse(text: &str) -> anyhow::Result<Vec<PoolEntry>> {
             bail!("line {line}: there is already a pool named {name:?}");
         }
     }
-    Ok(file.pools.into_iter().map(|pool| pool.value).collect())
+    let mut pools: Vec<_> = file.pools.into_iter().map(|pool| pool.value).collect();
+    for pool in &mut pools {
+        let mut seen = HashSet::new();
+        pool.endpoints.retain(|endpoint| seen.insert(endpoint.address.clone()));
+    }
+    Ok(pools)
 }
 
 fn endpoints<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<EndpointEntry>, D::Error> {

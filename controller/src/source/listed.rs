@@ -1,6 +1,6 @@
 //! Pools that are listed in a file or in flags. Follows the file, and the addresses of host names.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -82,6 +82,7 @@ async fn resolve(name: &Address) -> Result<Vec<SocketAddr>, String> {
 
 fn spec(entry: &PoolEntry, names: &HashMap<Address, Resolved>) -> PoolSpec {
     let (mut endpoints, mut warnings, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
+    let mut metrics_ports = BTreeMap::new();
     for endpoint in &entry.endpoints {
         let written = &endpoint.address;
         let addresses = match (written, names.get(written)) {
@@ -91,6 +92,9 @@ fn spec(entry: &PoolEntry, names: &HashMap<Address, Resolved>) -> PoolSpec {
         if let Some(error) = names.get(written).and_then(|resolved| resolved.error.as_ref()) {
             warnings.push(format!("cannot resolve {written}: {error}"));
         }
+        metrics_ports.extend(
+            addresses.iter().filter_map(|address| Some((address.to_string(), endpoint.metrics_port?))),
+        );
         endpoints.extend(addresses.iter().filter(|&&address| seen.insert(address)).map(|address| Endpoint {
             address: address.to_string(),
             name: endpoint.name.clone().unwrap_or_else(|| written.to_string()),
@@ -98,17 +102,16 @@ fn spec(entry: &PoolEntry, names: &HashMap<Address, Resolved>) -> PoolSpec {
             instance: 0,
         }));
     }
-    if !entry.objectives.is_empty() {
-        warnings
-            .push("`objectives` has no effect: this release does not shed or queue by priority".to_owned());
-    }
     let app_protocol = if entry.app_protocol == AppProtocol::H2c { H2C.to_owned() } else { String::new() };
     let pool = Pool {
         name: entry.name.clone(),
+        istio_service: super::istio_service(&entry.name),
         endpoints,
         models: entry.models.clone(),
         app_protocol,
+        rewrites: entry.rewrites.iter().map(Into::into).collect(),
+        objectives: entry.objectives.iter().map(|(name, priority)| (name.clone(), priority.0)).collect(),
         ..Pool::default()
     };
-    PoolSpec { pool, warnings, ..PoolSpec::default() }
+    PoolSpec { pool, warnings, metrics: entry.metrics.clone(), metrics_ports, ..PoolSpec::default() }
 }

@@ -2,13 +2,15 @@
 
 pub mod address;
 pub mod file;
-mod kube;
+pub mod kube;
 mod listed;
+mod rewrite;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
+use sha2::{Digest, Sha256};
 
 use self::address::Address;
 use self::file::PoolEntry;
@@ -53,4 +55,21 @@ pub async fn open(args: Args, hub: Arc<Hub>) -> anyhow::Result<BoxFuture<'static
         None => (vec![PoolEntry::of_addresses(args.endpoint)], None),
     };
     Ok(Box::pin(listed::follow(pools, file, hub)))
+}
+
+/// The name of the Service that Istio makes for a pool. It fits 63 characters.
+fn istio_service(pool: &str) -> String {
+    let hash = format!("{:x}", Sha256::digest(pool));
+    format!("{pool:.51}-ip-{hash:.8}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn istios_service_has_the_start_of_the_name_and_of_its_hash() {
+        assert_eq!(istio_service("pool-a"), "pool-a-ip-8934303d");
+        assert_eq!(istio_service(&"a".repeat(80)).len(), 63);
+    }
 }

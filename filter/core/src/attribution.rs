@@ -46,7 +46,15 @@ pub fn attribute(
     let mut failed = if all_tried { list.iter().take(ahead).cloned().collect() } else { Vec::new() };
     match ending {
         Ending::Answered(status) if status < 500 && status != 429 => {
-            Attribution { served: Some(last), failed, accepted: status < 300, fallback: ahead > 0 }
+            let (fallback, unexpected) = (ahead > 0, ahead > 0 && !all_tried);
+            Attribution {
+                served: Some(last),
+                failed,
+                accepted: status < 300,
+                fallback,
+                unexpected,
+                ..Attribution::default()
+            }
         }
         Ending::Answered(_) | Ending::Broke => {
             failed.push(last);
@@ -79,6 +87,10 @@ mod tests {
     fn entries_that_envoy_may_have_skipped_are_not_charged() {
         assert_eq!(outcome("c", 2, "via_upstream", 200), (Some("c".into()), "".into()));
         assert_eq!(outcome("z", 1, "via_upstream", 200), (Some("z".into()), "".into()));
+        let unexpected = |attempts| {
+            attribute(&["a".into(), "b".into()], "b".into(), || attempts, Ending::Answered(200)).unexpected
+        };
+        assert_eq!([1, 2].map(unexpected), [true, false]);
     }
 
     #[portable_test]

@@ -19,6 +19,8 @@ pub enum Route<'a> {
     AnyPool,
     /// To the pool of this id or name.
     Pool(&'a str),
+    /// To the InferencePool for which Istio has made the Service `NAME.NAMESPACE`.
+    Istio(&'a str),
 }
 
 impl<'a> Route<'a> {
@@ -27,10 +29,23 @@ impl<'a> Route<'a> {
         if cluster == ANY_POOL_CLUSTER {
             return Some(Self::AnyPool);
         }
-        let configured =
-            || config.pools.iter().find(|(_, pool)| pool.clusters.iter().any(|name| name == cluster));
-        cluster.strip_prefix(POOL_CLUSTER_PREFIX).or_else(|| Some(configured()?.0)).map(Self::Pool)
+        let matches = |pattern: &String| {
+            pattern.strip_suffix('*').map_or(pattern == cluster, |start| cluster.starts_with(start))
+        };
+        let configured = || config.pools.iter().find(|(_, pool)| pool.clusters.iter().any(matches));
+        let named = cluster.strip_prefix(POOL_CLUSTER_PREFIX).or_else(|| Some(configured()?.0));
+        named.map(Self::Pool).or_else(|| istio_service(cluster).map(Self::Istio))
     }
+}
+
+/// From `outbound|54321||POOL-ip-HASH.NAMESPACE.svc.DOMAIN`. Other Services can have that port too.
+fn istio_service(cluster: &str) -> Option<&str> {
+    let host = cluster.strip_prefix("outbound|54321||")?;
+    let mut labels = host.split('.');
+    let (name, namespace) = (labels.next()?, labels.next()?);
+    let (_, hash) = name.rsplit_once("-ip-")?;
+    let is_hash = hash.len() == 8 && hash.bytes().all(|byte| byte.is_ascii_hexdigit());
+    host.get(..name.len() + 1 + namespace.len()).filter(|_| is_hash)
 }
 
 pub struct Directory {
@@ -39,6 +54,7 @@ pub struct Directory {
     ids: Vec<String>,
     by_id: BTreeMap<String, usize>,
     by_model: BTreeMap<String, usize>,
+    by_istio_service: BTreeMap<String, usize>,
 }
 
 impl Directory {
@@ -58,11 +74,12 @@ impl Directory {
             if by_id.insert(id.clone(), index).is_some() {
                 return Err(format!("pool {id:?} is listed twice"));
             }
-            for model in &pool.models {
+            for model in pool.models.iter().chain(pool.rewrites.iter().flat_map(|rule| &rule.models)) {
                 by_model.entry(model.clone()).or_insert(index);
             }
         }
-        Ok(Self { state, ids, by_id, by_model })
+        let by_istio_service = state.pools.iter().map(|pool| pool.istio_service.clone()).zip(0..).collect();
+        Ok(Self { state, ids, by_id, by_model, by_istio_service })
     }
 
     pub fn state(&self) -> &State {
@@ -92,6 +109,17 @@ impl Directory {
             (Route::AnyPool, []) => Err(Refusal::NoPools),
             (Route::AnyPool, [only]) => Ok(Some(only)),
             (Route::AnyPool, _) => Ok(None),
+            (Route::Istio(service), _) => {
+                match self
+                    .by_istio_service
+                    .get(service)
+                    .or_else(|| self.by_istio_service.get(service.split_once('.')?.0))
+                    .and_then(|&index| self.at(index))
+                {
+                    Some((id, _)) => Ok(Some(id)),
+                    None => Err(Refusal::UnknownPool(service.to_owned())),
+                }
+            }
             (Route::Pool(name), _) => match self.pool(name) {
                 Some((id, _)) => Ok(Some(id)),
                 None => Err(Refusal::UnknownPool(name.to_owned())),
@@ -109,6 +137,17 @@ impl Directory {
             (None, Some(model)) => Err(Refusal::UnknownModel(model.to_owned())),
             _ => self.at(index.unwrap_or(0)).map(|(id, _)| id).ok_or(Refusal::NoPools),
         }
+    }
+
+    /// Every name that a client can ask for, with the id of its pool. A pool that lists none goes by its own.
+    pub fn models(&self) -> BTreeMap<&str, &str> {
+        let unlisted = self
+            .pools()
+            .filter(|(_, pool)| pool.models.is_empty())
+            .map(|(id, pool)| (pool.name.as_str(), id));
+        let listed =
+            self.by_model.iter().filter_map(|(model, &index)| Some((model.as_str(), self.at(index)?.0)));
+        unlisted.chain(listed).collect()
     }
 
     fn at(&self, index: usize) -> Option<(&str, &Pool)> {
@@ -160,7 +199,14 @@ mod tests {
 
     #[portable_test]
     fn only_podpicks_and_configured_clusters_are_pool_routes() {
-        let config = PluginConfig::parse(br#"{"pools": {"a": {"clusters": ["mine"]}}}"#).unwrap();
+        let config =
+            PluginConfig::parse(br#"{"pools": {"a": {"clusters": ["mine", "route/a/*"]}}}"#).unwrap();
+        assert_eq!(Route::of(&config, "route/a/0"), Some(Route::Pool("a")));
+        assert_eq!(
+            Route::of(&config, "outbound|54321||pool-a-ip-8934303d.svc.svc.cluster.local"),
+            Some(Route::Istio("pool-a-ip-8934303d.svc"))
+        );
+        assert_eq!(Route::of(&config, "outbound|54321||my-ip-service.ns.svc.cluster.local"), None);
         assert_eq!(Route::of(&config, "podpick"), Some(Route::AnyPool));
         assert_eq!(Route::of(&config, "podpick/ns/b"), Some(Route::Pool("ns/b")));
         assert_eq!(Route::of(&config, "mine"), Some(Route::Pool("a")));

@@ -1,5 +1,8 @@
 //! What the core needs from the proxy that it runs in.
 
+use std::ops::Range;
+
+use fastrand::Rng;
 use podpick_wire::config::PluginConfig;
 
 use crate::body::Body;
@@ -8,9 +11,18 @@ use crate::refusal::Reply;
 
 /// One HTTP request and its response. As a [`Body`], it is the request body held so far.
 pub trait Stream: Body {
-    fn request_header(&self, name: &str) -> Option<Vec<u8>>;
+    /// Calls `visit` with the lower-case name and the value of each header.
+    fn request_headers(&self, visit: &mut dyn FnMut(&str, &[u8]));
     /// Replaces every value of the header, or removes it.
     fn set_request_header(&mut self, name: &str, value: Option<&str>);
+    /// Replaces a part of the body, which is `size` bytes long and has all arrived.
+    fn splice_request_body(&mut self, size: usize, part: Range<usize>, with: &[u8]);
+    /// Tells the load balancer the list, where a header alone does not.
+    fn set_destination(&mut self, _list: &str) {}
+    /// Keeps a value for the access log.
+    fn annotate(&mut self, key: &str, value: &str);
+    /// The entries of the subset hint, if the request has one.
+    fn subset_hint(&self) -> Option<Vec<String>>;
     fn response_header(&self, name: &str) -> Option<Vec<u8>>;
     fn set_response_header(&mut self, name: &str, value: Option<&str>);
 
@@ -39,4 +51,5 @@ pub struct Site<'a> {
     /// `None` until the controller's first state arrives.
     pub directory: Option<&'a Directory>,
     pub budget: &'a mut dyn Budget,
+    pub rng: &'a mut Rng,
 }

@@ -7,14 +7,19 @@
 pub mod attribution;
 pub mod body;
 pub mod directory;
+pub mod eligibility;
 pub mod event;
 pub mod exchange;
+pub mod fake;
 pub mod host;
 mod json;
+pub mod link;
 pub mod local;
 pub mod parser;
 pub mod prompt;
 pub mod refusal;
+pub mod response;
+mod rewrite;
 pub mod router;
 
 /// A point in time or a span of it, in microseconds.

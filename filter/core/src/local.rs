@@ -2,12 +2,14 @@
 //! bound on load. Workers and gateways that pick this way agree without talking.
 
 use fastrand::Rng;
+use podpick_wire::config::PluginConfig;
 use podpick_wire::state::Endpoint;
 use prost::Message;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::directory::Directory;
-use crate::event::{Decision, Pick};
+use crate::eligibility::Role;
+use crate::event::{Decision, Pick, Verdict};
 use crate::prompt::mix;
 
 /// The Router's view of load, in the order of the pools and endpoints of the state with this version.
@@ -24,41 +26,65 @@ pub struct PoolPressures {
     /// The requests on each endpoint, or [`UNHEALTHY`].
     #[prost(uint32, repeated, tag = "1")]
     pub requests: Vec<u32>,
+    #[prost(bool, tag = "2")]
+    pub saturated: bool,
 }
 
 pub const UNHEALTHY: u32 = u32::MAX;
 
-pub fn decide(directory: &Directory, pressures: &Pressures, pick: &Pick, rng: &mut Rng) -> Decision {
-    let Some((_, pool)) = directory.pool(&pick.pool) else { return Decision::default() };
-    let known = directory.position(&pick.pool).filter(|_| pressures.version == directory.state().version);
-    let known = known.and_then(|position| pressures.pools.get(position)).map(|pool| pool.requests.as_slice());
-    let requests = known.unwrap_or_default().iter().copied().chain(std::iter::repeat(0));
-    let candidates: Vec<(&Endpoint, u32)> = pool.endpoints.iter().zip(requests).collect();
+/// The lower, the more `address` is the home of the conversation or session with this hash.
+pub fn distance(key: u64, address: &str) -> u64 {
+    mix(key, xxh3_64(address.as_bytes()))
+}
 
+/// It never queues a request and names no prefill pod: both take the Router's knowledge.
+pub fn decide(
+    config: &PluginConfig,
+    directory: &Directory,
+    pressures: &Pressures,
+    pick: &Pick,
+    rng: &mut Rng,
+) -> Decision {
+    let Some((id, pool)) = directory.pool(&pick.pool).filter(|(_, pool)| !pool.endpoints.is_empty()) else {
+        return Verdict::NoEndpoints.into();
+    };
+    let known = directory.position(id).filter(|_| pressures.version == directory.state().version);
+    let known = known.and_then(|position| pressures.pools.get(position));
+    let requests = known.iter().flat_map(|pool| &pool.requests).copied().chain(std::iter::repeat(0));
+    let selector = config.routing_of(id).selector;
+    let is_eligible = |endpoint: &Endpoint| {
+        Role::of(endpoint, &selector).decode
+            && pick.subset.as_ref().is_none_or(|subset| subset.allows(&endpoint.address))
+    };
+    let candidates: Vec<_> =
+        pool.endpoints.iter().zip(requests).filter(|(endpoint, _)| is_eligible(endpoint)).collect();
+    if candidates.is_empty() {
+        return Verdict::NoneEligible.into();
+    }
+    if pick.priority < 0 && known.is_some_and(|pool| pool.saturated) {
+        return Verdict::Saturated.into();
+    }
+    let restricted = candidates.len() < pool.endpoints.len();
     let healthy =
         candidates.iter().map(|&(_, requests)| u64::from(requests)).filter(|&n| n != u64::from(UNHEALTHY));
     let mean = healthy.clone().sum::<u64>() / (healthy.count() as u64).max(1);
     // A conversation is worth some imbalance. Any other request only avoids the busier half of the pool,
     // at random, since every worker sees the same slightly old numbers.
-    let (key, bound) = match pick.prompt.conversation {
-        0 => (rng.u64(..), mean),
-        conversation => (conversation, mean + mean / 4 + 2),
+    let (key, bound) = match (pick.session, pick.prompt.conversation) {
+        (0, 0) => (rng.u64(..), mean),
+        (0, key) | (key, _) => (key, mean + mean / 4 + 2),
     };
     let mut ranked: Vec<_> = candidates
         .into_iter()
         .map(|(endpoint, requests)| {
             let excess = u64::from(requests).saturating_sub(bound);
-            (excess, mix(key, xxh3_64(endpoint.address.as_bytes())), &endpoint.address)
+            (excess, distance(key, &endpoint.address), &endpoint.address)
         })
         .collect();
     ranked.sort_unstable();
-    Decision {
-        endpoints: ranked
-            .into_iter()
-            .take(pick.max_endpoints as usize)
-            .map(|entry| entry.2.clone())
-            .collect(),
-    }
+    let endpoints =
+        ranked.into_iter().take(pick.max_endpoints as usize).map(|entry| entry.2.clone()).collect();
+    Decision { endpoints, restricted, ..Verdict::Local.into() }
 }
 
 #[cfg(test)]
@@ -74,10 +100,13 @@ mod tests {
 
     fn list(conversation: u64, requests: [u32; 3], seed: u64) -> Vec<String> {
         let directory = Directory::new(test_state(&[("p", &PODS)])).unwrap();
-        let pressures = Pressures { version: 1, pools: vec![PoolPressures { requests: requests.into() }] };
+        let pressures = Pressures {
+            version: 1,
+            pools: vec![PoolPressures { requests: requests.into(), saturated: false }],
+        };
         let prompt = Prompt { conversation, ..Prompt::default() };
         let pick = Pick { pool: "p".into(), prompt, max_endpoints: 3, ..Pick::default() };
-        decide(&directory, &pressures, &pick, &mut Rng::with_seed(seed)).endpoints
+        decide(&PluginConfig::default(), &directory, &pressures, &pick, &mut Rng::with_seed(seed)).endpoints
     }
 
     #[portable_test]

@@ -2,7 +2,10 @@
 
 use std::fmt;
 
+use podpick_wire::names::DROPPED_HEADER;
 use serde_json::json;
+
+use crate::event::Verdict;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Refusal {
@@ -10,9 +13,8 @@ pub enum Refusal {
     NoPools,
     UnknownPool(String),
     UnknownModel(String),
-    NoEndpoints {
-        pool: String,
-    },
+    /// The Router's decision, for this pool.
+    Decided(Verdict, String),
     BodyTooLarge {
         cap: usize,
     },
@@ -22,31 +24,60 @@ pub enum Refusal {
 
 /// A response made in the proxy.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Reply {
-    Json { status: u16, body: String },
-    Grpc { code: u32, message: String },
+pub struct Reply {
+    pub status: u16,
+    pub headers: Vec<(&'static str, &'static str)>,
+    /// JSON, or for gRPC the status message.
+    pub body: String,
+    /// The status to give in place of `status`, if the client speaks gRPC.
+    pub grpc_code: Option<u32>,
+}
+
+impl Reply {
+    pub fn json(status: u16, body: &serde_json::Value) -> Self {
+        Self {
+            status,
+            headers: vec![("content-type", "application/json")],
+            body: body.to_string(),
+            grpc_code: None,
+        }
+    }
 }
 
 impl Refusal {
     pub fn reply(&self, grpc: bool) -> Reply {
-        const NOT_FOUND: u32 = 5;
-        const RESOURCE_EXHAUSTED: u32 = 8;
-        const UNAVAILABLE: u32 = 14;
-        let (status, grpc_code, code) = match self {
-            Self::NoState => (503, UNAVAILABLE, "no_state"),
-            Self::NoPools | Self::UnknownPool(_) => (503, UNAVAILABLE, "unknown_pool"),
-            Self::UnknownModel(_) => (404, NOT_FOUND, "model_not_found"),
-            Self::NoEndpoints { .. } => (503, UNAVAILABLE, "no_endpoints"),
-            Self::BodyTooLarge { .. } => (413, RESOURCE_EXHAUSTED, "body_too_large"),
-            Self::OverBudget => (503, UNAVAILABLE, "body_budget_exhausted"),
+        let (status, code, dropped) = match self {
+            Self::NoState => (503, "no_state", None),
+            Self::NoPools | Self::UnknownPool(_) => (503, "unknown_pool", None),
+            Self::UnknownModel(_) => (404, "model_not_found", None),
+            Self::BodyTooLarge { .. } => (413, "body_too_large", None),
+            Self::OverBudget => (503, "body_budget_exhausted", None),
+            Self::Decided(Verdict::Saturated, _) => (429, "saturated", Some("rejected-saturated")),
+            Self::Decided(Verdict::QueueFull, _) => (429, "queue_full", Some("rejected-saturated")),
+            Self::Decided(Verdict::Expired, _) => (429, "queue_timeout", Some("rejected-ttl-expired")),
+            Self::Decided(Verdict::NoneEligible, _) => {
+                (503, "no_eligible_endpoints", Some("rejected-no-endpoints"))
+            }
+            Self::Decided(..) => (503, "no_endpoints", Some("rejected-no-endpoints")),
+        };
+        let (kind, grpc_code) = match status {
+            404 => ("invalid_request_error", 5),
+            413 => ("invalid_request_error", 8),
+            429 => ("rate_limit_error", 8),
+            _ => ("server_error", 14),
         };
         let message = format!("podpick: {self}");
-        if grpc {
-            return Reply::Grpc { code: grpc_code, message };
-        }
-        let kind = if status < 500 { "invalid_request_error" } else { "server_error" };
-        let body = json!({"error": {"message": message, "type": kind, "param": null, "code": code}});
-        Reply::Json { status, body: body.to_string() }
+        let mut reply = if grpc {
+            Reply { status, headers: Vec::new(), body: message, grpc_code: Some(grpc_code) }
+        } else {
+            Reply::json(
+                status,
+                &json!({"error": {"message": message, "type": kind, "param": null, "code": code}}),
+            )
+        };
+        reply.headers.extend(dropped.map(|reason| (DROPPED_HEADER, reason)));
+        reply.headers.extend((status == 429).then_some(("retry-after", "1")));
+        reply
     }
 }
 
@@ -57,11 +88,22 @@ impl fmt::Display for Refusal {
             Self::NoPools => write!(f, "the controller knows no pools"),
             Self::UnknownPool(pool) => write!(f, "the controller knows no pool `{pool}`"),
             Self::UnknownModel(model) => write!(f, "no pool serves the model `{model}`"),
-            Self::NoEndpoints { pool } => write!(f, "the pool `{pool}` has no ready endpoints"),
             Self::BodyTooLarge { cap } => {
                 write!(f, "the request body is larger than {cap} bytes (maxBodyBytes)")
             }
             Self::OverBudget => write!(f, "too many large bodies are being read at once (bodyBudgetBytes)"),
+            Self::Decided(verdict, pool) => {
+                let cause = match verdict {
+                    Verdict::Saturated => "is saturated, and this request's priority is negative",
+                    Verdict::QueueFull => "is saturated, and its queue is full",
+                    Verdict::Expired => "had no room for this request in time (flowControl.timeoutMs)",
+                    Verdict::NoneEligible => {
+                        "has no ready decode endpoint that the subset hint and the selector allow"
+                    }
+                    _ => "has no ready endpoints",
+                };
+                write!(f, "the pool `{pool}` {cause}")
+            }
         }
     }
 }

@@ -10,7 +10,7 @@ mod clock;
 #[cfg(target_arch = "wasm32")]
 mod envoy;
 pub mod host;
-mod link;
+
 mod mail;
 mod owner;
 mod roster;

@@ -10,7 +10,7 @@ use crate::roster::VmId;
 pub struct Mail {
     #[prost(uint32, tag = "1")]
     pub from: VmId,
-    /// Queues are reused, so mail can find a later holder of its queue.
+    /// A VM's queue is reused, so mail can find a later holder of it. 0 on the owner's queue.
     #[prost(uint32, tag = "2")]
     pub to: VmId,
     #[prost(uint32, tag = "3")]
@@ -25,7 +25,7 @@ pub struct Mail {
     pub census: Option<Census>,
 }
 
-/// News of one request.
+/// News of one request. From the owner, no news means that the Router does not know it.
 #[derive(Clone, PartialEq, Message)]
 pub struct Note {
     #[prost(uint32, tag = "1")]

@@ -1,68 +1,100 @@
 //! The one VM in an Envoy that holds the Router and speaks to the controller.
 
+use podpick_core::Micros;
 use podpick_core::directory::Directory;
-use podpick_core::event::RequestId;
+use podpick_core::event::{Decision, Pick, RequestId};
+use podpick_core::link::{Line, Link};
 use podpick_core::local::Pressures;
 use podpick_core::router::Router;
-use podpick_core::{MILLISECOND, Micros};
-use podpick_wire::config::PluginConfig;
-use podpick_wire::state::State;
-use podpick_wire::stream::{Ack, Hello, PodCache, Report, ToController};
-use prost::Message;
+use podpick_wire::config::{ControllerConfig, PluginConfig};
+
 use rustc_hash::FxHashSet;
 
-use crate::clock::Every;
-use crate::host::{ContextId, Host, Stat};
-use crate::link::Link;
+use crate::host::{ContextId, Host, Stat, StreamToken};
 use crate::mail::{Census, Mail, News, Note};
 use crate::roster::{Seat, VmId};
-use crate::shared::{HANDOVER, PRESSURES, STATE};
+use crate::shared::{HANDOVER, PRESSURES};
 
-const UPKEEP: Micros = 100 * MILLISECOND;
-/// Reloads while the controller is away would otherwise pile these up.
-const MAX_SETTLED_REPORTS: usize = 1 << 16;
+struct Stream {
+    controller: ControllerConfig,
+    token: Option<StreamToken>,
+}
 
-/// What an owner leaves in shared data for the next.
-#[derive(Clone, PartialEq, Message)]
-pub struct Handover {
-    #[prost(message, repeated, tag = "1")]
-    caches: Vec<PodCache>,
-    #[prost(message, repeated, tag = "2")]
-    reports: Vec<Report>,
+impl Stream {
+    fn on<'a>(&'a mut self, host: &'a dyn Host) -> impl Line + 'a {
+        HostLine(host, self)
+    }
+}
+
+struct HostLine<'a>(&'a dyn Host, &'a mut Stream);
+
+impl Line for HostLine<'_> {
+    fn open(&mut self) -> bool {
+        self.1.token = self.0.open_stream(&self.1.controller);
+        self.1.token.is_some()
+    }
+
+    fn send(&mut self, message: &[u8]) {
+        self.1.token.into_iter().for_each(|token| self.0.send_on_stream(token, message));
+    }
+
+    /// Until this, Envoy keeps its record of a stream that the other side has closed.
+    fn close(&mut self) {
+        self.1.token.take().into_iter().for_each(|token| self.0.cancel_stream(token));
+    }
+
+    fn record_connected(&mut self, connected: bool) {
+        self.0.record(Stat::ControllerConnected, connected.into());
+    }
 }
 
 pub struct Owner {
     pub router: Router,
-    pub link: Link,
-    /// The version acknowledged on the current stream.
-    acknowledged: Option<u64>,
-    /// The controller has not had every endpoint's report on the current stream.
-    report_all: bool,
-    settled: Vec<Report>,
+    link: Link,
+    stream: Stream,
     pressures: Pressures,
-    upkeep: Every,
 }
 
 impl Owner {
-    pub fn new(host: &dyn Host, config: &PluginConfig, seat: &Seat, directory: Option<&Directory>) -> Self {
-        let mut router = Router::new(host.wall_time() ^ seat.roster.epoch << 56);
+    pub fn new(
+        host: &dyn Host,
+        now: Micros,
+        config: &PluginConfig,
+        seat: &Seat,
+        directory: Option<&Directory>,
+    ) -> Self {
+        let mut router = Router::new(config.clone(), host.wall_time() ^ seat.roster.epoch << 56);
         if let Some(directory) = directory {
-            router.handle_state(directory);
+            router.handle_state(now, directory);
         }
-        let hello = Hello {
-            gateway: seat.roster.gateway.clone(),
-            epoch: seat.roster.epoch,
-            config: config.to_json(),
-        };
         Self {
             router,
-            link: Link::new(config.controller.clone(), hello),
-            acknowledged: None,
-            report_all: true,
-            settled: Vec::new(),
+            link: Link::new(config, seat.roster.gateway.clone(), seat.roster.epoch),
+            stream: Stream { controller: config.controller.clone(), token: None },
             pressures: Pressures::default(),
-            upkeep: Every::new(UPKEEP),
         }
+    }
+
+    pub fn owns(&self, token: StreamToken) -> bool {
+        self.stream.token == Some(token)
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.link.is_busy(&self.router)
+    }
+
+    /// Decides for a request on this VM.
+    pub fn pick(
+        &mut self,
+        host: &dyn Host,
+        now: Micros,
+        seat: &Seat,
+        context: ContextId,
+        pick: Pick,
+    ) -> Decision {
+        let decision = self.router.pick(now, request_id(seat.me.id, context), pick);
+        self.send_news(host, now, seat);
+        decision
     }
 
     /// Applies a worker's news, and answers its questions.
@@ -71,111 +103,94 @@ impl Owner {
         for Note { context, news } in mail.notes {
             let id = request_id(mail.from, context);
             match news {
-                Some(News::Ask(pick)) => {
-                    reply
-                        .notes
-                        .push(Note { context, news: Some(News::Decided(self.router.pick(now, id, pick))) });
-                }
+                Some(News::Ask(pick)) => reply
+                    .notes
+                    .push(Note { context, news: Some(News::Decided(self.router.pick(now, id, pick))) }),
                 Some(News::Live(live)) => self.router.adopt(now, id, live),
                 Some(News::Progress(progress)) => self.router.handle_progress(now, id, &progress),
                 Some(News::Decided(_)) | None => {}
             }
         }
+        if let Some(census) = mail.census {
+            reply.notes.extend(self.handle_census(now, mail.from, census));
+        }
         if !reply.notes.is_empty() {
             reply.send(host, mail.reply_queue);
         }
-        if let Some(census) = mail.census {
-            self.handle_census(now, mail.from, census);
-        }
+        self.send_news(host, now, seat);
     }
 
-    pub fn handle_new_stream(&mut self) {
-        self.acknowledged = None;
-        self.report_all = true;
+    /// Returns a new state, for the caller to publish.
+    pub fn handle_message(
+        &mut self,
+        host: &dyn Host,
+        now: Micros,
+        seat: &Seat,
+        message: Option<&[u8]>,
+    ) -> Option<Directory> {
+        let directory = self.link.handle_message(now, &mut self.stream.on(host), &mut self.router, message);
+        self.send_news(host, now, seat);
+        directory
     }
 
-    /// Publishes a state to all VMs, or rejects it and leaves the last one in force.
-    pub fn handle_state(&mut self, host: &dyn Host, seat: &mut Seat, state: State) {
-        let version = state.version;
-        match Directory::new(state) {
-            Ok(directory) => {
-                self.acknowledged = None;
-                STATE.set(host, directory.state());
-                seat.announce(host, version);
-                host.record(Stat::StateVersion, version);
-            }
-            Err(cause) => self.reject(host, seat, version, cause),
-        }
-    }
-
-    pub fn reject(&mut self, host: &dyn Host, seat: &Seat, version: u64, rejection: String) {
-        log::warn!("podpick: keeping state {} and rejecting {version}: {rejection}", seat.roster.version);
-        self.link
-            .send(host, &ToController { ack: Some(Ack { version, rejection }), ..ToController::default() });
+    pub fn handle_close(&mut self, host: &dyn Host, now: Micros, code: u32) {
+        self.link.handle_close(now, &mut self.stream.on(host), &mut self.router, code);
     }
 
     /// Acts on a fresh copy of the roster.
     pub fn handle_roster(&mut self, host: &dyn Host, now: Micros, seat: &Seat) {
         let roster = &seat.roster;
-        let version = roster.version;
-        let in_force = version != 0 && roster.members.iter().all(|member| member.version == version);
-        if in_force && self.link.is_up() && self.acknowledged.replace(version) != Some(version) {
-            let ack = Ack { version, rejection: String::new() };
-            self.link.send(host, &ToController { ack: Some(ack), ..ToController::default() });
+        if roster.version != 0 && roster.members.iter().all(|member| member.version == roster.version) {
+            self.link.acknowledge(&mut self.stream.on(host), roster.version);
         }
         // A trapped VM never reports the end of its requests.
         self.router.release_lost(now, |id| roster.member(vm_of(id)).is_none());
-        if let Some((_, handover)) = HANDOVER.update(host, std::mem::take) {
-            self.router.import_caches(handover.caches);
-            self.settled.extend(handover.reports);
-            self.settled.truncate(MAX_SETTLED_REPORTS);
+        if let Some((_, memory)) = HANDOVER.update(host, std::mem::take) {
+            self.router.import(now, memory);
         }
     }
 
-    pub fn handle_tick(&mut self, host: &dyn Host, now: Micros) {
-        self.link.handle_tick(host, now);
-        if !self.upkeep.is_due(now) {
-            return;
-        }
-        self.router.handle_tick(now);
-        let pressures = self.router.pressures();
-        if pressures != self.pressures {
-            PRESSURES.set(host, &pressures);
-            self.pressures = pressures;
-        }
-        if self.link.is_up() {
-            let reports = self.router.poll_reports(std::mem::take(&mut self.report_all));
-            let settled = std::mem::take(&mut self.settled);
-            if !reports.is_empty() || !settled.is_empty() {
-                self.link.send(host, &ToController { reports, settled, ..ToController::default() });
+    pub fn handle_tick(&mut self, host: &dyn Host, now: Micros, seat: &Seat) {
+        if self.link.handle_tick(now, &mut self.stream.on(host), &mut self.router) {
+            let pressures = self.router.pressures(now);
+            if pressures != self.pressures {
+                PRESSURES.set(host, &pressures);
+                self.pressures = pressures;
             }
         }
+        self.send_news(host, now, seat);
     }
 
-    /// Leaves the prefix index and the counters to the next owner. Doing so again updates the counters.
-    pub fn hand_over(&mut self, host: &dyn Host, with_caches: bool) {
-        self.link.close(host);
-        let caches = with_caches.then(|| self.router.export_caches());
-        let mut reports = std::mem::take(&mut self.settled);
-        reports.extend(self.router.poll_reports(true));
-        HANDOVER.update(host, |handover| {
-            if let Some(caches) = &caches {
-                handover.caches.clone_from(caches);
+    /// Leaves what the Router has learned and counted to the next owner.
+    pub fn hand_over(mut self, host: &dyn Host, now: Micros) {
+        self.stream.on(host).close();
+        HANDOVER.set(host, &self.router.export(now));
+    }
+
+    /// Sends workers the decisions on requests that have left a queue, and other gateways our events.
+    fn send_news(&mut self, host: &dyn Host, now: Micros, seat: &Seat) {
+        while let Some((id, decision)) = self.router.poll_decision() {
+            if let Some(queue) = seat.roster.member(vm_of(id)).and_then(|member| member.queue) {
+                let note = Note { context: id as ContextId, news: Some(News::Decided(decision)) };
+                Mail { notes: vec![note], ..seat.mail_to(vm_of(id)) }.send(host, queue);
             }
-            handover.reports.extend_from_slice(&reports);
-        });
+        }
+        self.link.relay(now, &mut self.stream.on(host), &mut self.router);
     }
 
-    /// Makes the ledger agree with a worker's own list of its requests.
-    fn handle_census(&mut self, now: Micros, vm: VmId, census: Census) {
+    /// Makes the ledger agree with a worker's own list of its requests. Returns those that it must ask for again.
+    fn handle_census(&mut self, now: Micros, vm: VmId, census: Census) -> Vec<Note> {
         let open: FxHashSet<_> = census.requests.iter().map(|note| request_id(vm, note.context)).collect();
         self.router.release_lost(now, |id| vm_of(id) == vm && !open.contains(&id));
-        for Note { context, news } in census.requests {
-            let id = request_id(vm, context);
-            if let Some(News::Live(live)) = news.filter(|_| !self.router.knows(id)) {
-                self.router.adopt(now, id, live);
+        let mut unknown = census.requests;
+        unknown.retain(|note| !self.router.knows(request_id(vm, note.context)));
+        for note in unknown.extract_if(.., |note| note.news.is_some()) {
+            if let Some(News::Live(live)) = note.news {
+                self.router.adopt(now, request_id(vm, note.context), live);
             }
         }
+        unknown.sort_by_key(|note| note.context);
+        unknown
     }
 }
 

@@ -35,6 +35,9 @@ pub struct Roster {
     /// The version of the state in shared data.
     #[prost(uint64, tag = "6")]
     pub version: u64,
+    /// Every owner reads the same queue, so no mail is lost when the lease moves.
+    #[prost(uint32, optional, tag = "7")]
+    pub owner_queue: Option<QueueId>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -56,6 +59,9 @@ pub struct Member {
     pub version: u64,
     #[prost(uint64, tag = "7")]
     reserved: u64,
+    /// It has had a request, so it is not on Envoy's main thread.
+    #[prost(bool, tag = "8")]
+    pub serves: bool,
 }
 
 impl Roster {
@@ -135,9 +141,7 @@ impl Seat {
                 me.queue = None;
             }
             roster.members.insert(roster.members.partition_point(|other| other.id < me.id), me.clone());
-            let superseded = |owner: &Member| owner.generation != me.generation && owner.id < me.id;
-            if roster.owner().is_none_or(|owner| superseded(owner) || self.missed_beats(owner) >= LEASE_BEATS)
-            {
+            if roster.owner().is_none_or(|owner| self.missed_beats(owner) >= LEASE_BEATS) {
                 roster.owner = me.id;
                 roster.epoch += 1;
             }
@@ -148,17 +152,53 @@ impl Seat {
         if self.me.queue.is_none() {
             self.me.queue = Some(host.register_queue(&format!("podpick.inbox.{}", self.me.slot)));
             self.sync(host);
+            self.roster.owner().into_iter().for_each(|owner| self.wake(host, owner));
+        }
+    }
+
+    /// The VM that should have the lease in our place. The newest config goes first. Then a worker does, which
+    /// decides for its own requests without mail, and is not held up by xDS updates as the main thread is.
+    pub fn successor(&self) -> Option<VmId> {
+        let newest = self.roster.members.last()?.generation;
+        let merit = |member: &Member| (member.generation == newest, member.serves);
+        let ready = self
+            .roster
+            .members
+            .iter()
+            .filter(|member| member.queue.is_some() && self.missed_beats(member) < 2);
+        ready
+            .max_by_key(|member| merit(member))
+            .filter(|best| merit(best) > merit(&self.me))
+            .map(|best| best.id)
+    }
+
+    pub fn pass_lease(&mut self, host: &dyn Host, to: VmId) {
+        self.change_as_owner(host, |roster| (roster.owner, roster.epoch) = (to, roster.epoch + 1));
+    }
+
+    /// From now on, this VM is the one that is told of mail for the owner.
+    pub fn claim_owner_queue(&mut self, host: &dyn Host) {
+        let queue = Some(host.register_queue("podpick.owner"));
+        if self.roster.owner_queue != queue {
+            self.change_as_owner(host, |roster| roster.owner_queue = queue);
         }
     }
 
     /// Tells the others of a new state in shared data, unless the lease has moved on.
     pub fn announce(&mut self, host: &dyn Host, version: u64) {
+        self.change_as_owner(host, |roster| roster.version = version);
+    }
+
+    fn change_as_owner(&mut self, host: &dyn Host, change: impl Fn(&mut Roster)) {
         let id = self.me.id;
-        ROSTER.update(host, |roster| {
-            roster.version = if roster.owner == id { version } else { roster.version }
-        });
-        self.sync(host);
-        self.wake_all(host);
+        if let Some((roster, ())) = ROSTER.update(host, |roster| {
+            if roster.owner == id {
+                change(roster)
+            }
+        }) {
+            self.roster = roster;
+            self.wake_all(host);
+        }
     }
 
     pub fn leave(&mut self, host: &dyn Host) {

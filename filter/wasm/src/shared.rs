@@ -3,18 +3,20 @@
 use std::marker::PhantomData;
 
 use podpick_core::local::Pressures;
+use podpick_core::router::Memory;
 use podpick_wire::state::State;
 use prost::Message;
 
 use crate::host::Host;
-use crate::owner::Handover;
+
 use crate::roster::Roster;
 
 pub const ROSTER: Key<Roster> = Key::new("podpick.roster");
 /// The last good state, which outlives both the owner and the controller.
 pub const STATE: Key<State> = Key::new("podpick.state");
 pub const PRESSURES: Key<Pressures> = Key::new("podpick.pressures");
-pub const HANDOVER: Key<Handover> = Key::new("podpick.handover");
+/// What an owner leaves for the next.
+pub const HANDOVER: Key<Memory> = Key::new("podpick.handover");
 
 /// Each failed swap means that another VM's succeeded, so this many allow for as many VMs.
 const ATTEMPTS: usize = 512;

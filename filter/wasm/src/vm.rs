@@ -5,12 +5,11 @@ use podpick_core::exchange::{Exchange, Step};
 use podpick_core::host::{Site, Stream};
 use podpick_core::{MILLISECOND, Micros, SECOND};
 use podpick_wire::config::PluginConfig;
-use podpick_wire::stream::ToGateway;
 use prost::Message;
 
 use crate::clock::{Clock, Every};
-use crate::host::{ContextId, Host, StreamToken};
-use crate::mail::{Mail, News, Note};
+use crate::host::{ContextId, Host, QueueId, Stat, StreamToken};
+use crate::mail::Mail;
 use crate::owner::Owner;
 use crate::roster::{RosterBudget, Seat};
 use crate::shared::STATE;
@@ -21,10 +20,8 @@ const HEARTBEAT: Micros = 200 * MILLISECOND;
 const BUSY_TICK: Micros = 10 * MILLISECOND;
 const IDLE_TICK: Micros = 100 * MILLISECOND;
 const IDLE_AFTER: Micros = SECOND;
-/// After losing the lease, the Router still answers for this long: workers learn of it one by one.
-const RETIREMENT: Micros = 300 * MILLISECOND;
-/// Under a flood, the thread must get back to its other work. Each mail brings a callback of its own.
-const MAILS_PER_CALLBACK: usize = 256;
+/// Under a flood, the thread must get back to its other work.
+const MAILS_PER_TICK: usize = 4096;
 
 pub struct Vm<H> {
     host: H,
@@ -34,8 +31,6 @@ pub struct Vm<H> {
     directory: Option<Directory>,
     worker: Worker,
     owner: Option<Owner>,
-    /// When the Router of a former owner goes.
-    retires: Option<Micros>,
     heartbeat: Every,
     tick_period: Micros,
     last_busy: Micros,
@@ -54,7 +49,6 @@ impl<H: Host> Vm<H> {
             seat: Seat::new(generation),
             directory: None,
             owner: None,
-            retires: None,
             heartbeat: Every::new(HEARTBEAT),
             tick_period: MILLISECOND,
             last_busy: 0,
@@ -69,83 +63,73 @@ impl<H: Host> Vm<H> {
             self.worker.record_stats(&self.host);
         }
         // Mail that has arrived must be seen before anyone is blamed for being late.
-        self.handle_mail();
-        match (&mut self.owner, self.retires) {
-            (Some(owner), None) => owner.handle_tick(&self.host, now),
-            (Some(_), Some(retires)) if retires <= now => self.drop_router(),
-            _ => {}
-        }
+        self.drain(self.seat.me.queue);
+        self.drain(self.seat.roster.owner_queue);
         let (worker, around) = self.worker();
         worker.handle_tick(around, now);
-        if !self.worker.exchanges.is_empty() {
+        self.post(true);
+        if let Some(owner) = &mut self.owner {
+            owner.handle_tick(&self.host, now, &self.seat);
+        }
+        if !self.worker.exchanges.is_empty() || self.owner.as_ref().is_some_and(Owner::is_busy) {
             self.last_busy = now;
         }
         self.set_tick_period(if now < self.last_busy + IDLE_AFTER { BUSY_TICK } else { IDLE_TICK });
     }
 
-    pub fn handle_mail(&mut self) {
-        for _ in 0..MAILS_PER_CALLBACK {
-            let Some(bytes) = self.seat.me.queue.and_then(|queue| self.host.dequeue(queue)) else { break };
-            let Some(mail) = Mail::decode(bytes.as_slice()).ok().filter(|mail| mail.to == self.seat.me.id)
-            else {
-                continue;
-            };
-            if mail.wake {
-                let now = self.clock.read(&self.host);
-                self.sync(now);
-            } else if matches!(mail.notes.first(), Some(Note { news: Some(News::Decided(_)), .. })) {
-                let (worker, around) = self.worker();
-                for Note { context, news } in mail.notes {
-                    if let Some(News::Decided(decision)) = news {
-                        worker.handle_decision(around, mail.from, context, decision);
-                    }
+    /// Takes one mail, since each brings a call of its own. Returns whether there was one.
+    pub fn handle_mail(&mut self, queue: QueueId) -> bool {
+        let is_mine = self.seat.me.queue == Some(queue);
+        let may_read = is_mine || (self.owner.is_some() && self.seat.roster.owner_queue == Some(queue));
+        let Some(bytes) = may_read.then(|| self.host.dequeue(queue)).flatten() else { return false };
+        let Ok(mail) = Mail::decode(bytes.as_slice()) else { return true };
+        let now = self.clock.read(&self.host);
+        match &mut self.owner {
+            Some(owner) if !is_mine => {
+                owner.handle_mail(&self.host, now, &self.seat, mail);
+                if owner.is_busy() {
+                    self.set_tick_period(BUSY_TICK);
                 }
-            } else if let Some(owner) = &mut self.owner {
-                owner.handle_mail(&self.host, self.clock.read(&self.host), &self.seat, mail);
+            }
+            _ if mail.to != self.seat.me.id => {}
+            _ if mail.wake => self.sync(now),
+            _ => {
+                let (worker, around) = self.worker();
+                mail.notes.into_iter().for_each(|note| worker.handle_reply(around, now, mail.from, note));
+                self.post(false);
             }
         }
+        true
     }
 
     /// `message` is `None` if it is too large to take in.
     pub fn handle_stream_message(&mut self, token: StreamToken, message: Option<&[u8]>) {
         let now = self.clock.read(&self.host);
-        let Some(owner) = self.owner.as_mut().filter(|owner| owner.link.owns(token)) else { return };
-        if owner.link.handle_message(&self.host, now) {
-            owner.handle_new_stream();
+        let Some(owner) = self.owner.as_mut().filter(|owner| owner.owns(token)) else { return };
+        let Some(directory) = owner.handle_message(&self.host, now, &self.seat, message) else { return };
+        // An owner that stalled and lost its lease must find that out before it writes.
+        self.seat.sync(&self.host);
+        if self.seat.is_owner() {
+            let version = directory.state().version;
+            STATE.set(&self.host, directory.state());
+            self.seat.announce(&self.host, version);
+            self.host.record(Stat::StateVersion, version);
+            (self.directory, self.seat.me.version) = (Some(directory), version);
         }
-        let decoded = message.ok_or_else(|| "the message is too large".to_owned()).and_then(|bytes| {
-            ToGateway::decode(bytes).map_err(|error| format!("the message is corrupt: {error}"))
-        });
-        let message = match decoded {
-            Ok(message) => message,
-            Err(cause) => return owner.reject(&self.host, &self.seat, 0, cause),
-        };
-        if let Some(state) = message.state {
-            // An owner that stalled and lost its lease must find that out before it writes.
-            self.sync(now);
-            if let Some(owner) = self.owner.as_mut().filter(|owner| owner.link.owns(token)) {
-                owner.handle_state(&self.host, &mut self.seat, state);
-                self.sync(now);
-            }
-        }
-        if let (Some(owner), Some(loads)) = (&mut self.owner, message.loads) {
-            owner.router.handle_loads(now, &loads);
-        }
+        self.sync(now);
     }
 
-    pub fn handle_stream_close(&mut self, token: StreamToken, cause: &str) {
-        if let Some(owner) = self.owner.as_mut().filter(|owner| owner.link.owns(token)) {
-            owner.link.handle_loss(&self.host, self.clock.read(&self.host), cause);
+    pub fn handle_stream_close(&mut self, token: StreamToken, code: u32) {
+        if let Some(owner) = self.owner.as_mut().filter(|owner| owner.owns(token)) {
+            owner.handle_close(&self.host, self.clock.read(&self.host), code);
         }
     }
 
     /// The config has been replaced and its last request is over, or Envoy is stopping.
     pub fn handle_shutdown(&mut self) {
         if self.seat.me.id != 0 {
-            let (worker, around) = self.worker();
-            worker.flush(around, None);
+            self.post(true);
             self.worker.record_stats(&self.host);
-            self.handle_mail();
             self.drop_router();
             self.seat.leave(&self.host);
         }
@@ -163,6 +147,7 @@ impl<H: Host> Vm<H> {
             let now = self.clock.read(&self.host);
             self.sync(now);
         }
+        self.seat.me.serves = true;
         self.worker.exchanges.insert(context, Exchange::default());
         let go_on = self.handle_request(context, stream, |exchange, site, stream| {
             exchange.handle_request_headers(site, stream, end)
@@ -182,78 +167,136 @@ impl<H: Host> Vm<H> {
         stream: &mut dyn Stream,
         callback: impl FnOnce(&mut Exchange, &mut Site, &mut dyn Stream) -> Step,
     ) -> bool {
-        let step = self.with_exchange(context, |exchange, site| callback(exchange, site, stream));
-        let around = Around { host: &self.host, seat: &self.seat, directory: self.directory.as_ref() };
-        let deadline = || self.clock.read(&self.host) + self.config.pick_timeout_ms * MILLISECOND;
-        step.is_none_or(|step| self.worker.take_step(around, context, stream, step, deadline))
+        match self.with_exchange(context, |exchange, site, _| callback(exchange, site, stream)) {
+            None | Some(Step::Continue) => true,
+            Some(Step::Hold) => false,
+            Some(Step::Ask) if self.owner.is_some() => self.decide_here(context, stream),
+            Some(Step::Ask) if self.worker.may_ask() && self.seat.roster.owner_queue.is_some() => {
+                self.worker.ask(context);
+                self.post(false);
+                false
+            }
+            Some(Step::Ask | Step::DecideNow) => {
+                let now = self.clock.read(&self.host);
+                let (worker, around) = self.worker();
+                worker.decide_locally(around, now, context, stream)
+            }
+        }
     }
 
-    /// Runs `callback` if the request is still followed, and passes its progress on.
+    /// Runs `callback`, which gets a clock too, if the request is still followed. Passes its progress on.
     pub fn with_exchange<T>(
         &mut self,
         context: ContextId,
-        callback: impl FnOnce(&mut Exchange, &mut Site) -> T,
+        callback: impl FnOnce(&mut Exchange, &mut Site, &mut dyn FnMut() -> Micros) -> T,
     ) -> Option<T> {
         let mut budget =
             RosterBudget { host: &self.host, seat: &mut self.seat, limit: self.config.body_budget_bytes };
-        let mut site = Site { config: &self.config, directory: self.directory.as_ref(), budget: &mut budget };
-        let result = callback(self.worker.exchanges.get_mut(&context)?, &mut site);
-        let (worker, around) = self.worker();
-        worker.collect(around, context);
+        let mut site = Site {
+            config: &self.config,
+            directory: self.directory.as_ref(),
+            budget: &mut budget,
+            rng: &mut self.worker.rng,
+        };
+        let result = callback(self.worker.exchanges.get_mut(&context)?, &mut site, &mut || {
+            self.clock.read(&self.host)
+        });
+        self.worker.collect(context);
+        self.post(false);
         Some(result)
     }
 
+    fn decide_here(&mut self, context: ContextId, stream: &mut dyn Stream) -> bool {
+        let now = self.clock.read(&self.host);
+        let (Some(owner), Some(pick)) =
+            (&mut self.owner, self.worker.exchanges.get(&context).and_then(Exchange::pick).cloned())
+        else {
+            return true;
+        };
+        if let Some(mail) = self.worker.poll_mail(&self.seat, true) {
+            owner.handle_mail(&self.host, now, &self.seat, mail);
+        }
+        let decision = owner.pick(&self.host, now, &self.seat, context, pick);
+        self.worker.apply(now, context, stream, decision)
+    }
+
+    /// Gets the worker's urgent news to the owner, or `all` of it.
+    fn post(&mut self, all: bool) {
+        let Some(queue) = self.seat.roster.owner_queue else { return };
+        match (self.worker.poll_mail(&self.seat, all), &mut self.owner) {
+            (Some(mail), Some(owner)) => {
+                owner.handle_mail(&self.host, self.clock.read(&self.host), &self.seat, mail)
+            }
+            (Some(mail), None) => mail.send(&self.host, queue),
+            (None, _) => {}
+        }
+    }
+
+    fn drain(&mut self, queue: Option<QueueId>) {
+        let _ = queue.map(|queue| (0..MAILS_PER_TICK).all(|_| self.handle_mail(queue)));
+    }
+
     fn worker(&mut self) -> (&mut Worker, Around<'_>) {
-        (&mut self.worker, Around { host: &self.host, seat: &self.seat, directory: self.directory.as_ref() })
+        (
+            &mut self.worker,
+            Around {
+                host: &self.host,
+                config: &self.config,
+                seat: &self.seat,
+                directory: self.directory.as_ref(),
+            },
+        )
     }
 
     /// Brings this VM and the roster up to date with each other.
     fn sync(&mut self, now: Micros) {
         self.seat.sync(&self.host);
         if self.seat.roster.version != self.seat.me.version {
-            self.load_state();
+            self.load_state(now);
         }
-        let active = self.owner.is_some() && self.retires.is_none();
-        if self.seat.is_owner() && !active {
+        if !self.seat.is_owner() {
             self.drop_router();
-            self.owner = Some(Owner::new(&self.host, &self.config, &self.seat, self.directory.as_ref()));
-            self.seat.wake_all(&self.host);
+        } else if let Some(successor) = self.seat.successor() {
+            // In this order, the successor has the index before its first pick.
+            self.drop_router();
+            self.seat.pass_lease(&self.host, successor);
+        } else {
+            self.act_as_owner(now);
         }
-        match &mut self.owner {
-            Some(owner) if self.seat.is_owner() => owner.handle_roster(&self.host, now, &self.seat),
-            Some(owner) if active => {
-                owner.hand_over(&self.host, true);
-                self.retires = Some(now + RETIREMENT);
-                self.wake_owner();
-            }
-            _ => {}
-        }
-        let (worker, around) = self.worker();
-        worker.handle_roster(around);
+        self.worker.handle_roster(&self.seat);
+        self.post(false);
     }
 
-    fn load_state(&mut self) {
+    fn act_as_owner(&mut self, now: Micros) {
+        self.seat.claim_owner_queue(&self.host);
+        let is_new = self.owner.is_none();
+        let owner = self.owner.get_or_insert_with(|| {
+            Owner::new(&self.host, now, &self.config, &self.seat, self.directory.as_ref())
+        });
+        owner.handle_roster(&self.host, now, &self.seat);
+        if is_new {
+            owner.handle_tick(&self.host, now, &self.seat);
+            self.seat.wake_all(&self.host);
+            self.drain(self.seat.roster.owner_queue);
+        }
+    }
+
+    fn load_state(&mut self, now: Micros) {
         let Some(Ok(directory)) = STATE.get(&self.host).map(Directory::new) else { return };
         if let Some(owner) = &mut self.owner {
-            owner.router.handle_state(&directory);
+            owner.router.handle_state(now, &directory);
         }
         let version = directory.state().version;
         self.directory = Some(directory);
         if std::mem::replace(&mut self.seat.me.version, version) != version {
             self.seat.sync(&self.host);
-            self.wake_owner();
-        }
-    }
-
-    fn wake_owner(&self) {
-        if let Some(owner) = self.seat.roster.owner() {
-            self.seat.wake(&self.host, owner);
+            self.seat.roster.owner().into_iter().for_each(|owner| self.seat.wake(&self.host, owner));
         }
     }
 
     fn drop_router(&mut self) {
-        if let Some(mut owner) = self.owner.take() {
-            owner.hand_over(&self.host, self.retires.take().is_none());
+        if let Some(owner) = self.owner.take() {
+            owner.hand_over(&self.host, self.clock.read(&self.host));
         }
     }
 

@@ -5,162 +5,162 @@ use std::mem;
 
 use fastrand::Rng;
 use podpick_core::directory::Directory;
-use podpick_core::event::Decision;
+use podpick_core::event::{Decision, Verdict};
 use podpick_core::exchange::{Exchange, Step};
 use podpick_core::host::Stream;
 use podpick_core::{MILLISECOND, Micros, SECOND, local};
+use podpick_wire::config::PluginConfig;
 use rustc_hash::FxHashMap;
 
 use crate::clock::Every;
-use crate::host::{ContextId, Host, QueueId, Stat};
+use crate::host::{ContextId, Host, Stat};
 use crate::mail::{Census, Mail, News, Note};
 use crate::roster::{Seat, VmId};
 use crate::shared::PRESSURES;
 
 const CENSUS: Micros = SECOND;
-/// With questions this close together, news waits to ride along with the next.
-const CLOSE_TOGETHER: Micros = 10 * MILLISECOND;
 
 /// What a worker's methods need from the rest of the VM.
 #[derive(Clone, Copy)]
 pub struct Around<'a> {
     pub host: &'a dyn Host,
+    pub config: &'a PluginConfig,
     pub seat: &'a Seat,
     pub directory: Option<&'a Directory>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-struct Correspondent {
-    id: VmId,
-    queue: QueueId,
-    epoch: u64,
-}
-
 pub struct Worker {
     pub exchanges: FxHashMap<ContextId, Exchange>,
-    owner: Option<Correspondent>,
+    pub rng: Rng,
+    /// That of the owner that had our last full census.
+    epoch: u64,
     /// The owner's heartbeat count when it last failed to answer in time. It gets no more questions, which
     /// would pile up in its queue, until that count moves.
     unresponsive_at: Option<u64>,
-    /// News that can wait for the next question or tick. Each mail wakes another thread.
+    /// News for the owner. Each mail wakes another thread, so it waits for the next question or tick unless
+    /// `is_urgent`.
     outbox: Vec<Note>,
+    census: Option<Census>,
+    is_urgent: bool,
+    /// The questions since the last tick, which gives them their deadline, and the number in the tick before.
+    asked: Vec<ContextId>,
+    asked_before: usize,
     deadlines: VecDeque<(Micros, ContextId)>,
-    /// The deadlines of the last two questions, newest first.
-    last_deadlines: [Micros; 2],
-    census: Every,
+    census_due: Every,
     picks: u64,
     local_picks: u64,
-    rng: Rng,
 }
 
 impl Worker {
     pub fn new(seed: u64) -> Self {
         Self {
             exchanges: FxHashMap::default(),
-            owner: None,
+            rng: Rng::with_seed(seed),
+            epoch: 0,
             unresponsive_at: None,
             outbox: Vec::new(),
+            census: None,
+            is_urgent: false,
+            asked: Vec::new(),
+            asked_before: 0,
             deadlines: VecDeque::new(),
-            last_deadlines: [0; 2],
-            census: Every::new(CENSUS),
+            census_due: Every::new(CENSUS),
             picks: 0,
             local_picks: 0,
-            rng: Rng::with_seed(seed),
         }
     }
 
-    /// Carries out what a request callback returned. Returns whether the request may go on.
-    pub fn take_step(
-        &mut self,
-        around: Around,
-        context: ContextId,
-        stream: &mut dyn Stream,
-        step: Step,
-        deadline: impl FnOnce() -> Micros,
-    ) -> bool {
-        match step {
-            Step::Continue => true,
-            Step::Hold => false,
-            Step::Ask if self.owner.is_some() && self.unresponsive_at.is_none() => {
-                let pick = self.exchanges.get(&context).and_then(Exchange::pick).cloned();
-                self.outbox.push(Note { context, news: pick.map(News::Ask) });
-                self.flush(around, None);
-                self.last_deadlines = [deadline(), self.last_deadlines[0]];
-                self.deadlines.push_back((self.last_deadlines[0], context));
-                false
-            }
-            Step::Ask | Step::DecideNow => self.decide_locally(around, context, stream),
-        }
+    pub fn may_ask(&self) -> bool {
+        self.unresponsive_at.is_none()
+    }
+
+    pub fn ask(&mut self, context: ContextId) {
+        let pick = self.exchanges.get(&context).and_then(Exchange::pick).cloned();
+        self.outbox.push(Note { context, news: pick.map(News::Ask) });
+        self.asked.push(context);
+        self.is_urgent = true;
     }
 
     /// Takes a request's progress, and forgets the request if it is over.
-    pub fn collect(&mut self, around: Around, context: ContextId) {
+    pub fn collect(&mut self, context: ContextId) {
         let Some(exchange) = self.exchanges.get_mut(&context) else { return };
         let progress = exchange.poll_progress();
         if exchange.is_idle() {
             self.exchanges.remove(&context);
         }
         let Some(progress) = progress else { return };
-        // The next pick must know of a failure. On a quiet worker, there is nothing to wait for.
-        let urgent = progress
+        // The next pick must know of a failure or a stored response. On a quiet worker, nothing is worth
+        // waiting for.
+        let went_wrong = progress
             .attribution
             .as_ref()
             .is_some_and(|outcome| outcome.fallback || !outcome.failed.is_empty());
+        let is_quiet = self.exchanges.is_empty() && self.asked.len() + self.asked_before <= 1;
+        self.is_urgent |= went_wrong || progress.stored.is_some() || is_quiet;
         self.outbox.push(Note { context, news: Some(News::Progress(progress)) });
-        let is_quiet = self.exchanges.is_empty()
-            && self.last_deadlines[0].abs_diff(self.last_deadlines[1]) > CLOSE_TOGETHER;
-        if urgent || is_quiet {
-            self.flush(around, None);
-        }
     }
 
-    pub fn handle_decision(&mut self, around: Around, from: VmId, context: ContextId, decision: Decision) {
-        // A decision that comes late finds the request gone, or already on its way.
-        let Some(exchange) = self.exchanges.get_mut(&context).filter(|exchange| exchange.pick().is_some())
-        else {
+    /// Returns whether the request may go on.
+    pub fn apply(
+        &mut self,
+        now: Micros,
+        context: ContextId,
+        stream: &mut dyn Stream,
+        decision: Decision,
+    ) -> bool {
+        self.picks += u64::from(decision.verdict() != Verdict::Queued);
+        self.exchanges
+            .get_mut(&context)
+            .is_none_or(|exchange| exchange.handle_decision(now, stream, decision) == Step::Continue)
+    }
+
+    pub fn handle_reply(&mut self, around: Around, now: Micros, from: VmId, Note { context, news }: Note) {
+        // A reply that comes late finds the request gone, or already on its way.
+        let Some(exchange) = self.exchanges.get(&context).filter(|exchange| exchange.pick().is_some()) else {
             return;
+        };
+        let Some(News::Decided(decision)) = news else {
+            return if exchange.is_queued() {
+                self.ask(context)
+            };
         };
         let mut decision = Some(decision);
         around.host.with_paused(context, &mut |stream| {
-            decision
-                .take()
-                .is_some_and(|decision| exchange.handle_decision(stream, decision) == Step::Continue)
+            decision.take().is_some_and(|decision| self.apply(now, context, stream, decision))
         });
-        self.picks += 1;
-        if self.owner.is_some_and(|owner| owner.id != from) {
-            self.outbox.push(Note { context, news: exchange.live(true).map(News::Live) });
+        if around.seat.roster.owner().is_some_and(|owner| owner.id != from) {
+            self.announce(context);
         }
     }
 
-    /// Follows the lease. The old owner gets the last news meant for it, and the new one a census.
-    pub fn handle_roster(&mut self, around: Around) {
-        let roster = &around.seat.roster;
-        let owner = roster.owner();
+    /// Follows the lease. A new owner gets a census.
+    pub fn handle_roster(&mut self, seat: &Seat) {
+        let owner = seat.roster.owner();
         self.unresponsive_at.take_if(|beats| owner.is_some_and(|owner| owner.beats != *beats));
-        let owner = owner
-            .and_then(|owner| Some(Correspondent { id: owner.id, queue: owner.queue?, epoch: roster.epoch }));
-        if owner != self.owner {
-            self.flush(around, None);
-            self.owner = owner;
-            self.unresponsive_at = None;
-            self.flush(around, Some(self.take_census(true)));
+        if mem::replace(&mut self.epoch, seat.roster.epoch) != seat.roster.epoch {
+            (self.unresponsive_at, self.census, self.is_urgent) = (None, Some(self.take_census(true)), true);
         }
     }
 
     pub fn handle_tick(&mut self, around: Around, now: Micros) {
-        while let Some(&(deadline, context)) = self.deadlines.front() {
-            let waiting = self.exchanges.get(&context).is_some_and(|exchange| exchange.pick().is_some());
-            if waiting && now < deadline {
-                break;
-            }
-            self.deadlines.pop_front();
-            if waiting {
+        let is_unanswered = |exchanges: &FxHashMap<_, Exchange>, context| {
+            exchanges.get(&context).is_some_and(|exchange| exchange.pick().is_some() && !exchange.is_queued())
+        };
+        self.asked_before = self.asked.len();
+        let unanswered = self.asked.drain(..).filter(|&context| is_unanswered(&self.exchanges, context));
+        self.deadlines
+            .extend(unanswered.map(|context| (now + around.config.pick_timeout_ms * MILLISECOND, context)));
+        while let Some((_, context)) = self.deadlines.pop_front_if(|(deadline, _)| *deadline <= now) {
+            if is_unanswered(&self.exchanges, context) {
                 self.unresponsive_at = around.seat.roster.owner().map(|owner| owner.beats);
-                around.host.with_paused(context, &mut |stream| self.decide_locally(around, context, stream));
+                around
+                    .host
+                    .with_paused(context, &mut |stream| self.decide_locally(around, now, context, stream));
             }
         }
-        let census = self.census.is_due(now).then(|| self.take_census(false));
-        self.flush(around, census);
+        if self.census_due.is_due(now) && self.census.is_none() {
+            self.census = Some(self.take_census(false));
+        }
     }
 
     pub fn record_stats(&mut self, host: &dyn Host) {
@@ -171,26 +171,41 @@ impl Worker {
         }
     }
 
-    pub fn flush(&mut self, around: Around, census: Option<Census>) {
-        if self.outbox.is_empty() && census.is_none() {
-            return;
-        }
-        let notes = mem::take(&mut self.outbox);
-        if let Some(owner) = self.owner {
-            Mail { notes, census, ..around.seat.mail_to(owner.id) }.send(around.host, owner.queue);
-        }
+    /// Mail for the owner, if there is any that is urgent or `all` is asked for.
+    pub fn poll_mail(&mut self, seat: &Seat, all: bool) -> Option<Mail> {
+        let is_due = mem::take(&mut self.is_urgent) || all;
+        (is_due && (!self.outbox.is_empty() || self.census.is_some())).then(|| Mail {
+            notes: mem::take(&mut self.outbox),
+            census: self.census.take(),
+            ..seat.mail_to(0)
+        })
     }
 
-    fn decide_locally(&mut self, around: Around, context: ContextId, stream: &mut dyn Stream) -> bool {
-        let Some(exchange) = self.exchanges.get_mut(&context) else { return true };
-        let (Some(pick), Some(directory)) = (exchange.pick(), around.directory) else { return true };
-        let decision =
-            local::decide(directory, &PRESSURES.get(around.host).unwrap_or_default(), pick, &mut self.rng);
-        let step = exchange.handle_decision(stream, decision);
-        self.outbox.push(Note { context, news: exchange.live(true).map(News::Live) });
-        self.picks += 1;
+    /// Returns whether the request may go on.
+    pub fn decide_locally(
+        &mut self,
+        around: Around,
+        now: Micros,
+        context: ContextId,
+        stream: &mut dyn Stream,
+    ) -> bool {
+        let (Some(pick), Some(directory)) =
+            (self.exchanges.get(&context).and_then(Exchange::pick), around.directory)
+        else {
+            return true;
+        };
+        let pressures = PRESSURES.get(around.host).unwrap_or_default();
+        let decision = local::decide(around.config, directory, &pressures, pick, &mut self.rng);
         self.local_picks += 1;
-        step == Step::Continue
+        let go_on = self.apply(now, context, stream, decision);
+        self.announce(context);
+        go_on
+    }
+
+    /// Tells the owner of a request that it did not decide.
+    fn announce(&mut self, context: ContextId) {
+        let live = self.exchanges.get(&context).and_then(|exchange| exchange.live(true));
+        self.outbox.extend(live.map(|live| Note { context, news: Some(News::Live(live)) }));
     }
 
     fn take_census(&self, with_hashes: bool) -> Census {

@@ -4,13 +4,15 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::lenient::{boolean, number, some_number};
+use crate::lenient::{boolean, header_value, number, some_number};
 use crate::names::CONTROLLER_CLUSTER;
+use crate::routing::{FlowControl, PolicyName, Routing, Saturation, Scorers, Selector};
 
 pub const MIB: usize = 1 << 20;
 
 /// The filter's settings. Every key is optional.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct PluginConfig {
     /// The length of the list of pods, from 1 to 16. 1 suits ORIGINAL_DST clusters.
@@ -21,7 +23,7 @@ pub struct PluginConfig {
     /// Add `x-gateway-destination-endpoint-served` to responses. On by default under `podpick run`.
     #[serde(deserialize_with = "boolean")]
     pub expose_served: bool,
-    /// What a pool route does while there is no state for its pool. Other routes always pass.
+    /// What a pool route does without state for its pool: answer 503, or let Envoy choose a pod.
     pub failure_mode: FailureMode,
     /// A larger body that the filter would have read gets 413. At most 1 GiB.
     #[serde(deserialize_with = "number::<_, _, 1, { 1 << 30 }>")]
@@ -32,6 +34,32 @@ pub struct PluginConfig {
     /// How long a worker waits for the Router's decision before it picks by itself.
     #[serde(deserialize_with = "number::<_, _, 1, 10_000>")]
     pub pick_timeout_ms: u64,
+    /// Read no request body, and pick by load and session. For hosts that cannot hold headers.
+    #[serde(deserialize_with = "boolean")]
+    pub headers_only: bool,
+    /// Envoy's `retry_on` conditions for pool requests, added to the route's own. For routes that others generate.
+    #[serde(deserialize_with = "header_value")]
+    pub retry_on: String,
+    /// Request headers that name a session. The first of them that is present counts.
+    pub session_headers: Vec<String>,
+    /// Control headers that clients may not use. They are removed and have no effect.
+    pub ignore_headers: Vec<ControlHeader>,
+    /// Put the list and the reason for it in filter state, for Envoy's access log.
+    #[serde(deserialize_with = "boolean")]
+    pub access_log: bool,
+    /// How pods are ranked.
+    pub policy: PolicyName,
+    /// The weights of the `weighted` policy. A scorer that is left out has weight 0.
+    pub scorers: Scorers,
+    /// Only pods with these labels get requests.
+    pub selector: Selector,
+    /// When a pod is full. A pool is saturated when all its pods are.
+    pub saturation: Saturation,
+    /// Make requests wait in the gateway while the pool is saturated. `{}` turns it on.
+    pub flow_control: Option<FlowControl>,
+    /// With prefill pods: one is used if the decode pod lacks at least this many tokens. 0 means never.
+    #[serde(deserialize_with = "number::<_, _, 0, { 1 << 30 }>")]
+    pub min_prefill_tokens: u32,
     /// How the filter reaches the controller.
     pub controller: ControllerConfig,
     /// Settings for single pools, by `name` or `namespace/name`.
@@ -48,6 +76,25 @@ impl Default for PluginConfig {
             max_body_bytes: 32 * MIB,
             body_budget_bytes: 256 * MIB as u64,
             pick_timeout_ms: 100,
+            headers_only: false,
+            retry_on: String::new(),
+            session_headers: [
+                "x-session-id",
+                "x-session-affinity",
+                "x-claude-code-session-id",
+                "session-id",
+                "session_id",
+            ]
+            .map(String::from)
+            .into(),
+            ignore_headers: Vec::new(),
+            access_log: false,
+            policy: PolicyName::Default,
+            scorers: Scorers { queue: 2.0, kv: 2.0, prefix: 3.0, ..Scorers::default() },
+            selector: Selector::default(),
+            saturation: Saturation::default(),
+            flow_control: None,
+            min_prefill_tokens: 256,
             controller: ControllerConfig::default(),
             pools: BTreeMap::new(),
         }
@@ -55,6 +102,7 @@ impl Default for PluginConfig {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub enum ParserName {
     Openai,
@@ -64,6 +112,16 @@ pub enum ParserName {
     Passthrough,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "camelCase")]
+pub enum ControlHeader {
+    #[serde(alias = "priority")]
+    Objective,
+    Fairness,
+    Rewrite,
+}
+
 impl std::fmt::Display for ParserName {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         self.serialize(f)
@@ -71,14 +129,14 @@ impl std::fmt::Display for ParserName {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub enum FailureMode {
-    /// Answer 503.
     FailClose,
-    /// Let Envoy choose a pod.
     FailOpen,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct ControllerConfig {
     /// The Envoy cluster that leads to the controller's gRPC port.
@@ -92,6 +150,7 @@ impl Default for ControllerConfig {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct PoolConfig {
     /// Replaces the top-level `maxEndpoints`.
@@ -100,7 +159,28 @@ pub struct PoolConfig {
     /// Replaces the top-level `parsers`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub parsers: Option<Vec<ParserName>>,
-    /// Further Envoy clusters whose routes lead to this pool.
+    /// Replaces the top-level `policy`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub policy: Option<PolicyName>,
+    /// Replaces the top-level `scorers`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scorers: Option<Scorers>,
+    /// Replaces the top-level `selector`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub selector: Option<Selector>,
+    /// Replaces the top-level `saturation`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub saturation: Option<Saturation>,
+    /// Replaces the top-level `flowControl`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub flow_control: Option<FlowControl>,
+    /// Replaces the top-level `minPrefillTokens`.
+    #[serde(
+        deserialize_with = "some_number::<_, _, 0, { 1 << 30 }>",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub min_prefill_tokens: Option<u32>,
+    /// Further Envoy clusters whose routes lead to this pool. A final `*` matches any ending.
     pub clusters: Vec<String>,
 }
 
@@ -125,6 +205,18 @@ impl PluginConfig {
 
     pub fn max_endpoints_of(&self, pool_id: &str) -> u32 {
         self.pool(pool_id).and_then(|pool| pool.max_endpoints).unwrap_or(self.max_endpoints)
+    }
+
+    pub fn routing_of(&self, pool_id: &str) -> Routing {
+        let own = self.pool(pool_id).cloned().unwrap_or_default();
+        Routing {
+            policy: own.policy.unwrap_or(self.policy),
+            scorers: own.scorers.unwrap_or_else(|| self.scorers.clone()),
+            selector: own.selector.unwrap_or_else(|| self.selector.clone()),
+            saturation: own.saturation.unwrap_or_else(|| self.saturation.clone()),
+            flow_control: own.flow_control.or_else(|| self.flow_control.clone()).filter(|flow| flow.enabled),
+            min_prefill_tokens: own.min_prefill_tokens.unwrap_or(self.min_prefill_tokens),
+        }
     }
 
     fn pool(&self, id: &str) -> Option<&PoolConfig> {

@@ -24,9 +24,29 @@ where
     number::<D, T, MIN, MAX>(deserializer).map(Some)
 }
 
+/// A number from 0 to `MAX` that need not be whole, also when quoted.
+pub fn decimal<'de, D: Deserializer<'de>, const MAX: u32>(deserializer: D) -> Result<f64, D::Error> {
+    deserializer.deserialize_any(Decimal { max: MAX.into() })
+}
+
 /// `true` or `false`, also when quoted.
 pub fn boolean<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
     deserializer.deserialize_any(Boolean)
+}
+
+/// [`boolean`] for a field that may be left out.
+pub fn some_boolean<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<bool>, D::Error> {
+    boolean(deserializer).map(Some)
+}
+
+/// Text that can go into a header as it is.
+pub fn header_value<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    let text = <String as serde::Deserialize>::deserialize(deserializer)?;
+    if text.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic()) {
+        Ok(text)
+    } else {
+        Err(D::Error::invalid_value(Unexpected::Str(&text), &"printable ASCII"))
+    }
 }
 
 struct Number {
@@ -69,6 +89,39 @@ impl Visitor<'_> for Number {
             Ok(value) => self.visit_f64(value),
             Err(_) => Err(E::invalid_value(Unexpected::Str(text), &self)),
         }
+    }
+}
+
+struct Decimal {
+    max: f64,
+}
+
+impl Visitor<'_> for Decimal {
+    type Value = f64;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "a number from 0 to {}", self.max)
+    }
+
+    fn visit_f64<E: Error>(self, value: f64) -> Result<f64, E> {
+        if (0.0..=self.max).contains(&value) {
+            Ok(value)
+        } else {
+            Err(E::invalid_value(Unexpected::Float(value), &self))
+        }
+    }
+
+    fn visit_i64<E: Error>(self, value: i64) -> Result<f64, E> {
+        self.visit_f64(value as f64)
+    }
+
+    fn visit_u64<E: Error>(self, value: u64) -> Result<f64, E> {
+        self.visit_f64(value as f64)
+    }
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<f64, E> {
+        let value = text.trim().parse().map_err(|_| E::invalid_value(Unexpected::Str(text), &self))?;
+        self.visit_f64(value)
     }
 }
 

@@ -2,7 +2,9 @@
 #![deny(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
 
 pub mod config;
+pub mod counters;
 pub mod lenient;
 pub mod names;
+pub mod routing;
 pub mod state;
 pub mod stream;

@@ -4,6 +4,15 @@
 pub const DESTINATION_HEADER: &str = "x-gateway-destination-endpoint";
 /// The pod that answered, added to responses under `exposeServed`.
 pub const SERVED_HEADER: &str = "x-gateway-destination-endpoint-served";
+/// The prefill pod, for llm-d's sidecar in the decode pod.
+pub const PREFILL_HEADER: &str = "x-prefiller-host-port";
+/// Why a request was shed.
+pub const DROPPED_HEADER: &str = "x-llm-d-request-dropped-reason";
+/// The namespace and key of the metadata that limits a request to some endpoints.
+pub const SUBSET_NAMESPACE: &str = "envoy.lb.subset_hint";
+pub const SUBSET_KEY: &str = "x-gateway-destination-endpoint-subset";
+/// The variable in Envoy's and the controller's environment that holds their shared token.
+pub const TOKEN_VARIABLE: &str = "PODPICK_TOKEN";
 /// Names the pool chosen for a request to [`ANY_POOL_CLUSTER`], for a route to match on.
 pub const POOL_HEADER: &str = "x-podpick-pool";
 /// Marks a body that the memory budget does not cover, for a route with a small retry buffer to match on.
@@ -22,3 +31,5 @@ pub const H2C: &str = "kubernetes.io/h2c";
 
 pub const GRPC_SERVICE: &str = "podpick.v1.Controller";
 pub const GRPC_METHOD: &str = "Sync";
+/// Carries the token on the state stream and on xDS.
+pub const TOKEN_HEADER: &str = "x-podpick-token";

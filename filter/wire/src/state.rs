@@ -32,6 +32,16 @@ pub struct Pool {
     /// As Kubernetes spells it. Empty means `http`.
     #[prost(string, tag = "5")]
     pub app_protocol: String,
+    /// In order of precedence, except that a rule that names the model beats one that names none.
+    #[prost(message, repeated, tag = "6")]
+    pub rewrites: Vec<Rewrite>,
+    /// Priorities by objective name.
+    #[prost(btree_map = "string, sint32", tag = "7")]
+    pub objectives: BTreeMap<String, i32>,
+    /// `NAME.NAMESPACE` of the Service that Istio makes for it. A pool from a file matches in any namespace, and
+    /// has only `NAME`.
+    #[prost(string, tag = "8")]
+    pub istio_service: String,
 }
 
 impl Pool {
@@ -43,6 +53,23 @@ impl Pool {
             format!("{}/{}", self.namespace, self.name)
         }
     }
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Rewrite {
+    /// Empty means any model, or none.
+    #[prost(string, repeated, tag = "1")]
+    pub models: Vec<String>,
+    #[prost(message, repeated, tag = "2")]
+    pub targets: Vec<Target>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Target {
+    #[prost(string, tag = "1")]
+    pub model: String,
+    #[prost(uint32, tag = "2")]
+    pub weight: u32,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -91,6 +118,22 @@ pub struct Load {
     /// Grows when the server is seen to restart, which empties its cache.
     #[prost(uint32, tag = "6")]
     pub restarts: u32,
+    /// `None` for a server that says nothing of LoRA.
+    #[prost(message, optional, tag = "7")]
+    pub lora: Option<Lora>,
+}
+
+/// Models are named by the xxh3 hash of their name.
+#[derive(Clone, PartialEq, Message)]
+pub struct Lora {
+    /// How many adapters fit at once.
+    #[prost(uint32, tag = "1")]
+    pub slots: u32,
+    /// The adapters that have requests.
+    #[prost(fixed64, repeated, tag = "2")]
+    pub active: Vec<u64>,
+    #[prost(fixed64, tag = "3")]
+    pub base_model: u64,
 }
 
 /// What the numbers in a [`Load`] are worth.

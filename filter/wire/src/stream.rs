@@ -4,6 +4,7 @@
 
 use prost::Message;
 
+use crate::counters::Counters;
 use crate::state::{Loads, State};
 
 /// The controller says something at least this often, so that silence means it is gone.
@@ -17,6 +18,65 @@ pub struct ToGateway {
     pub state: Option<State>,
     #[prost(message, optional, tag = "2")]
     pub loads: Option<Loads>,
+    /// How many other gateways are connected. It comes with each `loads`.
+    #[prost(uint32, optional, tag = "3")]
+    pub peers: Option<u32>,
+    #[prost(message, repeated, tag = "4")]
+    pub relayed: Vec<Relayed>,
+    #[prost(message, optional, tag = "5")]
+    pub question: Option<Question>,
+}
+
+/// Another gateway's [`ToController::events`].
+#[derive(Clone, PartialEq, Message)]
+pub struct Relayed {
+    /// Names that gateway. Never 0.
+    #[prost(fixed64, tag = "1")]
+    pub origin: u64,
+    #[prost(bytes = "vec", tag = "2")]
+    pub events: Vec<u8>,
+}
+
+/// Asks how a request would be routed.
+#[derive(Clone, PartialEq, Message)]
+pub struct Question {
+    #[prost(uint64, tag = "1")]
+    pub id: u64,
+    /// The core's `Pick`.
+    #[prost(bytes = "vec", tag = "2")]
+    pub pick: Vec<u8>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Explanation {
+    /// That of the question.
+    #[prost(uint64, tag = "1")]
+    pub id: u64,
+    /// Best first, and then those that are left out.
+    #[prost(message, repeated, tag = "2")]
+    pub pods: Vec<Ranked>,
+    #[prost(uint32, tag = "3")]
+    pub prompt_tokens: u32,
+    #[prost(bool, tag = "4")]
+    pub saturated: bool,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Ranked {
+    #[prost(string, tag = "1")]
+    pub address: String,
+    #[prost(uint32, tag = "2")]
+    pub cached_tokens: u32,
+    #[prost(uint32, tag = "3")]
+    pub requests: u32,
+    #[prost(double, tag = "4")]
+    pub backlog_seconds: f64,
+    /// `None` if it is left out.
+    #[prost(double, optional, tag = "5")]
+    pub cost: Option<f64>,
+    /// Why it is left out, or what else moved it.
+    #[prost(string, tag = "6")]
+    pub note: String,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -26,12 +86,14 @@ pub struct ToController {
     pub hello: Option<Hello>,
     #[prost(message, optional, tag = "2")]
     pub ack: Option<Ack>,
-    /// The endpoints whose numbers have changed since the last message on this stream.
+    /// Those whose numbers have changed since the last message on this stream.
     #[prost(message, repeated, tag = "3")]
     pub reports: Vec<Report>,
-    /// The last reports of this gateway's earlier Routers. Only their counters still hold.
-    #[prost(message, repeated, tag = "4")]
-    pub settled: Vec<Report>,
+    /// What has happened to its requests, for the other gateways. The controller does not look inside.
+    #[prost(bytes = "vec", tag = "5")]
+    pub events: Vec<u8>,
+    #[prost(message, optional, tag = "6")]
+    pub explanation: Option<Explanation>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -56,59 +118,32 @@ pub struct Ack {
     pub rejection: String,
 }
 
+/// What a [`Report`] is about, within its pool.
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord, prost::Oneof)]
+pub enum Subject {
+    /// By its address.
+    #[prost(string, tag = "2")]
+    Endpoint(String),
+    #[prost(string, tag = "7")]
+    Model(String),
+}
+
 #[derive(Clone, PartialEq, Message)]
 pub struct Report {
     #[prost(string, tag = "1")]
     pub pool: String,
-    #[prost(string, tag = "2")]
-    pub address: String,
+    /// `None` for the pool as a whole.
+    #[prost(oneof = "Subject", tags = "2, 7")]
+    pub subject: Option<Subject>,
+    /// For the pool as a whole, the requests that wait in the gateway.
     #[prost(uint32, tag = "3")]
     pub in_flight: u32,
-    /// The pod keeps failing, and is listed last.
+    /// The pod keeps failing, and is listed last. For the pool as a whole: it is saturated.
     #[prost(bool, tag = "4")]
     pub failing: bool,
     #[prost(message, required, tag = "5")]
     pub counters: Counters,
-    /// Names this run of `counters`. They start from zero in each Router, and for each new pod.
+    /// Names this run of `counters`. They start from zero for each new pod, and in a Router that inherits none.
     #[prost(uint64, tag = "6")]
     pub series: u64,
-}
-
-/// Running totals for one endpoint. Being totals, they survive a lost message.
-#[derive(Clone, Copy, PartialEq, Message)]
-pub struct Counters {
-    #[prost(uint64, tag = "1")]
-    pub served: u64,
-    #[prost(uint64, tag = "2")]
-    pub failed: u64,
-    /// Served in place of an earlier entry of the list.
-    #[prost(uint64, tag = "3")]
-    pub fallbacks: u64,
-}
-
-impl Counters {
-    /// Applies `merge` to each pair of fields.
-    pub fn zip(self, other: Self, merge: fn(u64, u64) -> u64) -> Self {
-        Self {
-            served: merge(self.served, other.served),
-            failed: merge(self.failed, other.failed),
-            fallbacks: merge(self.fallbacks, other.fallbacks),
-        }
-    }
-}
-
-/// What a Router believes that its pods have cached, for another Router to start from.
-#[derive(Clone, PartialEq, Message)]
-pub struct PodCache {
-    #[prost(string, tag = "1")]
-    pub pool: String,
-    #[prost(string, tag = "2")]
-    pub address: String,
-    #[prost(fixed64, tag = "3")]
-    pub instance: u64,
-    /// The blocks, most recently used first.
-    #[prost(fixed64, repeated, tag = "4")]
-    pub hashes: Vec<u64>,
-    #[prost(uint32, repeated, tag = "5")]
-    pub sizes: Vec<u32>,
 }

@@ -1,21 +1,23 @@
-//! `make bench`. Everything runs on loopback against simulated pods, for a bounded time. Linux only.
+//! `make bench` and `make bench-routing`. Everything runs against simulated pods, for a bounded time, in a
+//! network namespace of its own. Linux only.
 
+mod contenders;
 mod cost;
+mod plot;
+mod routing;
 mod scale;
 mod stats;
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
 use indicatif::{ProgressBar, ProgressStyle};
 
 #[derive(Parser)]
 struct Args {
-    /// A release build of podpick
-    #[arg(long, default_value = "target/release/podpick")]
-    podpick: PathBuf,
-    /// The benchmark to run [default: all]
+    #[command(flatten)]
+    programs: contenders::Programs,
+    /// The benchmark to run [default: cost and scale]
     #[command(subcommand)]
     only: Option<Only>,
 }
@@ -26,21 +28,28 @@ enum Only {
     Cost(cost::Args),
     /// The controller with 100 and 1,000 pods
     Scale(scale::Args),
+    /// How well requests are routed
+    Routing(routing::Args),
     #[command(hide = true)]
     ExtProc { listen: SocketAddr },
 }
 
-// One thread, to leave the other core to what is measured.
-#[tokio::main(flavor = "current_thread")]
-async fn main() -> anyhow::Result<()> {
+fn main() -> anyhow::Result<()> {
     let args = Args::parse();
-    let podpick = || std::fs::canonicalize(&args.podpick);
-    match args.only {
-        Some(Only::ExtProc { listen }) => cost::ext_proc::serve(listen).await,
-        Some(Only::Cost(options)) => cost::run(&podpick()?, options).await,
+    podpick_harness::netns::enter()?;
+    // One thread, to leave the other core to what is measured.
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(run(args))
+}
+
+async fn run(Args { programs, only }: Args) -> anyhow::Result<()> {
+    let podpick = || std::fs::canonicalize(&programs.podpick);
+    match only {
+        Some(Only::ExtProc { listen }) => contenders::ext_proc::serve(listen).await,
+        Some(Only::Cost(options)) => cost::run(&programs, options).await,
         Some(Only::Scale(options)) => scale::run(&podpick()?, options).await,
+        Some(Only::Routing(options)) => routing::run(&programs, options).await,
         None => {
-            cost::run(&podpick()?, cost::Args::parse_from(["cost"])).await?;
+            cost::run(&programs, cost::Args::parse_from(["cost"])).await?;
             scale::run(&podpick()?, scale::Args::parse_from(["scale"])).await
         }
     }

@@ -1,6 +1,9 @@
 //! `--kube` against a real API server, under the RBAC that we ship. Each test has its own network namespace.
 
+mod attached;
+mod manifests;
 mod pools;
+mod replicas;
 mod resilience;
 mod services;
 

@@ -31,6 +31,11 @@ pub fn parse_yaml(text: &str) -> Value {
     serde_saphyr::from_str(text).unwrap()
 }
 
+/// The HTTP filters of a rendered bootstrap.
+pub fn filters(bootstrap: &mut Value) -> &mut Vec<Value> {
+    bootstrap.pointer_mut(MANAGER).unwrap()["http_filters"].as_array_mut().unwrap()
+}
+
 pub fn socket_address(address: SocketAddr) -> Value {
     json!({"socket_address": {"address": address.ip().to_string(), "port_value": address.port()}})
 }

@@ -31,6 +31,17 @@ pub fn tool(name: &str) -> PathBuf {
     path
 }
 
+/// The path in an environment variable that an opt-in test cannot do without.
+pub fn given(variable: &str) -> PathBuf {
+    let path = std::env::var_os(variable).filter(|path| !path.is_empty());
+    path.unwrap_or_else(|| panic!("this test needs {variable}: see docs/testing.md")).into()
+}
+
+/// What `helm` prints, run at the top of the repository.
+pub fn helm(args: &[&str]) -> podpick::Finished {
+    std::process::Command::new(tool("helm")).current_dir(repository()).args(args).output().unwrap().into()
+}
+
 /// A free loopback address. Its port is below those that the kernel hands out, so it stays free.
 pub fn free_address() -> SocketAddr {
     static NEXT: AtomicU32 = AtomicU32::new(0);

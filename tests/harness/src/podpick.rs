@@ -1,7 +1,7 @@
 //! The `podpick` binary, as a user runs it.
 
 use std::ffi::OsStr;
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
@@ -26,11 +26,18 @@ pub struct Setup {
     folder: TempDir,
     args: Vec<String>,
     env: Vec<(String, String)>,
+    host: IpAddr,
 }
 
 impl Setup {
     pub fn new(binary: impl Into<PathBuf>) -> Self {
-        Self { binary: binary.into(), folder: TempDir::new().unwrap(), args: Vec::new(), env: Vec::new() }
+        Self {
+            binary: binary.into(),
+            folder: TempDir::new().unwrap(),
+            args: Vec::new(),
+            env: Vec::new(),
+            host: Ipv4Addr::LOCALHOST.into(),
+        }
     }
 
     pub fn args<S: ToString>(mut self, args: impl IntoIterator<Item = S>) -> Self {
@@ -41,6 +48,11 @@ impl Setup {
     pub fn env(mut self, name: &str, value: impl ToString) -> Self {
         self.env.push((name.to_owned(), value.to_string()));
         self
+    }
+
+    /// Where the controller listens, for a test in a network namespace of its own.
+    pub fn host(self, host: IpAddr) -> Self {
+        Self { host, ..self }
     }
 
     /// Writes a file into the folder that podpick runs in.
@@ -72,14 +84,14 @@ impl Setup {
 
     /// `podpick controller`, once it is alive.
     pub async fn controller(self) -> Podpick {
-        let grpc = free_address();
+        let grpc = SocketAddr::new(self.host, free_address().port());
         let mut podpick = self.args(["--grpc", &grpc.to_string()]).spawn("controller", grpc);
         podpick.until_ok("/healthz").await;
         podpick
     }
 
     fn spawn(mut self, subcommand: &str, address: SocketAddr) -> Podpick {
-        let admin = free_address();
+        let admin = SocketAddr::new(self.host, free_address().port());
         self.args.splice(0..0, [subcommand.to_owned(), "--admin".to_owned(), admin.to_string()]);
         Podpick { process: Process::start(self.command().args(&self.args)), address, admin, setup: self }
     }
@@ -192,11 +204,26 @@ impl Podpick {
 
     /// An Envoy for this controller, once it holds the current state.
     pub async fn gateway(&self, workers: usize, args: &[&str]) -> (Envoy, SocketAddr) {
-        let before = self.status().await.gateways().len();
         let (bootstrap, listen) = self.render_envoy(args);
-        let envoy = Envoy::start(&bootstrap, workers).await;
-        self.until(|status| status.gateways().len() > before && status.is_current()).await;
-        (envoy, listen)
+        (self.start_gateway(&bootstrap, workers).await, listen)
+    }
+
+    /// An Envoy with this bootstrap and the controller's environment, once it holds the current state.
+    pub async fn start_gateway(&self, bootstrap: &Value, workers: usize) -> Envoy {
+        let before: Vec<_> =
+            self.status().await.gateways().iter().map(|gateway| gateway["id"].clone()).collect();
+        let envoy = Envoy::start_with(&bootstrap.to_string(), workers, |command, _| {
+            command.envs(self.setup.env.iter().cloned());
+        })
+        .await;
+        self.until(|status| {
+            status
+                .gateways()
+                .iter()
+                .any(|gateway| !before.contains(&gateway["id"]) && gateway["current"] == true)
+        })
+        .await;
+        envoy
     }
 }
 

@@ -26,10 +26,14 @@ impl Cache {
         self.in_use() as f64 / self.capacity as f64
     }
 
+    pub fn cached(&self, hashes: &[u64]) -> usize {
+        hashes.iter().take_while(|hash| self.blocks.contains_key(hash)).count()
+    }
+
     /// Pins the cached start of `hashes` and reserves the rest of `total` blocks, if there is room.
     /// Returns the number that were cached.
     pub fn admit(&mut self, hashes: &[u64], total: usize) -> Option<usize> {
-        let cached = hashes.iter().take_while(|hash| self.blocks.contains_key(hash)).count();
+        let cached = self.cached(hashes);
         let revived = hashes[..cached].iter().filter(|hash| self.blocks[hash].users == 0).count();
         if self.in_use() + revived + total - cached > self.capacity {
             return None;

@@ -77,6 +77,11 @@ impl Engine {
         self.cache.usage()
     }
 
+    /// How many of the leading blocks are cached, as the KV events of a real engine would tell.
+    pub fn cached_blocks(&self, hashes: &[u64]) -> usize {
+        self.cache.cached(hashes)
+    }
+
     /// Returns false for a job that the cache could never hold.
     pub fn submit(&mut self, job: Job) -> bool {
         let fits = self.blocks_for(&job) <= self.shape.blocks;

@@ -11,4 +11,5 @@ mod metrics;
 mod pod;
 mod routes;
 
+pub use api::grpc;
 pub use pod::{Fault, Options, Pod, Seen};

@@ -49,3 +49,14 @@ pub fn page(server: &Server) -> String {
     }
     page + &HISTOGRAMS
 }
+
+/// SGLang's `/v1/loads`, which `smg` polls.
+pub fn loads(server: &Server) -> serde_json::Value {
+    let ((waiting, running, usage), shape) = (server.driver.gauges(), server.options.shape);
+    let capacity = shape.blocks * shape.block_tokens;
+    serde_json::json!({"timestamp": "", "dp_rank_count": 1, "loads": [{
+        "dp_rank": 0, "num_running_reqs": running, "num_waiting_reqs": waiting, "num_total_reqs": running + waiting,
+        "num_used_tokens": (usage * capacity as f64) as u64, "max_total_num_tokens": capacity, "token_usage": usage,
+        "gen_throughput": 0.0, "cache_hit_rate": 0.0, "utilization": usage, "max_running_requests": shape.max_running,
+    }]})
+}

@@ -26,12 +26,21 @@ pub struct Options {
     /// Answers at once, with no engine and without looking at the body, so as to cost a benchmark little.
     pub hollow: bool,
     pub http2_only: bool,
+    /// A stream sends one event for this many tokens, so that a replay at speed does not drown in them.
+    pub tokens_per_event: usize,
 }
 
 impl Default for Options {
     fn default() -> Self {
         let listen = (Ipv4Addr::LOCALHOST, 0).into();
-        Self { listen, shape: Shape::default(), time_scale: 0.0, hollow: false, http2_only: false }
+        Self {
+            listen,
+            shape: Shape::default(),
+            time_scale: 0.0,
+            hollow: false,
+            http2_only: false,
+            tokens_per_event: 1,
+        }
     }
 }
 

@@ -40,6 +40,9 @@ pub async fn handle(server: Arc<Server>, request: Request<Incoming>) -> anyhow::
     let mut response = match request.uri().path() {
         "/metrics" => whole(200, "text/plain; version=0.0.4", metrics::page(&server)),
         "/health" => whole(200, JSON, "{}"),
+        "/v1/loads" => whole(200, JSON, metrics::loads(&server).to_string()),
+        path if path.ends_with("/render") => render(request).await?,
+        "/v1/models" if server.options.hollow => other(&server, "/v1/models"),
         _ if server.options.hollow => hollow(&server, request).await?,
         _ => infer(&server, request).await?,
     };
@@ -78,6 +81,7 @@ async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Resu
     let Some(mut tokens) = server.driver.submit(call.job(id, server.options.shape.block_tokens)) else {
         return Ok(error(400, "the prompt is longer than the context"));
     };
+    let every = server.options.tokens_per_event;
     let (server, prompt_tokens) = (server.clone(), call.prompt_tokens() as u64);
     let count = move |token: &Token| {
         let mut record = server.record();
@@ -88,7 +92,16 @@ async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Resu
         }
     };
     let mut tokens = stream::poll_fn(move |context| tokens.poll_recv(context)).inspect(count);
+    if path.starts_with("/vllm.") {
+        let trailers = [(header::HeaderName::from_static("grpc-status"), 0.into())].into_iter().collect();
+        let frames = tokens.map(move |token| Frame::data(call.grpc_frames(&path, token).into()));
+        return Ok(streamed(
+            "application/grpc",
+            frames.chain(stream::iter([Frame::trailers(trailers)])).map(Ok),
+        ));
+    }
     if call.stream {
+        let tokens = tokens.filter(move |token| std::future::ready(token.last || token.index % every == 0));
         return Ok(streamed(
             EVENTS,
             tokens.map(move |token| match fault {
@@ -103,6 +116,17 @@ async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Resu
         }
     }
     bail!("the engine has stopped")
+}
+
+/// vLLM's way of tokenizing a request without running it, which `vllm-router` needs.
+async fn render(request: Request<Incoming>) -> anyhow::Result<Response<Body>> {
+    let path = request.uri().path().trim_end_matches("/render").to_owned();
+    let Some(Ok(call)) = Call::parse(&path, &request.into_body().collect().await?.to_bytes(), String::new())
+    else {
+        return Ok(error(400, "this cannot be rendered"));
+    };
+    let rendered = format!("{{\"token_ids\":{}}}", serde_json::to_string(&call.token_ids())?);
+    Ok(whole(200, JSON, if path.ends_with("/chat/completions") { rendered } else { format!("[{rendered}]") }))
 }
 
 /// What is not an inference call: the model list, and any upload.

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::objects::{InferencePool, Pod, Service, Slice};
+use super::objects::{Attached, InferencePool, Pod, Service, Slice};
 use super::{pools, services};
 use crate::hub::PoolSpec;
+use crate::source::rewrite::Rule;
 
 /// A namespace and a name.
 pub type Key = (String, String);
@@ -35,6 +36,9 @@ pub struct Index {
     pub pods: Store<Pod>,
     pub services: Store<Service>,
     pub slices: Store<Slice>,
+    /// Each in its former API group, and in its current one.
+    pub objectives: [Store<Attached<i32>>; 2],
+    pub rewrites: [Store<Attached<Vec<Rule>>>; 2],
     /// The Services named by `--service`, with the port if one was given.
     pub service_flags: BTreeMap<Key, Option<String>>,
 }
@@ -69,7 +73,10 @@ impl Index {
     pub fn specs(&self, first: bool) -> Option<Vec<PoolSpec>> {
         let (have_pods, have_slices) =
             (self.pods.synced || !self.needs_pods(), self.slices.synced || !self.needs_slices());
-        if first && !(self.pools.synced && self.services.synced && have_pods && have_slices) {
+        let have_attached = self.objectives.iter().all(|store| store.synced)
+            && self.rewrites.iter().all(|store| store.synced);
+        if first && !(have_attached && self.pools.synced && self.services.synced && have_pods && have_slices)
+        {
             return None;
         }
         let mut specs = BTreeMap::new();

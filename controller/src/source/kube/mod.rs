@@ -27,6 +27,8 @@ use self::watch::{Need, Watch};
 use crate::hub::{Hub, lock};
 
 const INFERENCE_POOL: (&str, &str, &str) = ("inference.networking.k8s.io", "v1", "InferencePool");
+const FORMER_GROUP: &str = "inference.networking.x-k8s.io";
+const CURRENT_GROUP: &str = "llm-d.ai";
 /// Under endpoint churn, pools are rebuilt at most this often. A lone change does not wait.
 const COALESCE: Duration = Duration::from_millis(20);
 
@@ -47,9 +49,9 @@ struct Cluster {
 }
 
 pub async fn client() -> anyhow::Result<kube::Client> {
-    kube::Client::try_default()
-        .await
-        .context("--kube needs a kubeconfig (KUBECONFIG or ~/.kube/config) or a pod's service account")
+    kube::Client::try_default().await.context(
+        "reaching Kubernetes needs a kubeconfig (KUBECONFIG or ~/.kube/config) or a pod's service account",
+    )
 }
 
 pub fn open(
@@ -113,6 +115,18 @@ async fn follow(cluster: Arc<Cluster>) -> anyhow::Result<()> {
     let mut watches = JoinSet::new();
     watches
         .spawn(cluster.custom(INFERENCE_POOL, objects::pool, |index| &mut index.pools).run(cluster.clone()));
+    let mut watch_objectives = |group, store| {
+        let watch = cluster.custom((group, "v1alpha2", "InferenceObjective"), objects::objective, store);
+        watches.spawn(Watch { need: Need::IfAllowed, ..watch }.run(cluster.clone()));
+    };
+    watch_objectives(FORMER_GROUP, |index| &mut index.objectives[0]);
+    watch_objectives(CURRENT_GROUP, |index| &mut index.objectives[1]);
+    let mut watch_rewrites = |group, store| {
+        let watch = cluster.custom((group, "v1alpha2", "InferenceModelRewrite"), objects::rewrite, store);
+        watches.spawn(Watch { need: Need::IfAllowed, ..watch }.run(cluster.clone()));
+    };
+    watch_rewrites(FORMER_GROUP, |index| &mut index.rewrites[0]);
+    watch_rewrites(CURRENT_GROUP, |index| &mut index.rewrites[1]);
     let need = if lock(&cluster.index).service_flags.is_empty() { Need::IfAllowed } else { Need::Always };
     watches.spawn(
         Watch { need, ..cluster.built_in(objects::service, |index| &mut index.services) }

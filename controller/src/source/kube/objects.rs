@@ -10,6 +10,9 @@ use kube::api::DynamicObject;
 use serde::Deserialize;
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::scrape::settings::Metrics;
+use crate::source::rewrite::Rule;
+
 /// On a Service: `"true"` makes it a pool.
 pub const POOL_ANNOTATION: &str = "podpick/pool";
 /// On a Service with several ports: the name or number of the one to use.
@@ -26,6 +29,7 @@ pub type Labels = BTreeMap<String, String>;
 pub struct InferencePool {
     pub resource_version: String,
     pub models: Vec<String>,
+    pub metrics: Metrics,
     /// A CRD without validation can let anything in. That is one pool's problem, not the watch's.
     pub spec: Result<PoolSpec, String>,
 }
@@ -35,6 +39,15 @@ pub struct PoolSpec {
     pub selector: Labels,
     pub ports: Vec<u16>,
     pub app_protocol: String,
+}
+
+/// An InferenceObjective or an InferenceModelRewrite.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Attached<T> {
+    pub pool: String,
+    /// In seconds.
+    pub created: i64,
+    pub spec: Result<T, String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -52,6 +65,7 @@ pub struct Pod {
 pub struct Service {
     pub resource_version: String,
     pub models: Vec<String>,
+    pub metrics: Metrics,
     pub annotated: bool,
     pub port_choice: Option<String>,
     pub ports: Vec<ServicePort>,
@@ -122,7 +136,34 @@ pub fn pool(object: DynamicObject) -> Option<InferencePool> {
     Some(InferencePool {
         resource_version: object.resource_version()?,
         models: models(object.annotations()),
+        metrics: metrics(object.annotations()),
         spec,
+    })
+}
+
+pub fn objective(object: DynamicObject) -> Option<Attached<i32>> {
+    attached(&object, "priority")
+}
+
+pub fn rewrite(object: DynamicObject) -> Option<Attached<Vec<Rule>>> {
+    attached(&object, "rules")
+}
+
+fn attached<T: serde::de::DeserializeOwned + Default>(
+    object: &DynamicObject,
+    field: &str,
+) -> Option<Attached<T>> {
+    let spec = &object.data["spec"];
+    let is = |key: &str, default: &str| spec["poolRef"][key].as_str().is_none_or(|given| given == default);
+    let pool = spec["poolRef"]["name"]
+        .as_str()
+        .filter(|_| is("group", super::INFERENCE_POOL.0) && is("kind", super::INFERENCE_POOL.2))?;
+    Some(Attached {
+        pool: pool.to_owned(),
+        created: object.creation_timestamp()?.0.as_second(),
+        spec: Option::<T>::deserialize(&spec[field])
+            .map(Option::unwrap_or_default)
+            .map_err(|error| error.to_string()),
     })
 }
 
@@ -159,6 +200,7 @@ pub fn service(service: core::Service) -> Option<Service> {
     Some(Service {
         resource_version: service.resource_version()?,
         models: models(annotations),
+        metrics: metrics(annotations),
         annotated: annotations
             .get(POOL_ANNOTATION)
             .is_some_and(|value| value.trim().eq_ignore_ascii_case("true")),
@@ -205,6 +247,15 @@ fn protocol(written: Option<String>) -> String {
         "http" | "kubernetes.io/ws" => String::new(),
         "h2c" | "http2" | "grpc" => podpick_wire::names::H2C.to_owned(),
         other => other.to_owned(),
+    }
+}
+
+fn metrics(annotations: &Labels) -> Metrics {
+    let get = |name: &str| annotations.get(name).map(|value| value.trim());
+    Metrics {
+        path: get("podpick/metrics-path").map(Into::into),
+        port: get("podpick/metrics-port").and_then(|port| port.parse().ok()),
+        ..Metrics::default()
     }
 }
 

@@ -1,27 +1,42 @@
 //! An InferencePool's endpoints: each ready pod that it selects, on each active target port.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::SocketAddr;
 
 use podpick_wire::state::{Endpoint, Pool};
 
-use super::index::{Index, Key};
-use super::objects::{self, InferencePool, Pod};
+use super::index::{Index, Key, Store};
+use super::objects::{self, Attached, InferencePool, Pod};
 use crate::hub::PoolSpec;
+use crate::source::istio_service;
 
 pub fn selects(spec: &objects::PoolSpec, pod: &Pod) -> bool {
     spec.selector.iter().all(|(name, value)| pod.labels.get(name) == Some(value))
 }
 
-pub fn spec(index: &Index, (namespace, name): &Key, object: &InferencePool) -> PoolSpec {
+pub fn spec(index: &Index, key @ (namespace, name): &Key, object: &InferencePool) -> PoolSpec {
+    let mut warnings = Vec::new();
     let pool = Pool {
         name: name.clone(),
         namespace: namespace.clone(),
         models: object.models.clone(),
+        objectives: attached(&index.objectives, key, &mut warnings)
+            .map(|(name, &priority)| (name.to_owned(), priority))
+            .collect(),
+        rewrites: attached(&index.rewrites, key, &mut warnings)
+            .flat_map(|(_, rules)| rules)
+            .map(Into::into)
+            .collect(),
+        istio_service: format!("{}.{namespace}", istio_service(name)),
         ..Pool::default()
     };
-    let mut result =
-        PoolSpec { pool, resource_version: Some(object.resource_version.clone()), ..PoolSpec::default() };
+    let mut result = PoolSpec {
+        pool,
+        warnings,
+        metrics: object.metrics.clone(),
+        resource_version: Some(object.resource_version.clone()),
+        ..PoolSpec::default()
+    };
     let spec = match &object.spec {
         Ok(spec) => spec,
         Err(cause) => {
@@ -62,4 +77,22 @@ fn why_empty(spec: &objects::PoolSpec, namespace: &str, pods: &[(&str, &Pod)]) -
     } else {
         format!("the active-ports annotation of every ready pod leaves out the target ports {:?}", spec.ports)
     }
+}
+
+/// The names and specs of the objects that refer to a pool, oldest first. Of two with one name, that in the
+/// current API group counts.
+fn attached<'a, T>(
+    stores: &'a [Store<Attached<T>>; 2],
+    (namespace, pool): &'a Key,
+    warnings: &mut Vec<String>,
+) -> impl Iterator<Item = (&'a str, &'a T)> + use<'a, T> {
+    let by_name: BTreeMap<_, _> = stores.iter().flat_map(|store| store.within(namespace)).collect();
+    let mut objects: Vec<_> = by_name.into_iter().filter(|(_, object)| object.pool == *pool).collect();
+    objects.sort_by_key(|(_, object)| object.created);
+    warnings.extend(
+        objects
+            .iter()
+            .filter_map(|(name, object)| Some(format!("{name} is ignored: {}", object.spec.as_ref().err()?))),
+    );
+    objects.into_iter().filter_map(|(name, object)| Some((name, object.spec.as_ref().ok()?)))
 }

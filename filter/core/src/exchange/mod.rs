@@ -3,6 +3,7 @@
 //! The host calls the `handle_*` methods as Envoy's callbacks arrive, and passes what
 //! [`Exchange::poll_progress`] returns on to the Router.
 
+mod head;
 mod request;
 mod response;
 #[cfg(test)]
@@ -10,13 +11,17 @@ mod tests;
 
 use std::mem;
 
-use podpick_wire::names::DESTINATION_HEADER;
+use podpick_wire::names::{DESTINATION_HEADER, PREFILL_HEADER};
 
-use crate::event::{Decision, Live, Pick, Progress};
+use self::head::Head;
+
+use crate::Micros;
+use crate::event::{Decision, Live, Pick, Progress, Verdict};
 use crate::host::{Site, Stream};
 use crate::parser::Api;
 use crate::prompt::Prompt;
 use crate::refusal::Refusal;
+use crate::response::Reader;
 
 /// What the host must do with the request next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,13 +42,15 @@ enum Phase {
     /// Not for a pool, or over.
     #[default]
     Idle,
-    Reading(&'static dyn Api),
+    Reading,
     Asking,
+    /// The Router has put it in its queue.
+    Queued,
     Refused,
     Sent,
     /// Response headers have come from the pod that serves it.
     Answered,
-    /// So has the first of the body.
+    /// So has the first token.
     Decoding,
 }
 
@@ -54,8 +61,18 @@ pub struct Exchange {
     pick: Pick,
     /// The route leaves the choice of pool to us.
     any_pool: bool,
+    head: Head,
+    /// `None` for a path that no parser claims.
+    api: Option<&'static dyn Api>,
+    /// The model that the client asked for, if the pod was given another.
+    client_model: Option<String>,
+    annotates: bool,
+    sets_retries: bool,
     /// The list that was sent. After the response headers, only the pod that serves.
     endpoints: Vec<String>,
+    prefill: Option<String>,
+    sent_at: Micros,
+    reader: Option<Box<Reader>>,
     /// Taken from the budget. Envoy keeps a body for retries until the request ends.
     reserved: u64,
     progress: Progress,
@@ -69,26 +86,63 @@ impl Exchange {
 
     /// What to decide on, while a decision is awaited.
     pub fn pick(&self) -> Option<&Pick> {
-        matches!(self.phase, Phase::Asking).then_some(&self.pick)
+        matches!(self.phase, Phase::Asking | Phase::Queued).then_some(&self.pick)
+    }
+
+    pub fn is_queued(&self) -> bool {
+        matches!(self.phase, Phase::Queued)
     }
 
     /// What a Router that does not know this request needs in order to count it.
     pub fn live(&self, with_hashes: bool) -> Option<Live> {
         let address = self.endpoints.first()?.clone();
-        let Pick { pool, prompt, stream, .. } = &self.pick;
-        let prompt = if with_hashes { prompt.clone() } else { Prompt::opaque(prompt.bytes as usize) };
-        let pick = Pick { pool: pool.clone(), prompt, stream: *stream, ..Pick::default() };
-        Some(Live { pick, address, decoding: matches!(self.phase, Phase::Decoding) })
+        let Pick { pool, prompt, stream, model, .. } = &self.pick;
+        let pick = if with_hashes {
+            self.pick.clone()
+        } else {
+            Pick {
+                pool: pool.clone(),
+                prompt: Prompt::opaque(prompt.bytes as usize),
+                stream: *stream,
+                model: model.clone(),
+                ..Pick::default()
+            }
+        };
+        Some(Live {
+            pick,
+            address,
+            decoding: matches!(self.phase, Phase::Decoding),
+            prefill: self.prefill.clone(),
+        })
     }
 
-    /// Returns [`Step::Continue`], or [`Step::Hold`] if the request was refused.
-    pub fn handle_decision(&mut self, stream: &mut dyn Stream, decision: Decision) -> Step {
+    /// Returns [`Step::Continue`], or [`Step::Hold`] if the request was refused or must wait.
+    pub fn handle_decision(&mut self, now: Micros, stream: &mut dyn Stream, decision: Decision) -> Step {
+        let verdict = decision.verdict();
+        if verdict == Verdict::Queued {
+            self.phase = Phase::Queued;
+            return Step::Hold;
+        }
+        let list = decision.endpoints.join(",");
+        if self.annotates {
+            stream.annotate("podpick.list", &list);
+            stream.annotate("podpick.reason", &format!("{verdict:?}"));
+        }
         if decision.endpoints.is_empty() {
             let pool = mem::take(&mut self.pick.pool);
-            return self.refuse(stream, Refusal::NoEndpoints { pool });
+            return self.refuse(stream, Refusal::Decided(verdict, pool));
         }
-        stream.set_request_header(DESTINATION_HEADER, Some(&decision.endpoints.join(",")));
-        self.endpoints = decision.endpoints;
+        stream.set_request_header(DESTINATION_HEADER, Some(&list));
+        stream.set_destination(&list);
+        if decision.prefill.is_some() {
+            stream.set_request_header(PREFILL_HEADER, decision.prefill.as_deref());
+        }
+        if decision.restricted || self.sets_retries {
+            // Past the end of the list, Envoy would retry on any pod of the cluster.
+            stream
+                .set_request_header("x-envoy-max-retries", Some(&(decision.endpoints.len() - 1).to_string()));
+        }
+        (self.endpoints, self.prefill, self.sent_at) = (decision.endpoints, decision.prefill, now);
         self.phase = Phase::Sent;
         Step::Continue
     }
@@ -111,22 +165,22 @@ impl Exchange {
 
     fn finish(&mut self) {
         // While we are asking, the Router may already have charged a pod.
-        self.progress.finished |=
-            matches!(self.phase, Phase::Asking | Phase::Sent | Phase::Answered | Phase::Decoding);
+        self.progress.finished |= !matches!(self.phase, Phase::Idle | Phase::Reading | Phase::Refused);
+        if let Some(reader) = self.reader.take() {
+            self.progress.usage = Some(reader.usage());
+        }
         self.phase = Phase::Idle;
         self.endpoints.clear();
     }
 
     fn refuse(&mut self, stream: &mut dyn Stream, refusal: Refusal) -> Step {
-        let grpc =
-            stream.request_header("content-type").is_some_and(|kind| kind.starts_with(b"application/grpc"));
-        stream.reply(refusal.reply(grpc));
+        stream.reply(refusal.reply(self.head.is_grpc));
         self.finish();
         self.phase = Phase::Refused;
         Step::Hold
     }
 }
 
-fn number<T: std::str::FromStr>(header: Option<Vec<u8>>) -> Option<T> {
-    str::from_utf8(&header?).ok()?.trim().parse().ok()
+fn number<T: std::str::FromStr>(header: &[u8]) -> Option<T> {
+    str::from_utf8(header).ok()?.trim().parse().ok()
 }

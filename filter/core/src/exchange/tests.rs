@@ -1,72 +1,18 @@
-use std::borrow::Cow;
-use std::collections::BTreeMap;
+use fastrand::Rng;
 
 use podpick_wire::config::{MIB, PluginConfig};
 use podpick_wire::names::{POOL_HEADER, SERVED_HEADER, UNBUFFERED_HEADER};
-use podpick_wire::state::State;
+use podpick_wire::state::{Rewrite, State, Target};
 
 use super::*;
-use crate::body::Body;
 use crate::directory::{Directory, test_state};
+use crate::fake::FakeStream;
 use crate::host::Budget;
 use crate::portable_test;
-use crate::refusal::Reply;
 
 const A: &str = "10.0.0.1:80";
 const B: &str = "10.0.0.2:80";
 const BODY: &str = r#"{"model": "m", "stream": true, "messages": [{"role": "user", "content": "hello"}]}"#;
-
-#[derive(Default)]
-struct FakeStream {
-    cluster: String,
-    request: BTreeMap<String, String>,
-    response: BTreeMap<String, String>,
-    body: Vec<u8>,
-    /// Address, attempts and details.
-    upstream: Option<(&'static str, u32, &'static str)>,
-    reply: Option<Reply>,
-}
-
-fn set(headers: &mut BTreeMap<String, String>, name: &str, value: Option<&str>) {
-    headers.remove(name);
-    headers.extend(value.map(|value| (name.into(), value.into())));
-}
-
-impl Body for FakeStream {
-    fn window(&self, start: usize) -> Cow<'_, [u8]> {
-        Cow::Borrowed(self.body.get(start..).unwrap_or_default())
-    }
-}
-
-impl Stream for FakeStream {
-    fn request_header(&self, name: &str) -> Option<Vec<u8>> {
-        self.request.get(name).map(|value| value.clone().into())
-    }
-    fn set_request_header(&mut self, name: &str, value: Option<&str>) {
-        set(&mut self.request, name, value);
-    }
-    fn response_header(&self, name: &str) -> Option<Vec<u8>> {
-        self.response.get(name).map(|value| value.clone().into())
-    }
-    fn set_response_header(&mut self, name: &str, value: Option<&str>) {
-        set(&mut self.response, name, value);
-    }
-    fn cluster(&self) -> Option<String> {
-        Some(self.cluster.clone())
-    }
-    fn upstream_address(&self) -> Option<String> {
-        Some(self.upstream?.0.into())
-    }
-    fn attempts(&self) -> Option<u32> {
-        Some(self.upstream?.1)
-    }
-    fn response_details(&self) -> Option<String> {
-        Some(self.upstream?.2.into())
-    }
-    fn reply(&mut self, reply: Reply) {
-        assert_eq!(self.reply.replace(reply), None, "a request is answered once");
-    }
-}
 
 /// The bytes that are left.
 impl Budget for u64 {
@@ -105,9 +51,13 @@ impl Rig {
     }
 
     fn call<T>(&mut self, call: impl FnOnce(&mut Exchange, &mut Site, &mut FakeStream) -> T) -> T {
-        let mut site =
-            Site { config: &self.config, directory: self.directory.as_ref(), budget: &mut self.budget };
-        call(&mut self.exchange, &mut site, &mut self.stream)
+        let site = &mut Site {
+            config: &self.config,
+            directory: self.directory.as_ref(),
+            budget: &mut self.budget,
+            rng: &mut Rng::with_seed(1),
+        };
+        call(&mut self.exchange, site, &mut self.stream)
     }
 
     fn headers(&mut self, end: bool) -> Step {
@@ -120,7 +70,9 @@ impl Rig {
 
     fn decide(&mut self, endpoints: &[&str]) -> Step {
         let endpoints = endpoints.iter().map(|&address| address.into()).collect();
-        self.call(|exchange, _, stream| exchange.handle_decision(stream, Decision { endpoints }))
+        self.call(|exchange, _, stream| {
+            exchange.handle_decision(0, stream, Decision { endpoints, ..Decision::default() })
+        })
     }
 
     fn send(&mut self) {
@@ -133,7 +85,7 @@ impl Rig {
 
     fn respond(&mut self, status: &str, upstream: (&'static str, u32, &'static str)) {
         self.stream.response.insert(":status".into(), status.into());
-        self.stream.upstream = Some(upstream);
+        self.stream.upstream = Some((upstream.0.into(), upstream.1, upstream.2));
         self.call(|exchange, site, stream| exchange.handle_response_headers(site, stream, false));
     }
 
@@ -143,9 +95,9 @@ impl Rig {
     }
 
     fn refusal(&self) -> (u16, String) {
-        let Some(Reply::Json { status, body }) = &self.stream.reply else { panic!("not refused with JSON") };
-        let body: serde_json::Value = serde_json::from_str(body).unwrap();
-        (*status, body["error"]["code"].as_str().unwrap().into())
+        let [reply] = self.stream.replies.as_slice() else { panic!("not answered exactly once") };
+        let body: serde_json::Value = serde_json::from_str(&reply.body).unwrap();
+        (reply.status, body["error"]["code"].as_str().unwrap().into())
     }
 }
 
@@ -186,8 +138,11 @@ fn without_state_a_pool_route_fails_closed_or_open_as_configured() {
 fn an_empty_decision_is_refused_in_the_clients_own_protocol() {
     let mut rig = Rig::new("{}", &[("content-type", "application/grpc+proto")]);
     assert_eq!([rig.headers(true), rig.decide(&[])], [Step::Ask, Step::Hold]);
-    let message = "podpick: the pool `p` has no ready endpoints".into();
-    assert_eq!(rig.stream.reply, Some(Reply::Grpc { code: 14, message }));
+    let reply = &rig.stream.replies[0];
+    assert_eq!(
+        (reply.grpc_code, reply.body.as_str()),
+        (Some(14), "podpick: the pool `p` has no ready endpoints")
+    );
 }
 
 #[portable_test]
@@ -197,7 +152,7 @@ fn a_body_past_the_cap_is_refused_as_soon_as_that_is_known() {
     assert_eq!(declared.refusal(), (413, "body_too_large".into()));
     let mut chunked = Rig::new(r#"{"maxBodyBytes": 100}"#, &[]);
     assert_eq!([chunked.headers(false), chunked.body(100, false)], [Step::Hold; 2]);
-    assert_eq!(chunked.stream.reply, None);
+    assert!(chunked.stream.replies.is_empty());
     chunked.body(101, false);
     assert_eq!(chunked.refusal().0, 413);
 }
@@ -241,4 +196,86 @@ fn with_several_pools_the_model_chooses() {
     let mut rig = Rig::new("{}", &[]).with_state(state);
     rig.send();
     assert_eq!(rig.stream.request[POOL_HEADER], "q");
+}
+
+fn with_rules(mut rig: Rig, models: &[&str], target: &str) -> Rig {
+    let mut state = test_state(&[("p", &[A, B])]);
+    let targets = vec![Target { model: target.into(), weight: 0 }];
+    state.pools[0].rewrites =
+        vec![Rewrite { models: models.iter().map(|&model| model.into()).collect(), targets }];
+    state.pools[0].objectives = [("batch".into(), -1), ("chat".into(), 7)].into();
+    rig.stream.request.insert("content-length".into(), rig.stream.body.len().to_string());
+    rig.with_state(state)
+}
+
+#[portable_test]
+fn a_rule_beats_the_rewrite_header_and_only_the_models_bytes_change() {
+    let header = [("x-gateway-model-name-rewrite", "from \"header\"")];
+    for (config, rule, expected) in [
+        ("{}", "m", r#""from-rule""#),
+        ("{}", "other", r#""from \"header\"""#),
+        (r#"{"ignoreHeaders": ["rewrite"]}"#, "other", r#""m""#),
+    ] {
+        let mut rig = with_rules(Rig::new(config, &header), &[rule], "from-rule");
+        rig.send();
+        let expected = BODY.replace(r#""m""#, expected);
+        assert_eq!(rig.stream.request["content-length"], expected.len().to_string());
+        assert_eq!(String::from_utf8_lossy(&rig.stream.body), expected);
+        assert!(!rig.stream.request.contains_key(header[0].0));
+    }
+}
+
+#[portable_test]
+fn a_catch_all_rule_supplies_a_missing_model() {
+    let mut rig = Rig::new("{}", &[]);
+    rig.stream.body = br#" { "messages": []}"#.into();
+    let mut rig = with_rules(rig, &[], "base");
+    rig.send();
+    assert_eq!(rig.stream.body, br#" {"model":"base", "messages": []}"#);
+}
+
+#[portable_test]
+fn control_headers_are_read_in_their_newer_spelling_unless_ignored_and_never_forwarded() {
+    let headers = [
+        ("x-gateway-inference-objective", "batch"),
+        ("x-llm-d-inference-objective", "chat"),
+        ("x-gateway-inference-fairness-id", "team"),
+        (PREFILL_HEADER, "evil:1"),
+    ];
+    for (config, sent, expected) in [
+        ("{}", &headers[..], (7, true)),
+        ("{}", &headers[..1], (-1, false)),
+        (r#"{"ignoreHeaders": ["objective", "fairness"]}"#, &headers[..], (0, false)),
+    ] {
+        let mut rig = with_rules(Rig::new(config, sent), &["other"], "x");
+        rig.headers(true);
+        let pick = rig.exchange.pick().unwrap();
+        assert_eq!((pick.priority, pick.tenant != 0), expected);
+        assert!(headers.iter().all(|(name, _)| !rig.stream.request.contains_key(*name)));
+    }
+}
+
+#[portable_test]
+fn a_queued_request_is_held_and_one_that_leaves_frees_its_place() {
+    let mut rig = Rig::new("{}", &[]);
+    assert_eq!([rig.headers(false), rig.body(BODY.len(), true)], [Step::Hold, Step::Ask]);
+    assert_eq!(
+        rig.call(|exchange, _, stream| exchange.handle_decision(0, stream, Verdict::Queued.into())),
+        Step::Hold
+    );
+    assert!(rig.exchange.is_queued() && rig.stream.replies.is_empty() && rig.end().unwrap().finished);
+}
+
+#[portable_test]
+fn a_stream_gives_its_first_token_and_its_usage_even_if_the_client_leaves() {
+    let mut rig = Rig::new("{}", &[]);
+    rig.send();
+    rig.respond("200", (A, 1, "via_upstream"));
+    for (now, chunk) in
+        [(10, ": ping\n\n"), (20, "data: {\"choices\": []}\n\n"), (30, "data: {\"choices\": []}\n\n")]
+    {
+        rig.call(|exchange, site, _| exchange.handle_response_body(site, chunk.as_bytes(), false, || now));
+    }
+    let progress = rig.end().unwrap();
+    assert_eq!((progress.first_token, progress.usage.unwrap().estimated_output), (Some(20), 2));
 }

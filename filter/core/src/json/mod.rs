@@ -60,6 +60,11 @@ impl<'a> Reader<'a> {
         Self { cursor, decoded: [0; _] }
     }
 
+    /// Where it is in the body. After [`Self::kind`], that is the start of the next value.
+    pub fn offset(&self) -> usize {
+        self.cursor.offset()
+    }
+
     /// The kind of the next value.
     pub fn kind(&mut self) -> Result<Kind, Unreadable> {
         match self.token()? {

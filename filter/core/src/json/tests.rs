@@ -48,11 +48,7 @@ fn valid_json_reads_as_serde_json_reads_it_in_any_spelling_and_window() {
             let body = Windowed(text.as_bytes(), window);
             assert_eq!(rebuild(&mut Reader::new(&body), rng).as_ref(), Ok(&expected), "seed {seed}");
             let mut reader = Reader::new(&body);
-            assert_eq!(
-                (reader.skip(), reader.cursor.offset()),
-                (Ok(()), text.trim_end().len()),
-                "seed {seed}"
-            );
+            assert_eq!((reader.skip(), reader.offset()), (Ok(()), text.trim_end().len()), "seed {seed}");
         }
     }
 }
@@ -69,11 +65,7 @@ fn damaged_json_that_serde_json_still_accepts_is_skipped_whole() {
         let mut reader = Reader::new(&body);
         let skipped = reader.skip();
         if serde_json::from_slice::<Value>(&bytes).is_ok() {
-            assert_eq!(
-                (skipped, reader.cursor.offset()),
-                (Ok(()), bytes.trim_ascii_end().len()),
-                "seed {seed}"
-            );
+            assert_eq!((skipped, reader.offset()), (Ok(()), bytes.trim_ascii_end().len()), "seed {seed}");
             accepted += 1;
         }
     }

@@ -1,30 +1,52 @@
-//! The JSON APIs: where they are served, and which keys make up the prompt.
+//! The APIs: where they are served, and which keys or fields make up the prompt.
 
 use super::Api;
-use super::json_api::Field::{Media, Salt, System, Tools, Turns, UserInput};
+use super::grpc_api::{Field as Proto, GrpcApi};
+use super::json_api::Field::{
+    Adapter, Continues, Media, Model, Salt, Session, System, Tools, Turns, UserInput,
+};
 use super::json_api::JsonApi;
+use crate::response::Number::{Cached, Output, Prompt};
 
 pub(super) static OPENAI: &[&dyn Api] = &[
     &JsonApi {
         suffixes: &["/chat/completions"],
-        fields: &[("cache_salt", Salt), ("tools", Tools), ("documents", System), ("messages", Turns)],
+        fields: &[
+            ("model", Model),
+            ("cache_salt", Salt),
+            ("tools", Tools),
+            ("documents", System),
+            ("messages", Turns),
+        ],
     },
-    &JsonApi { suffixes: &["/completions"], fields: &[("cache_salt", Salt), ("prompt", Turns)] },
+    &JsonApi {
+        suffixes: &["/completions"],
+        fields: &[("model", Model), ("cache_salt", Salt), ("prompt", Turns)],
+    },
     &JsonApi {
         suffixes: &["/responses"],
-        fields: &[("cache_salt", Salt), ("tools", Tools), ("instructions", System), ("input", UserInput)],
+        fields: &[
+            ("model", Model),
+            ("cache_salt", Salt),
+            ("tools", Tools),
+            ("instructions", System),
+            ("input", UserInput),
+            ("previous_response_id", Continues),
+            ("conversation", Session),
+        ],
     },
     &JsonApi {
         suffixes: &["/embeddings"],
-        fields: &[("cache_salt", Salt), ("input", Turns), ("messages", Turns)],
+        fields: &[("model", Model), ("cache_salt", Salt), ("input", Turns), ("messages", Turns)],
     },
     &JsonApi {
         suffixes: &["/rerank"],
-        fields: &[("cache_salt", Salt), ("query", System), ("documents", Turns)],
+        fields: &[("model", Model), ("cache_salt", Salt), ("query", System), ("documents", Turns)],
     },
     &JsonApi {
         suffixes: &["/score"],
         fields: &[
+            ("model", Model),
             ("cache_salt", Salt),
             ("text_1", System),
             ("text_2", Turns),
@@ -38,17 +60,70 @@ pub(super) static OPENAI: &[&dyn Api] = &[
 
 pub(super) static ANTHROPIC: &[&dyn Api] = &[&JsonApi {
     suffixes: &["/messages"],
-    fields: &[("cache_salt", Salt), ("tools", Tools), ("system", System), ("messages", Turns)],
+    fields: &[
+        ("model", Model),
+        ("cache_salt", Salt),
+        ("tools", Tools),
+        ("system", System),
+        ("messages", Turns),
+    ],
 }];
 
 pub(super) static SGLANG: &[&dyn Api] = &[&JsonApi {
     suffixes: &["/generate"],
     fields: &[
         ("extra_key", Salt),
+        ("model", Model),
         ("cache_salt", Salt),
-        ("lora_path", Salt),
+        ("lora_path", Adapter),
+        ("session_params", Session),
         ("image_data", Media),
         ("text", Turns),
         ("input_ids", Turns),
     ],
 }];
+
+pub(super) static VLLM_GRPC: &[&dyn Api] = &[
+    &GrpcApi {
+        suffixes: &["/vllm.grpc.engine.VllmEngine/Generate"],
+        streams: false,
+        fields: &[
+            (&[2, 2], Proto::Tokens),
+            (&[3], Proto::Text),
+            (&[5], Proto::Stream),
+            (&[7, 6], Proto::Media),
+        ],
+        // A chunk, and then the complete response.
+        usage: &[
+            (&[1, 2], Prompt),
+            (&[1, 3], Output),
+            (&[1, 4], Cached),
+            (&[2, 3], Prompt),
+            (&[2, 4], Output),
+            (&[2, 5], Cached),
+        ],
+    },
+    &GrpcApi {
+        suffixes: &["/vllm.grpc.engine.VllmEngine/Embed"],
+        streams: false,
+        fields: &[(&[2, 2], Proto::Tokens)],
+        usage: &[(&[2], Prompt)],
+    },
+    &INFERENCE,
+    &GrpcApi { suffixes: &["/vllm.Inference/GenerateStream"], streams: true, ..INFERENCE },
+];
+
+const INFERENCE: GrpcApi = GrpcApi {
+    suffixes: &["/vllm.Inference/Generate"],
+    streams: false,
+    fields: &[
+        (&[2], Proto::Model),
+        (&[3], Proto::Text),
+        (&[4, 1], Proto::Tokens),
+        (&[10, 2], Proto::Salt),
+        (&[13], Proto::Session),
+        (&[14], Proto::Media),
+        (&[15], Proto::Adapter),
+    ],
+    usage: &[(&[1, 1], Prompt), (&[2, 8, 1], Output), (&[2, 8, 9], Cached)],
+};

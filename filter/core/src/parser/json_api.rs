@@ -1,12 +1,13 @@
 //! Reads a JSON request by a table of what its top-level keys mean.
 
-use super::{Api, Request};
+use super::{Api, ModelPlace, Request};
 use crate::body::{Body, Unreadable};
 use crate::json::{Kind, MAX_CHUNK, Reader};
 use crate::prompt::{Digest, Pieces, content};
+use crate::response::{Format, id_hash};
 
-/// Model names are cut to this length.
-const MAX_MODEL_BYTES: usize = 512;
+/// Model names and ids are cut to this length.
+pub(super) const MAX_NAME_BYTES: usize = 512;
 
 #[derive(Clone, Copy)]
 pub(super) enum Field {
@@ -21,9 +22,17 @@ pub(super) enum Field {
     UserInput,
     /// Images or clips that are sent beside the prompt.
     Media,
+    /// The model, which a rewrite may change.
+    Model,
+    /// A LoRA adapter that is named apart from the model.
+    Adapter,
+    /// An id, or an object with one.
+    Session,
+    /// The id of a stored response.
+    Continues,
 }
 
-/// `model` and `stream` mean the same in every API, and are not listed in `fields`.
+/// `stream` means the same in every API, and is not listed in `fields`.
 pub(super) struct JsonApi {
     pub suffixes: &'static [&'static str],
     pub fields: &'static [(&'static str, Field)],
@@ -35,29 +44,60 @@ impl Api for JsonApi {
     }
 
     fn read(&self, body: &dyn Body) -> Result<Request, Unreadable> {
-        let mut request = Request::default();
-        Reader::new(body).object(|reader, key| match (key, reader.kind()?) {
-            (b"model", Kind::String) => read_model(reader, &mut request),
-            (b"stream", Kind::Scalar) => {
-                reader.scalar().map(|value| request.stream = value.as_bytes() == b"true")
+        let (mut request, mut reader) = (Request::default(), Reader::new(body));
+        reader.kind()?;
+        let (first_member, mut has_members, mut has_model) = (reader.offset() + 1, false, false);
+        reader.object(|reader, key| {
+            has_members = true;
+            has_model |= key == b"model";
+            match (key, reader.kind()?, self.fields.iter().find(|(name, _)| name.as_bytes() == key)) {
+                (b"stream", Kind::Scalar, _) => {
+                    reader.scalar().map(|value| request.stream = value.as_bytes() == b"true")
+                }
+                (_, _, Some(&(_, field))) => read_field(reader, key, field, &mut request),
+                _ => reader.skip(),
             }
-            _ => match self.fields.iter().find(|(name, _)| name.as_bytes() == key) {
-                Some(&(_, field)) => read_field(reader, key, field, &mut request),
-                None => reader.skip(),
-            },
         })?;
+        if has_members && !has_model && self.has(|field| matches!(field, Field::Model)) {
+            request.model_place = Some(ModelPlace::Missing(first_member));
+        }
         Ok(request)
+    }
+
+    fn response(&self) -> Format {
+        Format::Json { stored: self.has(|field| matches!(field, Field::Continues)) }
     }
 }
 
-fn read_model(reader: &mut Reader, request: &mut Request) -> Result<(), Unreadable> {
+impl JsonApi {
+    fn has(&self, wanted: impl Fn(Field) -> bool) -> bool {
+        self.fields.iter().any(|&(_, field)| wanted(field))
+    }
+}
+
+/// `None` if the next value is no string.
+fn read_name(reader: &mut Reader) -> Result<Option<String>, Unreadable> {
+    if reader.kind()? != Kind::String {
+        return reader.skip().map(|()| None);
+    }
     let mut name = None;
-    reader.string(MAX_MODEL_BYTES, |chunk| {
+    reader.string(MAX_NAME_BYTES, |chunk| {
         name.get_or_insert_with(|| String::from_utf8_lossy(chunk).into_owned());
         MAX_CHUNK
     })?;
-    request.model = Some(name.unwrap_or_default());
-    Ok(())
+    Ok(Some(name.unwrap_or_default()))
+}
+
+fn read_id(reader: &mut Reader) -> Result<Option<u64>, Unreadable> {
+    let mut id = None;
+    if reader.kind()? == Kind::Object {
+        reader.object(
+            |reader, key| if key == b"id" { read_name(reader).map(|name| id = name) } else { reader.skip() },
+        )?;
+    } else {
+        id = read_name(reader)?;
+    }
+    Ok(id.and_then(|id| id_hash(id.as_bytes())))
 }
 
 fn read_field(
@@ -67,6 +107,19 @@ fn read_field(
     request: &mut Request,
 ) -> Result<(), Unreadable> {
     match field {
+        Field::Model => {
+            let start = reader.offset();
+            request.model = read_name(reader)?;
+            request.model_place = request.model.is_some().then(|| ModelPlace::Value(start..reader.offset()));
+        }
+        Field::Adapter => {
+            request.adapter = read_name(reader)?;
+            request
+                .salt
+                .add_member(key, Digest::of(request.adapter.as_deref().unwrap_or_default().as_bytes()));
+        }
+        Field::Session => request.session = read_id(reader)?.or(request.session),
+        Field::Continues => request.continues = read_id(reader)?,
         Field::Salt => request.salt.add_member(key, Digest::read(reader, 0)?),
         Field::Tools => request.tools.push_digest(Digest::read(reader, 0)?),
         Field::Media => request.media.push_digest(content::read_media(reader, 0)?),

@@ -1,15 +1,19 @@
 //! Request formats. A parser claims paths, and reads the bodies sent to them.
 
 mod apis;
+mod grpc_api;
 mod json_api;
 #[cfg(test)]
 mod tests;
+
+use std::ops::Range;
 
 use podpick_wire::config::ParserName;
 use podpick_wire::names::{H2C, HTTP};
 
 use crate::body::{Body, Unreadable};
 use crate::prompt::{Digest, Pieces, Prompt, chain, mix};
+use crate::response::Format;
 
 /// One kind of request, such as a chat completion.
 pub trait Api: Sync {
@@ -17,6 +21,8 @@ pub trait Api: Sync {
     fn suffixes(&self) -> &'static [&'static str];
 
     fn read(&self, body: &dyn Body) -> Result<Request, Unreadable>;
+
+    fn response(&self) -> Format;
 }
 
 /// What a body says that bears on routing.
@@ -24,12 +30,29 @@ pub trait Api: Sync {
 pub struct Request {
     pub model: Option<String>,
     pub stream: bool,
+    /// Where the body has its model, or could have one. `None` if it cannot be rewritten.
+    pub model_place: Option<ModelPlace>,
+    /// A LoRA adapter that is named apart from the model.
+    pub adapter: Option<String>,
+    /// The hash of the session that it names.
+    pub session: Option<u64>,
+    /// The hash of the id of the stored response that it continues.
+    pub continues: Option<u64>,
     /// Settings that keep otherwise equal prompts apart in the engine's cache.
     salt: Digest,
     tools: Pieces,
     system: Pieces,
     turns: Pieces,
     media: Pieces,
+}
+
+/// A place in a JSON body.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ModelPlace {
+    /// The string, with its quotes.
+    Value(Range<usize>),
+    /// There is no model, and a member can go in at this offset.
+    Missing(usize),
 }
 
 impl Request {
@@ -45,7 +68,8 @@ fn apis(parser: ParserName) -> &'static [&'static dyn Api] {
         ParserName::Openai => apis::OPENAI,
         ParserName::Anthropic => apis::ANTHROPIC,
         ParserName::Sglang => apis::SGLANG,
-        ParserName::VllmGrpc | ParserName::Passthrough => &[],
+        ParserName::VllmGrpc => apis::VLLM_GRPC,
+        ParserName::Passthrough => &[],
     }
 }
 

@@ -172,3 +172,56 @@ fn damaged_bodies_give_a_consistent_prompt_or_none() {
         }
     }
 }
+
+fn grpc(path: &str, body: &[u8], window: usize) -> Result<Request, Unreadable> {
+    select(&[VllmGrpc], path.as_bytes()).unwrap().read(&Windowed(body, window))
+}
+
+fn frame(message: &[u8]) -> Vec<u8> {
+    [&[0][..], &(message.len() as u32).to_be_bytes(), message].concat()
+}
+
+const ENGINE: &str = "/vllm.grpc.engine.VllmEngine/Generate";
+const INFERENCE: &str = "/vllm.Inference/GenerateStream";
+
+#[portable_test]
+fn grpc_requests_hash_as_the_same_prompt_does_in_json() {
+    let as_json = |model, text| prompt(COMPLETIONS, json!({"model": model, "prompt": text}));
+    for (path, message, expected) in [
+        (
+            ENGINE,
+            &b"\x0a\x02id\x12\x08\x0a\x01x\x12\x03\x01\xac\x02\x28\x01"[..],
+            as_json("", json!([1, 300])),
+        ),
+        (ENGINE, b"\x28\x01\x12\x05\x10\x01\x10\xac\x02", as_json("", json!([1, 300]))),
+        (ENGINE, b"\x1a\x02hi\x28\x01", as_json("", json!("hi"))),
+        (INFERENCE, b"\x12\x01m\x2d\0\0\0\0\x22\x05\x0a\x03\x01\xac\x02", as_json("m", json!([1, 300]))),
+        (INFERENCE, b"\x1a\x02hi\x12\x01m", as_json("m", json!("hi"))),
+    ] {
+        for window in [1, 100] {
+            let request = grpc(path, &frame(message), window).unwrap();
+            assert!(request.stream);
+            assert_eq!(request.prompt(7, request.model.as_deref().unwrap_or_default()), expected);
+        }
+    }
+}
+
+#[portable_test]
+fn grpc_lengths_near_the_limits_and_damaged_frames_are_unreadable_at_worst() {
+    for body in [
+        &b"\0\xff\xff\xff\xff\x1a\x02hi"[..],
+        b"\0\xff\xff\xff\xfa\x1a\xf0\xff\xff\xff\x0fhi",
+        b"\0\0\0\0\x0b\x1a\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01",
+        b"\x01\0\0\0\x04\x1a\x02hi",
+        b"\0\0",
+    ] {
+        assert!(grpc(ENGINE, body, 3).is_err() && grpc(INFERENCE, body, 3).is_err(), "{body:?}");
+    }
+    let sample = frame(b"\x12\x01m\x22\x05\x0a\x03\x01\xac\x02\x52\x03\x12\x01s\x72\x02ab\x7a\x01l");
+    for seed in 0..2000 {
+        let body = damage(&mut Rng::with_seed(seed), &sample);
+        let [whole, cut] =
+            [100, 1].map(|window| grpc(INFERENCE, &body, window).map(|request| request.prompt(7, "")));
+        assert_eq!(whole, cut, "seed {seed}");
+    }
+}

@@ -6,7 +6,7 @@ use crate::body::Unreadable;
 use crate::json::{Kind, Reader};
 
 /// An image, clip or file costs the engine about this much, however long its encoding is.
-const MEDIA_BYTES: u32 = 1024 * BYTES_PER_TOKEN;
+pub(crate) const MEDIA_BYTES: u32 = 1024 * BYTES_PER_TOKEN;
 /// Claude Code starts its system prompt with a part like this, and changes it on every request.
 const VOLATILE_PART: &[u8] = b"x-anthropic-billing-header";
 

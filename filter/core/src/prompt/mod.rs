@@ -33,6 +33,9 @@ pub struct Prompt {
     /// A hash that all turns of a conversation share and other conversations do not, or 0.
     #[prost(fixed64, tag = "5")]
     pub conversation: u64,
+    /// How many bytes that hash covers. Before that, the prompt may be one that many conversations share.
+    #[prost(uint32, tag = "6")]
+    pub conversation_bytes: u32,
 }
 
 impl Prompt {
@@ -58,7 +61,7 @@ pub(crate) fn chain(seed: u64, parts: &[&Pieces]) -> Prompt {
             hash = mix(hash, piece.hash);
             position = position.saturating_add(piece.bytes);
             if piece.end == End::UserTurn {
-                after_first_user_turn.get_or_insert(hash);
+                after_first_user_turn.get_or_insert((hash, position));
             }
             // Blocks grow with the prompt, which bounds their number. They end sooner at a turn's end,
             // because that is where the next request of a conversation stops matching.
@@ -81,13 +84,13 @@ pub(crate) fn chain(seed: u64, parts: &[&Pieces]) -> Prompt {
         prompt.open_ended = true;
     }
     let leading = prompt.ends.partition_point(|&end| end < CONVERSATION_BYTES);
-    prompt.conversation =
-        after_first_user_turn.or(prompt.hashes.get(leading).or(prompt.hashes.last()).copied()).unwrap_or(0);
+    let block = prompt.hashes.iter().copied().zip(prompt.ends.iter().copied()).take(leading + 1).next_back();
+    (prompt.conversation, prompt.conversation_bytes) = after_first_user_turn.or(block).unwrap_or_default();
     prompt
 }
 
 /// Combines two hashes. Their order matters.
-pub(crate) fn mix(first: u64, second: u64) -> u64 {
+pub fn mix(first: u64, second: u64) -> u64 {
     let mut hash = (first.rotate_left(23) ^ second).wrapping_add(0x9e37_79b9_7f4a_7c15);
     hash = (hash ^ (hash >> 32)).wrapping_mul(0xd6e8_feb8_6659_fd93);
     hash = (hash ^ (hash >> 32)).wrapping_mul(0xd6e8_feb8_6659_fd93);

@@ -1,23 +1,36 @@
 //! The one place in an Envoy that knows every pod's load and cache, and so the one that picks.
 
-mod cost;
+mod admission;
 mod health;
 mod index;
+mod ledger;
+mod pace;
+mod peers;
 mod pod;
+mod policy;
 mod pool;
+mod queue;
+mod rank;
+mod sessions;
+mod tally;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use fastrand::Rng;
+use podpick_wire::config::PluginConfig;
 use podpick_wire::state::Loads;
-use podpick_wire::stream::{PodCache, Report};
+use podpick_wire::stream::{Explanation, Report};
+use prost::Message;
 use rustc_hash::FxHashMap;
 
-use self::pool::{Charge, Pool};
+use self::ledger::Entry;
+use self::peers::{Event, Origin, Peers};
+use self::pool::{PodCache, Pool};
+use self::sessions::{Session, Sessions};
 use crate::directory::Directory;
-use crate::event::{Attribution, Decision, Live, Pick, Progress, RequestId};
+use crate::event::{Decision, Live, Pick, Progress, RequestId};
 use crate::local::Pressures;
 use crate::{Micros, SECOND};
 
@@ -27,175 +40,219 @@ const LOAD_LIFETIME: Micros = 2 * SECOND;
 const MAX_BLOCKS: usize = 2_000_000;
 /// Taking in this many holds up picks for some tens of milliseconds.
 const MAX_EXPORTED_BLOCKS: usize = 250_000;
+/// The origin of this gateway's own requests.
+const LOCAL: Origin = 0;
 
-/// A request in the ledger. It is charged to one pod at a time, and released exactly once.
-struct Entry {
-    pick: Pick,
-    charge: Option<Charge>,
+/// What a Router has learned and counted, for another to start from.
+#[derive(Clone, PartialEq, Message)]
+pub struct Memory {
+    #[prost(message, repeated, tag = "1")]
+    caches: Vec<PodCache>,
+    #[prost(message, repeated, tag = "2")]
+    sessions: Vec<Session>,
+    #[prost(message, repeated, tag = "3")]
+    reports: Vec<Report>,
+    #[prost(message, optional, tag = "4")]
+    loads: Option<Loads>,
 }
 
 pub struct Router {
+    config: PluginConfig,
     version: u64,
     pools: BTreeMap<String, Pool>,
     /// The pools' ids in the state's order, which [`Loads`] and [`Pressures`] follow.
     order: Vec<String>,
     endpoints: usize,
-    ledger: FxHashMap<RequestId, Entry>,
-    loads_expire: Option<Micros>,
+    /// The requests that have been sent, by this gateway or another.
+    ledger: FxHashMap<(Origin, RequestId), Entry>,
+    /// The pool of each request that waits in a queue.
+    waiting: FxHashMap<RequestId, String>,
+    /// For requests that have left a queue.
+    decisions: VecDeque<(RequestId, Decision)>,
+    sessions: Sessions,
+    peers: Peers,
+    /// The last scrapes, and when they expire.
+    loads: Option<(Loads, Micros)>,
     rng: Rng,
 }
 
 impl Router {
-    pub fn new(seed: u64) -> Self {
+    pub fn new(config: PluginConfig, seed: u64) -> Self {
         Self {
+            config,
             version: 0,
             pools: BTreeMap::new(),
             order: Vec::new(),
             endpoints: 0,
             ledger: FxHashMap::default(),
-            loads_expire: None,
+            waiting: FxHashMap::default(),
+            decisions: VecDeque::new(),
+            sessions: Sessions::default(),
+            peers: Peers::default(),
+            loads: None,
             rng: Rng::with_seed(seed),
         }
     }
 
     /// Pods that stay keep their load, cache and counters.
-    pub fn handle_state(&mut self, directory: &Directory) {
+    pub fn handle_state(&mut self, now: Micros, directory: &Directory) {
         self.endpoints = directory.pools().map(|(_, pool)| pool.endpoints.len()).sum();
         let mut before = std::mem::take(&mut self.pools);
         for (id, spec) in directory.pools() {
-            let mut pool = before.remove(id).unwrap_or_default();
+            let mut pool =
+                before.remove(id).unwrap_or_else(|| Pool::new(id, self.config.routing_of(id), &mut self.rng));
             pool.set_members(&spec.endpoints, MAX_BLOCKS / self.endpoints.max(1), &mut self.rng);
             self.pools.insert(id.to_owned(), pool);
         }
         self.order = directory.pools().map(|(id, _)| id.to_owned()).collect();
         self.version = directory.state().version;
+        let orphans = self.waiting.extract_if(|_, pool| before.contains_key(pool));
+        self.decisions.extend(orphans.map(|(id, _)| (id, Decision::default())));
+        self.serve_queues(now);
     }
 
     pub fn handle_loads(&mut self, now: Micros, loads: &Loads) {
         if loads.version != self.version {
             return;
         }
-        self.loads_expire = Some(now + LOAD_LIFETIME);
+        self.loads = Some((loads.clone(), now + LOAD_LIFETIME));
         for (id, loads) in self.order.iter().zip(&loads.pools) {
             if let Some(pool) = self.pools.get_mut(id) {
                 pool.set_loads(&loads.endpoints);
             }
         }
-    }
-
-    /// Ranks the pool's pods, and charges the request to the first.
-    pub fn pick(&mut self, now: Micros, id: RequestId, pick: Pick) -> Decision {
-        self.release(now, id);
-        let Some(pool) = self.pools.get_mut(&pick.pool) else { return Decision::default() };
-        let endpoints = pool.rank(now, &pick);
-        if let Some(first) = endpoints.first() {
-            let charge = pool.charge(now, first, &pick);
-            self.ledger.insert(id, Entry { pick, charge });
-        }
-        Decision { endpoints }
+        self.serve_queues(now);
     }
 
     /// Counts a request that this Router did not pick for, in place of anything it had under that id.
     pub fn adopt(&mut self, now: Micros, id: RequestId, live: Live) {
         self.release(now, id);
-        let charge =
-            self.pools.get_mut(&live.pick.pool).and_then(|pool| pool.charge(now, &live.address, &live.pick));
-        self.ledger.insert(id, Entry { pick: live.pick, charge });
-        self.handle_progress(now, id, &Progress { first_token: live.decoding, ..Progress::default() });
+        self.open(now, id, live, 0);
     }
 
     pub fn handle_progress(&mut self, now: Micros, id: RequestId, progress: &Progress) {
-        let Some(entry) = self.ledger.get_mut(&id) else { return };
-        if let Some(pool) = self.pools.get_mut(&entry.pick.pool) {
-            if let Some(attribution) = &progress.attribution {
-                attribute(now, pool, entry, attribution);
-            }
-            if let Some(charge) = entry.charge.as_mut().filter(|_| progress.first_token) {
-                pool.end_prefill(now, charge);
-            }
+        if let Some(attribution) =
+            progress.attribution.as_ref().filter(|_| !self.ledger.contains_key(&(LOCAL, id)))
+        {
+            let pick = Pick { pool: attribution.pool.clone(), ..Pick::default() };
+            self.adopt(now, id, Live { pick, ..Live::default() });
         }
-        if progress.finished {
-            self.release(now, id);
+        if self.advance(now, (LOCAL, id), progress) {
+            self.peers.tell(&Event { id, progress: Some(progress.clone()), ..Event::default() });
+        } else if progress.finished {
+            self.leave_queue(id);
         }
+        self.serve_queues(now);
     }
 
     pub fn knows(&self, id: RequestId) -> bool {
-        self.ledger.contains_key(&id)
+        self.ledger.contains_key(&(LOCAL, id)) || self.waiting.contains_key(&id)
     }
 
     /// Releases the requests that `lost` picks out: those whose end will never be reported.
     pub fn release_lost(&mut self, now: Micros, lost: impl Fn(RequestId) -> bool) {
-        for id in self.ledger.keys().copied().filter(|&id| lost(id)).collect::<Vec<_>>() {
+        let ids = self.own_requests().chain(self.waiting.keys().copied());
+        for id in ids.filter(|&id| lost(id)).collect::<Vec<_>>() {
             self.release(now, id);
         }
     }
 
     /// Call about ten times a second.
     pub fn handle_tick(&mut self, now: Micros) {
-        let loads_expired = self.loads_expire.take_if(|expiry| *expiry <= now).is_some();
+        let loads_expired = self.loads.take_if(|(_, expiry)| *expiry <= now).is_some();
         for pool in self.pools.values_mut() {
             if loads_expired {
                 pool.forget_loads(now);
             }
             pool.refresh(now);
         }
-        for Entry { pick, charge } in self.ledger.values_mut() {
-            if let Some(charge) = charge.as_mut().filter(|charge| charge.is_presumed_decoding(now))
-                && let Some(pool) = self.pools.get_mut(&pick.pool)
-            {
-                pool.end_prefill(now, charge);
+        for entry in self.ledger.values_mut().filter(|entry| entry.is_presumed_decoding(now)) {
+            if let Some(pool) = self.pools.get_mut(&entry.live.pick.pool) {
+                entry.end_prefill(now, pool);
             }
         }
+        self.tend_peers(now);
+        self.serve_queues(now);
     }
 
-    /// The numbers of every endpoint, or of those whose numbers changed since the last call.
-    pub fn poll_reports(&mut self, all: bool) -> Vec<Report> {
-        self.pools.iter_mut().flat_map(|(id, pool)| pool.poll_reports(id, all)).collect()
+    /// How `pick` would be routed. It changes nothing.
+    pub fn explain(&self, now: Micros, pick: &Pick) -> Explanation {
+        let explain = |pool: &Pool| pool.explain(now, pick, self.homes(pool, pick));
+        self.pools.get(&pick.pool).map(explain).unwrap_or_default()
     }
 
-    /// The most recently used part of the prefix index, for another Router to start from.
-    pub fn export_caches(&self) -> Vec<PodCache> {
+    /// The numbers of every pool, endpoint and model, or of those whose numbers changed since the last call.
+    pub fn poll_reports(&mut self, now: Micros, all: bool) -> Vec<Report> {
+        self.pools.iter_mut().flat_map(|(id, pool)| pool.poll_reports(now, id, all)).collect()
+    }
+
+    /// Of the prefix index, it has the most recently used part.
+    pub fn export(&mut self, now: Micros) -> Memory {
         let blocks_per_pod = MAX_EXPORTED_BLOCKS / self.endpoints.max(1);
-        self.pools.iter().flat_map(|(id, pool)| pool.export_caches(id, blocks_per_pod)).collect()
+        let caches =
+            self.pools.iter().flat_map(|(id, pool)| pool.export_caches(id, blocks_per_pod)).collect();
+        let loads = self.loads.as_ref().map(|(loads, _)| loads.clone());
+        Memory { caches, loads, sessions: self.sessions.export(), reports: self.poll_reports(now, true) }
     }
 
-    pub fn import_caches(&mut self, caches: Vec<PodCache>) {
-        for cache in caches {
+    pub fn import(&mut self, now: Micros, memory: Memory) {
+        if let Some(loads) = memory.loads.filter(|_| self.loads.is_none()) {
+            self.handle_loads(now, &loads);
+        }
+        self.sessions.import(memory.sessions);
+        for report in memory.reports {
+            if let Some(pool) = self.pools.get_mut(&report.pool) {
+                pool.import_report(now, report);
+            }
+        }
+        for cache in memory.caches {
             if let Some(pool) = self.pools.get_mut(&cache.pool) {
                 pool.import_cache(cache);
             }
         }
     }
 
-    pub fn pressures(&self) -> Pressures {
-        let pools = self.order.iter().filter_map(|id| self.pools.get(id)).map(Pool::pressures).collect();
+    pub fn pressures(&self, now: Micros) -> Pressures {
+        let pools =
+            self.order.iter().filter_map(|id| self.pools.get(id)).map(|pool| pool.pressures(now)).collect();
         Pressures { version: self.version, pools }
     }
 
-    fn release(&mut self, now: Micros, id: RequestId) {
-        if let Some(Entry { pick, charge: Some(charge) }) = self.ledger.remove(&id)
-            && let Some(pool) = self.pools.get_mut(&pick.pool)
-        {
-            pool.release(now, charge);
+    fn own_requests(&self) -> impl Iterator<Item = RequestId> {
+        self.ledger.keys().filter(|(origin, _)| *origin == LOCAL).map(|&(_, id)| id)
+    }
+
+    /// Enters one of our own requests in the ledger, and tells the other gateways.
+    fn open(&mut self, now: Micros, id: RequestId, live: Live, waited: Micros) {
+        let Some(pool) = self.pools.get_mut(&live.pick.pool) else { return };
+        let identity = pool.pod(&live.address).map_or(0, |pod| pod.identity);
+        let mut event = Event { id, live: Some(live), identity, ..Event::default() };
+        self.peers.tell(&event);
+        if let Some(live) = event.live.take() {
+            self.ledger.insert((LOCAL, id), Entry::open(now, pool, &mut self.sessions, live, Some(waited)));
         }
+    }
+
+    /// Returns whether the request was in the ledger.
+    fn advance(&mut self, now: Micros, key: (Origin, RequestId), progress: &Progress) -> bool {
+        let Some(entry) = self.ledger.get_mut(&key) else { return false };
+        if let Some(pool) = self.pools.get_mut(&entry.live.pick.pool) {
+            entry.advance(now, pool, &mut self.sessions, progress);
+        }
+        if progress.finished {
+            self.ledger.remove(&key);
+        }
+        true
+    }
+
+    fn release(&mut self, now: Micros, id: RequestId) {
+        if self.advance(now, (LOCAL, id), &finished()) {
+            self.peers.tell(&Event { id, progress: Some(finished()), ..Event::default() });
+        }
+        self.leave_queue(id);
     }
 }
 
-/// Moves the request's charge to the pod that served it, if one did, and counts the failures.
-fn attribute(now: Micros, pool: &mut Pool, entry: &mut Entry, attribution: &Attribution) {
-    for address in &attribution.failed {
-        pool.count_failure(now, address);
-    }
-    let served = attribution.served.as_deref();
-    if let Some(charge) = entry.charge.take_if(|charge| served.is_none() || pool.address_of(charge) != served)
-    {
-        pool.release(now, charge);
-    }
-    let Some(served) = served else { return };
-    if entry.charge.is_none() {
-        entry.charge = pool.charge(now, served, &entry.pick);
-    }
-    if let Some(charge) = &entry.charge {
-        pool.count_served(charge, attribution);
-    }
+fn finished() -> Progress {
+    Progress { finished: true, ..Progress::default() }
 }

@@ -1,67 +1,106 @@
-//! One pool in the Router: its pods, their prefix index, and the ranking of them for a request.
+//! One pool in the Router: its pods, their prefix index, and what it has learned of its traffic.
 
 use fastrand::Rng;
+use podpick_wire::routing::Routing;
 use podpick_wire::state::{Endpoint, Load};
-use podpick_wire::stream::{PodCache, Report};
+use podpick_wire::stream::{Report, Subject};
+use prost::Message;
 use rustc_hash::FxHashMap;
 use slab::Slab;
+use xxhash_rust::xxh3::xxh3_64;
 
-use super::cost;
-use super::index::{Index, Pins};
+use super::index::Index;
 use super::pod::{Pod, Typical};
-use crate::event::{Attribution, Pick};
+use super::queue::Queue;
+use super::tally::Tally;
+use crate::Micros;
+use crate::eligibility::Role;
 use crate::local::{PoolPressures, UNHEALTHY};
-use crate::prompt::BYTES_PER_TOKEN;
-use crate::{Micros, SECOND};
+use crate::prompt::{BYTES_PER_TOKEN, Prompt, mix};
 
 /// Even a request with no prompt keeps a pod a little busy.
 const MIN_TOKENS: f64 = 8.0;
+/// Further models of a pool are counted together, under [`OTHER_MODELS`].
+const MAX_MODELS: usize = 100;
+const OTHER_MODELS: &str = "other";
 
-/// What one request adds to one pod.
-pub(super) struct Charge {
-    slot: usize,
-    serial: u64,
-    tokens: u64,
-    /// Zero once the prefill is over.
-    prefill: Micros,
-    /// For a response that does not show its first token, when that should be ready.
-    presumed_first_token: Option<Micros>,
-    pins: Pins,
+/// The blocks that a pod is believed to have, most recently used first.
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct PodCache {
+    #[prost(string, tag = "1")]
+    pub pool: String,
+    #[prost(string, tag = "2")]
+    address: String,
+    #[prost(fixed64, tag = "3")]
+    identity: u64,
+    #[prost(fixed64, repeated, tag = "4")]
+    hashes: Vec<u64>,
+    #[prost(uint32, repeated, tag = "5")]
+    sizes: Vec<u32>,
 }
 
-impl Charge {
-    pub fn is_presumed_decoding(&self, now: Micros) -> bool {
-        self.prefill > 0 && self.presumed_first_token.is_some_and(|at| at <= now)
-    }
-}
-
-#[derive(Default)]
 pub(super) struct Pool {
-    pods: Slab<Pod>,
+    pub settings: Routing,
+    /// Keeps its sessions apart from those of other pools.
+    pub salt: u64,
+    pub pods: Slab<Pod>,
     slots: FxHashMap<String, usize>,
     /// The slots in the state's order.
     order: Vec<usize>,
-    index: Index,
-    typical: Typical,
-    turns: u64,
+    pub index: Index,
+    pub queue: Queue,
+    pub typical: Typical,
+    pub turns: u64,
+    pub has_lora: bool,
     /// The age at which evicting a block is taken to lose nothing.
-    stale_age: Micros,
+    pub stale_age: Micros,
+    /// Decaying sums of the bytes of prompts, and of their tokens as the pods counted them.
+    calibration: (f64, f64),
+    pub tokens_per_byte: f64,
+    pub tally: Tally,
+    series: u64,
+    models: FxHashMap<String, Tally>,
 }
 
 impl Pool {
+    pub fn new(id: &str, settings: Routing, rng: &mut Rng) -> Self {
+        let series = rng.u64(..);
+        Self {
+            settings,
+            salt: xxh3_64(id.as_bytes()),
+            pods: Slab::new(),
+            slots: FxHashMap::default(),
+            order: Vec::new(),
+            index: Index::default(),
+            queue: Queue::default(),
+            typical: Typical::default(),
+            turns: 0,
+            has_lora: false,
+            stale_age: 0,
+            calibration: (100.0 * f64::from(BYTES_PER_TOKEN), 100.0),
+            tokens_per_byte: 1.0 / f64::from(BYTES_PER_TOKEN),
+            tally: Tally::new(series),
+            series,
+            models: FxHashMap::default(),
+        }
+    }
+
     pub fn set_members(&mut self, endpoints: &[Endpoint], max_blocks_per_pod: usize, rng: &mut Rng) {
         let mut before = std::mem::take(&mut self.slots);
         self.order.clear();
         for endpoint in endpoints {
-            let kept = before.get(&endpoint.address).and_then(|&slot| Some((slot, self.pods.get_mut(slot)?)));
-            let slot = match kept.filter(|(_, pod)| pod.spec.instance == endpoint.instance) {
-                Some((slot, pod)) => {
-                    pod.spec.clone_from(endpoint);
-                    before.remove(&endpoint.address);
-                    slot
-                }
-                None => self.pods.insert(Pod::new(endpoint.clone(), rng.u64(..))),
+            let is_same = |slot: &usize| {
+                self.pods.get(*slot).is_some_and(|pod| pod.identity == Pod::identity_of(endpoint))
             };
+            let kept = before
+                .get(&endpoint.address)
+                .is_some_and(is_same)
+                .then(|| before.remove(&endpoint.address))
+                .flatten();
+            let slot = kept.unwrap_or_else(|| self.pods.insert(Pod::new(endpoint, rng.u64(..))));
+            if let Some(pod) = self.pods.get_mut(slot) {
+                pod.role = Role::of(endpoint, &self.settings.selector);
+            }
             self.slots.insert(endpoint.address.clone(), slot);
             self.order.push(slot);
         }
@@ -70,6 +109,7 @@ impl Pool {
             self.index.forget(slot);
         }
         self.index.max_blocks_per_pod = max_blocks_per_pod;
+        self.refresh_slowdowns();
     }
 
     pub fn set_loads(&mut self, loads: &[Load]) {
@@ -82,6 +122,7 @@ impl Pool {
                 }
             }
         }
+        self.has_lora = self.pods.iter().any(|(_, pod)| pod.lora.is_some());
     }
 
     pub fn forget_loads(&mut self, now: Micros) {
@@ -96,109 +137,80 @@ impl Pool {
         // One pod with an ancient block should not make all the others look fresh.
         let cap = ages.get(ages.len() / 2).map_or(0, |median| median.saturating_mul(2));
         self.stale_age = ages.last().map_or(0, |&oldest| oldest.min(cap));
+        self.refresh_slowdowns();
+        self.queue.tidy();
     }
 
-    /// The best pods for `pick`, best first.
-    pub fn rank(&self, now: Micros, pick: &Pick) -> Vec<String> {
-        let found = self.index.find(&pick.prompt, self.pods.capacity());
-        let all_silent = self.pods.iter().all(|(_, pod)| pod.silent);
-        let wanted = pick.max_endpoints as usize;
-        let mut best = Vec::with_capacity(wanted.min(self.pods.len()) + 1);
-        for (slot, pod) in self.pods.iter().filter(|(_, pod)| all_silent || !pod.silent) {
-            let cached = found.cached_bytes(slot);
-            // An idle pod takes a copy of a popular prefix for free, and ahead of pods that have one.
-            let copies = pod.requests() == 0 && cached < found.popular_bytes;
-            let counted = if copies { found.popular_bytes } else { cached };
-            let (tokens, uncached) = token_counts(pod, pick, counted);
-            let standing = pod.standing(now, self.typical, self.eviction_loss(now, slot));
-            let cost = cost::cost(standing, cost::prefill(tokens, uncached));
-            // Costs are never negative, and such floats sort as their bits do.
-            let key = (pod.health.is_demoted(now), cost.to_bits(), !copies, pod.last_turn, pod.serial);
-            let place = best.partition_point(|(better, _)| *better < key);
-            if place < wanted {
-                best.insert(place, (key, pod));
-                best.truncate(wanted);
+    pub fn slot(&self, address: &str) -> Option<usize> {
+        self.slots.get(address).copied()
+    }
+
+    pub fn pod(&self, address: &str) -> Option<&Pod> {
+        self.pods.get(self.slot(address)?)
+    }
+
+    pub fn tokens(&self, bytes: u32) -> f64 {
+        f64::from(bytes) * self.tokens_per_byte
+    }
+
+    /// A prompt's tokens, and those of them that are not among its first `cached` bytes.
+    pub fn token_counts(&self, pod: &Pod, prompt: &Prompt, cached: u32) -> (f64, f64) {
+        // The pod will turn down a prompt that it has no room for, not spend an hour on it.
+        let tokens = self.tokens(prompt.bytes).min(pod.capacity_tokens as f64).max(MIN_TOKENS);
+        (tokens, (tokens - self.tokens(cached)).max(0.0))
+    }
+
+    /// The size of a pod's KV cache, in bytes of prompt.
+    pub fn capacity_bytes(&self, slot: usize) -> u64 {
+        self.pods.get(slot).map_or(0, |pod| (pod.capacity_tokens as f64 / self.tokens_per_byte) as u64)
+    }
+
+    /// Learns from a pod's own count of a prompt that we read. Short ones are mostly chat template.
+    pub fn calibrate(&mut self, prompt: &Prompt, tokens: u32) {
+        let (bytes, tokens) = (f64::from(prompt.bytes), f64::from(tokens));
+        if !prompt.hashes.is_empty() && bytes >= 256.0 && (1.0..=16.0).contains(&(bytes / tokens)) {
+            self.calibration = (self.calibration.0 * 0.98 + bytes, self.calibration.1 * 0.98 + tokens);
+            self.tokens_per_byte = self.calibration.1 / self.calibration.0;
+        }
+    }
+
+    /// A model gets counters once a pod has accepted it, so that clients cannot make up names.
+    pub fn model_tally(&mut self, model: &str, accepted: bool) -> Option<&mut Tally> {
+        if !accepted || model.is_empty() || self.models.contains_key(model) {
+            return self.models.get_mut(model);
+        }
+        let name = if self.models.len() < MAX_MODELS { model } else { OTHER_MODELS };
+        let series = mix(self.series, xxh3_64(name.as_bytes()));
+        Some(self.models.entry(name.to_owned()).or_insert_with(|| Tally::new(series)))
+    }
+
+    pub fn poll_reports(&mut self, now: Micros, id: &str, all: bool) -> Vec<Report> {
+        let gauges = (self.queue.len() as u32, self.is_saturated(now));
+        let mut reports = Vec::from_iter(self.tally.poll(id, || None, gauges, all));
+        for (_, pod) in &mut self.pods {
+            let gauges = (pod.own_in_flight, pod.health.is_failing());
+            reports.extend(pod.tally.poll(id, || Some(Subject::Endpoint(pod.address.clone())), gauges, all));
+        }
+        for (model, tally) in &mut self.models {
+            reports.extend(tally.poll(id, || Some(Subject::Model(model.clone())), (0, false), all));
+        }
+        reports
+    }
+
+    pub fn import_report(&mut self, now: Micros, report: Report) {
+        let tally = match &report.subject {
+            None => Some(&mut self.tally),
+            Some(Subject::Endpoint(address)) => {
+                self.slot(address).and_then(|slot| self.pods.get_mut(slot)).map(|pod| {
+                    if report.failing {
+                        pod.health.demote(now);
+                    }
+                    &mut pod.tally
+                })
             }
-        }
-        best.into_iter().map(|(_, pod)| pod.spec.address.clone()).collect()
-    }
-
-    /// Returns `None` if the pool has no such pod.
-    pub fn charge(&mut self, now: Micros, address: &str, pick: &Pick) -> Option<Charge> {
-        let slot = *self.slots.get(address)?;
-        let pod = self.pods.get_mut(slot)?;
-        let (pins, cached) = self.index.pin(slot, &pick.prompt);
-        let (tokens, uncached) = token_counts(pod, pick, cached);
-        let seconds = cost::prefill(tokens, uncached);
-        self.turns += 1;
-        let rate = 1.0 / self.turns.min(50) as f64;
-        self.typical.tokens += (tokens - self.typical.tokens) * rate;
-        self.typical.prefill += (seconds - self.typical.prefill) * rate;
-
-        let (tokens, prefill) = (tokens as u64, (seconds * SECOND as f64) as Micros);
-        pod.last_turn = self.turns;
-        pod.health.handle_dispatch(now);
-        let first_token = pod.admit(now, tokens, prefill);
-        let presumed_first_token = (!pick.stream).then_some(first_token);
-        Some(Charge { slot, serial: pod.serial, tokens, prefill, presumed_first_token, pins })
-    }
-
-    pub fn address_of(&self, charge: &Charge) -> Option<&str> {
-        self.pods
-            .get(charge.slot)
-            .filter(|pod| pod.serial == charge.serial)
-            .map(|pod| pod.spec.address.as_str())
-    }
-
-    pub fn count_failure(&mut self, now: Micros, address: &str) {
-        if let Some(pod) = self.slots.get(address).and_then(|&slot| self.pods.get_mut(slot)) {
-            pod.counters.failed += 1;
-            pod.health.handle_failure(now);
-            pod.dirty = true;
-        }
-    }
-
-    pub fn count_served(&mut self, charge: &Charge, attribution: &Attribution) {
-        let Some(pod) = charged_pod(&mut self.pods, charge) else { return };
-        pod.counters.served += 1;
-        pod.counters.fallbacks += u64::from(attribution.fallback);
-        pod.health.handle_success();
-        pod.dirty = true;
-        if attribution.accepted {
-            self.index.confirm(&charge.pins, pod.capacity_bytes());
-        }
-    }
-
-    pub fn end_prefill(&mut self, now: Micros, charge: &mut Charge) {
-        if let Some(pod) = charged_pod(&mut self.pods, charge).filter(|_| charge.prefill > 0) {
-            pod.end_prefill(now, charge.prefill);
-        }
-        charge.prefill = 0;
-    }
-
-    pub fn release(&mut self, now: Micros, mut charge: Charge) {
-        self.end_prefill(now, &mut charge);
-        if let Some(pod) = charged_pod(&mut self.pods, &charge) {
-            pod.dismiss(charge.tokens);
-            self.index.unpin(now, charge.pins);
-        }
-    }
-
-    pub fn poll_reports(&mut self, id: &str, all: bool) -> Vec<Report> {
-        let changed = self
-            .pods
-            .iter_mut()
-            .filter_map(|(_, pod)| (std::mem::take(&mut pod.dirty) || all).then_some(pod));
-        changed
-            .map(|pod| Report {
-                pool: id.to_owned(),
-                address: pod.spec.address.clone(),
-                in_flight: pod.in_flight,
-                failing: pod.health.is_failing(),
-                counters: pod.counters,
-                series: pod.serial,
-            })
-            .collect()
+            Some(Subject::Model(model)) => self.model_tally(model, true),
+        };
+        tally.into_iter().for_each(|tally| tally.continue_from(&report));
     }
 
     pub fn export_caches(&self, id: &str, blocks_per_pod: usize) -> impl Iterator<Item = PodCache> {
@@ -206,8 +218,8 @@ impl Pool {
             let (hashes, sizes) = self.index.export(slot).take(blocks_per_pod).unzip();
             PodCache {
                 pool: id.to_owned(),
-                address: pod.spec.address.clone(),
-                instance: pod.spec.instance,
+                address: pod.address.clone(),
+                identity: pod.identity,
                 hashes,
                 sizes,
             }
@@ -215,44 +227,23 @@ impl Pool {
     }
 
     pub fn import_cache(&mut self, cache: PodCache) {
-        let Some(&slot) = self.slots.get(&cache.address) else { return };
-        if let Some(pod) = self.pods.get(slot).filter(|pod| pod.spec.instance == cache.instance) {
-            self.index.import(slot, cache.hashes.into_iter().zip(cache.sizes), pod.capacity_bytes());
+        let is_same = self.pod(&cache.address).is_some_and(|pod| pod.identity == cache.identity);
+        if let Some(slot) = self.slot(&cache.address).filter(|_| is_same) {
+            self.index.import(slot, cache.hashes.into_iter().zip(cache.sizes), self.capacity_bytes(slot));
         }
     }
 
-    pub fn pressures(&self) -> PoolPressures {
+    pub fn pressures(&self, now: Micros) -> PoolPressures {
         let pressure =
             |pod: &Pod| if pod.silent || pod.health.is_failing() { UNHEALTHY } else { pod.requests() };
-        PoolPressures {
-            requests: self.order.iter().filter_map(|&slot| self.pods.get(slot)).map(pressure).collect(),
-        }
+        let requests = self.order.iter().filter_map(|&slot| self.pods.get(slot)).map(pressure).collect();
+        PoolPressures { requests, saturated: self.is_saturated(now) }
     }
 
-    fn eviction_loss(&self, now: Micros, slot: usize) -> f64 {
-        match self.index.eviction_age(now, slot) {
-            Some(age) if age < self.stale_age => 1.0 - age as f64 / self.stale_age as f64,
-            _ => 0.0,
-        }
-    }
-}
-
-/// The pod that `charge` was made to, unless it has left the pool since.
-fn charged_pod<'a>(pods: &'a mut Slab<Pod>, charge: &Charge) -> Option<&'a mut Pod> {
-    pods.get_mut(charge.slot).filter(|pod| pod.serial == charge.serial)
-}
-
-/// A prompt's tokens, and those of them that are not among its first `cached` bytes.
-fn token_counts(pod: &Pod, pick: &Pick, cached: u32) -> (f64, f64) {
-    let in_tokens = |bytes: u32| f64::from(bytes) / f64::from(BYTES_PER_TOKEN);
-    // The pod will turn down a prompt that it has no room for, not spend an hour on it.
-    let tokens = in_tokens(pick.prompt.bytes).min(pod.capacity_tokens as f64).max(MIN_TOKENS);
-    (tokens, (tokens - in_tokens(cached)).max(0.0))
-}
-
-#[cfg(test)]
-impl Pool {
-    pub fn blocks(&self) -> usize {
-        self.index.blocks()
+    fn refresh_slowdowns(&mut self) {
+        let mut known: Vec<_> = self.pods.iter().filter_map(|(_, pod)| pod.pace.slowdown()).collect();
+        known.sort_unstable_by(f64::total_cmp);
+        let usual = known.get(known.len() / 2).copied().unwrap_or(1.0);
+        self.pods.iter_mut().for_each(|(_, pod)| pod.slowdown = pod.pace.among(usual));
     }
 }

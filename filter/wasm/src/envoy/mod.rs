@@ -6,8 +6,6 @@ mod stream;
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use podpick_core::exchange::Exchange;
-use podpick_core::host::Site;
 use podpick_wire::config::PluginConfig;
 use podpick_wire::stream::MAX_MESSAGE_BYTES;
 use proxy_wasm::traits::{Context, HttpContext, RootContext};
@@ -61,8 +59,8 @@ impl RootContext for Root {
         self.vm.with(Vm::handle_tick);
     }
 
-    fn on_queue_ready(&mut self, _: u32) {
-        self.vm.with(Vm::handle_mail);
+    fn on_queue_ready(&mut self, queue: u32) {
+        self.vm.with(|vm| vm.handle_mail(queue));
     }
 
     fn get_type(&self) -> Option<ContextType> {
@@ -83,13 +81,7 @@ impl Context for Root {
 
     fn on_grpc_stream_close(&mut self, token: u32, code: u32) {
         // The SDK panics on a status message that is not UTF-8, so only the code is read.
-        let cause = match code {
-            12 => "that is not a podpick controller's gRPC port".to_owned(),
-            14 => "it cannot be reached".to_owned(),
-            16 => "it wants a token, and ours is missing or wrong".to_owned(),
-            code => format!("the stream ended with gRPC status {code}"),
-        };
-        self.vm.with(|vm| vm.handle_stream_close(token, &cause));
+        self.vm.with(|vm| vm.handle_stream_close(token, code));
     }
 
     fn on_done(&mut self) -> bool {
@@ -137,28 +129,29 @@ impl HttpContext for Http {
     }
 
     fn on_http_response_headers(&mut self, _: usize, end: bool) -> Action {
-        self.follow_response(|exchange, site| {
-            exchange.handle_response_headers(site, &mut Current::default(), end)
-        })
-    }
-
-    fn on_http_response_body(&mut self, size: usize, end: bool) -> Action {
-        if !self.wants_response_body && !end {
-            return Action::Continue;
-        }
-        self.follow_response(|exchange, _| exchange.handle_response_body(size, end))
-    }
-}
-
-impl Http {
-    fn follow_response(&mut self, callback: impl FnOnce(&mut Exchange, &mut Site)) -> Action {
         let wants_body = self.vm.with(|vm| {
-            vm.with_exchange(self.context, |exchange, site| {
-                callback(exchange, site);
+            vm.with_exchange(self.context, |exchange, site, _| {
+                exchange.handle_response_headers(site, &mut Current::default(), end);
                 exchange.wants_response_body()
             })
         });
         self.wants_response_body = wants_body == Some(Some(true));
+        Action::Continue
+    }
+
+    fn on_http_response_body(&mut self, size: usize, end: bool) -> Action {
+        let chunk =
+            (self.wants_response_body && size > 0).then(|| self.get_http_response_body(0, size)).flatten();
+        if chunk.is_some() || end {
+            let changed = self.vm.with(|vm| {
+                vm.with_exchange(self.context, |exchange, site, now| {
+                    exchange.handle_response_body(site, &chunk.unwrap_or_default(), end, now)
+                })
+            });
+            if let Some(Some(Some(changed))) = changed {
+                self.set_http_response_body(0, size, &changed);
+            }
+        }
         Action::Continue
     }
 }
@@ -166,7 +159,7 @@ impl Http {
 impl Context for Http {
     fn on_done(&mut self) -> bool {
         self.vm.with(|vm| {
-            vm.with_exchange(self.context, |exchange, site| exchange.handle_end(site, &Current::default()))
+            vm.with_exchange(self.context, |exchange, site, _| exchange.handle_end(site, &Current::default()))
         });
         true
     }

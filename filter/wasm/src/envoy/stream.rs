@@ -1,12 +1,15 @@
 //! The request that the host's calls apply to right now.
 //!
-//! The SDK panics on a header that is not UTF-8 in its `String` getters, so only the byte ones are used.
+//! The SDK panics on a header value that is not UTF-8 in its `String` getters, so only the byte ones are used.
+//! Envoy's codecs let no such name through.
 
 use std::borrow::Cow;
+use std::ops::Range;
 
 use podpick_core::body::{Body, WINDOW};
 use podpick_core::host::Stream;
 use podpick_core::refusal::Reply;
+use podpick_wire::names::{SUBSET_KEY, SUBSET_NAMESPACE};
 use proxy_wasm::hostcalls;
 use proxy_wasm::types::{BufferType, GrpcStatusCode, MapType};
 
@@ -30,6 +33,19 @@ pub fn text_property(path: &[&str]) -> Option<String> {
     String::from_utf8(property(path)?).ok()
 }
 
+/// How the host writes a map or a list: a count, two lengths for each pair, and then the texts, each with a NUL.
+fn pairs(bytes: &[u8]) -> Option<Vec<(&[u8], &[u8])>> {
+    let (count, rest) = bytes.split_first_chunk()?;
+    let (lengths, mut texts) =
+        rest.split_at_checked((u32::from_le_bytes(*count) as usize).checked_mul(8)?)?;
+    let mut text = |length: &[u8; 4]| {
+        let (text, rest) = texts.split_at_checked(u32::from_le_bytes(*length) as usize)?;
+        texts = rest.get(1..)?;
+        Some(text)
+    };
+    lengths.as_chunks().0.as_chunks().0.iter().map(|[key, value]| Some((text(key)?, text(value)?))).collect()
+}
+
 impl Body for Current {
     fn window(&self, start: usize) -> Cow<'_, [u8]> {
         if start >= self.body_size {
@@ -45,8 +61,46 @@ impl Body for Current {
 }
 
 impl Stream for Current {
-    fn request_header(&self, name: &str) -> Option<Vec<u8>> {
-        hostcalls::get_map_value_bytes(MapType::HttpRequestHeaders, name).ok().flatten()
+    fn request_headers(&self, visit: &mut dyn FnMut(&str, &[u8])) {
+        let headers = hostcalls::get_map_bytes(MapType::HttpRequestHeaders).unwrap_or_default();
+        headers.iter().for_each(|(name, value)| visit(name, value));
+    }
+
+    /// Envoy can only change the start of a body or add to its end. So a part that lies far in is reached by
+    /// moving the whole body from the start to the end, a window at a time.
+    fn splice_request_body(&mut self, size: usize, part: Range<usize>, with: &[u8]) {
+        let read = |length| {
+            hostcalls::get_buffer(BufferType::HttpRequestBody, 0, length).ok().flatten().unwrap_or_default()
+        };
+        let write = |start, length, bytes: &[u8]| {
+            hostcalls::set_buffer(BufferType::HttpRequestBody, start, length, bytes)
+        };
+        let rotate = |length: usize| {
+            for start in (0..length).step_by(WINDOW) {
+                let window = read(WINDOW.min(length - start));
+                let _ = write(0, window.len(), &[]).and_then(|()| write(i32::MAX as usize, 0, &window));
+            }
+        };
+        if part.start <= WINDOW {
+            let _ = write(0, part.end, &[&read(part.start), with].concat());
+        } else {
+            rotate(part.start);
+            let _ = write(0, part.len(), with);
+            rotate(size.saturating_sub(part.end) + with.len());
+        }
+    }
+
+    fn annotate(&mut self, key: &str, value: &str) {
+        let _ = hostcalls::set_property(vec![key], Some(value.as_bytes()));
+    }
+
+    fn subset_hint(&self) -> Option<Vec<String>> {
+        let namespace = property(&["metadata", "filter_metadata", SUBSET_NAMESPACE])?;
+        let (_, hint) = pairs(&namespace)?.into_iter().find(|(key, _)| *key == SUBSET_KEY.as_bytes())?;
+        // A list, or one string.
+        let entries =
+            pairs(hint).map_or(vec![hint], |list| list.into_iter().map(|(entry, _)| entry).collect());
+        Some(entries.into_iter().map(|entry| String::from_utf8_lossy(entry).into_owned()).collect())
     }
 
     fn set_request_header(&mut self, name: &str, value: Option<&str>) {
@@ -78,20 +132,17 @@ impl Stream for Current {
         property(&["response", "code_details"]).map(|details| String::from_utf8_lossy(&details).into_owned())
     }
 
-    fn reply(&mut self, reply: Reply) {
-        let _ = match reply {
-            Reply::Json { status, body } => {
-                let headers = vec![("content-type", "application/json")];
-                hostcalls::send_http_response(status.into(), headers, Some(body.as_bytes()))
-            }
-            Reply::Grpc { code, message } => {
-                let code = match code {
-                    5 => GrpcStatusCode::NotFound,
-                    8 => GrpcStatusCode::ResourceExhausted,
-                    _ => GrpcStatusCode::Unavailable,
-                };
-                hostcalls::send_grpc_response(code, Some(&message), Vec::new())
-            }
+    fn reply(&mut self, Reply { status, headers, body, grpc_code }: Reply) {
+        let Some(code) = grpc_code else {
+            let _ = hostcalls::send_http_response(status.into(), headers, Some(body.as_bytes()));
+            return;
         };
+        let code = match code {
+            5 => GrpcStatusCode::NotFound,
+            8 => GrpcStatusCode::ResourceExhausted,
+            _ => GrpcStatusCode::Unavailable,
+        };
+        let metadata = headers.into_iter().map(|(name, value)| (name, value.as_bytes())).collect();
+        let _ = hostcalls::send_grpc_response(code, Some(&body), metadata);
     }
 }

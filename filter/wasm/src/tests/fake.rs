@@ -1,13 +1,11 @@
 //! An Envoy of several VMs on a virtual clock, with shared data and queues that behave as Envoy's do.
 
-use std::borrow::Cow;
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
 
-use podpick_core::body::Body;
+use podpick_core::fake::FakeStream;
 use podpick_core::host::Stream;
-use podpick_core::refusal::Reply;
 use podpick_core::{MILLISECOND, Micros};
 use podpick_wire::config::{ControllerConfig, PluginConfig};
 use podpick_wire::names::DESTINATION_HEADER;
@@ -32,50 +30,8 @@ pub struct Process {
 
 #[derive(Clone, Default)]
 pub struct Request {
-    pub headers: BTreeMap<String, String>,
-    body: Vec<u8>,
+    pub stream: FakeStream,
     pub forwarded: bool,
-}
-
-impl Request {
-    pub fn first_choice(&self) -> Option<String> {
-        Some(self.headers.get(DESTINATION_HEADER)?.split(',').next()?.to_owned())
-    }
-}
-
-impl Body for Request {
-    fn window(&self, start: usize) -> Cow<'_, [u8]> {
-        Cow::Borrowed(&self.body[start..])
-    }
-}
-
-/// Its first choice always answers.
-impl Stream for Request {
-    fn request_header(&self, name: &str) -> Option<Vec<u8>> {
-        self.headers.get(name).map(|value| value.clone().into())
-    }
-    fn set_request_header(&mut self, name: &str, value: Option<&str>) {
-        self.headers.insert(name.into(), value.unwrap_or_default().into());
-    }
-    fn response_header(&self, name: &str) -> Option<Vec<u8>> {
-        (name == ":status").then(|| "200".into())
-    }
-    fn set_response_header(&mut self, _: &str, _: Option<&str>) {}
-    fn cluster(&self) -> Option<String> {
-        Some("podpick".into())
-    }
-    fn upstream_address(&self) -> Option<String> {
-        self.first_choice()
-    }
-    fn attempts(&self) -> Option<u32> {
-        Some(1)
-    }
-    fn response_details(&self) -> Option<String> {
-        Some("via_upstream".into())
-    }
-    fn reply(&mut self, reply: Reply) {
-        panic!("refused: {reply:?}");
-    }
 }
 
 pub struct Thread(Rc<RefCell<Process>>, usize);
@@ -131,7 +87,7 @@ impl Host for Thread {
     fn with_paused(&self, context: ContextId, act: &mut dyn FnMut(&mut dyn Stream) -> bool) {
         let mut request = self.0.borrow().requests[&context].clone();
         assert!(!request.forwarded, "a request is resumed once");
-        request.forwarded = act(&mut request);
+        request.forwarded = act(&mut request.stream);
         self.0.borrow_mut().requests.insert(context, request);
     }
 }
@@ -153,8 +109,9 @@ impl FakeEnvoy {
     }
 
     pub fn deliver_mail(&mut self) {
-        for _ in 0..4 {
-            self.each_running(Vm::handle_mail);
+        let queues = self.process.borrow().queues.len() as QueueId;
+        for _ in 0..6 {
+            self.each_running(|vm| (0..queues).for_each(|queue| while vm.handle_mail(queue) {}));
         }
     }
 
@@ -183,15 +140,15 @@ impl FakeEnvoy {
         let size = length.unwrap_or(body.len());
         let headers =
             [(":method", "POST"), (":path", "/v1/completions"), ("content-length", &size.to_string())];
-        let mut request =
-            Request { headers: headers.map(|(k, v)| (k.into(), v.into())).into(), body, forwarded: false };
-        (request.forwarded, _) = self.vms[vm].handle_request_headers(context, &mut request, false);
+        let request = headers.map(|(k, v)| (k.into(), v.into())).into();
+        let mut stream = FakeStream { cluster: "podpick".into(), request, body, ..FakeStream::default() };
+        let (mut forwarded, _) = self.vms[vm].handle_request_headers(context, &mut stream, false);
         if length.is_none() {
-            request.forwarded =
-                self.vms[vm].handle_request(context, &mut request, |exchange, site, stream| {
-                    exchange.handle_request_body(site, stream, size, true)
-                });
+            forwarded = self.vms[vm].handle_request(context, &mut stream, |exchange, site, stream| {
+                exchange.handle_request_body(site, stream, size, true)
+            });
         }
+        let request = Request { stream, forwarded };
         self.process.borrow_mut().requests.insert(context, request);
         self.deliver_mail();
         context
@@ -199,15 +156,18 @@ impl FakeEnvoy {
 
     /// Has the request's first choice serve it, and returns that pod.
     pub fn finish(&mut self, vm: usize, context: ContextId) -> String {
-        let mut request = self.request(context);
-        assert!(request.forwarded);
-        self.vms[vm].with_exchange(context, |exchange, site| {
-            exchange.handle_response_headers(site, &mut request, true);
-            exchange.handle_end(site, &request);
+        let Request { mut stream, forwarded } = self.request(context);
+        assert!(forwarded);
+        let first = stream.request[DESTINATION_HEADER].split(',').next().unwrap().to_owned();
+        stream.upstream = Some((first.clone(), 1, "via_upstream"));
+        stream.response.insert(":status".into(), "200".into());
+        self.vms[vm].with_exchange(context, |exchange, site, _| {
+            exchange.handle_response_headers(site, &mut stream, true);
+            exchange.handle_end(site, &stream);
         });
         self.vms[vm].handle_tick();
         self.deliver_mail();
-        request.first_choice().unwrap()
+        first
     }
 
     pub fn serve(&mut self, vm: usize, prompt: &str) -> String {
@@ -219,7 +179,7 @@ impl FakeEnvoy {
         self.process.borrow().requests[&context].clone()
     }
 
-    fn each_running(&mut self, act: fn(&mut Vm<Thread>)) {
+    fn each_running(&mut self, act: impl Fn(&mut Vm<Thread>)) {
         let running = self.vms.iter_mut().enumerate().filter(|(index, _)| !self.stopped.contains(index));
         running.for_each(|(_, vm)| act(vm));
     }

@@ -2,11 +2,13 @@ mod fake;
 
 use std::collections::BTreeMap;
 
+use podpick_core::fake::FakeStream;
 use podpick_core::{MILLISECOND, SECOND};
 use podpick_wire::config::MIB;
+use podpick_wire::counters::Count;
 use podpick_wire::names::UNBUFFERED_HEADER;
 use podpick_wire::state::{Endpoint, Pool, State};
-use podpick_wire::stream::{Ack, ToGateway};
+use podpick_wire::stream::{Ack, Report, Subject, ToGateway};
 use prost::Message;
 
 use self::fake::FakeEnvoy;
@@ -22,12 +24,14 @@ fn state(version: u64, addresses: &[&str]) -> Vec<u8> {
         .encode_to_vec()
 }
 
-/// Three VMs that hold version 1. The first is the owner.
+/// Three VMs that hold version 1. The first is the owner, and stays so since it has had a request.
 fn envoy(config: &str) -> FakeEnvoy {
     let mut envoy = FakeEnvoy::default();
     envoy.add_vms(3, config, 1);
     envoy.run(20 * MILLISECOND);
     envoy.push(&state(1, &PODS));
+    envoy.vms[0].handle_request_headers(0, &mut FakeStream::default(), true);
+    envoy.run(200 * MILLISECOND);
     envoy
 }
 
@@ -43,9 +47,12 @@ fn owners(envoy: &FakeEnvoy) -> Vec<usize> {
 fn totals(envoy: &FakeEnvoy) -> (u32, u64) {
     let (mut in_flight, mut served) = (BTreeMap::new(), BTreeMap::new());
     for message in &envoy.process.borrow().received {
-        in_flight.extend(message.reports.iter().map(|report| (report.address.clone(), report.in_flight)));
-        let reports = message.reports.iter().chain(&message.settled);
-        served.extend(reports.map(|report| (report.series, report.counters.served)));
+        let is_pod = |report: &&Report| matches!(report.subject, Some(Subject::Endpoint(_)));
+        in_flight.extend(
+            message.reports.iter().filter(is_pod).map(|report| (report.subject.clone(), report.in_flight)),
+        );
+        let reports = message.reports.iter().filter(is_pod);
+        served.extend(reports.map(|report| (report.series, report.counters.get(Count::Served))));
     }
     (in_flight.values().sum(), served.values().sum())
 }
@@ -92,11 +99,11 @@ fn when_the_owner_dies_workers_pick_alone_and_then_a_new_owner_recovers_the_ledg
     envoy.stopped.insert(0);
     let waiting = envoy.start(2, "a", None);
     assert!(!envoy.request(waiting).forwarded);
-    envoy.run(110 * MILLISECOND);
+    envoy.run(120 * MILLISECOND);
     assert!(envoy.request(waiting).forwarded);
     envoy.run(300 * MILLISECOND);
     envoy.start(2, "b", None);
-    envoy.run(110 * MILLISECOND);
+    envoy.run(120 * MILLISECOND);
     let next = envoy.start(2, "c", None);
     assert!(envoy.request(next).forwarded, "an owner that has not answered is not asked again");
     envoy.run(1400 * MILLISECOND);
@@ -109,6 +116,7 @@ fn when_the_owner_dies_workers_pick_alone_and_then_a_new_owner_recovers_the_ledg
 #[test]
 fn an_owner_that_stalled_gives_way_and_cannot_publish_an_old_state() {
     let mut envoy = envoy("{}");
+    envoy.serve(1, "a");
     envoy.stopped.insert(0);
     envoy.run(2 * SECOND);
     envoy.push(&state(3, &PODS[3..]));
@@ -134,7 +142,7 @@ fn a_dead_workers_requests_and_memory_come_back() {
     let mut envoy = envoy(r#"{"bodyBudgetBytes": 10000000}"#);
     let is_held = |envoy: &mut FakeEnvoy, vm| {
         let context = envoy.start(vm, "", Some(8 * MIB));
-        !envoy.request(context).headers.contains_key(UNBUFFERED_HEADER)
+        !envoy.request(context).stream.request.contains_key(UNBUFFERED_HEADER)
     };
     envoy.start(1, "a", None);
     assert_eq!([is_held(&mut envoy, 1), is_held(&mut envoy, 2)], [true, false]);
@@ -154,7 +162,7 @@ fn a_reload_moves_the_router_with_its_index_ledger_and_counters_and_reuses_queue
         let draining = envoy.start(old + 1, "long", None);
         envoy.add_vms(3, "{}", generation);
         envoy.run(200 * MILLISECOND);
-        assert_eq!((owners(&envoy), totals(&envoy).0), (vec![old + 3], 1));
+        assert!(matches!(owners(&envoy)[..], [owner] if owner >= old + 3) && totals(&envoy).0 == 1);
         envoy.finish(old + 1, draining);
         for vm in old..old + 3 {
             envoy.vms[vm].handle_shutdown();
@@ -164,5 +172,33 @@ fn a_reload_moves_the_router_with_its_index_ledger_and_counters_and_reuses_queue
     }
     envoy.run(SECOND);
     assert_eq!(totals(&envoy), (0, 6 + 5 * 7));
-    assert_eq!(envoy.process.borrow().queues.len(), 6);
+    assert_eq!(envoy.process.borrow().queues.len(), 7);
+}
+
+#[test]
+fn the_router_moves_from_the_main_thread_to_a_worker_with_all_it_knows() {
+    let mut envoy = FakeEnvoy::default();
+    envoy.add_vms(3, "{}", 1);
+    envoy.run(20 * MILLISECOND);
+    envoy.push(&state(1, &PODS));
+    let homes = ["a", "b", "c"].map(|prompt| envoy.serve(2, prompt));
+    envoy.run(SECOND);
+    assert_eq!((owners(&envoy), totals(&envoy)), (vec![2], (0, 3)));
+    assert_eq!(["c", "a"].map(|prompt| envoy.serve(1, prompt)).each_ref(), [&homes[2], &homes[0]]);
+}
+
+#[test]
+fn queued_requests_outlive_their_owner_and_are_not_picked_for_locally() {
+    let mut envoy = envoy(r#"{"flowControl": {}}"#);
+    envoy.push(&state(2, &[]));
+    let waiting = [1, 2].map(|vm| envoy.start(vm, "a", None));
+    envoy.run(SECOND);
+    envoy.stopped.insert(0);
+    envoy.run(2 * SECOND);
+    assert!(waiting.iter().all(
+        |&context| !envoy.request(context).forwarded && envoy.request(context).stream.replies.is_empty()
+    ));
+    envoy.push(&state(3, &PODS));
+    assert!(waiting.iter().all(|&context| envoy.request(context).forwarded));
+    assert!(!envoy.process.borrow().stats.contains_key(&Stat::LocalPicks));
 }

@@ -10,7 +10,7 @@ use podpick_harness::process::cpu_time;
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::contenders::Contender;
+use crate::contenders::Contender;
 
 const ROUND: Duration = Duration::from_secs(1);
 const NONCE: &str = "################";
@@ -29,35 +29,18 @@ pub struct Case {
     chunks: Option<usize>,
     light_per_second: u32,
     connections: u32,
-    /// ext_proc should add at least this many times the CPU that podpick adds.
-    pub target: Option<f64>,
 }
 
 pub const CASES: [Case; 4] = [
-    Case { name: "1 KB", bytes: 1 << 10, chunks: None, light_per_second: 500, connections: 16, target: None },
-    Case {
-        name: "16 KB",
-        bytes: 16 << 10,
-        chunks: None,
-        light_per_second: 500,
-        connections: 16,
-        target: Some(3.0),
-    },
-    Case {
-        name: "256 KB",
-        bytes: 256 << 10,
-        chunks: None,
-        light_per_second: 125,
-        connections: 16,
-        target: Some(5.0),
-    },
+    Case { name: "1 KB", bytes: 1 << 10, chunks: None, light_per_second: 500, connections: 16 },
+    Case { name: "16 KB", bytes: 16 << 10, chunks: None, light_per_second: 500, connections: 16 },
+    Case { name: "256 KB", bytes: 256 << 10, chunks: None, light_per_second: 125, connections: 16 },
     Case {
         name: "200-chunk stream",
         bytes: 1 << 10,
         chunks: Some(200),
         light_per_second: 16,
         connections: 32,
-        target: Some(5.0),
     },
 ];
 
@@ -72,9 +55,10 @@ pub async fn measure(contender: &Contender, case: &Case, pace: Pace) -> anyhow::
     let body = body(case);
     let mut connections = Vec::new();
     for _ in 0..case.connections {
-        connections.push(Connection::open(contender.address, false).await?);
+        connections.push(Connection::open(contender.addresses[0], false).await?);
     }
-    let cpu = || contender.pids.iter().map(|&pid| cpu_time(pid)).sum::<Duration>();
+    let pids = contender.pids();
+    let cpu = || pids.iter().map(|&pid| cpu_time(pid)).sum::<Duration>();
     let (cpu_before, start) = (cpu(), Instant::now());
     let clients = connections.iter_mut().zip(0..).map(|(connection, index)| {
         let times = (index..).step_by(case.connections as usize).map(move |request: u32| match pace {

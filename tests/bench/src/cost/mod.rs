@@ -1,16 +1,15 @@
 //! What a picker adds to each request, measured against bare Envoy in interleaved rounds.
 
-mod contenders;
-pub mod ext_proc;
 mod load;
 
-use std::path::Path;
-
+use nix::sys::signal::Signal;
 use podpick_harness::pods_with;
+use podpick_harness::process::send_signal;
 use podpick_sim::Options;
 
-use self::contenders::Contenders;
 use self::load::{CASES, Case, Pace, Round};
+use crate::contenders::{Contender, Kind, Programs};
+use crate::plot::{self, Bar};
 use crate::stats::{mean_and_margin, quantile};
 
 const PODS: usize = 8;
@@ -18,59 +17,86 @@ const PODS: usize = 8;
 #[derive(clap::Parser)]
 pub struct Args {
     /// Rounds for each contender and case
-    #[arg(long, default_value_t = 9, value_parser = clap::value_parser!(u8).range(2..))]
+    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u8).range(2..))]
     rounds: u8,
     /// Only the cases whose name contains this
     #[arg(long, default_value = "")]
     case: String,
     /// The loads to measure at
-    #[arg(long, value_delimiter = ',', default_value = "busy,light")]
+    #[arg(long, value_delimiter = ',', default_value = "busy")]
     pace: Vec<Pace>,
+    /// What to compare with bare Envoy
+    #[arg(long, value_delimiter = ',', default_value = "wasm,ext-proc,epp,smg,vllm-router")]
+    contenders: Vec<Kind>,
+    /// Worker threads for each Envoy
+    #[arg(long, default_value_t = 2)]
+    workers: usize,
 }
 
-pub async fn run(podpick: &Path, args: Args) -> anyhow::Result<()> {
+pub async fn run(programs: &Programs, args: Args) -> anyhow::Result<()> {
     let pods = pods_with(PODS, Options { hollow: true, ..Options::default() });
-    let contenders = Contenders::start(podpick, &pods).await?;
+    let mut contenders = Vec::new();
+    for kind in [Kind::Bare].into_iter().chain(programs.available(&args.contenders)) {
+        contenders.push(Contender::start(kind, programs, &pods, 1, args.workers).await?);
+    }
     for &pace in &args.pace {
         compare(&contenders, &args, pace).await?;
     }
-    contenders.check_picks().await
+    futures::future::try_join_all(contenders.iter().map(Contender::check_active)).await.map(drop)
 }
 
-async fn compare(contenders: &Contenders, args: &Args, pace: Pace) -> anyhow::Result<()> {
+async fn compare(contenders: &[Contender], args: &Args, pace: Pace) -> anyhow::Result<()> {
     let cases: Vec<_> = CASES.iter().filter(|case| case.name.contains(&args.case)).collect();
-    let progress = crate::progress((usize::from(args.rounds) + 1) * cases.len() * contenders.list.len());
-    let mut results: Vec<[Vec<Round>; 3]> = cases.iter().map(|_| Default::default()).collect();
+    let progress = crate::progress((usize::from(args.rounds) + 1) * cases.len() * contenders.len());
+    let mut results: Vec<Vec<Vec<Round>>> =
+        cases.iter().map(|_| contenders.iter().map(|_| Vec::new()).collect()).collect();
+    // The EPP's scraping would take a good part of the machine from the others, so it sleeps between its turns.
+    let signal_epp = |contender: &Contender, signal| {
+        contender
+            .pids()
+            .into_iter()
+            .skip(1)
+            .filter(|_| matches!(contender.kind, Kind::Epp | Kind::EppGuide))
+            .for_each(|pid| send_signal(pid, signal));
+    };
+    contenders.iter().for_each(|contender| signal_epp(contender, Signal::SIGSTOP));
     // The first round warms V8 and the connections up, and fills the prefix index.
     for round in 0..=usize::from(args.rounds) {
         for (case, results) in cases.iter().zip(&mut results) {
-            for turn in 0..contenders.list.len() {
-                let index = (turn + round) % contenders.list.len();
-                let contender = &contenders.list[index];
-                progress.set_message(format!("{}, {}", case.name, contender.name));
+            for index in (0..contenders.len()).map(|turn| (turn + round) % contenders.len()) {
+                let contender = &contenders[index];
+                progress.set_message(format!("{}, {}", case.name, contender.kind.name()));
+                signal_epp(contender, Signal::SIGCONT);
                 let measured = load::measure(contender, case, pace).await?;
+                signal_epp(contender, Signal::SIGSTOP);
                 results[index].extend((round > 0).then_some(measured));
                 progress.inc(1);
             }
         }
     }
+    contenders.iter().for_each(|contender| signal_epp(contender, Signal::SIGCONT));
     progress.finish_and_clear();
 
-    let load = if pace == Pace::Busy { "busy" } else { "at light load" };
+    let load = if pace == Pace::Busy { "busy" } else { "light" };
     println!(
-        "\nAdded to bare Envoy, {load}, with simulated pods. CPU is the mean of {} rounds, ± its 95% interval.\n",
+        "\nMicroseconds for each request, {load}, with simulated pods. CPU is the mean of {} rounds, ± its 95% interval.\n",
         args.rounds
     );
     println!(
-        "| Case | Bare Envoy CPU | podpick CPU | ext_proc CPU | Ratio | Target | podpick p50 / p99 | ext_proc p50 / p99 |"
+        "| Case | Contender | CPU in all | CPU added | Of ext_proc's | Latency added, p50 / p99 |\n|---|---|---|---|---|---|"
     );
-    println!("|---|---|---|---|---|---|---|---|");
-    cases.iter().zip(&results).for_each(|(case, results)| println!("{}", row(case, results)));
-    Ok(())
+    let panels: Vec<_> = cases
+        .iter()
+        .zip(&results)
+        .map(|(case, results)| (case.name.to_owned(), report(case, contenders, results)))
+        .collect();
+    plot::bars(&format!("cost-{load}"), "CPU for each request, in µs, of all processes", &panels)
 }
 
-fn row(case: &Case, [bare, podpick, ext_proc]: &[Vec<Round>; 3]) -> String {
-    let added_cpu = |rounds: &[Round]| {
+/// Prints a row for each contender, and returns its bar.
+fn report(case: &Case, contenders: &[Contender], results: &[Vec<Round>]) -> Vec<Bar> {
+    let bare = &results[0];
+    let added = |rounds: &[Round]| {
         mean_and_margin(
             &rounds.iter().zip(bare).map(|(round, bare)| round.cpu - bare.cpu).collect::<Vec<_>>(),
         )
@@ -78,23 +104,29 @@ fn row(case: &Case, [bare, podpick, ext_proc]: &[Vec<Round>; 3]) -> String {
     let latency = |rounds: &[Round], share| {
         quantile(&rounds.iter().flat_map(|round| round.latencies.clone()).collect::<Vec<_>>(), share)
     };
-    let added_latency = |rounds: &[Round]| {
-        let [p50, p99] = [0.5, 0.99].map(|share| latency(rounds, share) - latency(bare, share));
-        format!("{p50:+.0} / {p99:+.0} µs")
+    let ext_proc = contenders
+        .iter()
+        .position(|contender| contender.kind == Kind::ExtProc)
+        .map(|index| added(&results[index]).0);
+    let row = |(contender, rounds): (&Contender, &Vec<Round>)| {
+        let (name, (value, margin)) = (
+            contender.kind.name(),
+            mean_and_margin(&rounds.iter().map(|round| round.cpu).collect::<Vec<_>>()),
+        );
+        let ((more, spread), [p50, p99]) =
+            (added(rounds), [0.5, 0.99].map(|share| latency(rounds, share) - latency(bare, share)));
+        let is_ours = name.starts_with("podpick");
+        let ratio = ext_proc.filter(|_| is_ours).map(|theirs| {
+            if more > spread { format!("1/{:.1}", theirs / more) } else { "within noise".to_owned() }
+        });
+        match contender.kind {
+            Kind::Bare => println!("| {} | {name} | {value:.0} | | | |", case.name),
+            _ => println!(
+                "| | {name} | {value:.0} | {more:+.0} ± {spread:.0} | {} | {p50:+.0} / {p99:+.0} |",
+                ratio.unwrap_or_default()
+            ),
+        }
+        Bar { name: name.to_owned(), value, margin, is_ours }
     };
-    let (ours, theirs) = (added_cpu(podpick), added_cpu(ext_proc));
-    let ratio = theirs.0 / ours.0;
-    let verdict =
-        |target: f64| format!("1/{target}, {}", if ours.0 * target <= theirs.0 { "met" } else { "missed" });
-    let cells = [
-        case.name.to_owned(),
-        format!("{:.0} µs", mean_and_margin(&bare.iter().map(|round| round.cpu).collect::<Vec<_>>()).0),
-        format!("{:+.0} ± {:.0} µs", ours.0, ours.1),
-        format!("{:+.0} ± {:.0} µs", theirs.0, theirs.1),
-        format!("1/{ratio:.1}"),
-        case.target.map_or("none".to_owned(), verdict),
-        added_latency(podpick),
-        added_latency(ext_proc),
-    ];
-    format!("| {} |", cells.join(" | "))
+    contenders.iter().zip(results).map(row).collect()
 }

@@ -160,8 +160,24 @@ impl Cluster {
 
     /// Installs the CRDs under `PODPICK_TEST_CRDS`, or else the tests' own.
     pub fn install_crds(&self) {
-        let given = std::env::var_os("PODPICK_TEST_CRDS").filter(|path| !path.is_empty());
-        self.install_crds_from(&given.map_or(repository().join("tests/fixtures/crds"), PathBuf::from));
+        match std::env::var_os("PODPICK_TEST_CRDS").filter(|path| !path.is_empty()) {
+            Some(path) => self.install_crds_from(Path::new(&path)),
+            None => self.install_minimal_crds(&[
+                "inference.networking.k8s.io/v1/InferencePool",
+                "llm-d.ai/v1alpha2/InferenceObjective",
+                "llm-d.ai/v1alpha2/InferenceModelRewrite",
+                "inference.networking.x-k8s.io/v1alpha2/InferenceObjective",
+                "inference.networking.x-k8s.io/v1alpha2/InferenceModelRewrite",
+            ]),
+        }
+    }
+
+    /// Each is `GROUP/VERSION/KIND`.
+    pub fn install_minimal_crds(&self, kinds: &[&str]) {
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": kinds.iter().map(|kind| objects::crd(kind)).collect::<Vec<_>>()});
+        let path = self.folder.path().join("crds.json");
+        fs::write(&path, list.to_string()).unwrap();
+        self.install_crds_from(&path);
     }
 
     pub fn install_crds_from(&self, path: &Path) {
@@ -263,7 +279,7 @@ fn path_of(object: &Value) -> String {
     let version = text("/apiVersion").unwrap();
     let namespace =
         text("/metadata/namespace").map(|namespace| format!("namespaces/{namespace}/")).unwrap_or_default();
-    let plural = text("/kind").unwrap().to_lowercase() + "s";
+    let plural = objects::plural(text("/kind").unwrap());
     format!(
         "/{}/{version}/{namespace}{plural}/{}",
         if version == "v1" { "api" } else { "apis" },

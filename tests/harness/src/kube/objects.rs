@@ -50,3 +50,30 @@ pub fn slice(place: &str, service: &str, port: u16, endpoints: &[(&str, IpAddr, 
     slice["endpoints"] = endpoints.iter().map(endpoint).collect();
     slice
 }
+
+pub fn plural(kind: &str) -> String {
+    let kind = kind.to_lowercase();
+    match kind.strip_suffix("cy") {
+        Some(stem) => format!("{stem}cies"),
+        None if kind.ends_with('s') => kind + "es",
+        None => kind + "s",
+    }
+}
+
+/// Just enough for the API server to store a `GROUP/VERSION/KIND`. It validates nothing.
+pub fn crd(kind: &str) -> Value {
+    let [group, version, kind] = kind.split('/').collect::<Vec<_>>()[..] else {
+        panic!("not GROUP/VERSION/KIND: {kind}")
+    };
+    let annotations = json!({"api-approved.kubernetes.io": "unapproved, a test fixture", "gateway.networking.k8s.io/bundle-version": "v1.6.0"});
+    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+    json!({
+        "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
+        "metadata": {"name": format!("{}.{group}", plural(kind)), "annotations": annotations},
+        "spec": {
+            "group": group, "names": {"kind": kind, "plural": plural(kind)},
+            "scope": if kind.ends_with("Class") { "Cluster" } else { "Namespaced" },
+            "versions": [{"name": version, "served": true, "storage": true, "subresources": {"status": {}}, "schema": schema}],
+        },
+    })
+}

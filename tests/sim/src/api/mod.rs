@@ -1,5 +1,6 @@
 //! The inference APIs: what a request asks for. `replies` has what the answers look like.
 
+pub mod grpc;
 mod replies;
 
 use serde_json::Value;
@@ -46,6 +47,9 @@ pub struct Call {
 impl Call {
     /// `None` for a path that is no inference API.
     pub fn parse(path: &str, body: &[u8], id: String) -> Option<Result<Self, String>> {
+        if [grpc::ENGINE, grpc::INFERENCE].contains(&path) {
+            return Some(Self::parse_grpc(path, body).map_err(|error| error.to_string()));
+        }
         let &(_, api, keys) =
             APIS.iter().find(|(suffix, ..)| path.trim_end_matches('/').ends_with(suffix))?;
         let body: Value = match serde_json::from_slice(body) {
@@ -96,6 +100,10 @@ impl Call {
 
     pub fn prompt_tokens(&self) -> usize {
         self.prompt_tokens
+    }
+
+    pub fn token_ids(&self) -> Vec<u32> {
+        self.text.as_chunks().0.iter().map(|&bytes| u32::from_le_bytes(bytes) % 128_021).collect()
     }
 
     pub fn job(&self, id: u64, block_tokens: usize) -> Job {

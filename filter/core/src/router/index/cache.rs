@@ -72,6 +72,10 @@ impl Cache {
         pinned.chain(unpinned).map(|block| (block.hash, block.bytes))
     }
 
+    pub fn pins(&self, id: BlockId) -> u32 {
+        self.blocks.get(id as usize).map_or(0, |block| block.pins)
+    }
+
     /// Returns `id`.
     pub fn pin(&mut self, id: BlockId) -> BlockId {
         if let Some(block) = self.blocks.get_mut(id as usize) {

@@ -21,6 +21,9 @@ const FORKS_PER_HOLDER: u32 = 2;
 /// ...and one more for each of these many bytes that a copy would have to compute.
 const BYTES_PER_FORK: u32 = 512 * BYTES_PER_TOKEN;
 
+/// So is one that this many running requests share on each pod that holds it.
+const SHARERS_PER_HOLDER: u32 = 4;
+
 struct Node {
     holders: Holders,
     /// How many different prompts have parted from the known ones right after this block.
@@ -37,7 +40,9 @@ pub(super) struct Pins {
 /// How much of one prompt each pod has.
 pub(super) struct Found {
     by_slot: Vec<u32>,
-    /// The length of its longest known prefix, if more pods should have that. Otherwise 0.
+    /// The length of the longest prefix that any pod has.
+    pub known_bytes: u32,
+    /// The same, if more pods should have that prefix. Otherwise 0.
     pub popular_bytes: u32,
 }
 
@@ -61,10 +66,13 @@ impl Index {
         let blocks = prompt.hashes.iter().zip(&prompt.ends);
         let path: Vec<(&Node, u32)> =
             blocks.map_while(|(hash, &end)| Some((self.nodes.get(hash)?, end))).collect();
-        let mut found = Found { by_slot: Vec::new(), popular_bytes: 0 };
+        let mut found = Found { by_slot: Vec::new(), known_bytes: 0, popular_bytes: 0 };
         let Some(&(deepest, end)) = path.last() else { return found };
+        found.known_bytes = end;
         let forks_wanted = deepest.holders.len() as u64 * u64::from(FORKS_PER_HOLDER + end / BYTES_PER_FORK);
-        if u64::from(deepest.forks) >= forks_wanted && forks_at(prompt, path.len()) {
+        let sharers = |slot: usize| Some(self.caches.get(slot)?.pins(deepest.holders.get(slot)?));
+        let is_crowded = deepest.holders.slots().all(|slot| sharers(slot) >= Some(SHARERS_PER_HOLDER));
+        if is_crowded || (u64::from(deepest.forks) >= forks_wanted && forks_at(prompt, path.len())) {
             found.popular_bytes = end;
         }
         found.by_slot.resize(slots, 0);

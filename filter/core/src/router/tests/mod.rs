@@ -1,9 +1,16 @@
+mod admission;
+mod affinity;
+mod peers;
+
 use std::collections::BTreeSet;
 
+use podpick_wire::counters::Count;
 use podpick_wire::state::{Load, PoolLoads, Scrape};
+use podpick_wire::stream::Subject;
 
 use super::*;
 use crate::directory::test_state;
+use crate::event::{Attribution, Usage, Verdict};
 use crate::prompt::{Prompt, mix};
 use crate::{MILLISECOND, portable_test};
 
@@ -38,6 +45,7 @@ fn served_by(address: &str, failed: &[String]) -> Attribution {
         failed: failed.into(),
         accepted: true,
         fallback: !failed.is_empty(),
+        ..Attribution::default()
     }
 }
 
@@ -51,13 +59,39 @@ fn silent() -> Load {
 
 impl Rig {
     fn new(pods: usize) -> Self {
-        let mut rig = Self { router: Router::new(1), now: SECOND, next_id: 0 };
+        Self::with_config(pods, "{}")
+    }
+
+    fn with_config(pods: usize, config: &str) -> Self {
+        let mut rig = Self {
+            router: Router::new(PluginConfig::parse(config.as_bytes()).unwrap(), 1),
+            now: SECOND,
+            next_id: 0,
+        };
         rig.set_pods(&PODS[..pods]);
         rig
     }
 
     fn set_pods(&mut self, pods: &[&str]) {
-        self.router.handle_state(&Directory::new(test_state(&[("p", pods)])).unwrap());
+        self.router.handle_state(self.now, &Directory::new(test_state(&[("p", pods)])).unwrap());
+    }
+
+    /// Gives each pod the label `llm-d.ai/role`.
+    fn set_roles(&mut self, roles: &[&str]) {
+        let mut state = test_state(&[("p", &PODS[..roles.len()])]);
+        for (pod, &role) in state.pools[0].endpoints.iter_mut().zip(roles) {
+            pod.labels.insert("llm-d.ai/role".into(), role.into());
+        }
+        self.router.handle_state(self.now, &Directory::new(state).unwrap());
+    }
+
+    fn decide(&mut self, pick: Pick) -> (RequestId, Decision) {
+        self.next_id += 1;
+        (self.next_id, self.router.pick(self.now, self.next_id, pick))
+    }
+
+    fn tell(&mut self, id: RequestId, progress: Progress) {
+        self.router.handle_progress(self.now, id, &progress);
     }
 
     fn set_loads(&mut self, endpoints: Vec<Load>) {
@@ -70,8 +104,8 @@ impl Rig {
     }
 
     fn start(&mut self, pick: Pick) -> (RequestId, Vec<String>) {
-        self.next_id += 1;
-        (self.next_id, self.router.pick(self.now, self.next_id, pick).endpoints)
+        let (id, decision) = self.decide(pick);
+        (id, decision.endpoints)
     }
 
     fn end(&mut self, id: RequestId, attribution: Attribution) {
@@ -94,15 +128,20 @@ impl Rig {
     }
 
     fn report(&mut self, address: &str) -> Report {
-        self.router.poll_reports(true).into_iter().find(|report| report.address == address).unwrap()
+        let mut reports = self.router.poll_reports(self.now, true).into_iter();
+        reports.find(|report| report.subject == Some(Subject::Endpoint(address.into()))).unwrap()
     }
 
     fn in_flight(&mut self) -> Vec<u32> {
-        self.router.poll_reports(true).iter().map(|report| report.in_flight).collect()
+        let reports = self.router.poll_reports(self.now, true).into_iter();
+        reports
+            .filter(|report| matches!(report.subject, Some(Subject::Endpoint(_))))
+            .map(|report| report.in_flight)
+            .collect()
     }
 
     fn blocks(&self) -> usize {
-        self.router.pools["p"].blocks()
+        self.router.pools["p"].index.blocks()
     }
 }
 
@@ -134,6 +173,13 @@ fn a_few_questions_about_a_long_document_stay_with_it() {
 }
 
 #[portable_test]
+fn a_burst_that_shares_a_long_prefix_spreads_over_idle_pods() {
+    let mut rig = Rig::new(4);
+    (0..24).for_each(|n| drop(rig.start(pick((0..100).chain([1000 + n])))));
+    assert!(rig.in_flight().iter().all(|count| (4..=8).contains(count)), "{:?}", rig.in_flight());
+}
+
+#[portable_test]
 fn a_wave_between_two_scrapes_spreads_evenly() {
     let mut rig = Rig::new(4);
     for n in 0..40 {
@@ -162,7 +208,7 @@ fn our_own_requests_are_not_counted_again_when_a_scrape_shows_them() {
     let mut rig = Rig::new(1);
     (0..3).for_each(|n| drop(rig.start(pick([n]))));
     rig.set_loads(vec![fresh(1, 4)]);
-    assert_eq!(rig.router.pressures().pools[0].requests, [5]);
+    assert_eq!(rig.router.pressures(rig.now).pools[0].requests, [5]);
 }
 
 #[portable_test]
@@ -172,7 +218,9 @@ fn a_fallback_takes_the_charge_the_credit_and_the_prefix() {
     assert_eq!(rig.report(&list[0]).in_flight, 1);
     let progress = Progress { attribution: Some(served_by(&list[2], &list[..2])), ..Progress::default() };
     rig.router.handle_progress(rig.now, id, &progress);
-    let numbers = |report: Report| (report.in_flight, report.counters.served, report.counters.failed);
+    let numbers = |report: Report| {
+        (report.in_flight, report.counters.get(Count::Served), report.counters.get(Count::Failed))
+    };
     assert_eq!(
         list.iter().map(|pod| numbers(rig.report(pod))).collect::<Vec<_>>(),
         [(0, 0, 1), (0, 0, 1), (1, 1, 0)]
@@ -243,7 +291,7 @@ fn a_new_process_at_an_old_address_starts_with_nothing() {
     let (id, _) = rig.start(pick(0..5));
     let mut state = test_state(&[("p", &PODS[..1])]);
     state.pools[0].endpoints[0].instance = 2;
-    rig.router.handle_state(&Directory::new(state).unwrap());
+    rig.router.handle_state(rig.now, &Directory::new(state).unwrap());
     rig.end(id, Attribution::default());
     assert_eq!((rig.blocks(), rig.in_flight()), (0, vec![0]));
 }
@@ -264,7 +312,7 @@ fn a_router_that_imports_the_index_sends_conversations_where_they_were() {
     let (mut old, mut new) = (Rig::new(4), Rig::new(4));
     let homes: Vec<_> = (0..8).map(|n| old.serve(pick([n, n]))).collect();
     for _ in 0..2 {
-        new.router.import_caches(old.router.export_caches());
+        new.router.import(new.now, old.router.export(old.now));
     }
     assert_eq!(new.blocks(), old.blocks());
     assert!((0..8).rev().all(|n| new.serve(pick([n, n, 1])) == homes[n as usize]));
@@ -282,7 +330,12 @@ fn nothing_leaks_whatever_the_order_of_events() {
                 4 => rig.router.adopt(
                     rig.now,
                     id,
-                    Live { pick: prompt, address: pod.into(), decoding: rng.bool() },
+                    Live {
+                        pick: prompt,
+                        address: pod.into(),
+                        decoding: rng.bool(),
+                        prefill: rng.bool().then(|| PODS[1].into()),
+                    },
                 ),
                 5 => rig.set_pods(&PODS.into_iter().filter(|_| rng.u32(..4) > 0).collect::<Vec<_>>()),
                 6 => rig.set_loads(vec![
@@ -298,7 +351,7 @@ fn nothing_leaks_whatever_the_order_of_events() {
                     let attribution = rng.bool().then(|| served_by(pod, &[PODS[0].into()]));
                     let progress = Progress {
                         attribution,
-                        first_token: rng.bool(),
+                        first_token: rng.bool().then(|| rng.u64(..)),
                         finished: rng.bool(),
                         ..Progress::default()
                     };

@@ -1,0 +1,83 @@
+//! Who may read the state stream and xDS, and call the admin routes that change things or take a prompt.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use anyhow::ensure;
+use http::{HeaderMap, header};
+use podpick_wire::names::{TOKEN_HEADER, TOKEN_VARIABLE};
+use subtle::ConstantTimeEq;
+
+use crate::document;
+use crate::hub::lock;
+
+/// A refusal shows in status for this long, and is logged no more often.
+const REFUSAL_SHOWN: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+#[group(skip)]
+#[command(next_help_heading = "Access")]
+pub struct Args {
+    /// A file with the token that Envoys must have in PODPICK_TOKEN [default: our own $PODPICK_TOKEN]
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// Listen beyond loopback without a token, as when a mesh's mutual TLS guards the ports
+    #[arg(long, env = "PODPICK_ALLOW_UNAUTHENTICATED")]
+    allow_unauthenticated: bool,
+}
+
+#[derive(Default)]
+pub struct Access {
+    pub token: Option<String>,
+    last_refusal: Mutex<Option<Instant>>,
+}
+
+pub fn token_from_environment() -> Option<String> {
+    std::env::var(TOKEN_VARIABLE).ok().map(|token| token.trim().to_owned()).filter(|token| !token.is_empty())
+}
+
+impl Access {
+    /// Fails if one of the `listeners`, each with its flag, would be open to anyone.
+    pub fn new(args: Args, listeners: [(SocketAddr, &str); 2]) -> anyhow::Result<Self> {
+        let from_file = args.token_file.as_deref().map(document::read).transpose()?;
+        let token = from_file.map(|text| text.trim().to_owned()).or_else(token_from_environment);
+        // For a variable that is not set, Envoy sends `-`.
+        let is_fit = |token: &String| token.len() >= 8 && token.bytes().all(|byte| byte.is_ascii_graphic());
+        ensure!(
+            token.as_ref().is_none_or(is_fit),
+            "the token must be at least 8 printable ASCII characters, without spaces"
+        );
+        for (address, flag) in listeners {
+            ensure!(
+                address.ip().is_loopback() || token.is_some() || args.allow_unauthenticated,
+                "{flag} {address} would be open to the network. Set {TOKEN_VARIABLE} or --token-file, \
+                 or pass --allow-unauthenticated if something else guards it"
+            );
+        }
+        Ok(Self { token, ..Self::default() })
+    }
+
+    pub fn allows(&self, headers: &HeaderMap) -> bool {
+        let Some(token) = &self.token else { return true };
+        let bearer =
+            headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().strip_prefix(b"Bearer "));
+        let own = headers.get(TOKEN_HEADER).map(|value| value.as_bytes());
+        bearer.into_iter().chain(own).any(|given| given.trim_ascii().ct_eq(token.as_bytes()).into())
+    }
+
+    pub fn log_refusal(&self) {
+        if self.warning().is_none() {
+            *lock(&self.last_refusal) = Some(Instant::now());
+            tracing::warn!("{}", self.warning().unwrap_or_default());
+        }
+    }
+
+    pub fn warning(&self) -> Option<String> {
+        let is_recent = lock(&self.last_refusal).is_some_and(|at| at.elapsed() < REFUSAL_SHOWN);
+        is_recent.then(|| {
+            format!("an Envoy was turned away: {TOKEN_VARIABLE} is missing or wrong in its environment")
+        })
+    }
+}

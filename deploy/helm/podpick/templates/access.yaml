@@ -1,0 +1,56 @@
+{{- $gateways := include "podpick.gatewayNamespaces" . | fromJsonArray }}
+{{- if not .Values.auth.existingSecret }}
+{{- $name := printf "%s-token" .Release.Name }}
+{{- $kept := (lookup "v1" "Secret" .Release.Namespace $name).data | default dict }}
+{{- $token := $kept.token | default (randAlphaNum 40 | b64enc) }}
+---
+apiVersion: v1
+kind: Secret
+metadata: {name: {{ quote $name }}, namespace: {{ quote .Release.Namespace }}}
+data: {token: {{ quote $token }}, hashKey: {{ $kept.hashKey | default (randAlphaNum 40 | b64enc) | quote }}}
+{{- if eq .Values.auth.mode "token" }}
+{{- range without $gateways .Release.Namespace }}
+---
+apiVersion: v1
+kind: Secret
+metadata: {name: {{ quote $name }}, namespace: {{ quote . }}}
+data: {token: {{ quote $token }}}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- if eq .Values.auth.mode "mesh" }}
+---
+apiVersion: security.istio.io/v1
+kind: PeerAuthentication
+metadata: {{ include "podpick.metadata" . }}
+spec:
+  selector: {matchLabels: {{ include "podpick.selector" . }}}
+  mtls: {mode: STRICT}
+  # Istio's agent fetches the module without the mesh's certificate.
+  portLevelMtls: {"9090": {mode: PERMISSIVE}}
+---
+apiVersion: security.istio.io/v1
+kind: AuthorizationPolicy
+metadata: {{ include "podpick.metadata" . }}
+spec:
+  selector: {matchLabels: {{ include "podpick.selector" . }}}
+  rules:
+  - from: [{source: {namespaces: {{ toJson $gateways }}}}]
+    to: [{operation: {ports: ["9002"]}}]
+  - to: [{operation: {ports: ["9090"], methods: [GET]}}]
+{{- end }}
+{{- if .Values.networkPolicy.enabled }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {{ include "podpick.metadata" . }}
+spec:
+  podSelector: {matchLabels: {{ include "podpick.selector" . }}}
+  policyTypes: [Ingress]
+  ingress:
+  - ports: [{port: 9002}, {port: 9090}]
+    from: [{namespaceSelector: {matchExpressions: [{key: kubernetes.io/metadata.name, operator: In, values: {{ toJson $gateways }}}]}}]
+  {{- with .Values.networkPolicy.adminFrom }}
+  - {ports: [{port: 9090}], from: {{ toJson . }}}
+  {{- end }}
+{{- end }}

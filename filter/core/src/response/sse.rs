@@ -1,0 +1,55 @@
+//! Finds the data in a stream of server-sent events.
+
+use memchr::memchr2;
+
+use super::Found;
+use super::json::Scanner;
+
+const DATA: &[u8] = b"data:";
+
+#[derive(Clone, Copy)]
+enum Place {
+    /// This many bytes into a line that may still turn out to be data.
+    Start(usize),
+    Data,
+    Other,
+}
+
+pub(super) struct Lines {
+    place: Place,
+    /// The last line ended in a carriage return, so a line feed now belongs to it.
+    after_return: bool,
+}
+
+impl Default for Lines {
+    fn default() -> Self {
+        Self { place: Place::Start(0), after_return: false }
+    }
+}
+
+impl Lines {
+    pub fn feed(&mut self, chunk: &[u8], mut at: usize, json: &mut Scanner, found: &mut Found) {
+        while let Some(rest @ &[byte, ..]) = chunk.get(at..) {
+            let after_return = std::mem::replace(&mut self.after_return, byte == b'\r');
+            match (self.place, byte) {
+                (_, b'\n') if after_return => {}
+                (Place::Start(0), b'\n' | b'\r') => json.reset(),
+                (_, b'\n' | b'\r') => self.place = Place::Start(0),
+                (Place::Start(matched), _) if DATA.get(matched) != Some(&byte) => self.place = Place::Other,
+                (Place::Start(matched), _) => {
+                    self.place =
+                        if matched + 1 == DATA.len() { Place::Data } else { Place::Start(matched + 1) }
+                }
+                (place, _) => {
+                    let end = at + memchr2(b'\n', b'\r', rest).unwrap_or(rest.len());
+                    if let (Place::Data, Some(through_line)) = (place, chunk.get(..end)) {
+                        json.feed(through_line, at, found);
+                    }
+                    at = end;
+                    continue;
+                }
+            }
+            at += 1;
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! Whether a request goes now, waits or is refused.
+
+use podpick_wire::counters::Count;
+
+use super::Router;
+use super::pool::Pool;
+use super::queue::Waiting;
+use super::rank::Homes;
+use crate::event::{Decision, Live, Pick, RequestId, Verdict};
+use crate::{MILLISECOND, Micros};
+
+impl Router {
+    /// Ranks the pool's pods and charges the request to the first. If the verdict is [`Verdict::Queued`], the
+    /// decision comes later, from [`Self::poll_decision`].
+    pub fn pick(&mut self, now: Micros, id: RequestId, pick: Pick) -> Decision {
+        self.release(now, id);
+        let Some(pool) = self.pools.get_mut(&pick.pool) else { return Decision::default() };
+        let flow = pool.settings.flow_control.as_ref().filter(|_| pick.waits_with.is_some());
+        let Some(flow) = flow.filter(|flow| flow.hold_when_empty || pool.can_decode()) else {
+            let is_shed = pick.priority < 0 && pool.can_take(&pick) && pool.is_saturated(now);
+            return if is_shed { pool.refuse(Verdict::Saturated) } else { self.dispatch(now, id, pick, 0) };
+        };
+        let is_hopeless = pool.can_decode() && !pool.can_take(&pick);
+        if is_hopeless || (!pool.queue.holds_at_least(pick.priority) && pool.has_room(now, pick.priority)) {
+            return self.dispatch(now, id, pick, 0);
+        }
+
+        let (limits, deadline) =
+            ((flow.max_requests as usize, flow.max_bytes), now + flow.timeout_ms * MILLISECOND);
+        self.waiting.insert(id, pick.pool.clone());
+        pool.queue.push(Waiting {
+            id,
+            since: now,
+            deadline,
+            tokens: pool.tokens(pick.prompt.bytes) as u64,
+            pick,
+        });
+        let mut decision = Verdict::Queued.into();
+        while let Some(evicted) = pool.queue.evict_over(limits.0, limits.1) {
+            self.waiting.remove(&evicted);
+            let refusal = pool.refuse(Verdict::QueueFull);
+            if evicted == id { decision = refusal } else { self.decisions.push_back((evicted, refusal)) }
+        }
+        decision
+    }
+
+    /// The decision on a request that was queued.
+    pub fn poll_decision(&mut self) -> Option<(RequestId, Decision)> {
+        self.decisions.pop_front()
+    }
+
+    pub fn has_waiting(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    /// Refuses the requests whose time is up, and sends those for which there is room.
+    pub fn serve_queues(&mut self, now: Micros) {
+        if !self.has_waiting() {
+            return;
+        }
+        let ids: Vec<_> =
+            self.pools.iter().filter(|(_, pool)| pool.queue.len() > 0).map(|(id, _)| id.clone()).collect();
+        for pool_id in ids {
+            while let Some(pool) = self.pools.get_mut(&pool_id) {
+                let holds = pool.can_decode()
+                    || pool.settings.flow_control.as_ref().is_some_and(|flow| flow.hold_when_empty);
+                let (id, decision) =
+                    if let Some(id) = pool.queue.expire(if holds { now } else { Micros::MAX }) {
+                        (id, pool.refuse(Verdict::Expired))
+                    } else if pool.queue.top_priority().is_some_and(|priority| pool.has_room(now, priority))
+                        && let Some(Waiting { id, since, pick, .. }) = pool.queue.pop()
+                    {
+                        let waited = now.saturating_sub(since);
+                        pool.tally.add(Count::Queued, 1);
+                        pool.tally.add(Count::QueuedMicros, waited);
+                        (id, self.dispatch(now, id, pick, waited))
+                    } else {
+                        break;
+                    };
+                self.waiting.remove(&id);
+                self.decisions.push_back((id, decision));
+            }
+        }
+    }
+
+    pub(super) fn leave_queue(&mut self, id: RequestId) {
+        if let Some(pool) = self.waiting.remove(&id).and_then(|pool| self.pools.get_mut(&pool)) {
+            pool.queue.remove(id);
+        }
+    }
+
+    pub(super) fn homes(&self, pool: &Pool, pick: &Pick) -> Homes {
+        let [session, stored] = [pick.session, pick.continues].map(|key| self.sessions.get(pool.salt, key));
+        Homes { session, stored, by_hash: self.peers.are_out_of_reach }
+    }
+
+    fn dispatch(&mut self, now: Micros, id: RequestId, pick: Pick, waited: Micros) -> Decision {
+        let Some(pool) = self.pools.get(&pick.pool) else { return Decision::default() };
+        let decision = pool.decide(now, &pick, self.homes(pool, &pick));
+        let Some(address) = decision.endpoints.first().cloned() else {
+            return self
+                .pools
+                .get_mut(&pick.pool)
+                .map(|pool| pool.refuse(decision.verdict()))
+                .unwrap_or_default();
+        };
+        self.open(
+            now,
+            id,
+            Live { pick, address, prefill: decision.prefill.clone(), decoding: false },
+            waited,
+        );
+        decision
+    }
+}
+
+impl Pool {
+    /// Counts a refusal. A pool without pods is unavailable, whatever else is true of it.
+    fn refuse(&mut self, verdict: Verdict) -> Decision {
+        let (verdict, count) = match verdict {
+            _ if self.pods.is_empty() => (Verdict::NoEndpoints, Count::RefusedNoEndpoints),
+            Verdict::Saturated if self.can_decode() => (verdict, Count::RefusedSaturated),
+            Verdict::QueueFull if self.can_decode() => (verdict, Count::RefusedQueueFull),
+            Verdict::Expired if self.can_decode() => (verdict, Count::RefusedExpired),
+            _ => (Verdict::NoneEligible, Count::RefusedNoEndpoints),
+        };
+        self.tally.add(count, 1);
+        verdict.into()
+    }
+
+    fn can_decode(&self) -> bool {
+        self.pods.iter().any(|(_, pod)| pod.role.decode)
+    }
+
+    fn can_take(&self, pick: &Pick) -> bool {
+        self.pods.iter().any(|(_, pod)| pod.role.decode && pod.is_in(pick.subset.as_ref()))
+    }
+
+    /// Every usable pod of some stage says that it is full.
+    pub(super) fn is_saturated(&self, now: Micros) -> bool {
+        self.is_blocked(now, |pod| pod.is_full(&self.settings.saturation))
+    }
+
+    /// Whether the queue may let a request of this priority go.
+    fn has_room(&self, now: Micros, priority: i32) -> bool {
+        self.can_decode() && !self.is_blocked(now, |pod| !pod.has_room(now, &self.settings, priority))
+    }
+
+    /// Pods that are silent or failing say nothing about how full a stage is.
+    fn is_blocked(&self, now: Micros, is_full: impl Fn(&super::pod::Pod) -> bool) -> bool {
+        [true, false].into_iter().any(|decode| {
+            let stage = self
+                .pods
+                .iter()
+                .map(|(_, pod)| pod)
+                .filter(|pod| if decode { pod.role.decode } else { pod.role.prefill });
+            let mut usable = stage.filter(|pod| !pod.silent && !pod.health.is_demoted(now)).peekable();
+            usable.peek().is_some() && usable.all(&is_full)
+        })
+    }
+}

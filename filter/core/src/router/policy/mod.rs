@@ -1,0 +1,48 @@
+//! Policies. Each is one file that puts a cost on every candidate.
+//!
+//! What holds for all of them is decided outside: roles, subsets, failing pods, stored responses and ties.
+
+mod default;
+mod weighted;
+
+use podpick_wire::routing::{PolicyName, Routing};
+
+use super::pod::{Fit, Pod};
+
+/// A pod that may take the request, as a policy sees it.
+pub(super) struct Candidate<'a> {
+    pub slot: usize,
+    pub pod: &'a Pod,
+    /// The tokens of the prompt, those that the pod has, and those to count as work for it.
+    pub tokens: f64,
+    pub cached: f64,
+    pub uncached: f64,
+    /// Seconds of prefill ahead of a new request.
+    pub backlog: f64,
+    /// The prompt tokens of its requests.
+    pub resident_tokens: f64,
+    /// From 0, if the pod has room or would evict the pool's stalest block, to 1 for a fresh one.
+    pub eviction_loss: f64,
+    pub fit: Fit,
+    pub has_session: bool,
+    /// Always true without flow control.
+    pub has_room: bool,
+    /// Gateways that cannot hear each other all prefer this pod for the conversation.
+    pub is_home: bool,
+    /// It is idle, and should get a copy of a popular prefix.
+    pub copies: bool,
+    /// For the policy to set. The lowest comes first.
+    pub cost: f64,
+}
+
+trait Policy {
+    fn price(&self, candidates: &mut [Candidate]);
+}
+
+pub(super) fn price(settings: &Routing, candidates: &mut [Candidate]) {
+    let policy: &dyn Policy = match settings.policy {
+        PolicyName::Default => &default::Seconds,
+        PolicyName::Weighted => &settings.scorers,
+    };
+    policy.price(candidates);
+}

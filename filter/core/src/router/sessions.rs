@@ -1,0 +1,52 @@
+//! The pod of each session and stored response, for as many as fit.
+
+use prost::Message;
+use rustc_hash::FxHashMap;
+
+use crate::prompt::mix;
+
+/// At least this many are remembered, and at most twice as many.
+const GENERATION: usize = 100_000;
+
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct Session {
+    #[prost(fixed64, tag = "1")]
+    key: u64,
+    #[prost(fixed64, tag = "2")]
+    pod: u64,
+}
+
+/// From a key within a pool to a pod's identity. The key 0 stands for none.
+#[derive(Default)]
+pub(super) struct Sessions {
+    recent: FxHashMap<u64, u64>,
+    older: FxHashMap<u64, u64>,
+}
+
+impl Sessions {
+    pub fn get(&self, pool_salt: u64, key: u64) -> Option<u64> {
+        let key = (key != 0).then(|| mix(pool_salt, key))?;
+        self.recent.get(&key).or_else(|| self.older.get(&key)).copied()
+    }
+
+    pub fn set(&mut self, pool_salt: u64, key: u64, pod: u64) {
+        if key == 0 {
+            return;
+        }
+        if self.recent.len() >= GENERATION {
+            std::mem::swap(&mut self.recent, &mut self.older);
+            self.recent.clear();
+        }
+        self.recent.insert(mix(pool_salt, key), pod);
+    }
+
+    pub fn export(&self) -> Vec<Session> {
+        let older = self.older.iter().filter(|(key, _)| !self.recent.contains_key(key));
+        self.recent.iter().chain(older).take(GENERATION).map(|(&key, &pod)| Session { key, pod }).collect()
+    }
+
+    pub fn import(&mut self, sessions: Vec<Session>) {
+        let room = GENERATION.saturating_sub(self.older.len());
+        self.older.extend(sessions.into_iter().take(room).map(|session| (session.key, session.pod)));
+    }
+}

@@ -1,0 +1,211 @@
+//! Shedding, the queue, and prefill pods.
+
+use super::*;
+
+const ONE_AT_A_TIME: &str = r#"{"saturation": {"maxRequests": 1}, "flowControl": {"maxRequests": 40, "maxBytes": 5000, "timeoutMs": 1000}}"#;
+
+fn request(priority: i32, tenant: u64, blocks: u64) -> Pick {
+    Pick { priority, tenant, waits_with: Some(100), ..pick(0..blocks) }
+}
+
+impl Rig {
+    fn verdict(&mut self, pick: Pick) -> Verdict {
+        self.decide(pick).1.verdict()
+    }
+
+    fn decisions(&mut self) -> Vec<(RequestId, Verdict)> {
+        std::iter::from_fn(|| self.router.poll_decision())
+            .map(|(id, decision)| (id, decision.verdict()))
+            .collect()
+    }
+
+    /// Ends `running`, and then each request that this lets go. Returns their order.
+    fn drain(&mut self, running: RequestId) -> Vec<RequestId> {
+        let next = |&id: &RequestId| {
+            self.tell(id, finished());
+            self.router.poll_decision().map(|(id, _)| id)
+        };
+        std::iter::successors(Some(running), next).skip(1).collect()
+    }
+}
+
+#[portable_test]
+fn negative_priority_is_shed_only_while_fresh_metrics_say_that_every_pod_is_full() {
+    let mut rig = Rig::new(2);
+    let full = [fresh(5, 0), Load { kv_usage: 0.9, ..fresh(0, 1) }];
+    for (loads, is_shed) in [
+        (full.clone(), true),
+        ([fresh(50, 0), fresh(4, 9)], false),
+        ([fresh(5, 0), silent()], true),
+        ([silent(), silent()], false),
+        ([fresh(5, 0), Load::default()], false),
+    ] {
+        rig.set_loads(loads.into());
+        assert_eq!(
+            [-1, 0].map(|priority| rig.verdict(request(priority, 0, 1)) == Verdict::Saturated),
+            [is_shed, false]
+        );
+    }
+    rig.set_loads(full.into());
+    rig.wait(LOAD_LIFETIME);
+    assert_ne!(rig.verdict(request(-1, 0, 1)), Verdict::Saturated);
+    rig.set_pods(&[]);
+    assert_eq!(rig.verdict(request(-1, 0, 1)), Verdict::NoEndpoints);
+}
+
+#[portable_test]
+fn higher_priority_goes_first_and_a_client_that_leaves_is_passed_over() {
+    let mut rig = Rig::with_config(1, ONE_AT_A_TIME);
+    let [running, low, first, left, high, second] =
+        [0, -1, 0, 5, 5, 0].map(|priority| rig.decide(request(priority, 0, 1)).0);
+    rig.tell(left, finished());
+    assert_eq!(rig.drain(running), [high, first, second, low]);
+}
+
+#[portable_test]
+fn tenants_share_by_tokens_whatever_they_send() {
+    let mut rig = Rig::with_config(1, ONE_AT_A_TIME);
+    let (running, _) = rig.decide(request(0, 0, 1));
+    let large: Vec<_> = (0..20).map(|_| rig.decide(request(0, 1, 4)).0).collect();
+    (0..20).for_each(|_| drop(rig.decide(request(0, 2, 1))));
+    assert_eq!(rig.drain(running)[..20].iter().filter(|id| large.contains(id)).count(), 4);
+}
+
+#[portable_test]
+fn a_full_queue_gives_up_its_lowest_priority_and_then_its_heaviest_tenant() {
+    let mut rig = Rig::with_config(1, ONE_AT_A_TIME);
+    rig.decide(request(0, 0, 1));
+    let (low, _) = rig.decide(request(-1, 1, 1));
+    let flood: Vec<_> = (0..40).map(|_| rig.decide(request(0, 2, 1)).0).collect();
+    assert_eq!(
+        [rig.verdict(request(0, 2, 1)), rig.verdict(request(0, 3, 1))],
+        [Verdict::QueueFull, Verdict::Queued]
+    );
+    assert_eq!(rig.decisions(), [(low, Verdict::QueueFull), (flood[39], Verdict::QueueFull)]);
+    assert_eq!(rig.verdict(Pick { waits_with: Some(4000), ..request(1, 0, 1) }), Verdict::Queued);
+    assert_eq!(rig.decisions().len(), 30, "the limit on bytes holds too");
+}
+
+#[portable_test]
+fn an_empty_pool_holds_requests_and_their_timeout_is_never_a_429() {
+    let mut rig = Rig::with_config(0, ONE_AT_A_TIME);
+    let (early, _) = rig.decide(request(0, 0, 1));
+    rig.wait(600 * MILLISECOND);
+    let [served, late] = [(); 2].map(|()| rig.decide(request(0, 0, 1)).0);
+    assert_eq!(rig.router.poll_reports(rig.now, true)[0].in_flight, 3);
+    rig.wait(600 * MILLISECOND);
+    rig.set_pods(&PODS[..1]);
+    rig.wait(600 * MILLISECOND);
+    assert_eq!(
+        rig.decisions(),
+        [(early, Verdict::NoEndpoints), (served, Verdict::Load), (late, Verdict::Expired)]
+    );
+    let mut unwilling = Rig::with_config(0, r#"{"flowControl": {"holdWhenEmpty": false}}"#);
+    assert_eq!(unwilling.verdict(request(0, 0, 1)), Verdict::NoEndpoints);
+}
+
+#[portable_test]
+fn one_good_scrape_does_not_let_the_whole_queue_go() {
+    let mut rig = Rig::with_config(1, r#"{"flowControl": {}}"#);
+    rig.set_loads(vec![fresh(9, 0)]);
+    assert!((0..50).all(|_| rig.verdict(request(0, 0, 1)) == Verdict::Queued));
+    rig.set_loads(vec![fresh(0, 0)]);
+    assert_eq!(rig.decisions().len(), 5);
+}
+
+#[portable_test]
+fn a_long_uncached_prompt_gets_a_prefill_pod_and_both_are_released_after_a_fallback() {
+    let mut rig = Rig::new(0);
+    rig.set_roles(&["prefill", "decode", "", "encode"]);
+    let (id, decision) = rig.decide(pick(0..9));
+    assert!(decision.restricted && decision.endpoints.iter().all(|pod| PODS[1..3].contains(&pod.as_str())));
+    assert_eq!((decision.prefill.as_deref(), rig.in_flight().iter().sum()), (Some(PODS[0]), 2));
+    let attribution = Some(served_by(&decision.endpoints[1], &decision.endpoints[..1]));
+    rig.tell(id, Progress { attribution, first_token: Some(1), ..Progress::default() });
+    assert_eq!(
+        [PODS[0], &decision.endpoints[0], &decision.endpoints[1]].map(|pod| rig.report(pod).in_flight),
+        [0, 0, 1]
+    );
+    rig.tell(id, finished());
+    assert_eq!((rig.in_flight(), rig.report(PODS[0]).counters.get(Count::Prefills)), (vec![0; 4], 1));
+
+    assert_eq!(rig.decide(pick(0..10)).1.prefill, None, "most of it is cached");
+    rig.set_roles(&["decode"]);
+    assert_eq!(rig.decide(pick(50..59)).1.prefill, None);
+    rig.set_roles(&["prefill"]);
+    assert_eq!(rig.verdict(pick(0..9)), Verdict::NoneEligible);
+}
+
+#[portable_test]
+fn every_request_gets_exactly_one_outcome_and_nothing_leaks() {
+    let mut seen = BTreeSet::new();
+    for seed in 0..40 {
+        let (mut rig, mut rng) = (Rig::with_config(2, ONE_AT_A_TIME), Rng::with_seed(seed));
+        let (mut waiting, mut running) = (BTreeSet::new(), Vec::new());
+        for step in 0..=600 {
+            let mut decided = Vec::new();
+            match rng.u32(..40) {
+                _ if step == 600 => rig.wait(2 * SECOND),
+                0..28 => {
+                    let waits_with = (rng.u32(..9) > 0).then(|| rng.u32(..400));
+                    let (id, decision) =
+                        rig.decide(Pick { waits_with, ..request(rng.i32(-1..2), rng.u64(..), rng.u64(..5)) });
+                    waiting.insert(id);
+                    decided.push((id, decision));
+                }
+                28..30 => {
+                    waiting.take(&rng.u64(..=rig.next_id)).into_iter().for_each(|id| rig.tell(id, finished()))
+                }
+                30..36 => rng
+                    .choice(0..running.len())
+                    .into_iter()
+                    .for_each(|index| rig.end(running.swap_remove(index), served_by(PODS[0], &[]))),
+                36 => rig.set_roles(
+                    &(0..rng.u32(..5)).map(|_| ["", "prefill", "both"][rng.usize(..3)]).collect::<Vec<_>>(),
+                ),
+                37 if rng.bool() => {
+                    rig.router.handle_state(rig.now, &Directory::new(test_state(&[])).unwrap())
+                }
+                37 => rig.set_loads(vec![fresh(rng.u32(..9), 0); 4]),
+                _ => rig.wait(rng.u64(..400) * MILLISECOND),
+            }
+            for (id, decision) in decided.into_iter().chain(std::iter::from_fn(|| rig.router.poll_decision()))
+            {
+                seen.insert(decision.verdict);
+                assert!(
+                    decision.verdict() == Verdict::Queued || waiting.remove(&id),
+                    "seed {seed}: a second outcome for {id}"
+                );
+                running.extend((!decision.endpoints.is_empty()).then_some(id));
+            }
+            assert_eq!(rig.router.waiting.keys().copied().collect::<BTreeSet<_>>(), waiting, "seed {seed}");
+        }
+        running.into_iter().for_each(|id| rig.tell(id, finished()));
+        assert!(waiting.is_empty() && rig.router.ledger.is_empty(), "seed {seed}");
+        assert!(
+            rig.router.poll_reports(rig.now, true).iter().all(|report| report.in_flight == 0),
+            "seed {seed}"
+        );
+    }
+    assert!((0..=7).all(|verdict| seen.contains(&verdict)), "{seen:?}");
+}
+
+#[portable_test]
+fn tenant_names_cannot_grow_memory_without_bound() {
+    let mut rig = Rig::with_config(1, ONE_AT_A_TIME);
+    let mut running = rig.decide(request(0, 0, 1)).0;
+    for tenant in 0..3000 {
+        let (next, _) = rig.decide(request(0, tenant, 1));
+        rig.tell(std::mem::replace(&mut running, next), finished());
+    }
+    rig.wait(MILLISECOND);
+    assert!(rig.router.pools["p"].queue.tenants() <= 1024);
+}
+
+#[portable_test]
+fn a_router_that_takes_over_knows_at_once_that_the_pool_is_saturated() {
+    let (mut old, mut new) = (Rig::new(1), Rig::new(1));
+    old.set_loads(vec![fresh(9, 0)]);
+    new.router.import(new.now, old.router.export(old.now));
+    assert_eq!(new.verdict(request(-1, 0, 1)), Verdict::Saturated);
+}

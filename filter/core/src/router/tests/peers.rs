@@ -1,0 +1,74 @@
+//! Several gateways in front of one pool.
+
+use super::*;
+
+fn relay(from: &mut Rig, to: &mut Rig) {
+    to.router.handle_events(to.now, 9, &from.router.poll_events());
+}
+
+fn requests(rig: &Rig) -> u32 {
+    rig.router.pressures(rig.now).pools[0].requests.iter().sum()
+}
+
+#[portable_test]
+fn a_gateway_follows_anothers_prefixes_sessions_and_load_but_counts_only_its_own() {
+    let (mut a, mut b) = (Rig::new(4), Rig::new(4));
+    let homes: Vec<_> = (0..8).map(|n| a.serve(Pick { session: n + 1, ..pick([n, n]) })).collect();
+    let (_, busy) = a.start(pick(100..200));
+    relay(&mut a, &mut b);
+    assert_eq!(
+        (requests(&b), b.in_flight(), b.report(PODS[0]).counters.get(Count::Served)),
+        (1, vec![0; 4], 0)
+    );
+    assert!(!b.peek(pick([50])).contains(&busy[0]));
+    for (home, n) in homes.iter().zip(0..).filter(|(home, _)| **home != busy[0]) {
+        assert_eq!([&b.peek(pick([n, n, 1]))[0], &b.peek(Pick { session: n + 1, ..pick([]) })[0]], [home; 2]);
+    }
+}
+
+#[portable_test]
+fn a_lost_end_is_made_up_for_by_the_census_and_a_lost_gateways_load_expires() {
+    let (mut a, mut b) = (Rig::new(2), Rig::new(2));
+    let [(ended, _), _] = [1, 2].map(|n| a.start(pick([n])));
+    relay(&mut a, &mut b);
+    a.end(ended, Attribution::default());
+    a.router.poll_events();
+    assert_eq!(requests(&b), 2);
+    a.wait(SECOND);
+    relay(&mut a, &mut b);
+    assert_eq!(requests(&b), 1);
+    b.wait(3 * SECOND);
+    assert_eq!((requests(&b), b.blocks()), (0, 0));
+}
+
+#[portable_test]
+fn gateways_that_cannot_hear_each_other_agree_on_homes() {
+    let (mut a, mut b) = (Rig::new(4), Rig::new(4));
+    let turn = |n: u64, turns: u64| {
+        let mut pick = pick((0..8).chain([100 + n]).chain(0..turns));
+        (pick.prompt.conversation, pick.prompt.conversation_bytes) = (pick.prompt.hashes[8], 9000);
+        pick
+    };
+    [&mut a, &mut b].into_iter().for_each(|rig| rig.router.set_peers_out_of_reach(true));
+    let homes: Vec<_> = (0..20).map(|n| a.serve(turn(n, 0))).collect();
+    assert_eq!(homes.iter().collect::<BTreeSet<_>>().len(), 4);
+    assert!((0..20).rev().all(|n| b.serve(turn(n, 1)) == homes[n as usize]));
+}
+
+#[portable_test]
+fn damaged_events_leak_nothing() {
+    let (mut a, mut b) = (Rig::new(4), Rig::new(4));
+    (0..5).for_each(|n| drop((a.serve(pick([n, 1])), a.start(pick([n, 2])))));
+    let events = a.router.poll_events();
+    for seed in 0..1000 {
+        b.router.handle_events(
+            b.now,
+            1 + seed % 3,
+            &crate::json::generate::damage(&mut Rng::with_seed(seed), &events),
+        );
+        assert_eq!(b.peek(pick([1, 2, 3])).len(), 3);
+    }
+    b.wait(3 * SECOND);
+    b.set_pods(&[]);
+    assert!(b.router.ledger.is_empty() && b.blocks() == 0);
+}

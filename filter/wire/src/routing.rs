@@ -1,0 +1,160 @@
+//! The parts of plugin_config that say how a pool's pods are chosen, and when requests must wait.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::lenient::{boolean, decimal, number};
+
+/// One pool's settings, with the top-level ones filled in where it has none of its own.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Routing {
+    pub policy: PolicyName,
+    pub scorers: Scorers,
+    pub selector: Selector,
+    pub saturation: Saturation,
+    pub flow_control: Option<FlowControl>,
+    pub min_prefill_tokens: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "camelCase")]
+pub enum PolicyName {
+    #[default]
+    Default,
+    Weighted,
+}
+
+/// A scorer that is left out has weight 0.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Scorers {
+    /// 1 for the shortest scraped queue, 0 for the longest.
+    #[serde(deserialize_with = "decimal::<_, 1000>")]
+    pub queue: f64,
+    /// The share of the KV cache that is free.
+    #[serde(deserialize_with = "decimal::<_, 1000>")]
+    pub kv: f64,
+    /// The share of the prompt that is cached.
+    #[serde(deserialize_with = "decimal::<_, 1000>")]
+    pub prefix: f64,
+    /// 1 with the request's adapter, 0.8 with room for it.
+    #[serde(deserialize_with = "decimal::<_, 1000>")]
+    pub lora: f64,
+    /// 1 for no requests in flight, 0 for the most.
+    #[serde(deserialize_with = "decimal::<_, 1000>")]
+    pub active_requests: f64,
+    /// 1 for the pod of the request's session.
+    #[serde(deserialize_with = "decimal::<_, 1000>")]
+    pub session: f64,
+}
+
+/// As in Kubernetes.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Selector {
+    /// Labels that a pod must have.
+    pub match_labels: BTreeMap<String, String>,
+    /// Conditions that must all hold.
+    pub match_expressions: Vec<Expression>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields)]
+pub struct Expression {
+    /// The label's name.
+    pub key: String,
+    /// How it is tested.
+    pub operator: Operator,
+    /// For `In` and `NotIn`.
+    #[serde(default)]
+    pub values: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+pub enum Operator {
+    In,
+    NotIn,
+    Exists,
+    DoesNotExist,
+}
+
+impl Selector {
+    pub fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
+        let holds = |expression: &Expression| {
+            let value = labels.get(&expression.key);
+            let is_listed = value.is_some_and(|value| expression.values.contains(value));
+            match expression.operator {
+                Operator::In => is_listed,
+                Operator::NotIn => !is_listed,
+                Operator::Exists => value.is_some(),
+                Operator::DoesNotExist => value.is_none(),
+            }
+        };
+        self.match_labels.iter().all(|(name, value)| labels.get(name) == Some(value))
+            && self.match_expressions.iter().all(holds)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Saturation {
+    /// A pod with this many requests waiting is full.
+    #[serde(deserialize_with = "number::<_, _, 1, { 1 << 30 }>")]
+    pub queue_depth: u32,
+    /// A pod that uses this share of its KV cache is full.
+    #[serde(deserialize_with = "decimal::<_, 1>")]
+    pub kv_usage: f64,
+    /// A pod with this many requests in flight is full. 0 means no limit.
+    #[serde(deserialize_with = "number::<_, _, 0, { 1 << 30 }>")]
+    pub max_requests: u32,
+}
+
+impl Default for Saturation {
+    fn default() -> Self {
+        Self { queue_depth: 5, kv_usage: 0.8, max_requests: 0 }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct FlowControl {
+    /// `false` turns it off for one pool when it is on at the top level.
+    #[serde(deserialize_with = "boolean")]
+    pub enabled: bool,
+    /// The most requests that may wait for the pool, in each Envoy.
+    #[serde(deserialize_with = "number::<_, _, 1, 100_000>")]
+    pub max_requests: u32,
+    /// The most bytes that their bodies may add up to.
+    #[serde(deserialize_with = "number::<_, _, 1, { 1 << 40 }>")]
+    pub max_bytes: u64,
+    /// The longest that a request may wait.
+    #[serde(deserialize_with = "number::<_, _, 1, 3_600_000>")]
+    pub timeout_ms: u64,
+    /// A pod with this much prefill ahead of it has no room. Requests in a pod's own queue cannot be overtaken.
+    #[serde(deserialize_with = "number::<_, _, 1, 3_600_000>")]
+    pub max_backlog_ms: u64,
+    /// Requests also wait while the pool has no pods, for scale-from-zero.
+    #[serde(deserialize_with = "boolean")]
+    pub hold_when_empty: bool,
+}
+
+impl Default for FlowControl {
+    fn default() -> Self {
+        Self {
+            enabled: true,
+            max_requests: 5000,
+            max_bytes: 256 << 20,
+            timeout_ms: 60_000,
+            max_backlog_ms: 200,
+            hold_when_empty: true,
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! What the benchmarks compare. Each contender is an address in front of the same pods.
+//!
+//! Those that are an Envoy have the same listener, routes and retries, and differ in what picks the pod.
+
+mod epp;
+pub mod ext_proc;
+mod routers;
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::ensure;
+use podpick_harness::client::{get, try_send};
+use podpick_harness::envoy::{Envoy, LISTENER, filters, real_pid, socket_address, static_cluster};
+use podpick_harness::free_address;
+use podpick_harness::podpick::{Podpick, Setup, pool_of};
+use podpick_harness::process::Process;
+use podpick_sim::Pod;
+use serde_json::{Value, json};
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Kind {
+    /// Envoy's least request.
+    Bare,
+    Wasm,
+    /// An ext_proc server that does nothing.
+    ExtProc,
+    Epp,
+    /// With the plugins of llm-d's optimized-baseline guide.
+    EppGuide,
+    Smg,
+    VllmRouter,
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Bare => "bare Envoy",
+            Self::Wasm => "podpick",
+            Self::ExtProc => "empty ext_proc",
+            Self::Epp => "EPP, defaults",
+            Self::EppGuide => "EPP, llm-d guide",
+            Self::Smg => "smg",
+            Self::VllmRouter => "vllm-router",
+        }
+    }
+}
+
+#[derive(Clone, clap::Args)]
+#[group(skip)]
+pub struct Programs {
+    /// A release build of podpick
+    #[arg(long, global = true, default_value = "target/release/podpick")]
+    pub podpick: PathBuf,
+    /// A build of llm-d's EPP. Without it, the EPP is left out
+    #[arg(long, global = true)]
+    pub epp: Option<PathBuf>,
+}
+
+impl Programs {
+    /// Those of `kinds` that can be run. It says which cannot.
+    pub fn available(&self, kinds: &[Kind]) -> Vec<Kind> {
+        let (can, cannot): (Vec<_>, Vec<_>) =
+            kinds.iter().partition(|kind| self.epp.is_some() || !matches!(kind, Kind::Epp | Kind::EppGuide));
+        cannot.iter().for_each(|kind| println!("Left out, since there is no EPP=path: {}", kind.name()));
+        can
+    }
+}
+
+pub struct Contender {
+    pub kind: Kind,
+    /// One for each replica.
+    pub addresses: Vec<SocketAddr>,
+    envoys: Vec<Envoy>,
+    /// Each with the address of its metrics.
+    servers: Vec<(Process, SocketAddr)>,
+    controller: Option<Podpick>,
+}
+
+impl Contender {
+    pub async fn start(
+        kind: Kind,
+        programs: &Programs,
+        pods: &[Pod],
+        replicas: usize,
+        workers: usize,
+    ) -> anyhow::Result<Self> {
+        let mut contender =
+            Self { kind, addresses: Vec::new(), envoys: Vec::new(), servers: Vec::new(), controller: None };
+        let controller =
+            Setup::new(std::fs::canonicalize(&programs.podpick)?).pools(pool_of(pods)).controller().await;
+        let hosts: Vec<_> = pods.iter().map(Pod::address).collect();
+        for _ in 0..replicas {
+            let (mut bootstrap, address) = controller.render_envoy(&[]);
+            contender.addresses.push(address);
+            let (server, metrics) = (free_address(), free_address());
+            match kind {
+                Kind::Wasm => {}
+                Kind::Bare => without_podpick(&mut bootstrap, &hosts, None),
+                Kind::ExtProc => {
+                    let process = Process::start(
+                        Command::new(std::env::current_exe()?).args(["ext-proc", &server.to_string()]),
+                    );
+                    contender.servers.push((process, metrics));
+                    without_podpick(&mut bootstrap, &hosts, Some(server));
+                }
+                Kind::Epp | Kind::EppGuide => {
+                    let program = programs.epp.as_deref().unwrap_or(Path::new("epp"));
+                    contender.servers.push((
+                        epp::start(program, kind, &hosts, controller.folder(), server, metrics)?,
+                        metrics,
+                    ));
+                    without_podpick(&mut bootstrap, &hosts, Some(server));
+                }
+                Kind::Smg | Kind::VllmRouter => {
+                    contender.servers.push((routers::start(kind, &hosts, address, metrics), metrics));
+                    continue;
+                }
+            }
+            let listener = bootstrap.pointer_mut(LISTENER).expect("a bootstrap has a listener");
+            listener["address"] = socket_address(address);
+            // Left to the kernel, a round's connections could mostly land on one worker.
+            listener["connection_balance_config"] = json!({"exact_balance": {}});
+            contender.envoys.push(Envoy::start(&bootstrap, workers).await);
+        }
+        if kind == Kind::Wasm {
+            controller.until(|status| status.gateways().len() == replicas && status.is_current()).await;
+            contender.controller = Some(controller);
+        }
+        for &address in &contender.addresses {
+            until_serving(address).await;
+        }
+        Ok(contender)
+    }
+
+    /// Every process that works for it.
+    pub fn pids(&self) -> Vec<u32> {
+        let others = self
+            .servers
+            .iter()
+            .map(|(process, _)| process)
+            .chain(self.controller.iter().map(|controller| &controller.process));
+        self.envoys
+            .iter()
+            .map(|envoy| real_pid(envoy.process.pid()))
+            .chain(others.map(Process::pid))
+            .collect()
+    }
+
+    /// After traffic: its figures count only if its cache-aware path was the one that ran.
+    pub async fn check_active(&self) -> anyhow::Result<()> {
+        for envoy in self.envoys.iter().filter(|_| self.controller.is_some()) {
+            let stat = async |name| envoy.stat(name).await.unwrap_or(0);
+            let (picks, local) =
+                (stat("wasmcustom.podpick.picks").await, stat("wasmcustom.podpick.local_picks").await);
+            ensure!(local * 100 < picks, "{local} of {picks} picks did not come from the Router");
+        }
+        let (wanted, unwanted) = match self.kind {
+            Kind::Epp | Kind::EppGuide => ("llm_d_epp_prefix_indexer_hit_ratio_count", None),
+            Kind::Smg => ("smg_cache_aware_policy_branch_total", None),
+            Kind::VllmRouter => ("vllm_router_prefix_routing_decisions_total", Some("missing_tokens")),
+            _ => return Ok(()),
+        };
+        for (_, metrics) in &self.servers {
+            let page = try_send(*metrics, get("/metrics")).await?.text();
+            let counted: Vec<_> =
+                page.lines().filter(|line| line.starts_with(wanted) && !line.ends_with(" 0")).collect();
+            let is_active = !counted.is_empty()
+                && unwanted.is_none_or(|word| counted.iter().all(|line| !line.contains(word)));
+            ensure!(is_active, "{} did not route by its cache: {wanted} is {counted:?}", self.kind.name());
+        }
+        Ok(())
+    }
+}
+
+/// Takes the filter out, and puts ext_proc in if there is a server for it.
+fn without_podpick(bootstrap: &mut Value, hosts: &[SocketAddr], ext_proc: Option<SocketAddr>) {
+    filters(bootstrap).splice(..1, ext_proc.map(|_| ext_proc_filter()));
+    let mut cluster = bootstrap["static_resources"]["clusters"][0].take();
+    if let Some(fields) = cluster.as_object_mut() {
+        fields.retain(|key, _| key != "type" && key != "eds_cluster_config");
+    }
+    cluster["load_assignment"] = static_cluster("podpick", hosts, false)["load_assignment"].take();
+    let ext_proc = ext_proc.map(|server| static_cluster("ext_proc", &[server], true));
+    bootstrap["static_resources"]["clusters"] = [cluster].into_iter().chain(ext_proc).collect();
+}
+
+/// As Istio and the EPP's own chart configure it.
+fn ext_proc_filter() -> Value {
+    json!({"name": "envoy.filters.http.ext_proc", "typed_config": {
+        "@type": "type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExternalProcessor",
+        "grpc_service": {"envoy_grpc": {"cluster_name": "ext_proc"}},
+        "message_timeout": "10s",
+        "processing_mode": {
+            "request_header_mode": "SEND", "request_body_mode": "FULL_DUPLEX_STREAMED", "request_trailer_mode": "SEND",
+            "response_header_mode": "SEND", "response_body_mode": "FULL_DUPLEX_STREAMED", "response_trailer_mode": "SEND",
+        },
+    }})
+}
+
+/// Waits until a completion through `address` succeeds.
+async fn until_serving(address: SocketAddr) {
+    podpick_harness::eventually(async || {
+        let request = podpick_harness::client::post(
+            "/v1/completions",
+            r#"{"model": "sim", "prompt": "Are you there?", "max_tokens": 1}"#,
+        );
+        match try_send(address, request).await {
+            Ok(reply) if reply.status == 200 => Ok(()),
+            other => Err(format!("{other:?}")),
+        }
+    })
+    .await;
+}

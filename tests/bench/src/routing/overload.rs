@@ -1,0 +1,81 @@
+//! Flow control at twice the pool's capacity, in virtual time.
+
+use fastrand::Rng;
+use podpick_wire::config::PluginConfig;
+
+use super::replay::{self, Setup};
+use super::rules::Rule;
+use super::summary::{Outcome, Summary, measured};
+use super::trace::Trace;
+
+const HEAVY: u64 = 100;
+const LIGHT_TENANTS: u64 = 10;
+
+/// 30% has high priority. Of the rest, one tenant sends half, and ten others a tenth as much each: still more
+/// than their share, so all of them are backlogged.
+fn classify(rng: &mut Rng) -> Option<(i32, u64)> {
+    let (class, tenant) = (rng.u32(..100), rng.u64(1..=LIGHT_TENANTS));
+    Some(if class < 30 { (1, 0) } else { (0, if class < 65 { HEAVY } else { tenant }) })
+}
+
+/// The tokens and requests a second that `wanted` got while requests were arriving, after warm-up.
+fn throughput(outcomes: &[Outcome], wanted: impl Fn(&Outcome) -> bool) -> (f64, f64) {
+    let window = measured(outcomes)[0].arrival..outcomes[outcomes.len() - 1].arrival;
+    let served = outcomes
+        .iter()
+        .filter(|outcome| wanted(outcome) && outcome.first_token.is_some_and(|at| window.contains(&at)));
+    let (tokens, requests) = served.fold((0, 0), |(tokens, requests), outcome| {
+        (tokens + outcome.prompt_tokens + outcome.output_tokens, requests + 1)
+    });
+    (tokens as f64 / (window.end - window.start), f64::from(requests) / (window.end - window.start))
+}
+
+pub fn run(trace: &Trace, seeds: &[u64], config: &PluginConfig) {
+    let rows = super::in_parallel(seeds, |&seed| {
+        let plain = Setup::new(trace, Rule::Podpick, 1, seed);
+        // The peak is the best that the pool does at any of these rates, with nothing held back from it.
+        let at = |factor: f64| {
+            throughput(&replay::run(&Setup { rate: plain.rate * factor, ..plain.clone() }), |_| true)
+        };
+        let (peak, capacity) = [1.25, 1.5, 1.75, 2.0, 3.0]
+            .map(at)
+            .into_iter()
+            .max_by(|a, b| a.0.total_cmp(&b.0))
+            .unwrap_or_default();
+        let overloaded = Setup { rate: 2.0 * capacity, classify, ..plain };
+        let high = |outcomes: &[Outcome]| {
+            Summary::of(measured(outcomes).iter().filter(|outcome| outcome.class == Some((1, 0)))).p90
+        };
+        let alone = replay::run(&Setup {
+            classify: |rng| classify(rng).filter(|&(priority, _)| priority > 0),
+            ..overloaded.clone()
+        });
+        let unmanaged = replay::run(&overloaded);
+        let managed = replay::run(&Setup { config: config.clone(), ..overloaded });
+        let tenant = |tenant| throughput(&managed, |outcome| outcome.class == Some((0, tenant))).0;
+        let least = (1..=LIGHT_TENANTS).map(tenant).fold(f64::MAX, f64::min);
+        [
+            capacity,
+            high(&alone),
+            high(&unmanaged),
+            high(&managed),
+            100.0 * throughput(&managed, |_| true).0 / peak,
+            tenant(HEAVY) / least,
+        ]
+    });
+    let [capacity, alone, unmanaged, managed, share, unfairness] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column]).sum::<f64>() / rows.len() as f64);
+    println!(
+        "\nSimulated: {} at twice the pool's capacity of {capacity:.1} requests/s, 30% of it high priority.\n",
+        trace.name
+    );
+    println!("| Figure | With flow control |\n|---|---|");
+    println!(
+        "| High-priority p90 time to first token | {managed:.0} ms, {:.2} times the {alone:.0} ms it gets alone ({unmanaged:.0} ms without flow control) |",
+        managed / alone
+    );
+    println!("| Token throughput | {share:.1}% of the pool's peak |");
+    println!(
+        "| Tokens of the tenant that sends ten times as much | {unfairness:.2} times those of the light tenant that got least |"
+    );
+}

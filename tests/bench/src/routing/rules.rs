@@ -1,0 +1,193 @@
+//! The rules that podpick's peers have published, written anew, at their defaults.
+
+use std::collections::{BTreeMap, HashMap};
+
+use fastrand::Rng;
+use podpick_sim::engine::Engine;
+use podpick_wire::state::Load;
+use rustc_hash::FxHashMap;
+
+use super::trace::BLOCK_TOKENS;
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Rule {
+    RoundRobin,
+    LeastRequest,
+    /// The EPP of v1.5, which matches 4,096 tokens.
+    Epp,
+    /// Today's, with no such cap.
+    EppFull,
+    /// SGLang's cache_aware, which vllm-router shares.
+    Sglang,
+    Smg,
+    /// llm-d's guide.
+    Llmd,
+    /// The same, on an index fed by the engines' KV events.
+    LlmdPrecise,
+    /// Fed by KV events too.
+    Dynamo,
+    Lmetric,
+    Podpick,
+}
+
+/// Blocks, of which the least recently used go first.
+#[derive(Default)]
+pub struct Lru {
+    used: FxHashMap<u64, u64>,
+    by_age: BTreeMap<u64, u64>,
+    clock: u64,
+}
+
+impl Lru {
+    pub fn matched(&self, blocks: &[u64]) -> usize {
+        blocks.iter().take_while(|block| self.used.contains_key(block)).count()
+    }
+
+    pub fn insert(&mut self, blocks: &[u64], capacity: usize) {
+        for &block in blocks.iter().rev() {
+            self.clock += 1;
+            self.used.insert(block, self.clock).and_then(|before| self.by_age.remove(&before));
+            self.by_age.insert(self.clock, block);
+        }
+        while self.used.len() > capacity {
+            self.by_age.pop_first().and_then(|(_, block)| self.used.remove(&block));
+        }
+    }
+}
+
+#[derive(Default)]
+struct View {
+    index: Lru,
+    requests: f64,
+    /// The uncached tokens of its requests that have no first token.
+    prefilling: f64,
+    /// The blocks of its requests, and how many hold each.
+    active: FxHashMap<u64, u32>,
+    load: Load,
+}
+
+/// One replica of a peer. It knows its own requests and the scrapes.
+pub struct Peer {
+    rule: Rule,
+    pods: Vec<View>,
+    /// Each request's pod, uncached tokens and blocks.
+    open: HashMap<usize, (usize, f64, Vec<u64>)>,
+    turn: usize,
+    rng: Rng,
+}
+
+impl Peer {
+    pub fn new(rule: Rule, pods: usize, rng: Rng) -> Self {
+        Self { rule, pods: (0..pods).map(|_| View::default()).collect(), open: HashMap::new(), turn: 0, rng }
+    }
+
+    /// Only the rules that KV events feed look at `engines`, and they get those events without delay.
+    pub fn pick(&mut self, id: usize, tokens: usize, blocks: &[u64], engines: &[Engine]) -> usize {
+        let seen =
+            if self.rule == Rule::Epp { &blocks[..blocks.len().min(4096 / BLOCK_TOKENS)] } else { blocks };
+        let matched = |(view, engine): (&View, &Engine)| match self.rule {
+            Rule::LlmdPrecise | Rule::Dynamo => engine.cached_blocks(seen),
+            _ => view.index.matched(seen),
+        };
+        let matched: Vec<_> = self.pods.iter().zip(engines).map(matched).collect();
+        let share: Vec<_> = matched.iter().map(|&count| count as f64 / seen.len().max(1) as f64).collect();
+        let uncached: Vec<_> = matched.iter().map(|count| (tokens - count * BLOCK_TOKENS) as f64).collect();
+        let costs = self.costs(&share, &uncached, blocks);
+        let ties: Vec<_> = costs.iter().map(|_| self.rng.u32(..)).collect();
+        let pod = (0..costs.len())
+            .min_by(|&a, &b| costs[a].total_cmp(&costs[b]).then(ties[a].cmp(&ties[b])))
+            .unwrap_or(0);
+
+        self.turn += 1;
+        let view = &mut self.pods[pod];
+        // The radix trees are bounded by a node count that these traces never reach.
+        let capacity = if matches!(self.rule, Rule::Sglang | Rule::Smg) {
+            usize::MAX
+        } else {
+            view.load.capacity_tokens as usize / BLOCK_TOKENS
+        };
+        view.index.insert(seen, capacity);
+        view.requests += 1.0;
+        view.prefilling += uncached[pod];
+        blocks.iter().for_each(|&block| *view.active.entry(block).or_default() += 1);
+        self.open.insert(id, (pod, uncached[pod], blocks.to_vec()));
+        pod
+    }
+
+    pub fn handle_first_token(&mut self, id: usize) {
+        let (pod, uncached, _) = &self.open[&id];
+        self.pods[*pod].prefilling -= uncached;
+    }
+
+    pub fn handle_end(&mut self, id: usize) {
+        let (pod, _, blocks) = self.open.remove(&id).expect("a request ends once");
+        let view = &mut self.pods[pod];
+        view.requests -= 1.0;
+        for block in blocks {
+            if let Some(holders @ 2..) = view.active.remove(&block) {
+                view.active.insert(block, holders - 1);
+            }
+        }
+    }
+
+    pub fn handle_loads(&mut self, loads: &[Load]) {
+        self.pods.iter_mut().zip(loads).for_each(|(view, load)| view.load = load.clone());
+    }
+
+    fn costs(&self, share: &[f64], uncached: &[f64], blocks: &[u64]) -> Vec<f64> {
+        let each = |cost: &dyn Fn(usize, &View) -> f64| {
+            self.pods.iter().enumerate().map(|(pod, view)| cost(pod, view)).collect::<Vec<_>>()
+        };
+        let (least, most) = (
+            |all: &[f64]| all.iter().copied().fold(f64::MAX, f64::min),
+            |all: &[f64]| all.iter().copied().fold(0.0, f64::max),
+        );
+        let requests = each(&|_, view| view.requests);
+        let best_match = each(&|pod, view| view.requests * 1e-9 - share[pod]);
+        match self.rule {
+            Rule::RoundRobin | Rule::Podpick => each(&|pod, _| f64::from(pod != self.turn % self.pods.len())),
+            Rule::LeastRequest => requests,
+            Rule::Epp | Rule::EppFull => {
+                let queues = each(&|_, view| view.load.waiting.into());
+                let queue =
+                    |pod: usize| (queues[pod] - least(&queues)) / (most(&queues) - least(&queues)).max(1.0);
+                each(&|pod, view| 2.0 * queue(pod) + 2.0 * f64::from(view.load.kv_usage) - 3.0 * share[pod])
+            }
+            Rule::Sglang => {
+                let is_uneven =
+                    most(&requests) - least(&requests) > 64.0 && most(&requests) > 1.5 * least(&requests);
+                if is_uneven || most(share) <= 0.3 { requests } else { best_match }
+            }
+            Rule::Smg => {
+                let mean = requests.iter().sum::<f64>() / requests.len() as f64;
+                let deviation = (requests.iter().map(|count| (count - mean).powi(2)).sum::<f64>()
+                    / requests.len() as f64)
+                    .sqrt();
+                let bound = (1.5 * mean).max(mean + (2.0 * deviation).clamp(4.0, 64.0));
+                let holder = best_match.iter().position(|&cost| cost == least(&best_match)).unwrap_or(0);
+                if share[holder] > 0.3 && requests[holder] <= bound {
+                    best_match
+                } else {
+                    each(&|_, view| view.requests + if view.load.waiting >= 8 { 1e6 } else { 0.0 })
+                }
+            }
+            Rule::Llmd | Rule::LlmdPrecise => {
+                let waits = |sticky: bool| {
+                    least(&each(&|pod, view| {
+                        if (share[pod] >= 0.8) == sticky { view.prefilling / 15_928.0 } else { f64::MAX }
+                    }))
+                };
+                let sticks = most(share) >= 0.8 && waits(true) - waits(false) <= 18.0;
+                each(&|pod, view| {
+                    if sticks && share[pod] < 0.8 { f64::MAX } else { view.prefilling + uncached[pod] }
+                })
+            }
+            Rule::Dynamo => each(&|pod, view| {
+                let active = view.active.len()
+                    + blocks.iter().filter(|block| !view.active.contains_key(block)).count();
+                (view.prefilling + uncached[pod]) / BLOCK_TOKENS as f64 + active as f64
+            }),
+            Rule::Lmetric => each(&|pod, view| (view.prefilling + uncached[pod]) * (view.requests + 1.0)),
+        }
+    }
+}

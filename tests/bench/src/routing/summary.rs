@@ -1,0 +1,92 @@
+//! What became of each request, and the figures that follow from that.
+
+use super::trace::Request;
+use crate::stats::quantile;
+
+/// Times are in simulated seconds.
+#[derive(Clone)]
+pub struct Outcome {
+    /// Its priority and tenant. `None` if it was not sent.
+    pub class: Option<(i32, u64)>,
+    pub arrival: f64,
+    /// `None` if it was refused.
+    pub first_token: Option<f64>,
+    pub end: f64,
+    pub prompt_tokens: usize,
+    pub output_tokens: usize,
+    pub cached_tokens: usize,
+}
+
+impl Outcome {
+    pub fn new(arrival: f64, request: &Request) -> Self {
+        let (prompt_tokens, output_tokens) = (request.input_length, request.output_length.max(1));
+        Self {
+            class: Some((0, 0)),
+            arrival,
+            first_token: None,
+            end: 0.0,
+            prompt_tokens,
+            output_tokens,
+            cached_tokens: 0,
+        }
+    }
+}
+
+/// The first tenth is warm-up.
+pub fn measured<T>(all: &[T]) -> &[T] {
+    &all[all.len() / 10..]
+}
+
+/// Times are in milliseconds.
+#[derive(Clone, Copy, Default)]
+pub struct Summary {
+    pub mean: f64,
+    pub p90: f64,
+    pub p99: f64,
+    pub per_token: f64,
+    pub hits: f64,
+}
+
+impl Summary {
+    pub fn of<'a>(outcomes: impl IntoIterator<Item = &'a Outcome>) -> Self {
+        let served: Vec<_> =
+            outcomes.into_iter().filter_map(|outcome| Some((outcome, outcome.first_token?))).collect();
+        let waits: Vec<_> = served.iter().map(|(outcome, first)| (first - outcome.arrival) * 1e3).collect();
+        let paces = served.iter().filter(|(outcome, _)| outcome.output_tokens > 1);
+        let paces: Vec<_> = paces
+            .map(|(outcome, first)| (outcome.end - first) * 1e3 / (outcome.output_tokens - 1) as f64)
+            .collect();
+        let sum = |tokens: fn(&Outcome) -> usize| {
+            served.iter().map(|(outcome, _)| tokens(outcome)).sum::<usize>() as f64
+        };
+        let mean = |all: &[f64]| all.iter().sum::<f64>() / all.len() as f64;
+        Self {
+            mean: mean(&waits),
+            p90: quantile(&waits, 0.9),
+            p99: quantile(&waits, 0.99),
+            per_token: mean(&paces),
+            hits: 100.0 * sum(|outcome| outcome.cached_tokens) / sum(|outcome| outcome.prompt_tokens),
+        }
+    }
+
+    pub fn mean_of(all: &[Self]) -> Self {
+        let mean = |field: fn(&Self) -> f64| all.iter().map(field).sum::<f64>() / all.len() as f64;
+        Self {
+            mean: mean(|one| one.mean),
+            p90: mean(|one| one.p90),
+            p99: mean(|one| one.p99),
+            per_token: mean(|one| one.per_token),
+            hits: mean(|one| one.hits),
+        }
+    }
+
+    /// The cells under [`HEADING`].
+    pub fn cells(&self) -> String {
+        format!(
+            "{:.0} / {:.0} / {:.0} | {:.1} | {:.1}%",
+            self.mean, self.p90, self.p99, self.per_token, self.hits
+        )
+    }
+}
+
+pub const HEADING: &str = "first token, mean / p90 / p99 | per token | hits";

@@ -1,0 +1,114 @@
+//! The EnvoyFilter of `podpick render istio`: on an Envoy in Istio's shape, and on one that istiod configures.
+//!
+//! Both have the same routes. `/a` leads to `pool-a`, `/split` to it and `pool-b` in equal parts, and `/site` to a
+//! plain Service.
+
+mod real;
+mod shaped;
+
+use std::collections::BTreeSet;
+
+use podpick_harness::client::{CHAT, chat_body, post, send, with_header};
+use podpick_sim::Fault;
+use serde_json::{Value, json};
+
+use crate::*;
+
+const CONTROLLER: &str = "podpick.podpick.svc.cluster.local";
+const SERVICE_A: &str = "pool-a-ip-8934303d";
+const SERVICE_B: &str = "pool-b-ip-574c3c50";
+const ALLOW_ALL: &str = "type.googleapis.com/envoy.extensions.filters.http.rbac.v3.RBAC";
+
+fn envoy_filter() -> Value {
+    podpick_harness::envoy::parse_yaml(
+        &podpick().output(["render", "istio", "--gateway=gw", "--namespace=a"]).ok(),
+    )
+}
+
+/// What Istio's agent makes of the EnvoyFilter when it cannot fetch the module.
+fn bypassed(mut filter: Value) -> Value {
+    filter["spec"]["configPatches"][0]["patch"]["value"]["typed_config"] = json!({"@type": ALLOW_ALL});
+    filter
+}
+
+fn chat_at(
+    prefix: &str,
+    topic: impl std::fmt::Display,
+    turns: usize,
+) -> http::Request<podpick_harness::client::Body> {
+    post(&format!("{prefix}{CHAT}"), chat_body(topic, turns).to_string())
+}
+
+/// The first three pods are `pool-a`, and the fourth is `pool-b` and the site.
+async fn check_routing(gateway: SocketAddr, pods: &[Pod], controller: &Podpick) {
+    let home = send(gateway, chat_at("/a", "otters", 1)).await.ok().pod();
+    let elsewhere = pods[..3].iter().map(Pod::address).find(|&pod| pod != home).unwrap();
+    for turns in 2..8 {
+        assert_eq!(
+            send(gateway, with_header(chat_at("/a", "otters", turns), DESTINATION, elsewhere.to_string()))
+                .await
+                .ok()
+                .pod(),
+            home
+        );
+    }
+    let seen = pod_at(pods, home).last_request().unwrap();
+    assert!(
+        seen.headers.keys().all(|name| !["x-gateway", "x-envoy-retr", "x-envoy-max"]
+            .iter()
+            .any(|start| name.as_str().starts_with(start))),
+        "{seen:?}"
+    );
+
+    pod_at(pods, home).set_fault(Fault::Status(503));
+    let mut large = chat_body("otters", 8);
+    large["user"] = json!("x".repeat(3 << 20));
+    let fallback = send(gateway, post(&format!("/a{CHAT}"), large.to_string())).await.ok().pod();
+    controller
+        .until(|status| status.endpoint(fallback)["fallbacks"] == 1 && status.endpoint(home)["failed"] == 1)
+        .await;
+    pod_at(pods, home).set_fault(Fault::None);
+
+    let mut reached = BTreeSet::new();
+    for turns in 1..30 {
+        reached.insert(send(gateway, chat_at("/split", "comets", turns)).await.ok().pod());
+    }
+    assert!(reached.len() == 2 && reached.contains(&pods[3].address()), "{reached:?}");
+
+    pods[3].set_fault(Fault::Status(503));
+    let before = pods[3].received();
+    assert_eq!(
+        (send(gateway, chat_at("/site", "otters", 1)).await.status, pods[3].received() - before),
+        (503, 1),
+        "other routes get no retries"
+    );
+    pods[3].set_fault(Fault::None);
+}
+
+/// With `pool-b` empty.
+async fn check_empty_share(gateway: SocketAddr) {
+    let mut statuses = BTreeSet::new();
+    for topic in 0..30 {
+        let reply = send(gateway, chat_at("/split", topic, 1)).await;
+        assert!(reply.status == 200 || reply.text().contains("pool-b` has no ready endpoints"), "{reply:?}");
+        statuses.insert(reply.status);
+    }
+    assert_eq!(Vec::from_iter(statuses), [200, 503]);
+}
+
+/// Whether requests go by round robin although the client names a pod.
+async fn is_round_robin(gateway: SocketAddr, pods: &[Pod]) -> bool {
+    let mut reached = BTreeSet::new();
+    for _ in 0..24 {
+        reached.insert(
+            send(
+                gateway,
+                with_header(chat_at("/a", "otters", 1), DESTINATION, pods[0].address().to_string()),
+            )
+            .await
+            .ok()
+            .pod(),
+        );
+    }
+    reached.len() == 3
+}

@@ -1,0 +1,227 @@
+//! Shedding, the queue, trust in headers, and prefill pods.
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use podpick_harness::client::{Body, Connection, Reply, chat, send, streamed_chat, try_send, with_header};
+use podpick_harness::{pods, pods_with};
+use podpick_sim::{Fault, Options};
+use serde_json::{Value, json};
+use tokio::task::JoinHandle;
+
+use crate::*;
+
+const OBJECTIVE: &str = "x-llm-d-inference-objective";
+const FAIRNESS: &str = "x-gateway-inference-fairness-id";
+const PREFILL: &str = "x-prefiller-host-port";
+
+fn with_objectives(pods: &[Pod]) -> Value {
+    let mut pools = pool_of(pods);
+    pools["pools"][0]["objectives"] = json!({"chat": 10, "batch": -1});
+    pools
+}
+
+fn as_objective(name: &str) -> http::Request<Body> {
+    with_header(chat(name, 1), OBJECTIVE, name)
+}
+
+fn refusal(reply: &Reply) -> (u16, Option<&str>, Option<&str>) {
+    (reply.status, reply.header("x-llm-d-request-dropped-reason"), reply.header("retry-after"))
+}
+
+/// A simulated pod numbers its replies in the order in which the requests came.
+fn arrival(reply: Reply) -> u64 {
+    reply.ok().json()["id"].as_str().unwrap().rsplit('_').next().unwrap().parse().unwrap()
+}
+
+async fn until_queued(podpick: &Podpick, count: usize) {
+    podpick.until(|status| status.pool("llama")["queued"] == count).await;
+}
+
+fn in_background(podpick: &Podpick, request: http::Request<Body>) -> JoinHandle<Reply> {
+    tokio::spawn(send(podpick.address, request))
+}
+
+/// One saturated pod that takes one request at a time.
+async fn saturated(flow_control: Value) -> (Vec<Pod>, Podpick) {
+    let pods = pods(1);
+    pods[0].set_extra_load(9, 0);
+    let config = json!({"saturation": {"maxRequests": 1}, "flowControl": flow_control});
+    let podpick = podpick().pools(with_objectives(&pods)).config(config).run(WORKERS).await;
+    podpick.until(|status| status.pool("llama")["saturated"] == true).await;
+    (pods, podpick)
+}
+
+#[tokio::test]
+async fn negative_priority_gets_429_only_from_a_pool_that_is_known_to_be_full() {
+    let pods = pods(2);
+    pods.iter().for_each(|pod| pod.set_extra_load(9, 0));
+    let podpick = podpick().pools(with_objectives(&pods)).run(WORKERS).await;
+    podpick.until(|status| status.pool("llama")["saturated"] == true).await;
+    for header in [OBJECTIVE, "x-gateway-inference-objective"] {
+        let reply = podpick.send(with_header(chat("otters", 1), header, "batch")).await;
+        assert_eq!(refusal(&reply), (429, Some("rejected-saturated"), Some("1")));
+    }
+    for name in ["chat", "unknown"] {
+        podpick.send(as_objective(name)).await.ok();
+    }
+
+    pods.iter().for_each(|pod| pod.set_fault(Fault::MetricsPage(String::new())));
+    podpick
+        .until(|status| {
+            status.pool("llama")["saturated"] == false && status.pool("llama")["refused"]["saturated"] == 2
+        })
+        .await;
+    podpick.send(as_objective("batch")).await.ok();
+    podpick.write("pools.yaml", with_objectives(&[]));
+    podpick.until(|status| status.pool("llama")["ready"] == 0 && status.is_current()).await;
+    assert_eq!(
+        refusal(&podpick.send(as_objective("batch")).await),
+        (503, Some("rejected-no-endpoints"), None)
+    );
+}
+
+#[tokio::test]
+async fn waiting_requests_go_by_priority_and_one_that_leaves_frees_its_place() {
+    let (pods, podpick) = saturated(json!({"maxRequests": 4})).await;
+    let mut clients = Vec::new();
+    for name in ["batch", "batch", "plain", "chat"] {
+        clients.push(in_background(&podpick, as_objective(name)));
+        until_queued(&podpick, clients.len()).await;
+    }
+    let leaving = tokio::spawn(try_send(podpick.address, as_objective("chat")));
+    assert_eq!(refusal(&clients.remove(1).await.unwrap()), (429, Some("rejected-saturated"), Some("1")));
+    assert_eq!(podpick.send(as_objective("batch")).await.json()["error"]["code"], "queue_full");
+    leaving.abort();
+    until_queued(&podpick, 3).await;
+
+    pods[0].set_extra_load(0, 0);
+    let replies = futures::future::try_join_all(clients).await.unwrap();
+    assert_eq!(replies.into_iter().map(arrival).collect::<Vec<_>>(), [3, 2, 1]);
+    podpick
+        .until(|status| {
+            status.total("served") == 3
+                && status.total("inFlight") == 0
+                && status.pool("llama")["queued"] == 0
+        })
+        .await;
+}
+
+#[tokio::test]
+async fn tenants_share_by_tokens_across_workers() {
+    let (pods, podpick) = saturated(json!({})).await;
+    let from =
+        |tenant: &str, turns, n| in_background(&podpick, with_header(chat(n, turns), FAIRNESS, tenant));
+    let large: Vec<_> = (0..12).map(|n| from("large", 8, n)).collect();
+    until_queued(&podpick, 12).await;
+    let small: Vec<_> = (0..12).map(|n| from("small", 1, n)).collect();
+    until_queued(&podpick, 24).await;
+    pods[0].set_extra_load(0, 0);
+    futures::future::try_join_all(large).await.unwrap().into_iter().for_each(|reply| drop(reply.ok()));
+    let last_small =
+        futures::future::try_join_all(small).await.unwrap().into_iter().map(arrival).max().unwrap();
+    assert!((14..=16).contains(&last_small), "a large one costs nearly five small ones, yet {last_small}");
+}
+
+#[tokio::test]
+async fn the_queue_is_bounded_in_bytes_and_time() {
+    let (_pods, podpick) = saturated(json!({"maxBytes": 5000, "timeoutMs": 300})).await;
+    assert_eq!(podpick.send(chat("long", 20)).await.json()["error"]["code"], "queue_full");
+    assert_eq!(
+        refusal(&podpick.send(chat("short", 1)).await),
+        (429, Some("rejected-ttl-expired"), Some("1"))
+    );
+    podpick.send(get("/v1/models")).await.ok();
+}
+
+#[tokio::test]
+async fn an_empty_pool_holds_requests_through_a_reload_until_it_has_a_pod() {
+    let pods = pods(1);
+    let podpick = podpick().pools(pool_of(&[])).config(r#"{"flowControl": {}}"#).run(WORKERS).await;
+    let mut clients: FuturesUnordered<_> =
+        (0..8).map(|topic| in_background(&podpick, chat(topic, 1))).collect();
+    until_queued(&podpick, 8).await;
+    let metrics = send(podpick.admin, get("/metrics")).await.text();
+    assert!(
+        metrics.contains("inference_extension_flow_control_queue_size{inference_pool=\"llama\"} 8\n"),
+        "{metrics}"
+    );
+    podpick.write("config.json", r#"{"flowControl": {"maxRequests": 7}}"#);
+    assert_eq!(refusal(&clients.next().await.unwrap().unwrap()), (503, Some("rejected-no-endpoints"), None));
+    podpick.write("pools.yaml", pool_of(&pods));
+    clients.for_each(async |reply| drop(reply.unwrap().ok())).await;
+}
+
+#[tokio::test]
+async fn control_headers_can_be_ignored_and_never_reach_a_pod() {
+    let pods = pods(1);
+    pods[0].set_extra_load(9, 0);
+    let config = json!({"ignoreHeaders": ["objective", "fairness", "rewrite"]});
+    let podpick = podpick().pools(with_objectives(&pods)).config(config).run(WORKERS).await;
+    podpick.until(|status| status.pool("llama")["saturated"] == true).await;
+    let names = [
+        OBJECTIVE,
+        FAIRNESS,
+        PREFILL,
+        SERVED,
+        "x-llm-d-model-name-rewrite",
+        "x-slo-ttft-ms",
+        "x-encoder-hosts-ports",
+    ];
+    let request = names
+        .iter()
+        .chain(&names)
+        .fold(chat("otters", 1), |request, name| with_header(request, name, "batch"));
+    assert_eq!(podpick.send(request).await.ok().json()["model"], "sim");
+    let seen = pods[0].last_request().unwrap();
+    assert!(
+        names.iter().all(|name| !seen.headers.contains_key(*name))
+            && !seen.body.windows(5).any(|part| part == b"batch"),
+        "{seen:?}"
+    );
+}
+
+#[tokio::test]
+async fn a_prefill_pod_is_named_for_long_prompts_and_never_gets_the_request_itself() {
+    let pods = pods_with(3, Options { time_scale: 1.0, ..Options::default() });
+    let pool = |indexes: &[usize]| {
+        let endpoint = |&index: &usize| json!({"address": pods[index].address(), "labels": {"llm-d.ai/role": if index == 0 { "prefill" } else { "decode" }}});
+        json!({"pools": [{"name": "llama", "endpoints": indexes.iter().map(endpoint).collect::<Vec<_>>()}]})
+    };
+    let podpick = podpick().pools(pool(&[0, 1, 2])).run(WORKERS).await;
+    let prefill_for = async |request| {
+        let seen = pod_at(&pods, podpick.send(with_header(request, PREFILL, "127.0.0.1:1")).await.ok().pod())
+            .last_request()
+            .unwrap();
+        seen.headers.get(PREFILL).map(|value| value.to_str().unwrap().parse::<SocketAddr>().unwrap())
+    };
+    assert_eq!(
+        [prefill_for(chat("a", 9)).await, prefill_for(chat("a", 10)).await, prefill_for(chat("b", 1)).await],
+        [Some(pods[0].address()), None, None]
+    );
+
+    // After a fallback and the first token, only the decode pod that serves is charged.
+    pods[1].set_fault(Fault::Status(503));
+    pods[2].set_extra_load(50, 0);
+    podpick.until(|status| status.endpoint(pods[2].address())["load"]["waiting"] == 50).await;
+    let stream = eventually(async || {
+        let (mut connection, before) =
+            (Connection::open(podpick.address, false).await.unwrap(), pods[1].received());
+        let response =
+            connection.begin(streamed_chat(format!("{:200}", pods[2].received()), 20_000)).await.unwrap();
+        (pods[1].received() > before).then_some((response, connection)).ok_or("there was no fallback".into())
+    })
+    .await;
+    podpick.until(|status| status.each("inFlight") == [0, 0, 1] && status.total("fallbacks") == 1).await;
+    drop(stream);
+    pods[2].set_fault(Fault::Status(503));
+    assert_eq!((podpick.send(chat("c", 9)).await.status, pods[0].received()), (503, 0));
+    podpick.until(|status| status.total("inFlight") == 0 && status.each("prefills")[0] >= 2).await;
+
+    pods[2].set_fault(Fault::None);
+    podpick.write("pools.yaml", pool(&[2]));
+    podpick.until(|status| status.pool("llama")["ready"] == 1 && status.is_current()).await;
+    assert_eq!(prefill_for(chat("d", 9)).await, None);
+    podpick.write("pools.yaml", pool(&[0]));
+    podpick.until(|status| status.endpoint(pods[0].address()).is_object() && status.is_current()).await;
+    assert_eq!(refusal(&podpick.send(chat("d", 9)).await), (503, Some("rejected-no-endpoints"), None));
+}
