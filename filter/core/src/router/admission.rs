@@ -21,7 +21,7 @@ impl Router {
             return if is_shed { pool.refuse(Verdict::Saturated) } else { self.dispatch(now, id, pick, 0) };
         };
         let is_hopeless = pool.can_decode() && !pool.can_take(&pick);
-        if is_hopeless || (!pool.queue.holds_at_least(pick.priority) && pool.has_room(now, pick.priority)) {
+        if is_hopeless || (!pool.queue.holds_at_least(pick.priority) && pool.has_room(now)) {
             return self.dispatch(now, id, pick, 0);
         }
 
@@ -67,7 +67,8 @@ impl Router {
                 let (id, decision) =
                     if let Some(id) = pool.queue.expire(if holds { now } else { Micros::MAX }) {
                         (id, pool.refuse(Verdict::Expired))
-                    } else if pool.queue.top_priority().is_some_and(|priority| pool.has_room(now, priority))
+                    } else if pool.queue.len() > 0
+                        && pool.has_room(now)
                         && let Some(Waiting { id, since, pick, .. }) = pool.queue.pop()
                     {
                         let waited = now.saturating_sub(since);
@@ -141,9 +142,9 @@ impl Pool {
         self.is_blocked(now, |pod| pod.is_full(&self.settings.saturation))
     }
 
-    /// Whether the queue may let a request of this priority go.
-    fn has_room(&self, now: Micros, priority: i32) -> bool {
-        self.can_decode() && !self.is_blocked(now, |pod| !pod.has_room(now, &self.settings, priority))
+    /// Whether the queue may let a request go.
+    fn has_room(&self, now: Micros) -> bool {
+        self.can_decode() && !self.is_blocked(now, |pod| !pod.has_room(now, &self.settings))
     }
 
     /// Pods that are silent or failing say nothing about how full a stage is.

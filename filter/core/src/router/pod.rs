@@ -132,9 +132,9 @@ impl Pod {
         self.in_flight.saturating_add(self.foreign.requests)
     }
 
-    /// A request sent now would start its prefill at once.
+    /// A request sent now would start its prefill at once, and not wait for others or for KV memory.
     pub fn is_clear(&self) -> bool {
-        self.unstarted == 0 && self.waiting == 0
+        self.unstarted == 0 && self.waiting == 0 && self.kv_usage < 0.7
     }
 
     pub fn is_full(&self, limits: &Saturation) -> bool {
@@ -145,7 +145,7 @@ impl Pod {
 
     /// For flow control. It counts what we have sent since the last scrape, or one good scrape would let the
     /// whole queue go.
-    pub fn has_room(&self, now: Micros, settings: &Routing, _priority: i32) -> bool {
+    pub fn has_room(&self, now: Micros, settings: &Routing) -> bool {
         let Some(flow) = &settings.flow_control else { return true };
         !self.is_full(&settings.saturation)
             && self.unstarted.saturating_add(self.foreign.waiting) < settings.saturation.queue_depth

@@ -52,12 +52,8 @@ impl Queue {
         self.waiting.len()
     }
 
-    pub fn top_priority(&self) -> Option<i32> {
-        self.bands.iter().rev().find(|(_, band)| band.len > 0).map(|(&priority, _)| priority)
-    }
-
     pub fn holds_at_least(&self, priority: i32) -> bool {
-        self.top_priority().is_some_and(|top| top >= priority)
+        self.bands.range(priority..).any(|(_, band)| band.len > 0)
     }
 
     pub fn push(&mut self, request: Waiting) {

@@ -143,20 +143,25 @@ impl Pool {
                 eviction_loss: self.eviction_loss(now, slot),
                 fit: adapter.map_or(Fit::Ready, |adapter| pod.fit(adapter)),
                 has_session: homes.session == Some(pod.identity),
-                has_room: pod.has_room(now, &self.settings, pick.priority),
+                is_crowded: !pod.has_room(now, &self.settings),
                 is_home,
                 copies,
                 cost: 0.0,
             }
         }));
+        if self.settings.flow_control.is_some() {
+            self.excuse_crowding(&mut candidates);
+        }
         policy::price(&self.settings, &mut candidates);
 
         let order = |a: &Candidate, b: &Candidate| {
-            let class = |pod: &Pod| (homes.stored != Some(pod.identity), pod.health.is_demoted(now));
+            let class = |&Candidate { pod, is_crowded, .. }: &Candidate| {
+                (homes.stored != Some(pod.identity), pod.health.is_demoted(now), is_crowded)
+            };
             let tie = |candidate: &Candidate| {
                 (!candidate.is_home, !candidate.copies, candidate.pod.last_turn, candidate.pod.serial)
             };
-            class(a.pod).cmp(&class(b.pod)).then(a.cost.total_cmp(&b.cost)).then_with(|| tie(a).cmp(&tie(b)))
+            class(a).cmp(&class(b)).then(a.cost.total_cmp(&b.cost)).then_with(|| tie(a).cmp(&tie(b)))
         };
         let mut best: Vec<Candidate> = Vec::with_capacity(wanted.min(candidates.len()) + 1);
         for candidate in candidates {
@@ -166,6 +171,18 @@ impl Pool {
             }
         }
         best
+    }
+
+    /// The queue lets a request go because some pod has room, so it must go there, or that room would let the next
+    /// go too. The exception is a pod that is not full, and has the session or much more of the prompt.
+    fn excuse_crowding(&self, candidates: &mut [Candidate]) {
+        let with_room = candidates.iter().filter(|candidate| !candidate.is_crowded);
+        let cached_elsewhere = with_room.map(|candidate| candidate.cached).fold(0.0, f64::max);
+        for candidate in candidates {
+            let is_worth_it =
+                candidate.has_session || candidate.cached - cached_elsewhere >= candidate.tokens / 2.0;
+            candidate.is_crowded &= !is_worth_it || candidate.pod.is_full(&self.settings.saturation);
+        }
     }
 
     fn eviction_loss(&self, now: Micros, slot: usize) -> f64 {

@@ -61,7 +61,7 @@ pub struct Programs {
 impl Programs {
     /// Those of `kinds` that can be run. It says which cannot.
     pub fn available(&self, kinds: &[Kind]) -> Vec<Kind> {
-        let (can, cannot): (Vec<_>, Vec<_>) =
+        let (can, cannot): (Vec<Kind>, Vec<Kind>) =
             kinds.iter().partition(|kind| self.epp.is_some() || !matches!(kind, Kind::Epp | Kind::EppGuide));
         cannot.iter().for_each(|kind| println!("Left out, since there is no EPP=path: {}", kind.name()));
         can

@@ -15,8 +15,6 @@ const LOAD_ADAPTER_SECONDS: f64 = 0.5;
 const AWAIT_ADAPTER_SLOT_SECONDS: f64 = 3.0;
 /// A session leaves its pod only when that costs this much more than another.
 const SESSION_SECONDS: f64 = 5.0;
-/// Under flow control, a pod without room is still worth it for a long cached prefix.
-const NO_ROOM_SECONDS: f64 = 1.0;
 
 pub(super) struct Seconds;
 
@@ -29,8 +27,7 @@ impl Policy for Seconds {
                 + EVICTION_WEIGHT * candidate.eviction_loss
                 - only_if(candidate.is_home, HOME_DISCOUNT);
             let work = nominal_seconds(candidate.tokens, candidate.uncached) * weight
-                + candidate.resident_tokens * SECONDS_PER_RESIDENT_TOKEN
-                + only_if(!candidate.has_room, NO_ROOM_SECONDS);
+                + candidate.resident_tokens * SECONDS_PER_RESIDENT_TOKEN;
             let adapter = match candidate.fit {
                 Fit::Ready => 0.0,
                 Fit::Room => LOAD_ADAPTER_SECONDS,

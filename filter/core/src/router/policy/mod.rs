@@ -25,8 +25,8 @@ pub(super) struct Candidate<'a> {
     pub eviction_loss: f64,
     pub fit: Fit,
     pub has_session: bool,
-    /// Always true without flow control.
-    pub has_room: bool,
+    /// Under flow control: it comes after the pods that have room, whatever its cost.
+    pub is_crowded: bool,
     /// Gateways that cannot hear each other all prefer this pod for the conversation.
     pub is_home: bool,
     /// It is idle, and should get a copy of a popular prefix.
