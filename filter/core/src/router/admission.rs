@@ -21,7 +21,11 @@ impl Router {
             return if is_shed { pool.refuse(Verdict::Saturated) } else { self.dispatch(now, id, pick, 0) };
         };
         let is_hopeless = pool.can_decode() && !pool.can_take(&pick);
-        if is_hopeless || (!pool.queue.holds_at_least(pick.priority) && pool.has_room(now)) {
+        // What the queue holds back leaves pods some headroom. That is for requests that outrank it all.
+        let overtakes = pool.queue.is_overtaken_by(pick.priority)
+            && pool.can_decode()
+            && !pool.is_blocked(now, |pod| pod.is_queueing(&pool.settings.saturation));
+        if is_hopeless || overtakes || (pool.queue.len() == 0 && pool.has_room(now)) {
             return self.dispatch(now, id, pick, 0);
         }
 

@@ -15,6 +15,8 @@ use crate::{MILLISECOND, Micros, SECOND};
 const DEFAULT_CAPACITY_TOKENS: u64 = 460_000;
 const MAX_CAPACITY_TOKENS: u64 = 1 << 32;
 const MAX_ADAPTERS: usize = 256;
+/// Output needs some of the KV cache too.
+const USABLE_KV: f64 = 0.95;
 /// A request that someone else queued on the pod is taken to need at least this much prefill.
 const MIN_FOREIGN_SECONDS: f64 = 0.05;
 
@@ -138,17 +140,28 @@ impl Pod {
     }
 
     pub fn is_full(&self, limits: &Saturation) -> bool {
+        // The usage came as an f32, in which 0.9 is a little less.
         self.waiting >= limits.queue_depth
-            || self.kv_usage >= limits.kv_usage
-            || (1..=self.requests()).contains(&limits.max_requests)
+            || self.kv_usage >= limits.kv_usage - 1e-6
+            || self.is_at_limit(limits)
     }
 
-    /// For flow control. It counts what we have sent since the last scrape, or one good scrape would let the
-    /// whole queue go.
+    /// It counts what we have sent since the last scrape, or one good scrape would let the whole queue go.
+    pub fn is_queueing(&self, limits: &Saturation) -> bool {
+        self.waiting.max(self.unstarted.saturating_add(self.foreign.waiting)) >= limits.queue_depth
+            || self.is_at_limit(limits)
+    }
+
+    pub fn overflow(&self, uncached: f64, typical: Typical) -> f64 {
+        let coming = (uncached + f64::from(self.waiting) * typical.tokens) / self.capacity_tokens as f64;
+        (self.kv_usage + coming - USABLE_KV).clamp(0.0, 1.0)
+    }
+
+    /// For flow control.
     pub fn has_room(&self, now: Micros, settings: &Routing) -> bool {
         let Some(flow) = &settings.flow_control else { return true };
         !self.is_full(&settings.saturation)
-            && self.unstarted.saturating_add(self.foreign.waiting) < settings.saturation.queue_depth
+            && !self.is_queueing(&settings.saturation)
             && self.own_backlog(now) < flow.max_backlog_ms * MILLISECOND
     }
 
@@ -213,6 +226,10 @@ impl Pod {
             self.health.demote(now);
         }
         (self.foreign, self.waiting, self.kv_usage) = Default::default();
+    }
+
+    fn is_at_limit(&self, limits: &Saturation) -> bool {
+        (1..=self.requests()).contains(&limits.max_requests)
     }
 
     /// Time already served counts, but a prefill that overruns its estimate is still not over.

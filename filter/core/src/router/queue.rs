@@ -56,6 +56,11 @@ impl Queue {
         self.bands.range(priority..).any(|(_, band)| band.len > 0)
     }
 
+    /// Requests wait, and all have a lower priority.
+    pub fn is_overtaken_by(&self, priority: i32) -> bool {
+        self.len() > 0 && !self.holds_at_least(priority)
+    }
+
     pub fn push(&mut self, request: Waiting) {
         self.last_ticket += 1;
         let band = self.bands.entry(request.pick.priority).or_default();

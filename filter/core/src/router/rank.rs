@@ -125,6 +125,7 @@ impl Pool {
         });
         let adapter = (self.has_lora && !pick.model.is_empty()).then(|| xxh3_64(pick.model.as_bytes()));
 
+        let needs_room = self.settings.flow_control.is_some() && !self.queue.is_overtaken_by(pick.priority);
         let mut candidates = Vec::with_capacity(self.pods.len());
         candidates.extend(usable().map(|(slot, pod)| {
             let (cached, is_home) = (found.cached_bytes(slot), home == Some(Some(slot)));
@@ -143,13 +144,14 @@ impl Pool {
                 eviction_loss: self.eviction_loss(now, slot),
                 fit: adapter.map_or(Fit::Ready, |adapter| pod.fit(adapter)),
                 has_session: homes.session == Some(pod.identity),
-                is_crowded: !pod.has_room(now, &self.settings),
+                overflow: if needs_room { 0.0 } else { pod.overflow(uncached, self.typical) },
+                is_crowded: needs_room && !pod.has_room(now, &self.settings),
                 is_home,
                 copies,
                 cost: 0.0,
             }
         }));
-        if self.settings.flow_control.is_some() {
+        if needs_room {
             self.excuse_crowding(&mut candidates);
         }
         policy::price(&self.settings, &mut candidates);

@@ -23,6 +23,8 @@ pub(super) struct Candidate<'a> {
     pub resident_tokens: f64,
     /// From 0, if the pod has room or would evict the pool's stalest block, to 1 for a fresh one.
     pub eviction_loss: f64,
+    /// By how much of its KV cache it would be over, with this request and those that wait.
+    pub overflow: f64,
     pub fit: Fit,
     pub has_session: bool,
     /// Under flow control: it comes after the pods that have room, whatever its cost.
