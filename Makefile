@@ -8,12 +8,13 @@ E2E := cargo test --locked --workspace --test e2e
 RUN_BENCH := ulimit -n 8192; target/release/podpick-bench $(if $(EPP),--epp $(abspath $(EPP)))
 
 .PHONY: build demo dist tools test-tools test test-kube test-oldest test-import test-istio test-envoy-gateway
-.PHONY: test-llama test-install lint bench-tools bench bench-routing generate
+.PHONY: test-monitoring test-llama test-install lint bench-tools bench bench-routing generate faulty chaos soak fuzz
 
 build:
 	@$(TOOLS) wasm-target
 	cargo build --locked --release --package podpick
 	target/release/podpick render module > podpick.wasm
+	target/release/podpick render module --module native > libpodpick.so
 
 demo: build
 	@$(TOOLS) $(ENVOY)
@@ -28,10 +29,14 @@ tools:
 test-tools: tools
 	@$(TOOLS) wasm-target clients
 
-test: test-tools
+test: test-tools faulty
 	@$(TOOLS) wasm-runner
 	PATH="$(CURDIR)/.tools/bin:$$PATH" cargo test --locked --package podpick-core --lib $(WASM)
 	cargo test --locked --workspace
+	PODPICK_TEST_MODULE=native $(E2E)
+	$(E2E) native:: -- --ignored
+	cargo build --locked --workspace --all-targets
+	target/debug/podpick-chaos --podpick target/debug/podpick --short
 
 test-kube: test-tools
 	PODPICK_TEST_CRDS="$(abspath $(CRDS))" $(E2E) kube::
@@ -51,13 +56,20 @@ test-envoy-gateway: test-tools
 test-llama: test-tools
 	LLAMA_SERVER="$(abspath $(LLAMA_SERVER))" MODEL="$(abspath $(MODEL))" $(E2E) llama_cpp -- --ignored --nocapture
 
+CHROMIUM ?= chromium
+PROMTOOL ?= promtool
+test-monitoring: test-tools
+	CHROMIUM="$(CHROMIUM)" PROMTOOL="$(PROMTOOL)" $(E2E) monitoring:: -- --ignored
+
 test-install: test-tools
 	$(E2E) cargo_install -- --ignored
 
 lint:
 	@$(TOOLS) wasm-target linters
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo fmt --manifest-path tests/fuzz/Cargo.toml --check
+	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
+	cargo clippy --locked --manifest-path tests/fuzz/Cargo.toml --target-dir target --no-default-features -- -D warnings
 	cargo clippy --locked --package podpick-wasm --package podpick-core --all-targets $(WASM) -- -D warnings
 	python3 scripts/check_dependencies.py
 	.tools/bin/ruff check .
@@ -73,6 +85,29 @@ bench: bench-tools
 
 bench-routing: bench-tools
 	$(RUN_BENCH) routing $(addprefix --trace ,$(TRACES)) $(BENCH)
+
+# The modules that trap on request.
+faulty:
+	@$(TOOLS) wasm-target
+	cargo build --locked --target-dir target/faulty --features faults --package podpick-wasm $(WASM)
+	cargo build --locked --target-dir target/faulty --features faults --package podpick-native
+
+chaos: tools faulty
+	cargo build --locked --release --workspace
+	target/release/podpick-chaos $(CHAOS)
+
+soak: tools
+	@$(TOOLS) wasm-target
+	cargo build --locked --release --workspace
+	target/release/podpick-chaos --soak 1000000 $(CHAOS)
+
+# Needs a nightly toolchain and cargo-fuzz.
+SECONDS ?= 60
+fuzz:
+	for target in json_request grpc_request response metrics_page; do \
+	  cargo +nightly fuzz run --fuzz-dir tests/fuzz --target-dir target/fuzz --sanitizer none --debug-assertions $$target -- \
+	    -dict=tests/fuzz/words.dict -max_total_time=$(SECONDS) -verbosity=0 -print_final_stats=1 || exit; \
+	done
 
 # Rewrites the checked-in files that `podpick render` and the chart make.
 generate: test-tools

@@ -35,6 +35,7 @@ def is_permissive(expression: str) -> bool:
 
 def main() -> None:
     module = dependencies("podpick-wasm", "--target=wasm32-unknown-unknown")
+    module |= dependencies("podpick-native")
     problems = [f"the filter depends on {name}" for name in NOT_IN_THE_FILTER & module.keys()]
     for name, licence in (module | dependencies("podpick")).items():
         if not is_permissive(licence):

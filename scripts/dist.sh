@@ -10,8 +10,9 @@ rm -rf "${2:?}/$name"
 mkdir -p "$2/$name"
 cp -R "$binary" "$root/README.md" "$root/LICENSE" "$root/envoy.yaml" "$root/docs" "$root/deploy" "$root/schemas" "$2/$name"
 "$binary" render module > "$2/$name/podpick.wasm"
+"$binary" render module --module native > "$2/$name/libpodpick.so"
 cd "$2"
-(cd "$name" && $sum podpick podpick.wasm > SHA256SUMS)
+(cd "$name" && $sum podpick podpick.wasm libpodpick.so > SHA256SUMS)
 tar -czf "$name.tar.gz" "$name"
 rm -r "$name"
 $sum "$name.tar.gz" > SHA256SUMS

@@ -207,7 +207,13 @@ impl Gateways {
             }
             Some(ack) => {
                 gateway.rejection = None;
-                gateway.behind_since.take_if(|_| self.versions.back() == Some(&ack.version));
+                if self.versions.back() == Some(&ack.version) {
+                    gateway.behind_since = None;
+                } else if gateway.behind_since.is_none() {
+                    // It has gone back from the current version, which its stream would not send twice.
+                    gateway.behind_since = Some(Instant::now());
+                    let _ = gateway.orders.try_send(Order::Resync);
+                }
                 if gateway.version() != Some(ack.version) {
                     push_bounded(&mut gateway.history, (ack.version, SystemTime::now()), HISTORY);
                 }

@@ -49,7 +49,7 @@ async fn a_conversation_keeps_its_pod_on_another_gateway_on_a_new_one_and_withou
     controller.process.stop();
     for envoy in [&first, &second] {
         eventually(async || {
-            (envoy.stat("wasmcustom.podpick.controller_connected").await == Some(0))
+            (envoy.stat("controller_connected").await == Some(0))
                 .then_some(())
                 .ok_or("still connected".into())
         })

@@ -83,7 +83,11 @@ async fn headers_only_picks_by_load_and_session_where_headers_cannot_be_held() {
     let pods = pods(3);
     let controller = podpick().pools(pool_of(&pods)).file("c", r#"{"headersOnly": true}"#).controller().await;
     let (mut bootstrap, listen) = controller.render_envoy(&["--config=c"]);
-    filters(&mut bootstrap)[0]["typed_config"]["config"]["allow_on_headers_stop_iteration"] = json!(false);
+    if let Some(allowed) =
+        filters(&mut bootstrap)[0].pointer_mut("/typed_config/config/allow_on_headers_stop_iteration")
+    {
+        *allowed = json!(false);
+    }
     let _envoy = controller.start_gateway(&bootstrap, WORKERS).await;
 
     let mut homes = BTreeSet::new();
@@ -95,10 +99,13 @@ async fn headers_only_picks_by_load_and_session_where_headers_cannot_be_held() {
     }
     assert_eq!(homes.len(), 2);
     controller.until(|status| status.total("outputTokens") == 6 * 4).await;
-    pods[..2].iter().for_each(|pod| pod.set_extra_load(50, 0));
-    controller
-        .until(|status| status.endpoints().filter(|pod| pod["load"]["waiting"] == 50).count() == 2)
-        .await;
+    pods[..2].iter().for_each(|pod| pod.set_extra_load(5000, 0));
+    eventually(async || {
+        let ranked = send(controller.admin, post("/explain", "{}")).await.ok().json();
+        let is_known = (1..3).all(|place| ranked["pods"][place]["requests"].as_u64() > Some(4000));
+        if is_known { Ok(()) } else { Err(format!("the Router sees {ranked}")) }
+    })
+    .await;
     let large = format!("{{\"user\": \"{}\"}}", "x".repeat(3 << 20));
     for _ in 0..4 {
         assert_eq!(send(listen, post("/v1/completions", large.clone())).await.ok().pod(), pods[2].address());

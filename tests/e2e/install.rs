@@ -34,7 +34,7 @@ async fn the_archive_has_checksums_and_a_binary_that_routes() {
         folder.path(),
         r#""$SOURCE/scripts/dist.sh" "$BINARY" .; sha256sum -c SHA256SUMS; tar -xzf *.tar.gz --strip-components=1; sha256sum -c SHA256SUMS"#,
     );
-    assert_eq!(checked.matches(": OK").count(), 3);
+    assert_eq!(checked.matches(": OK").count(), 4);
     routes_a_request(&folder.path().join("podpick")).await;
 }
 

@@ -40,7 +40,7 @@ async fn requests_succeed_while_the_controller_is_frozen_or_gone_and_are_counted
     let mut controller = podpick().pools(pool_of(&pods)).controller().await;
     let (envoy, listen) = controller.gateway(WORKERS, &[]).await;
     let connected = async |expected| {
-        let state = async || envoy.stat("wasmcustom.podpick.controller_connected").await;
+        let state = async || envoy.stat("controller_connected").await;
         eventually(
             async || if state().await == Some(expected) { Ok(()) } else { Err(format!("not {expected}")) },
         )

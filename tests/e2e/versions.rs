@@ -56,7 +56,7 @@ async fn wait_names_a_gateway_that_is_behind_and_versions_outlive_the_controller
         controller.ask(&["wait", "--gateways", "2"]).ok(),
         format!("2 of 2 gateways hold version {second}\n")
     );
-    assert_eq!(running.stat("wasmcustom.podpick.state_version").await, second.parse().ok());
+    assert_eq!(running.stat("state_version").await, second.parse().ok());
     let status = controller.status().await;
     let history = status.gateways()[0]["history"].as_array().unwrap();
     assert_eq!(

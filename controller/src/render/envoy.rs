@@ -11,6 +11,7 @@ use serde_json::json;
 use super::{compact_config, fill, quoted, read_config};
 use crate::cli::{DEFAULT_GRPC, DEFAULT_LISTEN, listen_address};
 use crate::document;
+use crate::module::Module;
 use crate::source::address::Address;
 use crate::source::file::{self, AppProtocol};
 
@@ -24,9 +25,12 @@ pub struct Args {
     /// The controller's --grpc address, as Envoy sees it
     #[arg(long, value_name = "HOST:PORT", default_value = DEFAULT_GRPC)]
     controller: Address,
-    /// Where Envoy finds the output of `podpick render module`
-    #[arg(long, value_name = "FILE", default_value = "podpick.wasm")]
-    module_path: String,
+    /// The build of the filter
+    #[arg(long, default_value = "wasm")]
+    module: Module,
+    /// Where Envoy finds the output of `podpick render module` [default: ./podpick.wasm or ./libpodpick.so]
+    #[arg(long, value_name = "FILE")]
+    module_path: Option<String>,
     /// plugin_config, as JSON or YAML
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -62,7 +66,15 @@ impl Args {
             node: "podpick".to_owned(),
             listen: self.listen,
             controller: self.controller,
-            module_path: self.module_path,
+            module: self.module,
+            // The dynamic loader would look for a bare name among the system's libraries.
+            module_path: match (
+                self.module,
+                self.module_path.unwrap_or_else(|| self.module.file_name().to_owned()),
+            ) {
+                (Module::Native, name) if !name.contains('/') => format!("./{name}"),
+                (_, path) => path,
+            },
             config,
             pools,
             retry_taken: self.retry_taken,
@@ -82,6 +94,7 @@ pub struct Bootstrap {
     pub node: String,
     pub listen: SocketAddr,
     pub controller: Address,
+    pub module: Module,
     pub module_path: String,
     pub config: PluginConfig,
     pub pools: Vec<PoolCluster>,
@@ -124,6 +137,7 @@ impl Bootstrap {
             include_str!("eds.yaml.in")
         };
         let controller_cluster = ("controller_cluster", quoted(&self.config.controller.cluster));
+        let (major, minor) = self.module.oldest_envoy();
         let values = [
             ("discovery", fill(discovery, std::slice::from_ref(&controller_cluster))),
             ("node", quoted(&self.node)),
@@ -133,8 +147,15 @@ impl Bootstrap {
             ("retry_on", retry_on(self.retry_taken) + ",unavailable"),
             ("retries", retries(&self.config).to_string()),
             ("routes", self.routes()),
-            ("plugin_config", quoted(&compact_config(&self.config))),
-            ("module_path", quoted(&self.module_path)),
+            (
+                "filter",
+                filter(self.module, &self.module_path, &self.config)
+                    .trim_end()
+                    .replace('\n', "\n              "),
+            ),
+            ("oldest_envoy", format!("{major}.{minor}")),
+            ("module_flag", if self.module == Module::Native { " --module native" } else { "" }.to_owned()),
+            ("module_file", self.module.file_name().to_owned()),
             ("protocol", protocol(only_pool_is_h2c).to_owned()),
             ("pool_clusters", self.pools.iter().map(cluster).collect()),
             controller_cluster,
@@ -169,6 +190,13 @@ impl Bootstrap {
         }
         routes.join("\n              ")
     }
+}
+
+/// The filter's `typed_config`, for a module in a local file.
+pub fn filter(module: Module, path: &str, config: &PluginConfig) -> String {
+    let template =
+        if module == Module::Wasm { include_str!("wasm.yaml.in") } else { include_str!("native.yaml.in") };
+    fill(template, &[("plugin_config", quoted(&compact_config(config))), ("module_path", quoted(path))])
 }
 
 fn protocol(h2c: bool) -> &'static str {

@@ -6,12 +6,13 @@ use anyhow::ensure;
 use podpick_wire::config::PluginConfig;
 use serde_json::{Value, json};
 
-use super::envoy::{buffer_limit, retry_on};
+use super::envoy::{buffer_limit, filter, retry_on};
 use super::{compact_config, fill, quoted, read_config};
-use crate::module;
+use crate::module::{self, Module};
 
 /// The Helm chart fills in the same file.
 const ENVOY_FILTER: &str = include_str!("../../../deploy/helm/podpick/files/envoyfilter.yaml.in");
+const ISTIO_NATIVE: &str = include_str!("istio_native.yaml.in");
 const ENVOY_GATEWAY: &str = include_str!("envoy_gateway.yaml.in");
 /// The filter sends the cluster's name in a message of less than 128 bytes.
 const MAX_CLUSTER_BYTES: usize = 125;
@@ -106,6 +107,12 @@ impl Common {
 pub struct IstioArgs {
     #[command(flatten)]
     common: Common,
+    /// The build of the filter. Istio does not fetch the native one: mount it in the gateway's pods
+    #[arg(long, default_value = "wasm")]
+    module: Module,
+    /// Where the native module is in those pods
+    #[arg(long, value_name = "FILE", default_value = "/opt/podpick/libpodpick.so", conflicts_with_all = ["module_url", "sha256"])]
+    module_path: String,
 }
 
 impl IstioArgs {
@@ -126,8 +133,23 @@ impl IstioArgs {
             ("plugin_config", quoted(&compact_config(&config))),
             ("buffer_limit", buffer_limit(&config).to_string()),
         ];
-        Ok(fill(ENVOY_FILTER, &values))
+        let for_wasm = fill(ENVOY_FILTER, &values);
+        if self.module == Module::Wasm {
+            return Ok(for_wasm);
+        }
+        let typed_config = filter(Module::Native, &self.module_path, &config);
+        let native = fill(ISTIO_NATIVE, &[("filter", typed_config.trim_end().replace('\n', "\n          "))]);
+        Ok(with_native_patches(&for_wasm, &native))
     }
+}
+
+/// Leaves out the patch that fetches the wasm module, and puts `native` in place of those that run it.
+fn with_native_patches(for_wasm: &str, native: &str) -> String {
+    let start_of = |line: &str| for_wasm.find(line).expect("the template has this line");
+    let [fetch, strip, run, rest] =
+        ["  - applyTo: EXTENSION_CONFIG", "  # A client must not", "  # The filter", "  # The EPP"]
+            .map(start_of);
+    [&for_wasm[..fetch], &for_wasm[strip..run], native, &for_wasm[rest..]].concat()
 }
 
 #[derive(clap::Args)]

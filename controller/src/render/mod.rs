@@ -12,7 +12,8 @@ use podpick_wire::config::PluginConfig;
 use serde_json::Value;
 
 use crate::commands::emit;
-use crate::{document, module};
+use crate::document;
+use crate::module::Module;
 
 #[derive(clap::Subcommand)]
 pub enum What {
@@ -22,8 +23,12 @@ pub enum What {
     Istio(gateway::IstioArgs),
     /// The policies that put podpick on an HTTPRoute of Envoy Gateway
     EnvoyGateway(gateway::EnvoyGatewayArgs),
-    /// The wasm module itself
-    Module,
+    /// The filter itself
+    Module {
+        /// The build of it
+        #[arg(long, default_value = "wasm")]
+        module: Module,
+    },
     /// The JSON Schema of a kind of file
     Schema { kind: reference::Kind },
     /// Every key of every kind of file, as Markdown
@@ -33,10 +38,10 @@ pub enum What {
 pub fn print(what: What) -> anyhow::Result<()> {
     match what {
         What::Envoy(args) => emit(args.into_bootstrap()?.to_yaml()),
-        What::Module if std::io::stdout().is_terminal() => {
-            bail!("the module is binary: add `> podpick.wasm`")
+        What::Module { module } if std::io::stdout().is_terminal() => {
+            bail!("the module is binary: add `> {}`", module.file_name())
         }
-        What::Module => emit(module::WASM),
+        What::Module { module } => emit(module.bytes()?),
         What::Istio(args) => emit(args.to_yaml()?),
         What::EnvoyGateway(args) => emit(args.to_yaml()?),
         What::Schema { kind } => emit(format!("{:#}\n", reference::schema(kind))),

@@ -31,11 +31,12 @@ impl Child {
     /// Restarts an Envoy that dies. One that never got to listen would only fail again, and is an error.
     pub async fn supervise(self, mut stopping: watch::Receiver<bool>) -> anyhow::Result<()> {
         let admin_file = self.bootstrap.with_extension("admin");
-        let listen = self.update(|status| status.listen);
+        let (listen, node) = self.update(|status| (status.listen, status.node.clone()));
         let mut has_listened = false;
         while !*stopping.borrow() {
             let _ = std::fs::remove_file(&admin_file);
-            let mut process = self.launcher.spawn(&self.bootstrap, &admin_file)?;
+            let mut process =
+                self.launcher.spawn(node.trim_end_matches('#'), &self.bootstrap, &admin_file)?;
             let group = process.id().map(|pid| Pid::from_raw(pid as i32));
             let signal_group = |signal| group.map(|group| killpg(group, signal));
             self.update(|status| status.pid = process.id());

@@ -8,8 +8,8 @@ use anyhow::Context;
 use serde_json::{Value, json};
 
 use crate::admin::status::EnvoyStatus;
+use crate::document;
 use crate::render::envoy::Bootstrap;
-use crate::{document, module};
 
 const MANAGER: &str = "/static_resources/listeners/0/filter_chains/0/filters/0/typed_config";
 const TYPES: &str = "type.googleapis.com/envoy";
@@ -29,7 +29,8 @@ impl Files {
     /// Writes the module and the resources, and points `template` at the module.
     pub fn create(folder: &Path, template: &mut Bootstrap) -> anyhow::Result<Self> {
         let files = Self { folder: folder.to_owned() };
-        template.module_path = files.write("podpick.wasm", module::WASM)?.display().to_string();
+        template.module_path =
+            files.write(template.module.file_name(), template.module.bytes()?)?.display().to_string();
         files.write_resources(template)?;
         Ok(files)
     }

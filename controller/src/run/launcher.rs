@@ -6,12 +6,10 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use anyhow::{Context, anyhow, bail};
-use podpick_wire::names::TOKEN_VARIABLE;
+use podpick_wire::names::{NODE_VARIABLE, TOKEN_VARIABLE};
 use tokio::process::Command;
 
-const OLDEST: (u32, u32) = (1, 36);
-const HOW_TO_GET: &str =
-    "Install func-e (https://func-e.io) or Envoy 1.36 or later, or point --envoy or ENVOY_PATH at one";
+use crate::module::Module;
 
 #[derive(Clone)]
 pub struct Launcher {
@@ -23,37 +21,43 @@ pub struct Launcher {
 }
 
 impl Launcher {
-    pub async fn find(flag: Option<PathBuf>, workers: Option<u32>) -> anyhow::Result<Self> {
+    pub async fn find(flag: Option<PathBuf>, workers: Option<u32>, module: Module) -> anyhow::Result<Self> {
         let given = flag
             .or_else(|| std::env::var_os("ENVOY_PATH").filter(|path| !path.is_empty()).map(PathBuf::from));
         let program = given.or_else(|| on_path("func-e")).or_else(|| on_path("envoy"));
-        let program = program.ok_or_else(|| anyhow!("found no Envoy. {HOW_TO_GET}"))?;
+        let program = program.ok_or_else(|| anyhow!("found no Envoy. {}", how_to_get(module)))?;
         let run = program.file_name().is_some_and(|name| name == "func-e").then(|| "run".into());
         let launcher =
             Self { prefix: [program.into()].into_iter().chain(run).collect(), workers, token: None };
-        launcher.check_version().await?;
+        launcher.check_version(module).await?;
         Ok(launcher)
     }
 
-    async fn check_version(&self) -> anyhow::Result<()> {
+    async fn check_version(&self, module: Module) -> anyhow::Result<()> {
+        let how_to_get = how_to_get(module);
         let program = Path::new(&self.prefix[0]).display();
         if self.prefix.len() > 1 {
             tracing::info!("getting Envoy from func-e, which downloads it the first time");
         }
         let output = Command::new(&self.prefix[0]).args(&self.prefix[1..]).arg("--version").output().await;
-        let output = output.map_err(|error| anyhow!("cannot run {program}: {error}. {HOW_TO_GET}"))?;
+        let output = output.map_err(|error| anyhow!("cannot run {program}: {error}. {how_to_get}"))?;
         let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         match version(&said) {
-            Some((major, minor)) if (major, minor) < OLDEST => {
-                bail!("{program} is Envoy {major}.{minor}, which is too old. {HOW_TO_GET}")
+            Some((major, minor)) if (major, minor) < module.oldest_envoy() => {
+                bail!("{program} is Envoy {major}.{minor}, which is too old. {how_to_get}")
             }
             Some(_) => Ok(()),
-            None => bail!("{program} gave no Envoy version, but {:?}. {HOW_TO_GET}", said.trim()),
+            None => bail!("{program} gave no Envoy version, but {:?}. {how_to_get}", said.trim()),
         }
     }
 
     /// Starts Envoy in a process group of its own. It writes its admin address to `admin_file`.
-    pub fn spawn(&self, bootstrap: &Path, admin_file: &Path) -> anyhow::Result<tokio::process::Child> {
+    pub fn spawn(
+        &self,
+        node: &str,
+        bootstrap: &Path,
+        admin_file: &Path,
+    ) -> anyhow::Result<tokio::process::Child> {
         // The path of a running binary goes stale when it is upgraded. This link does not.
         let ourselves =
             if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
@@ -64,6 +68,7 @@ impl Launcher {
         let workers =
             self.workers.map_or(std::thread::available_parallelism()?.get(), |workers| workers as usize);
         command.args(["--concurrency", &workers.to_string()]);
+        command.env(NODE_VARIABLE, node);
         command.envs(self.token.iter().map(|token| (TOKEN_VARIABLE, token)));
         command.stdin(Stdio::null()).process_group(0).kill_on_drop(true).spawn().context("cannot start Envoy")
     }
@@ -79,6 +84,14 @@ pub fn exec_tethered(parent: i32, command: &[OsString]) -> anyhow::Result<()> {
     }
     let error = std::process::Command::new(&command[0]).args(&command[1..]).exec();
     bail!("cannot run {}: {error}", command[0].display())
+}
+
+fn how_to_get(module: Module) -> String {
+    let (major, minor) = module.oldest_envoy();
+    let otherwise = if module == Module::Native { ". --module wasm runs on older ones" } else { "" };
+    format!(
+        "Install func-e (https://func-e.io) or Envoy {major}.{minor} or later, or point --envoy or ENVOY_PATH at one{otherwise}"
+    )
 }
 
 fn on_path(name: &str) -> Option<PathBuf> {

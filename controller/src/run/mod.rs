@@ -22,6 +22,7 @@ use crate::cli::{DEFAULT_LISTEN, listen_address};
 use crate::controller::{CommonArgs, Controller, bind};
 use crate::document::{self, Watched};
 use crate::hub::{Hub, lock};
+use crate::module::Module;
 use crate::render::envoy::{Bootstrap, PoolCluster, buffer_limit};
 
 #[derive(clap::Args)]
@@ -39,8 +40,8 @@ pub struct Args {
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:0", hide_default_value = true, value_parser = listen_address)]
     grpc: SocketAddr,
     /// The build of the filter to run
-    #[arg(long, default_value = "wasm", value_parser = ["wasm"])]
-    module: String,
+    #[arg(long, default_value = "wasm")]
+    module: Module,
     /// The Envoy binary [default: $ENVOY_PATH, then func-e, then envoy on the PATH]
     #[arg(long, value_name = "PATH")]
     envoy: Option<PathBuf>,
@@ -59,7 +60,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         }
         None => (None, read_config("{}")?),
     };
-    let mut launcher = Launcher::find(args.envoy, args.workers).await?;
+    let mut launcher = Launcher::find(args.envoy, args.workers, args.module).await?;
     // Envoy would share a busy port with another Envoy, and say nothing. This also resolves port 0.
     let mut reserved = Vec::new();
     for &address in &args.listen {
@@ -80,6 +81,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         node: String::new(),
         listen: controller.grpc,
         controller: controller.grpc.to_string().parse().map_err(anyhow::Error::msg)?,
+        module: args.module,
         module_path: String::new(),
         config,
         pools: Vec::new(),

@@ -55,7 +55,7 @@ pub struct Decision {
 }
 
 /// Why a request got its first choice, or no list at all.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Enumeration)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Enumeration)]
 #[repr(i32)]
 pub enum Verdict {
     NoEndpoints = 0,

@@ -5,6 +5,7 @@ use std::ops::Range;
 use fastrand::Rng;
 use podpick_wire::config::PluginConfig;
 
+use crate::attribution::Attempts;
 use crate::body::Body;
 use crate::directory::Directory;
 use crate::refusal::Reply;
@@ -30,7 +31,7 @@ pub trait Stream: Body {
     fn cluster(&self) -> Option<String>;
     /// The host of the latest attempt, whether it answered or not.
     fn upstream_address(&self) -> Option<String>;
-    fn attempts(&self) -> Option<u32>;
+    fn attempts(&self) -> Attempts;
     /// Envoy's response code details, which tell a pod's response from one that Envoy made.
     fn response_details(&self) -> Option<String>;
 

@@ -11,6 +11,8 @@ pub mod eligibility;
 pub mod event;
 pub mod exchange;
 pub mod fake;
+#[cfg(feature = "faults")]
+pub mod faults;
 pub mod host;
 mod json;
 pub mod link;

@@ -9,6 +9,11 @@ use crate::event::Pick;
 use crate::router::Router;
 use crate::{MILLISECOND, Micros, SECOND};
 
+/// Ticks bound how long news waits to be sent. They cost too much to keep this fast on an idle Envoy.
+pub const BUSY_TICK: Micros = 10 * MILLISECOND;
+pub const IDLE_TICK: Micros = 100 * MILLISECOND;
+pub const IDLE_AFTER: Micros = SECOND;
+
 const RETRY: Micros = 250 * MILLISECOND;
 /// The controller speaks several times a second. Envoy would buffer our reports to a frozen one for ever.
 const SILENCE: Micros = 2 * SECOND;

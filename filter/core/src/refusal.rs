@@ -20,6 +20,8 @@ pub enum Refusal {
     },
     /// The pool depends on the body's model, and there is no memory left to hold the body.
     OverBudget,
+    /// A bug of ours.
+    Panic,
 }
 
 /// A response made in the proxy.
@@ -52,6 +54,7 @@ impl Refusal {
             Self::UnknownModel(_) => (404, "model_not_found", None),
             Self::BodyTooLarge { .. } => (413, "body_too_large", None),
             Self::OverBudget => (503, "body_budget_exhausted", None),
+            Self::Panic => (500, "internal_error", None),
             Self::Decided(Verdict::Saturated, _) => (429, "saturated", Some("rejected-saturated")),
             Self::Decided(Verdict::QueueFull, _) => (429, "queue_full", Some("rejected-saturated")),
             Self::Decided(Verdict::Expired, _) => (429, "queue_timeout", Some("rejected-ttl-expired")),
@@ -92,6 +95,7 @@ impl fmt::Display for Refusal {
                 write!(f, "the request body is larger than {cap} bytes (maxBodyBytes)")
             }
             Self::OverBudget => write!(f, "too many large bodies are being read at once (bodyBudgetBytes)"),
+            Self::Panic => write!(f, "the filter failed on this request; Envoy's log has the cause"),
             Self::Decided(verdict, pool) => {
                 let cause = match verdict {
                     Verdict::Saturated => "is saturated, and this request's priority is negative",

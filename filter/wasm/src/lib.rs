@@ -9,6 +9,8 @@
 mod clock;
 #[cfg(target_arch = "wasm32")]
 mod envoy;
+#[cfg(feature = "faults")]
+mod faults;
 pub mod host;
 
 mod mail;

@@ -3,7 +3,8 @@
 use podpick_core::directory::Directory;
 use podpick_core::exchange::{Exchange, Step};
 use podpick_core::host::{Site, Stream};
-use podpick_core::{MILLISECOND, Micros, SECOND};
+use podpick_core::link::{BUSY_TICK, IDLE_AFTER, IDLE_TICK};
+use podpick_core::{MILLISECOND, Micros};
 use podpick_wire::config::PluginConfig;
 use prost::Message;
 
@@ -16,10 +17,6 @@ use crate::shared::STATE;
 use crate::worker::{Around, Worker};
 
 const HEARTBEAT: Micros = 200 * MILLISECOND;
-/// Ticks bound how long news waits in the outbox. They cost too much to keep this fast on an idle Envoy.
-const BUSY_TICK: Micros = 10 * MILLISECOND;
-const IDLE_TICK: Micros = 100 * MILLISECOND;
-const IDLE_AFTER: Micros = SECOND;
 /// Under a flood, the thread must get back to its other work.
 const MAILS_PER_TICK: usize = 4096;
 
@@ -147,6 +144,8 @@ impl<H: Host> Vm<H> {
             let now = self.clock.read(&self.host);
             self.sync(now);
         }
+        #[cfg(feature = "faults")]
+        crate::faults::obey(&self.host, self.owner.is_some(), stream);
         self.seat.me.serves = true;
         self.worker.exchanges.insert(context, Exchange::default());
         let go_on = self.handle_request(context, stream, |exchange, site, stream| {

@@ -13,6 +13,8 @@ pub const SUBSET_NAMESPACE: &str = "envoy.lb.subset_hint";
 pub const SUBSET_KEY: &str = "x-gateway-destination-endpoint-subset";
 /// The variable in Envoy's and the controller's environment that holds their shared token.
 pub const TOKEN_VARIABLE: &str = "PODPICK_TOKEN";
+/// The variable in Envoy's environment that names the gateway under the native module.
+pub const NODE_VARIABLE: &str = "PODPICK_NODE";
 /// Names the pool chosen for a request to [`ANY_POOL_CLUSTER`], for a route to match on.
 pub const POOL_HEADER: &str = "x-podpick-pool";
 /// Marks a body that the memory budget does not cover, for a route with a small retry buffer to match on.

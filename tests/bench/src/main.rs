@@ -3,6 +3,7 @@
 
 mod contenders;
 mod cost;
+mod growth;
 mod plot;
 mod routing;
 mod scale;
@@ -17,7 +18,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 struct Args {
     #[command(flatten)]
     programs: contenders::Programs,
-    /// The benchmark to run [default: cost and scale]
+    /// The benchmark to run [default: cost, growth and scale]
     #[command(subcommand)]
     only: Option<Only>,
 }
@@ -26,6 +27,8 @@ struct Args {
 enum Only {
     /// CPU and latency added to each request
     Cost(cost::Args),
+    /// How that grows with pods, workers and body size
+    Growth,
     /// The controller with 100 and 1,000 pods
     Scale(scale::Args),
     /// How well requests are routed
@@ -46,10 +49,12 @@ async fn run(Args { programs, only }: Args) -> anyhow::Result<()> {
     match only {
         Some(Only::ExtProc { listen }) => contenders::ext_proc::serve(listen).await,
         Some(Only::Cost(options)) => cost::run(&programs, options).await,
+        Some(Only::Growth) => growth::run(&programs).await,
         Some(Only::Scale(options)) => scale::run(&podpick()?, options).await,
         Some(Only::Routing(options)) => routing::run(&programs, options).await,
         None => {
             cost::run(&programs, cost::Args::parse_from(["cost"])).await?;
+            growth::run(&programs).await?;
             scale::run(&podpick()?, scale::Args::parse_from(["scale"])).await
         }
     }

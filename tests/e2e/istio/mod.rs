@@ -20,9 +20,19 @@ const SERVICE_B: &str = "pool-b-ip-574c3c50";
 const ALLOW_ALL: &str = "type.googleapis.com/envoy.extensions.filters.http.rbac.v3.RBAC";
 
 fn envoy_filter() -> Value {
-    podpick_harness::envoy::parse_yaml(
-        &podpick().output(["render", "istio", "--gateway=gw", "--namespace=a"]).ok(),
-    )
+    rendered(&[])
+}
+
+fn envoy_filter_under_test(controller: &Podpick) -> Value {
+    if podpick_harness::podpick::module_under_test() == "wasm" {
+        return envoy_filter();
+    }
+    rendered(&["--module=native", "--module-path", controller.module_file().to_str().unwrap()])
+}
+
+fn rendered(args: &[&str]) -> Value {
+    let args = [&["render", "istio", "--gateway=gw", "--namespace=a"], args].concat();
+    podpick_harness::envoy::parse_yaml(&podpick().output(args).ok())
 }
 
 /// What Istio's agent makes of the EnvoyFilter when it cannot fetch the module.

@@ -60,7 +60,7 @@ async fn bootstrap(filter: &Value, pods: &[Pod], controller: &Podpick) -> (Value
             .filter(move |patch| patch["applyTo"] == kind)
             .filter_map(|patch| patch["patch"].get("value").cloned())
     };
-    let mut extension = values("EXTENSION_CONFIG").next().unwrap();
+    let mut extension = values("EXTENSION_CONFIG").next().unwrap_or_default();
     localize(&mut extension, controller).await;
     let mut filters: Vec<_> = values("HTTP_FILTER")
         .map(|filter| if filter["name"] == extension["name"] { extension.clone() } else { filter })
@@ -102,7 +102,7 @@ async fn picks_are_honoured_with_fallbacks_and_weighted_pools() {
         .env("PODPICK_TOKEN", "from-a-secret")
         .controller()
         .await;
-    let (bootstrap, gateway) = bootstrap(&envoy_filter(), &pods, &controller).await;
+    let (bootstrap, gateway) = bootstrap(&envoy_filter_under_test(&controller), &pods, &controller).await;
     let _envoy = controller.start_gateway(&bootstrap, WORKERS).await;
     check_routing(gateway, &pods, &controller).await;
     controller.write("pools.yaml", pools(&pods[..3], &[]));
@@ -116,7 +116,7 @@ async fn a_gateway_without_the_module_or_the_controller_serves_and_still_ignores
     let mut controller = podpick().pools(pools(&pods[..3], &pods[3..])).controller().await;
     let bootstraps = [
         bootstrap(&bypassed(envoy_filter()), &pods, &controller).await,
-        bootstrap(&envoy_filter(), &pods, &controller).await,
+        bootstrap(&envoy_filter_under_test(&controller), &pods, &controller).await,
     ];
     assert_eq!(send(controller.admin, get("/modules/0123/podpick.wasm")).await.status, 503);
     controller.process.stop();

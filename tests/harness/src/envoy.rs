@@ -61,10 +61,18 @@ pub fn real_pid(started: u32) -> u32 {
     String::from_utf8_lossy(&children.stdout).trim().parse().unwrap_or(started)
 }
 
-/// One of the stats of the Envoy with this admin address.
+/// A stat of the Envoy with this admin address, summed over its labels. podpick's own go by their short names.
 pub async fn stat(admin: SocketAddr, name: &str) -> Option<u64> {
     let page = try_send(admin, get("/stats?usedonly")).await.ok()?.text();
-    page.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": ")?.parse().ok())
+    let value = |line: &str| {
+        let rest = line
+            .split_once("custom.podpick.")
+            .map_or(line, |(_, ours)| ours)
+            .strip_prefix(name)
+            .filter(|rest| rest.starts_with([':', '.']))?;
+        rest.rsplit_once(": ")?.1.parse::<u64>().ok()
+    };
+    page.lines().filter_map(value).reduce(|sum, value| sum + value)
 }
 
 pub struct Envoy {

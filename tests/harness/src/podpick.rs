@@ -20,6 +20,11 @@ pub fn pool_of<'a>(pods: impl IntoIterator<Item = &'a Pod>) -> Value {
     json!({"pools": [{"name": "llama", "endpoints": endpoints}]})
 }
 
+/// The build of the filter under test: `PODPICK_TEST_MODULE`, or else wasm.
+pub fn module_under_test() -> String {
+    std::env::var("PODPICK_TEST_MODULE").unwrap_or_else(|_| "wasm".to_owned())
+}
+
 /// How to start podpick.
 pub struct Setup {
     binary: PathBuf,
@@ -27,6 +32,7 @@ pub struct Setup {
     args: Vec<String>,
     env: Vec<(String, String)>,
     host: IpAddr,
+    module: String,
 }
 
 impl Setup {
@@ -37,6 +43,7 @@ impl Setup {
             args: Vec::new(),
             env: Vec::new(),
             host: Ipv4Addr::LOCALHOST.into(),
+            module: module_under_test(),
         }
     }
 
@@ -53,6 +60,10 @@ impl Setup {
     /// Where the controller listens, for a test in a network namespace of its own.
     pub fn host(self, host: IpAddr) -> Self {
         Self { host, ..self }
+    }
+
+    pub fn module(self, module: &str) -> Self {
+        Self { module: module.to_owned(), ..self }
     }
 
     /// Writes a file into the folder that podpick runs in.
@@ -77,8 +88,15 @@ impl Setup {
     }
 
     pub fn spawn_run(self, workers: usize) -> Podpick {
-        let listen = free_address();
-        let setup = self.args(["--listen", &listen.to_string(), "--workers", &workers.to_string()]);
+        let (listen, module) = (free_address(), self.module.clone());
+        let setup = self.args([
+            "--module",
+            &module,
+            "--listen",
+            &listen.to_string(),
+            "--workers",
+            &workers.to_string(),
+        ]);
         setup.args(["--envoy", envoy::program().to_str().unwrap()]).spawn("run", listen)
     }
 
@@ -193,12 +211,22 @@ impl Podpick {
         .await
     }
 
+    /// A file with the module under test.
+    pub fn module_file(&self) -> PathBuf {
+        let (module, path) = (&self.setup.module, self.folder().join("module"));
+        replace_file(
+            &path,
+            self.setup.command().args(["render", "module", "--module", module]).output().unwrap().stdout,
+        );
+        path
+    }
+
     /// The bootstrap that `podpick render envoy` gives for this controller, and the address it listens on.
     pub fn render_envoy(&self, args: &[&str]) -> (Value, SocketAddr) {
-        let (listen, module) = (free_address(), self.folder().join("podpick.wasm"));
-        replace_file(&module, self.setup.command().args(["render", "module"]).output().unwrap().stdout);
+        let (listen, module) = (free_address(), self.module_file());
         let addresses = ["--listen", &listen.to_string(), "--controller", &self.address.to_string()];
-        let render = ["render", "envoy", "--module-path", module.to_str().unwrap()];
+        let render =
+            ["render", "envoy", "--module", &self.setup.module, "--module-path", module.to_str().unwrap()];
         (envoy::parse_yaml(&self.setup.output([&render[..], &addresses, args].concat()).ok()), listen)
     }
 

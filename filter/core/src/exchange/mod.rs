@@ -17,7 +17,7 @@ use self::head::Head;
 
 use crate::Micros;
 use crate::event::{Decision, Live, Pick, Progress, Verdict};
-use crate::host::{Site, Stream};
+use crate::host::{Budget, Stream};
 use crate::parser::Api;
 use crate::prompt::Prompt;
 use crate::refusal::Refusal;
@@ -68,6 +68,7 @@ pub struct Exchange {
     client_model: Option<String>,
     annotates: bool,
     sets_retries: bool,
+    hash_key: u64,
     /// The list that was sent. After the response headers, only the pod that serves.
     endpoints: Vec<String>,
     prefill: Option<String>,
@@ -148,13 +149,17 @@ impl Exchange {
     }
 
     /// The request is over, however that came about. Calling this again does nothing.
-    pub fn handle_end(&mut self, site: &mut Site, stream: &dyn Stream) {
+    pub fn handle_end(&mut self, budget: &mut dyn Budget, stream: &dyn Stream) {
         if matches!(self.phase, Phase::Sent) {
             self.attribute(stream, None);
         }
         self.finish();
+        self.release_budget(budget);
+    }
+
+    pub fn release_budget(&mut self, budget: &mut dyn Budget) {
         if self.reserved > 0 {
-            site.budget.release(mem::take(&mut self.reserved));
+            budget.release(mem::take(&mut self.reserved));
         }
     }
 

@@ -166,6 +166,7 @@ impl Exchange {
             stream.set_request_header("x-envoy-retriable-status-codes", Some("503"));
         }
         let hash_key = directory.state().hash_key;
+        self.hash_key = hash_key;
         let stored_id = after_segment(&self.head.path, b"/responses/")
             .and_then(|rest| rest.split(|&byte| byte == b'/').next());
         let (mut session, mut continues) = (self.head.session(), stored_id.and_then(id_hash));

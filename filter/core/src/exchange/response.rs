@@ -1,17 +1,18 @@
 //! The response half of an exchange: credit the pod that served, and read what it sends.
 
+use podpick_wire::config::PluginConfig;
 use podpick_wire::names::SERVED_HEADER;
 
 use super::{Exchange, Phase, number};
 use crate::Micros;
 use crate::attribution::{Ending, attribute};
 use crate::event::Attribution;
-use crate::host::{Site, Stream};
+use crate::host::Stream;
 use crate::prompt::mix;
 use crate::response::Reader;
 
 impl Exchange {
-    pub fn handle_response_headers(&mut self, site: &Site, stream: &mut dyn Stream, end: bool) {
+    pub fn handle_response_headers(&mut self, config: &PluginConfig, stream: &mut dyn Stream, end: bool) {
         if !matches!(self.phase, Phase::Sent) {
             // Envoy has answered a request that we were still holding, so a decision would come too late.
             return self.finish();
@@ -24,7 +25,7 @@ impl Exchange {
             Some(_) => 400,
         };
         let served = self.attribute(stream, Some(status));
-        if site.config.expose_served {
+        if config.expose_served {
             stream.set_response_header(SERVED_HEADER, served.as_deref());
         }
         let Some(served) = served.filter(|_| !end) else { return self.finish() };
@@ -46,7 +47,6 @@ impl Exchange {
     /// Returns what to send in place of `chunk`, if it must change. `now` is called at the first token only.
     pub fn handle_response_body(
         &mut self,
-        site: &Site,
         chunk: &[u8],
         end: bool,
         now: impl FnOnce() -> Micros,
@@ -54,8 +54,8 @@ impl Exchange {
         let mut changed = None;
         if let Some(reader) = &mut self.reader {
             changed = reader.feed(chunk);
-            if let (Some(id), Some(directory)) = (reader.take_id(), site.directory) {
-                self.progress.stored = Some(mix(directory.state().hash_key, id));
+            if let Some(id) = reader.take_id() {
+                self.progress.stored = Some(mix(self.hash_key, id));
             }
             if matches!(self.phase, Phase::Answered) && reader.has_token() {
                 self.progress.first_token = Some(now().saturating_sub(self.sent_at));
@@ -76,7 +76,7 @@ impl Exchange {
             (Some(status), Some(details)) => Ending::of(&details, status),
             _ => Ending::Abandoned,
         };
-        let attribution = attribute(&self.endpoints, last, || stream.attempts().unwrap_or(1), ending);
+        let attribution = attribute(&self.endpoints, last, || stream.attempts(), ending);
         self.progress
             .attribution
             .insert(Attribution { pool: self.pick.pool.clone(), ..attribution })

@@ -8,6 +8,7 @@ use super::*;
 use crate::directory::{Directory, test_state};
 use crate::fake::FakeStream;
 use crate::host::Budget;
+use crate::host::Site;
 use crate::portable_test;
 
 const A: &str = "10.0.0.1:80";
@@ -86,11 +87,11 @@ impl Rig {
     fn respond(&mut self, status: &str, upstream: (&'static str, u32, &'static str)) {
         self.stream.response.insert(":status".into(), status.into());
         self.stream.upstream = Some((upstream.0.into(), upstream.1, upstream.2));
-        self.call(|exchange, site, stream| exchange.handle_response_headers(site, stream, false));
+        self.call(|exchange, site, stream| exchange.handle_response_headers(site.config, stream, false));
     }
 
     fn end(&mut self) -> Option<Progress> {
-        self.call(|exchange, site, stream| exchange.handle_end(site, stream));
+        self.call(|exchange, site, stream| exchange.handle_end(site.budget, stream));
         self.exchange.poll_progress()
     }
 
@@ -184,7 +185,7 @@ fn trailers_end_a_body_and_a_reply_from_envoy_ends_the_wait_for_a_decision() {
     assert_eq!([rig.headers(false), rig.body(BODY.len(), false)], [Step::Hold; 2]);
     assert_eq!(rig.call(|exchange, site, stream| exchange.handle_request_trailers(site, stream)), Step::Ask);
     assert_eq!(rig.exchange.pick().unwrap().prompt.hashes.len(), 1);
-    rig.call(|exchange, site, stream| exchange.handle_response_headers(site, stream, false));
+    rig.call(|exchange, site, stream| exchange.handle_response_headers(site.config, stream, false));
     assert!(rig.exchange.pick().is_none() && rig.exchange.poll_progress().unwrap().finished);
 }
 
@@ -274,7 +275,7 @@ fn a_stream_gives_its_first_token_and_its_usage_even_if_the_client_leaves() {
     for (now, chunk) in
         [(10, ": ping\n\n"), (20, "data: {\"choices\": []}\n\n"), (30, "data: {\"choices\": []}\n\n")]
     {
-        rig.call(|exchange, site, _| exchange.handle_response_body(site, chunk.as_bytes(), false, || now));
+        rig.call(|exchange, _, _| exchange.handle_response_body(chunk.as_bytes(), false, || now));
     }
     let progress = rig.end().unwrap();
     assert_eq!((progress.first_token, progress.usage.unwrap().estimated_output), (Some(20), 2));

@@ -23,14 +23,13 @@ impl Router {
         let is_hopeless = pool.can_decode() && !pool.can_take(&pick);
         // What the queue holds back leaves pods some headroom. That is for requests that outrank it all.
         let overtakes = pool.queue.is_overtaken_by(pick.priority)
-            && pool.can_decode()
+            && pool.is_open(now)
             && !pool.is_blocked(now, |pod| pod.is_queueing(&pool.settings.saturation));
         if is_hopeless || overtakes || (pool.queue.len() == 0 && pool.has_room(now)) {
             return self.dispatch(now, id, pick, 0);
         }
 
-        let (limits, deadline) =
-            ((flow.max_requests as usize, flow.max_bytes), now + flow.timeout_ms * MILLISECOND);
+        let deadline = now + flow.timeout_ms * MILLISECOND;
         self.waiting.insert(id, pick.pool.clone());
         pool.queue.push(Waiting {
             id,
@@ -40,9 +39,8 @@ impl Router {
             pick,
         });
         let mut decision = Verdict::Queued.into();
-        while let Some(evicted) = pool.queue.evict_over(limits.0, limits.1) {
+        for (evicted, refusal) in pool.evict_over_limits() {
             self.waiting.remove(&evicted);
-            let refusal = pool.refuse(Verdict::QueueFull);
             if evicted == id { decision = refusal } else { self.decisions.push_back((evicted, refusal)) }
         }
         decision
@@ -133,8 +131,23 @@ impl Pool {
         verdict.into()
     }
 
+    pub(super) fn evict_over_limits(&mut self) -> Vec<(RequestId, Decision)> {
+        let evict = || {
+            let flow = self.settings.flow_control.as_ref()?;
+            Some((
+                self.queue.evict_over(flow.max_requests as usize, flow.max_bytes)?,
+                self.refuse(Verdict::QueueFull),
+            ))
+        };
+        std::iter::from_fn(evict).collect()
+    }
+
     fn can_decode(&self) -> bool {
         self.pods.iter().any(|(_, pod)| pod.role.decode)
+    }
+
+    fn is_open(&self, now: Micros) -> bool {
+        self.can_decode() && now >= self.opens_at
     }
 
     fn can_take(&self, pick: &Pick) -> bool {
@@ -148,7 +161,7 @@ impl Pool {
 
     /// Whether the queue may let a request go.
     fn has_room(&self, now: Micros) -> bool {
-        self.can_decode() && !self.is_blocked(now, |pod| !pod.has_room(now, &self.settings))
+        self.is_open(now) && !self.is_blocked(now, |pod| !pod.has_room(now, &self.settings))
     }
 
     /// Pods that are silent or failing say nothing about how full a stage is.

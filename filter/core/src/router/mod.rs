@@ -36,6 +36,8 @@ use crate::{Micros, SECOND};
 
 /// Scraped load older than this is forgotten, and picks go by the ledger alone.
 const LOAD_LIFETIME: Micros = 2 * SECOND;
+/// Envoy hears of a pod by another path, and until then answers 503 for a pool that was empty.
+const ENDPOINT_LAG: Micros = SECOND;
 /// The blocks that all the prefix indexes of a Router may hold, at about 100 bytes each.
 const MAX_BLOCKS: usize = 2_000_000;
 /// Taking in this many holds up picks for some tens of milliseconds.
@@ -94,6 +96,18 @@ impl Router {
         }
     }
 
+    /// Everything that it has learned and counted stays. `directory` is the state that it last had.
+    pub fn set_config(&mut self, now: Micros, config: PluginConfig, directory: Option<&Directory>) {
+        self.pools.iter_mut().for_each(|(id, pool)| pool.settings = config.routing_of(id));
+        self.config = config;
+        directory.into_iter().for_each(|directory| self.handle_state(now, directory));
+        self.pools.values_mut().for_each(|pool| {
+            let evicted = pool.evict_over_limits();
+            evicted.iter().for_each(|(id, _)| drop(self.waiting.remove(id)));
+            self.decisions.extend(evicted);
+        });
+    }
+
     /// Pods that stay keep their load, cache and counters.
     pub fn handle_state(&mut self, now: Micros, directory: &Directory) {
         self.endpoints = directory.pools().map(|(_, pool)| pool.endpoints.len()).sum();
@@ -101,6 +115,9 @@ impl Router {
         for (id, spec) in directory.pools() {
             let mut pool =
                 before.remove(id).unwrap_or_else(|| Pool::new(id, self.config.routing_of(id), &mut self.rng));
+            if pool.pods.is_empty() && pool.queue.len() > 0 {
+                pool.opens_at = now + ENDPOINT_LAG;
+            }
             pool.set_members(&spec.endpoints, MAX_BLOCKS / self.endpoints.max(1), &mut self.rng);
             self.pools.insert(id.to_owned(), pool);
         }

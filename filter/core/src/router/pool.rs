@@ -49,6 +49,8 @@ pub(super) struct Pool {
     order: Vec<usize>,
     pub index: Index,
     pub queue: Queue,
+    /// The queue lets nothing go before this.
+    pub opens_at: Micros,
     pub typical: Typical,
     pub turns: u64,
     pub has_lora: bool,
@@ -73,6 +75,7 @@ impl Pool {
             order: Vec::new(),
             index: Index::default(),
             queue: Queue::default(),
+            opens_at: 0,
             typical: Typical::default(),
             turns: 0,
             has_lora: false,

@@ -131,7 +131,7 @@ impl HttpContext for Http {
     fn on_http_response_headers(&mut self, _: usize, end: bool) -> Action {
         let wants_body = self.vm.with(|vm| {
             vm.with_exchange(self.context, |exchange, site, _| {
-                exchange.handle_response_headers(site, &mut Current::default(), end);
+                exchange.handle_response_headers(site.config, &mut Current::default(), end);
                 exchange.wants_response_body()
             })
         });
@@ -144,8 +144,8 @@ impl HttpContext for Http {
             (self.wants_response_body && size > 0).then(|| self.get_http_response_body(0, size)).flatten();
         if chunk.is_some() || end {
             let changed = self.vm.with(|vm| {
-                vm.with_exchange(self.context, |exchange, site, now| {
-                    exchange.handle_response_body(site, &chunk.unwrap_or_default(), end, now)
+                vm.with_exchange(self.context, |exchange, _, now| {
+                    exchange.handle_response_body(&chunk.unwrap_or_default(), end, now)
                 })
             });
             if let Some(Some(Some(changed))) = changed {
@@ -159,7 +159,9 @@ impl HttpContext for Http {
 impl Context for Http {
     fn on_done(&mut self) -> bool {
         self.vm.with(|vm| {
-            vm.with_exchange(self.context, |exchange, site, _| exchange.handle_end(site, &Current::default()))
+            vm.with_exchange(self.context, |exchange, site, _| {
+                exchange.handle_end(site.budget, &Current::default())
+            })
         });
         true
     }

@@ -162,8 +162,8 @@ impl FakeEnvoy {
         stream.upstream = Some((first.clone(), 1, "via_upstream"));
         stream.response.insert(":status".into(), "200".into());
         self.vms[vm].with_exchange(context, |exchange, site, _| {
-            exchange.handle_response_headers(site, &mut stream, true);
-            exchange.handle_end(site, &stream);
+            exchange.handle_response_headers(site.config, &mut stream, true);
+            exchange.handle_end(site.budget, &stream);
         });
         self.vms[vm].handle_tick();
         self.deliver_mail();

@@ -24,6 +24,7 @@ pub enum Kind {
     /// Envoy's least request.
     Bare,
     Wasm,
+    Native,
     /// An ext_proc server that does nothing.
     ExtProc,
     Epp,
@@ -34,10 +35,15 @@ pub enum Kind {
 }
 
 impl Kind {
+    pub fn is_ours(self) -> bool {
+        matches!(self, Self::Wasm | Self::Native)
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Bare => "bare Envoy",
-            Self::Wasm => "podpick",
+            Self::Wasm => "podpick, wasm",
+            Self::Native => "podpick, native",
             Self::ExtProc => "empty ext_proc",
             Self::Epp => "EPP, defaults",
             Self::EppGuide => "EPP, llm-d guide",
@@ -88,15 +94,18 @@ impl Contender {
     ) -> anyhow::Result<Self> {
         let mut contender =
             Self { kind, addresses: Vec::new(), envoys: Vec::new(), servers: Vec::new(), controller: None };
-        let controller =
-            Setup::new(std::fs::canonicalize(&programs.podpick)?).pools(pool_of(pods)).controller().await;
+        let controller = Setup::new(std::fs::canonicalize(&programs.podpick)?)
+            .module(if kind == Kind::Native { "native" } else { "wasm" })
+            .pools(pool_of(pods))
+            .controller()
+            .await;
         let hosts: Vec<_> = pods.iter().map(Pod::address).collect();
         for _ in 0..replicas {
             let (mut bootstrap, address) = controller.render_envoy(&[]);
             contender.addresses.push(address);
             let (server, metrics) = (free_address(), free_address());
             match kind {
-                Kind::Wasm => {}
+                Kind::Wasm | Kind::Native => {}
                 Kind::Bare => without_podpick(&mut bootstrap, &hosts, None),
                 Kind::ExtProc => {
                     let process = Process::start(
@@ -124,7 +133,7 @@ impl Contender {
             listener["connection_balance_config"] = json!({"exact_balance": {}});
             contender.envoys.push(Envoy::start(&bootstrap, workers).await);
         }
-        if kind == Kind::Wasm {
+        if kind.is_ours() {
             controller.until(|status| status.gateways().len() == replicas && status.is_current()).await;
             contender.controller = Some(controller);
         }
@@ -152,8 +161,7 @@ impl Contender {
     pub async fn check_active(&self) -> anyhow::Result<()> {
         for envoy in self.envoys.iter().filter(|_| self.controller.is_some()) {
             let stat = async |name| envoy.stat(name).await.unwrap_or(0);
-            let (picks, local) =
-                (stat("wasmcustom.podpick.picks").await, stat("wasmcustom.podpick.local_picks").await);
+            let (picks, local) = (stat("picks").await, stat("local_picks").await);
             ensure!(local * 100 < picks, "{local} of {picks} picks did not come from the Router");
         }
         let (wanted, unwanted) = match self.kind {

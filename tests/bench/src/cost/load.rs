@@ -31,6 +31,13 @@ pub struct Case {
     connections: u32,
 }
 
+impl Case {
+    /// Two clients with bodies of just under `bytes`.
+    pub fn upload(bytes: usize) -> Self {
+        Self { name: "upload", bytes: bytes - bytes / 100, chunks: None, light_per_second: 1, connections: 2 }
+    }
+}
+
 pub const CASES: [Case; 4] = [
     Case { name: "1 KB", bytes: 1 << 10, chunks: None, light_per_second: 500, connections: 16 },
     Case { name: "16 KB", bytes: 16 << 10, chunks: None, light_per_second: 500, connections: 16 },
@@ -101,7 +108,7 @@ async fn send_all(
 }
 
 /// A chat of turns up to 4 KB long, with an escaped newline or quote about every 60 bytes, as prose and code have.
-fn body(case: &Case) -> String {
+pub fn body(case: &Case) -> String {
     let mut rng = Rng::with_seed(1);
     let turn_bytes = (case.bytes / 3).min(4096);
     let mut turn = |index: usize| {

@@ -1,6 +1,6 @@
 //! What a picker adds to each request, measured against bare Envoy in interleaved rounds.
 
-mod load;
+pub mod load;
 
 use nix::sys::signal::Signal;
 use podpick_harness::pods_with;
@@ -26,7 +26,7 @@ pub struct Args {
     #[arg(long, value_delimiter = ',', default_value = "busy")]
     pace: Vec<Pace>,
     /// What to compare with bare Envoy
-    #[arg(long, value_delimiter = ',', default_value = "wasm,ext-proc,epp,smg,vllm-router")]
+    #[arg(long, value_delimiter = ',', default_value = "wasm,native,ext-proc,epp,smg,vllm-router")]
     contenders: Vec<Kind>,
     /// Worker threads for each Envoy
     #[arg(long, default_value_t = 2)]
@@ -45,9 +45,14 @@ pub async fn run(programs: &Programs, args: Args) -> anyhow::Result<()> {
     futures::future::try_join_all(contenders.iter().map(Contender::check_active)).await.map(drop)
 }
 
-async fn compare(contenders: &[Contender], args: &Args, pace: Pace) -> anyhow::Result<()> {
-    let cases: Vec<_> = CASES.iter().filter(|case| case.name.contains(&args.case)).collect();
-    let progress = crate::progress((usize::from(args.rounds) + 1) * cases.len() * contenders.len());
+/// Returns the rounds of each case and contender.
+pub async fn interleave(
+    contenders: &[Contender],
+    cases: &[&Case],
+    pace: Pace,
+    rounds: u8,
+) -> anyhow::Result<Vec<Vec<Vec<Round>>>> {
+    let progress = crate::progress((usize::from(rounds) + 1) * cases.len() * contenders.len());
     let mut results: Vec<Vec<Vec<Round>>> =
         cases.iter().map(|_| contenders.iter().map(|_| Vec::new()).collect()).collect();
     // The EPP's scraping would take a good part of the machine from the others, so it sleeps between its turns.
@@ -61,7 +66,7 @@ async fn compare(contenders: &[Contender], args: &Args, pace: Pace) -> anyhow::R
     };
     contenders.iter().for_each(|contender| signal_epp(contender, Signal::SIGSTOP));
     // The first round warms V8 and the connections up, and fills the prefix index.
-    for round in 0..=usize::from(args.rounds) {
+    for round in 0..=usize::from(rounds) {
         for (case, results) in cases.iter().zip(&mut results) {
             for index in (0..contenders.len()).map(|turn| (turn + round) % contenders.len()) {
                 let contender = &contenders[index];
@@ -76,6 +81,17 @@ async fn compare(contenders: &[Contender], args: &Args, pace: Pace) -> anyhow::R
     }
     contenders.iter().for_each(|contender| signal_epp(contender, Signal::SIGCONT));
     progress.finish_and_clear();
+    Ok(results)
+}
+
+/// The CPU that `rounds` took beyond the same rounds of `bare`, and its margin.
+pub fn added(rounds: &[Round], bare: &[Round]) -> (f64, f64) {
+    mean_and_margin(&rounds.iter().zip(bare).map(|(round, bare)| round.cpu - bare.cpu).collect::<Vec<_>>())
+}
+
+async fn compare(contenders: &[Contender], args: &Args, pace: Pace) -> anyhow::Result<()> {
+    let cases: Vec<_> = CASES.iter().filter(|case| case.name.contains(&args.case)).collect();
+    let results = interleave(contenders, &cases, pace, args.rounds).await?;
 
     let load = if pace == Pace::Busy { "busy" } else { "light" };
     println!(
@@ -96,26 +112,21 @@ async fn compare(contenders: &[Contender], args: &Args, pace: Pace) -> anyhow::R
 /// Prints a row for each contender, and returns its bar.
 fn report(case: &Case, contenders: &[Contender], results: &[Vec<Round>]) -> Vec<Bar> {
     let bare = &results[0];
-    let added = |rounds: &[Round]| {
-        mean_and_margin(
-            &rounds.iter().zip(bare).map(|(round, bare)| round.cpu - bare.cpu).collect::<Vec<_>>(),
-        )
-    };
     let latency = |rounds: &[Round], share| {
         quantile(&rounds.iter().flat_map(|round| round.latencies.clone()).collect::<Vec<_>>(), share)
     };
     let ext_proc = contenders
         .iter()
         .position(|contender| contender.kind == Kind::ExtProc)
-        .map(|index| added(&results[index]).0);
+        .map(|index| added(&results[index], bare).0);
     let row = |(contender, rounds): (&Contender, &Vec<Round>)| {
         let (name, (value, margin)) = (
             contender.kind.name(),
             mean_and_margin(&rounds.iter().map(|round| round.cpu).collect::<Vec<_>>()),
         );
         let ((more, spread), [p50, p99]) =
-            (added(rounds), [0.5, 0.99].map(|share| latency(rounds, share) - latency(bare, share)));
-        let is_ours = name.starts_with("podpick");
+            (added(rounds, bare), [0.5, 0.99].map(|share| latency(rounds, share) - latency(bare, share)));
+        let is_ours = contender.kind.is_ours();
         let ratio = ext_proc.filter(|_| is_ours).map(|theirs| {
             if more > spread { format!("1/{:.1}", theirs / more) } else { "within noise".to_owned() }
         });

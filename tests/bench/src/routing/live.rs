@@ -91,7 +91,7 @@ pub async fn run(programs: &Programs, trace: &Trace, args: &Args) -> anyhow::Res
             name: kind.name().to_owned(),
             value: summary.mean,
             margin: 0.0,
-            is_ours: kind == Kind::Wasm,
+            is_ours: kind.is_ours(),
         });
     }
     plot::bars(

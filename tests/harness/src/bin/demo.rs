@@ -1,9 +1,11 @@
 //! `make demo`: a conversation stays on its pod, the pod is killed, and a fallback takes over.
 
+use std::io::IsTerminal;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use podpick_harness::client::chat;
+use podpick_harness::client::{CHAT, chat, chat_body, post, try_send};
 use podpick_harness::podpick::{Podpick, Setup};
 use podpick_harness::pods_with;
 use podpick_sim::{Options, Pod};
@@ -47,10 +49,32 @@ async fn main() -> anyhow::Result<()> {
     println!(
         "Next, with your own servers: target/release/podpick run --endpoint HOST:PORT --endpoint HOST:PORT"
     );
+    if !std::io::stdin().is_terminal() {
+        println!("In a terminal, this demo stays up so that you can watch the page at the admin address.");
+        return Ok(());
+    }
+    println!(
+        "\nWatch it live at http://{}/ and press Enter to stop. It stops by itself in ten minutes.",
+        demo.podpick.admin
+    );
+    demo.pods[home].restart()?;
+    let enter = std::thread::spawn(|| std::io::stdin().read_line(&mut String::new()));
+    for number in (0..6000).take_while(|_| !enter.is_finished()) {
+        demo.converse(number);
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
     Ok(())
 }
 
 impl Demo {
+    /// Starts a turn of one of 15 conversations at a time, each of which has 8 turns.
+    fn converse(&self, number: usize) {
+        let age = number / 15 + number % 15;
+        let mut body = chat_body(format!("subject {} of {}", number % 15, age / 8), 1 + age % 8);
+        body["max_tokens"] = json!(20 + number * 7919 % 400);
+        tokio::spawn(try_send(self.podpick.address, post(CHAT, body.to_string())));
+    }
+
     /// Sends a turn, prints what became of it, and returns the index of the pod that served it.
     async fn turn(&self, topic: &str, turn: usize) -> usize {
         let reply = self.podpick.send(chat(topic, turn)).await.ok();

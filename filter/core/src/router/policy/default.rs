@@ -10,6 +10,7 @@ const PREFILL_WEIGHT_PER_REQUEST: f64 = 0.05;
 const EVICTION_WEIGHT: f64 = 0.5;
 /// Enough to agree on a home, and too little to overload it.
 const HOME_DISCOUNT: f64 = 1.25;
+const HOME_SECONDS: f64 = 0.05;
 const SECONDS_PER_RESIDENT_TOKEN: f64 = 0.3 / 100_000.0;
 /// A request that does not fit waits for others to end. All of them do in about this time.
 const SECONDS_TO_FREE_KV: f64 = 30.0;
@@ -42,7 +43,9 @@ impl Policy for Seconds {
                 Fit::Full => AWAIT_ADAPTER_SLOT_SECONDS,
             };
             let session = only_if(candidate.has_session, SESSION_SECONDS * fastest.max(1.0));
-            candidate.cost = candidate.backlog + work * fastest + slowness + adapter - session;
+            candidate.cost = candidate.backlog + work * fastest + slowness + adapter
+                - session
+                - only_if(candidate.is_home, HOME_SECONDS);
         }
     }
 }

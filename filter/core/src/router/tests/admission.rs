@@ -88,18 +88,16 @@ fn a_full_queue_gives_up_its_lowest_priority_and_then_its_heaviest_tenant() {
 
 #[portable_test]
 fn an_empty_pool_holds_requests_and_their_timeout_is_never_a_429() {
-    let mut rig = Rig::with_config(0, ONE_AT_A_TIME);
+    let mut rig = Rig::with_config(0, &ONE_AT_A_TIME.replace("1000", "3000"));
     let (early, _) = rig.decide(request(0, 0, 1));
-    rig.wait(600 * MILLISECOND);
+    rig.wait(2 * SECOND);
     let [served, late] = [(); 2].map(|()| rig.decide(request(0, 0, 1)).0);
     assert_eq!(rig.router.poll_reports(rig.now, true)[0].in_flight, 3);
-    rig.wait(600 * MILLISECOND);
+    rig.wait(SECOND);
     rig.set_pods(&PODS[..1]);
-    rig.wait(600 * MILLISECOND);
-    assert_eq!(
-        rig.decisions(),
-        [(early, Verdict::NoEndpoints), (served, Verdict::Load), (late, Verdict::Expired)]
-    );
+    assert_eq!(rig.decisions(), [(early, Verdict::NoEndpoints)], "Envoy may not know the pod yet");
+    (0..2).for_each(|_| rig.wait(ENDPOINT_LAG));
+    assert_eq!(rig.decisions(), [(served, Verdict::Load), (late, Verdict::Expired)]);
     let mut unwilling = Rig::with_config(0, r#"{"flowControl": {"holdWhenEmpty": false}}"#);
     assert_eq!(unwilling.verdict(request(0, 0, 1)), Verdict::NoEndpoints);
 }

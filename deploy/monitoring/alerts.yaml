@@ -1,0 +1,63 @@
+# Prometheus rules for the controller's /metrics. docs/troubleshooting.md says what to do about each.
+groups:
+- name: podpick
+  rules:
+  - alert: PodpickPicksIgnored
+    expr: max by (namespace, pool) (podpick_picks_ignored) == 1
+    for: 2m
+    labels: {severity: critical}
+    annotations:
+      summary: Envoy does not follow podpick's lists for {{ $labels.pool }}
+      description: Most likely the pool's cluster has no override_host policy, or reads the list from somewhere else.
+  - alert: PodpickPoolBypassed
+    expr: |
+      sum by (namespace, pool) (podpick_running) > 0
+      unless sum by (namespace, pool) (podpick_in_flight + rate(podpick_served_total[10m])) > 0
+    for: 10m
+    labels: {severity: warning}
+    annotations:
+      summary: The pods of {{ $labels.pool }} have requests, and none came through podpick
+      description: Most likely the filter is not on the route, or its module could not be fetched.
+  - alert: PodpickNoGateways
+    # A standby has none, so this takes the highest of the replicas.
+    expr: max(podpick_gateways) == 0
+    for: 2m
+    labels: {severity: critical}
+    annotations:
+      summary: No gateway is connected to the controller
+  - alert: PodpickControllerDown
+    expr: absent(podpick_gateways)
+    for: 2m
+    labels: {severity: critical}
+    annotations:
+      summary: The controller is not being scraped
+      description: Gateways go on with the last pods that they heard of.
+  - alert: PodpickGatewayBehind
+    expr: max by (gateway) (podpick_gateway_lag_seconds) > 30
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $labels.gateway }} has not held the current version for 30 seconds"
+  - alert: PodpickControllerErrors
+    expr: max(podpick_errors) > 0 or min(podpick_pool_healthy) == 0
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: The controller reports an error, which `podpick status` shows
+  - alert: PodpickPoolEmpty
+    expr: sum by (namespace, pool) (rate(podpick_refused_total{reason="no_endpoints"}[5m])) > 0
+    for: 1m
+    labels: {severity: critical}
+    annotations:
+      summary: Requests for {{ $labels.pool }} are refused, since no pod can take them
+  - alert: PodpickPodUnhealthy
+    expr: max by (namespace, pool, address) (podpick_silent + podpick_failing) > 0
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $labels.address }} of {{ $labels.pool }} is silent, or keeps failing requests"
+  - alert: PodpickShedding
+    expr: sum by (namespace, pool) (rate(podpick_refused_total{reason!="no_endpoints"}[5m])) > 0
+    for: 10m
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $labels.pool }} is saturated, and requests get 429"

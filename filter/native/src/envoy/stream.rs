@@ -1,0 +1,197 @@
+//! The request whose hook is running. Its body is read where it lies in Envoy's buffers.
+
+use std::borrow::Cow;
+use std::cell::OnceCell;
+use std::ops::Range;
+
+use podpick_core::attribution::Attempts;
+use podpick_core::body::Body;
+use podpick_core::host::Stream;
+use podpick_core::refusal::Reply;
+use podpick_wire::names::{DESTINATION_HEADER, POOL_HEADER, SUBSET_KEY, SUBSET_NAMESPACE, UNBUFFERED_HEADER};
+
+use super::abi::{self, Attribute, Buffer, FilterHandle, Headers, Metadata, Text};
+
+pub struct Current<'a> {
+    pub handle: FilterHandle<'a>,
+    /// Where the request body is, in order.
+    buffers: &'static [Buffer],
+    /// Each piece of the body with its offset. Forgotten when the body changes.
+    pieces: OnceCell<Vec<(usize, Text<'a>)>>,
+    /// Sending a reply calls this request's hooks, so it waits until this hook has let go of the request.
+    pub(super) reply: Option<Reply>,
+}
+
+impl<'a> Current<'a> {
+    pub(super) fn new(handle: FilterHandle<'a>) -> Self {
+        Self { handle, buffers: &[Buffer::HeldRequest], pieces: OnceCell::new(), reply: None }
+    }
+
+    /// In the request body hook, the newest bytes are apart from those that are held.
+    pub(super) fn with_received_body(handle: FilterHandle<'a>) -> Self {
+        let is_held = abi::http_received_buffered_request_body(handle);
+        let buffers: &[_] =
+            if is_held { &[Buffer::HeldRequest] } else { &[Buffer::HeldRequest, Buffer::ReceivedRequest] };
+        Self { buffers, ..Self::new(handle) }
+    }
+
+    pub fn request_body_size(&self) -> usize {
+        self.buffers.iter().map(|&buffer| abi::http_get_body_size(self.handle, buffer)).sum()
+    }
+
+    /// Calls `read` with the part of the response that has just come, in pieces, and sends what it returns instead.
+    pub fn filter_response(&mut self, mut read: impl FnMut(&[u8]) -> Option<Vec<u8>>) {
+        let pieces = self.pieces_of(Buffer::ReceivedResponse);
+        let mut changed: Option<Vec<u8>> = None;
+        for (index, piece) in pieces.iter().enumerate() {
+            let replacement = read(piece.bytes());
+            if replacement.is_some() || changed.is_some() {
+                let before = || pieces.iter().take(index).flat_map(|piece| piece.bytes()).copied().collect();
+                changed
+                    .get_or_insert_with(before)
+                    .extend_from_slice(replacement.as_deref().unwrap_or(piece.bytes()));
+            }
+        }
+        if let Some(changed) = changed {
+            self.replace(&[Buffer::ReceivedResponse], &changed);
+        }
+    }
+
+    fn pieces_of(&self, buffer: Buffer) -> Vec<Text<'a>> {
+        let mut pieces = vec![Text::default(); abi::http_get_body_chunks_size(self.handle, buffer)];
+        // SAFETY: there is room for as many as Envoy has just counted.
+        let _ = !pieces.is_empty()
+            && unsafe { abi::http_get_body_chunks(self.handle, buffer, pieces.as_mut_ptr()) };
+        pieces
+    }
+
+    fn pieces(&self) -> &[(usize, Text<'a>)] {
+        self.pieces.get_or_init(|| {
+            let all = self.buffers.iter().flat_map(|&buffer| self.pieces_of(buffer));
+            all.scan(0, |end, piece| Some((std::mem::replace(end, *end + piece.bytes().len()), piece)))
+                .collect()
+        })
+    }
+
+    fn replace(&mut self, buffers: &[Buffer], with: &[u8]) {
+        self.pieces.take();
+        for &buffer in buffers {
+            abi::http_drain_body(self.handle, buffer, abi::http_get_body_size(self.handle, buffer));
+        }
+        if let Some(&last) = buffers.last() {
+            abi::http_append_body(self.handle, last, with.into());
+        }
+    }
+
+    fn set_header(&mut self, headers: Headers, name: &str, value: Option<&str>) {
+        abi::http_set_header(self.handle, headers, name.into(), value.map(Text::from).unwrap_or_default());
+    }
+
+    fn attribute(&self, attribute: Attribute) -> Option<String> {
+        got(|out| abi::http_filter_get_attribute_string(self.handle, attribute, out)).map(Text::lossy)
+    }
+}
+
+fn got<'a>(get: impl FnOnce(&mut Text<'a>) -> bool) -> Option<Text<'a>> {
+    let mut text = Text::default();
+    get(&mut text).then_some(text)
+}
+
+impl Body for Current<'_> {
+    fn window(&self, start: usize) -> Cow<'_, [u8]> {
+        let pieces = self.pieces();
+        let found =
+            pieces.get(pieces.partition_point(|(offset, piece)| offset + piece.bytes().len() <= start));
+        Cow::Borrowed(
+            found.and_then(|(offset, piece)| piece.bytes().get(start - offset..)).unwrap_or_default(),
+        )
+    }
+}
+
+impl Stream for Current<'_> {
+    fn request_headers(&self, visit: &mut dyn FnMut(&str, &[u8])) {
+        let mut headers =
+            vec![[Text::default(); 2]; abi::http_get_headers_size(self.handle, Headers::Request)];
+        // SAFETY: there is room for as many as Envoy has just counted.
+        unsafe { abi::http_get_headers(self.handle, Headers::Request, headers.as_mut_ptr()) };
+        for [name, value] in headers {
+            visit(str::from_utf8(name.bytes()).unwrap_or_default(), value.bytes());
+        }
+    }
+
+    fn set_request_header(&mut self, name: &str, value: Option<&str>) {
+        self.set_header(Headers::Request, name, value);
+        if matches!(name, POOL_HEADER | UNBUFFERED_HEADER) {
+            abi::http_clear_route_cache(self.handle);
+        }
+    }
+
+    fn splice_request_body(&mut self, size: usize, part: Range<usize>, with: &[u8]) {
+        let mut body = Vec::with_capacity(size + with.len());
+        self.pieces().iter().for_each(|(_, piece)| body.extend_from_slice(piece.bytes()));
+        body.splice(part, with.iter().copied());
+        self.replace(self.buffers, &body);
+    }
+
+    fn set_destination(&mut self, list: &str) {
+        abi::http_set_dynamic_metadata_string(
+            self.handle,
+            "envoy.lb".into(),
+            DESTINATION_HEADER.into(),
+            list.into(),
+        );
+    }
+
+    /// Under the name that Envoy gives a wasm module's values, so that one log format suits both builds.
+    fn annotate(&mut self, key: &str, value: &str) {
+        abi::http_set_filter_state_bytes(self.handle, (&format!("wasm.{key}")).into(), value.into());
+    }
+
+    fn subset_hint(&self) -> Option<Vec<String>> {
+        let (handle, namespace, key, mut count) =
+            (self.handle, SUBSET_NAMESPACE.into(), SUBSET_KEY.into(), 0);
+        if abi::http_get_metadata_list_size(handle, Metadata::Dynamic, namespace, key, &mut count) {
+            let entry = |index| {
+                got(|out| {
+                    abi::http_get_metadata_list_string(handle, Metadata::Dynamic, namespace, key, index, out)
+                })
+            };
+            return Some((0..count).filter_map(entry).map(Text::lossy).collect());
+        }
+        got(|out| abi::http_get_metadata_string(handle, Metadata::Dynamic, namespace, key, out))
+            .map(|text| vec![text.lossy()])
+    }
+
+    fn response_header(&self, name: &str) -> Option<Vec<u8>> {
+        got(|out| abi::http_get_header(self.handle, Headers::Response, name.into(), out, 0, None))
+            .map(|value| value.bytes().to_vec())
+    }
+
+    fn set_response_header(&mut self, name: &str, value: Option<&str>) {
+        self.set_header(Headers::Response, name, value);
+    }
+
+    fn cluster(&self) -> Option<String> {
+        got(|out| abi::http_get_cluster_name(self.handle, out)).map(Text::lossy)
+    }
+
+    fn upstream_address(&self) -> Option<String> {
+        self.attribute(Attribute::UpstreamAddress)
+    }
+
+    fn attempts(&self) -> Attempts {
+        let mut hosts = vec![Text::default(); abi::http_get_upstream_hosts_attempted_size(self.handle)];
+        // SAFETY: there is room for as many as Envoy has just counted.
+        let _ = !hosts.is_empty()
+            && unsafe { abi::http_get_upstream_hosts_attempted(self.handle, hosts.as_mut_ptr()) };
+        Attempts::Hosts(hosts.into_iter().map(Text::lossy).collect())
+    }
+
+    fn response_details(&self) -> Option<String> {
+        self.attribute(Attribute::ResponseCodeDetails)
+    }
+
+    fn reply(&mut self, reply: Reply) {
+        self.reply = Some(reply);
+    }
+}

@@ -1,0 +1,44 @@
+//! Envoy's own stats, which outlive the controller.
+
+use podpick_core::event::Verdict;
+use rustc_hash::FxHashMap;
+
+use crate::envoy::{ConfigHandle, Metric};
+
+/// The decisions since they were last recorded, by pool. A labelled stat is too slow to touch for each.
+#[derive(Default)]
+pub struct Picks(FxHashMap<String, FxHashMap<Verdict, u64>>);
+
+impl Picks {
+    pub fn add(&mut self, pool: &str, verdict: Verdict) {
+        let counts = match self.0.get_mut(pool) {
+            Some(counts) => counts,
+            None => self.0.entry(pool.to_owned()).or_default(),
+        };
+        *counts.entry(verdict).or_default() += 1;
+    }
+}
+
+pub struct Stats {
+    pub state_version: Metric,
+    pub controller_connected: Metric,
+    picks: Metric,
+}
+
+impl Stats {
+    pub fn define(envoy: ConfigHandle) -> Self {
+        Self {
+            state_version: envoy.define_gauge("podpick.state_version"),
+            controller_connected: envoy.define_gauge("podpick.controller_connected"),
+            picks: envoy.define_counter("podpick.picks", ["pool", "reason"]),
+        }
+    }
+
+    pub fn record_picks(&self, envoy: ConfigHandle, picks: Picks) {
+        for (pool, counts) in picks.0 {
+            for (verdict, count) in counts {
+                envoy.record(self.picks, [&pool, &format!("{verdict:?}")], count);
+            }
+        }
+    }
+}

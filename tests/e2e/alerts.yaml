@@ -1,0 +1,28 @@
+# For `promtool test rules`.
+rule_files: [../../deploy/monitoring/alerts.yaml]
+tests:
+- name: a healthy leader and its standby raise nothing
+  interval: 1m
+  input_series:
+  - {series: 'podpick_gateways{instance="leader"}', values: 2x20}
+  - {series: 'podpick_gateways{instance="standby"}', values: 0x20}
+  - {series: 'podpick_picks_ignored{pool="p"}', values: 0x20}
+  - {series: 'podpick_running{pool="p", address="a"}', values: 3x20}
+  - {series: 'podpick_in_flight{pool="p", address="a"}', values: 0x20}
+  - {series: 'podpick_served_total{pool="p", address="a"}', values: 0+9x20}
+  promql_expr_test:
+  - {expr: ALERTS, eval_time: 20m, exp_samples: []}
+- name: traffic that podpick does not steer raises an alert
+  interval: 1m
+  input_series:
+  - {series: podpick_gateways, values: 1x20}
+  - {series: 'podpick_picks_ignored{pool="p"}', values: 1x20}
+  - {series: 'podpick_running{pool="q", address="a"}', values: 3x20}
+  - {series: 'podpick_in_flight{pool="q", address="a"}', values: 0x20}
+  - {series: 'podpick_served_total{pool="q", address="a"}', values: 5x20}
+  promql_expr_test:
+  - expr: count by (alertname, pool) (ALERTS{alertstate="firing"})
+    eval_time: 20m
+    exp_samples:
+    - {labels: '{alertname="PodpickPicksIgnored", pool="p"}', value: 1}
+    - {labels: '{alertname="PodpickPoolBypassed", pool="q"}', value: 1}

@@ -1,0 +1,29 @@
+#![no_main]
+#![expect(dead_code, reason = "the controller is a binary, so two of its files are compiled in here")]
+
+#[path = "../../../controller/src/scrape/engines.rs"]
+mod engines;
+#[path = "../../../controller/src/scrape/page.rs"]
+mod page;
+
+use std::sync::LazyLock;
+
+mod document {
+    pub fn parse<T: serde::de::DeserializeOwned>(text: &str) -> anyhow::Result<T> {
+        Ok(serde_saphyr::from_str(text)?)
+    }
+}
+
+static ENGINES: LazyLock<engines::Engines> = LazyLock::new(|| engines::Engines::new(Vec::new()));
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let [_, cut, text @ ..] = input else { return };
+    let read = |size| {
+        let mut page = page::Page::default();
+        text.chunks(size).for_each(|chunk| page.feed(chunk, ENGINES.names()));
+        ENGINES.read(&page, None).ok().map(|gauges| gauges.load)
+    };
+    let whole = read(usize::MAX);
+    assert_eq!(whole, read(usize::from(*cut) + 1));
+    assert!(whole.is_none_or(|load| (0.0..=1.0).contains(&load.kv_usage)));
+});
