@@ -2,12 +2,6 @@
 
 use crate::event::Attribution;
 
-/// What the host can tell of a request's attempts.
-pub enum Attempts {
-    Count(u32),
-    Hosts(Vec<String>),
-}
-
 /// How the last attempt ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
@@ -42,16 +36,14 @@ impl Ending {
 pub fn attribute(
     list: &[String],
     last: String,
-    attempts: impl FnOnce() -> Attempts,
+    attempts: impl FnOnce() -> u32,
     ending: Ending,
 ) -> Attribution {
     let ahead = list.iter().position(|entry| *entry == last).unwrap_or(list.len());
     let mut failed: Vec<_> = list.iter().take(ahead).cloned().collect();
     // Envoy skips entries that it does not know yet. From a count that is too low, there is no telling which.
-    match (ahead > 0).then(attempts) {
-        Some(Attempts::Count(count)) if count as usize <= ahead => failed.clear(),
-        Some(Attempts::Hosts(hosts)) => failed.retain(|entry| hosts.contains(entry)),
-        _ => {}
+    if ahead > 0 && attempts() as usize <= ahead {
+        failed.clear();
     }
     let all_tried = failed.len() == ahead;
     match ending {
@@ -82,8 +74,7 @@ mod tests {
     /// Returns who served, and who failed.
     fn outcome(last: &str, attempts: u32, details: &str, status: u16) -> (Option<String>, String) {
         let list = ["a", "b", "c"].map(String::from);
-        let attribution =
-            attribute(&list, last.into(), || Attempts::Count(attempts), Ending::of(details, status));
+        let attribution = attribute(&list, last.into(), || attempts, Ending::of(details, status));
         (attribution.served, attribution.failed.concat())
     }
 
@@ -99,23 +90,9 @@ mod tests {
         assert_eq!(outcome("c", 2, "via_upstream", 200), (Some("c".into()), "".into()));
         assert_eq!(outcome("z", 1, "via_upstream", 200), (Some("z".into()), "".into()));
         let unexpected = |attempts| {
-            attribute(
-                &["a".into(), "b".into()],
-                "b".into(),
-                || Attempts::Count(attempts),
-                Ending::Answered(200),
-            )
-            .unexpected
+            attribute(&["a".into(), "b".into()], "b".into(), || attempts, Ending::Answered(200)).unexpected
         };
         assert_eq!([1, 2].map(unexpected), [true, false]);
-    }
-
-    #[portable_test]
-    fn where_the_attempted_hosts_are_known_exactly_those_are_charged() {
-        let hosts = || Attempts::Hosts(vec!["b".into(), "c".into()]);
-        let attribution =
-            attribute(&["a", "b", "c"].map(String::from), "c".into(), hosts, Ending::Answered(200));
-        assert_eq!((attribution.failed, attribution.unexpected), (vec!["b".into()], true));
     }
 
     #[portable_test]
@@ -133,7 +110,7 @@ mod tests {
 
     #[portable_test]
     fn a_request_that_the_pod_turned_down_is_served_but_not_accepted() {
-        let attribution = attribute(&["a".into()], "a".into(), || Attempts::Count(1), Ending::Answered(400));
+        let attribution = attribute(&["a".into()], "a".into(), || 1, Ending::Answered(400));
         assert!(attribution.served.is_some() && !attribution.accepted && attribution.failed.is_empty());
     }
 }

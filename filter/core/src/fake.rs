@@ -4,7 +4,6 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::attribution::Attempts;
 use crate::body::Body;
 use crate::host::Stream;
 use crate::refusal::Reply;
@@ -70,8 +69,8 @@ impl Stream for FakeStream {
         Some(self.upstream.as_ref()?.0.clone())
     }
 
-    fn attempts(&self) -> Attempts {
-        Attempts::Count(self.upstream.as_ref().map_or(1, |upstream| upstream.1))
+    fn attempts(&self) -> u32 {
+        self.upstream.as_ref().map_or(1, |upstream| upstream.1)
     }
 
     fn response_details(&self) -> Option<String> {

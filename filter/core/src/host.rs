@@ -5,7 +5,6 @@ use std::ops::Range;
 use fastrand::Rng;
 use podpick_wire::config::PluginConfig;
 
-use crate::attribution::Attempts;
 use crate::body::Body;
 use crate::directory::Directory;
 use crate::refusal::Reply;
@@ -31,7 +30,7 @@ pub trait Stream: Body {
     fn cluster(&self) -> Option<String>;
     /// The host of the latest attempt, whether it answered or not.
     fn upstream_address(&self) -> Option<String>;
-    fn attempts(&self) -> Attempts;
+    fn attempts(&self) -> u32;
     /// Envoy's response code details, which tell a pod's response from one that Envoy made.
     fn response_details(&self) -> Option<String>;
 

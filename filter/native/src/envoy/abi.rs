@@ -60,6 +60,7 @@ pub enum Buffer {
 pub enum Attribute {
     ResponseCodeDetails = 16,
     UpstreamAddress = 41,
+    UpstreamAttemptCount = 53,
 }
 
 #[repr(u32)]
@@ -102,12 +103,13 @@ callbacks! {
 
     safe fn http_set_dynamic_metadata_string(FilterHandle, Text, Text, Text);
     safe fn http_get_metadata_string<'a>(FilterHandle<'a>, Metadata, Text, Text, &mut Text<'a>) -> bool;
+    safe fn http_get_metadata_keys_count(FilterHandle, Metadata, Text) -> usize;
+    unsafe fn http_get_metadata_keys<'a>(FilterHandle<'a>, Metadata, Text, *mut Text<'a>) -> bool;
     safe fn http_get_metadata_list_size(FilterHandle, Metadata, Text, Text, &mut usize) -> bool;
     safe fn http_get_metadata_list_string<'a>(FilterHandle<'a>, Metadata, Text, Text, usize, &mut Text<'a>) -> bool;
     safe fn http_set_filter_state_bytes(FilterHandle, Text, Text) -> bool;
     safe fn http_filter_get_attribute_string<'a>(FilterHandle<'a>, Attribute, &mut Text<'a>) -> bool;
-    safe fn http_get_upstream_hosts_attempted_size(FilterHandle) -> usize;
-    unsafe fn http_get_upstream_hosts_attempted<'a>(FilterHandle<'a>, *mut Text<'a>) -> bool;
+    safe fn http_filter_get_attribute_int(FilterHandle, Attribute, &mut u64) -> bool;
 
     unsafe fn http_send_response(FilterHandle, u32, *const Header, usize, Text, Text);
     unsafe fn http_filter_continue_decoding(FilterHandle);

@@ -4,7 +4,6 @@ use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::ops::Range;
 
-use podpick_core::attribution::Attempts;
 use podpick_core::body::Body;
 use podpick_core::host::Stream;
 use podpick_core::refusal::Reply;
@@ -150,6 +149,14 @@ impl Stream for Current<'_> {
     fn subset_hint(&self) -> Option<Vec<String>> {
         let (handle, namespace, key, mut count) =
             (self.handle, SUBSET_NAMESPACE.into(), SUBSET_KEY.into(), 0);
+        let mut keys =
+            vec![Text::default(); abi::http_get_metadata_keys_count(handle, Metadata::Dynamic, namespace)];
+        // SAFETY: there is room for as many as Envoy has just counted.
+        let _ = !keys.is_empty()
+            && unsafe {
+                abi::http_get_metadata_keys(handle, Metadata::Dynamic, namespace, keys.as_mut_ptr())
+            };
+        keys.iter().find(|key| key.bytes() == SUBSET_KEY.as_bytes())?;
         if abi::http_get_metadata_list_size(handle, Metadata::Dynamic, namespace, key, &mut count) {
             let entry = |index| {
                 got(|out| {
@@ -158,8 +165,9 @@ impl Stream for Current<'_> {
             };
             return Some((0..count).filter_map(entry).map(Text::lossy).collect());
         }
-        got(|out| abi::http_get_metadata_string(handle, Metadata::Dynamic, namespace, key, out))
-            .map(|text| vec![text.lossy()])
+        // A value of any other type, such as Lua's empty table, allows no endpoint.
+        let text = got(|out| abi::http_get_metadata_string(handle, Metadata::Dynamic, namespace, key, out));
+        Some(text.map(Text::lossy).into_iter().collect())
     }
 
     fn response_header(&self, name: &str) -> Option<Vec<u8>> {
@@ -179,12 +187,11 @@ impl Stream for Current<'_> {
         self.attribute(Attribute::UpstreamAddress)
     }
 
-    fn attempts(&self) -> Attempts {
-        let mut hosts = vec![Text::default(); abi::http_get_upstream_hosts_attempted_size(self.handle)];
-        // SAFETY: there is room for as many as Envoy has just counted.
-        let _ = !hosts.is_empty()
-            && unsafe { abi::http_get_upstream_hosts_attempted(self.handle, hosts.as_mut_ptr()) };
-        Attempts::Hosts(hosts.into_iter().map(Text::lossy).collect())
+    /// Envoy's list of attempted hosts would say more, but it leaves out those that refused the connection.
+    fn attempts(&self) -> u32 {
+        let mut count = 1;
+        abi::http_filter_get_attribute_int(self.handle, Attribute::UpstreamAttemptCount, &mut count);
+        count as u32
     }
 
     fn response_details(&self) -> Option<String> {

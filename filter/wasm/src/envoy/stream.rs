@@ -6,7 +6,6 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use podpick_core::attribution::Attempts;
 use podpick_core::body::{Body, WINDOW};
 use podpick_core::host::Stream;
 use podpick_core::refusal::Reply;
@@ -124,9 +123,9 @@ impl Stream for Current {
         text_property(&["upstream", "address"])
     }
 
-    fn attempts(&self) -> Attempts {
+    fn attempts(&self) -> u32 {
         let bytes = property(&["upstream", "request_attempt_count"]).and_then(|bytes| bytes.try_into().ok());
-        Attempts::Count(bytes.map_or(1, u64::from_le_bytes) as u32)
+        bytes.map_or(1, u64::from_le_bytes) as u32
     }
 
     fn response_details(&self) -> Option<String> {

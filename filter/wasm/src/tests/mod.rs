@@ -199,6 +199,7 @@ fn queued_requests_outlive_their_owner_and_are_not_picked_for_locally() {
         |&context| !envoy.request(context).forwarded && envoy.request(context).stream.replies.is_empty()
     ));
     envoy.push(&state(3, &PODS));
+    envoy.run(2 * SECOND);
     assert!(waiting.iter().all(|&context| envoy.request(context).forwarded));
     assert!(!envoy.process.borrow().stats.contains_key(&Stat::LocalPicks));
 }
