@@ -52,6 +52,7 @@ static_resources:
                   value: '{}'
                 allow_on_headers_stop_iteration: true  # without it, every request with a body hangs
                 failure_policy: FAIL_RELOAD
+                reload_config: {backoff: {base_interval: 0.02s}}  # a worker answers 503 from a trap until its restart
                 vm_config:
                   vm_id: podpick  # workers share state under this id
                   runtime: envoy.wasm.runtime.v8

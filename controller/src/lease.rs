@@ -42,7 +42,7 @@ impl Candidate {
         hub.subscribe().wait_for(Option::is_some).await?;
         let mut seen = (None, Instant::now());
         loop {
-            match timeout(DURATION / 2, self.try_to_hold(&mut seen)).await {
+            let cause = match timeout(DURATION / 2, self.try_to_hold(&mut seen)).await {
                 Ok(Ok(holder)) => {
                     let leads = holder == self.identity;
                     hub.set_leading(leads);
@@ -50,18 +50,21 @@ impl Candidate {
                         "lease",
                         (!leads).then(|| format!("this is a standby: gateways are with {holder}")),
                     );
-                    hub.set_problem("lease", None);
+                    None
                 }
                 // Another replica wrote first.
-                Ok(Err(kube::Error::Api(status))) if status.code == 409 => {}
-                Ok(Err(error)) => {
-                    hub.set_problem("lease", Some(format!("cannot use the Lease {}: {error}", self.name)))
-                }
-                Err(_) => hub.set_problem(
-                    "lease",
-                    Some(format!("cannot use the Lease {}: no answer in time", self.name)),
-                ),
+                Ok(Err(kube::Error::Api(status))) if status.code == 409 => None,
+                Ok(Err(error)) => Some(error.to_string()),
+                Err(_) => Some("no answer in time".to_owned()),
+            };
+            if cause.is_some() {
+                // The holder may have been unable to renew for the same reason, so its time starts again.
+                seen.1 = Instant::now();
             }
+            hub.set_problem(
+                "lease",
+                cause.map(|cause| format!("cannot use the Lease {}: {cause}", self.name)),
+            );
             sleep(POLL).await;
         }
     }

@@ -1,5 +1,6 @@
 //! Keeps one probe running for each endpoint, and publishes what they have read.
 
+mod beat;
 mod client;
 pub mod engines;
 mod page;
@@ -15,7 +16,6 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use podpick_wire::state::{Loads, PoolLoads};
 use podpick_wire::stream::KEEPALIVE_MS;
-use tokio::time::MissedTickBehavior;
 
 use self::engines::Engines;
 pub use self::probe::Reading;
@@ -28,7 +28,6 @@ use crate::hub::{Hub, PoolSpec, Published, one_line};
 const SCRAPES_PER_SECOND: u32 = 2000;
 /// ...up to this, which still finds a dead pod within two seconds.
 const LONGEST_STRETCH: Duration = Duration::from_millis(750);
-const PUBLISH_EVERY: Duration = Duration::from_millis(50);
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -99,8 +98,7 @@ pub fn open(args: Args, hub: Arc<Hub>) -> anyhow::Result<impl Future<Output = an
 
 async fn run(args: Args, engines: Arc<Engines>, hub: Arc<Hub>) -> anyhow::Result<()> {
     let mut published = hub.subscribe();
-    let mut ticks = tokio::time::interval(PUBLISH_EVERY);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut ticks = beat::offbeats();
     let (mut reviews, mut warned) = (tokio::time::interval(Duration::from_millis(500)), HashSet::new());
     let (mut version, mut pools, mut last_sent) = (0, Vec::new(), Instant::now());
     loop {

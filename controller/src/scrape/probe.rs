@@ -9,6 +9,7 @@ use tokio::task::AbortHandle;
 use tokio::time::Instant;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::beat;
 use super::client::{Client, Failure};
 use super::engines::{Engines, Gauges};
 use super::settings::Metrics;
@@ -98,9 +99,8 @@ impl Drop for Probe {
 async fn scrape_forever(target: Target, engines: Arc<Engines>, shared: Arc<Mutex<Shared>>) {
     let mut client = Client::new(target.clone());
     let mut judge = Judge::new(Instant::now());
-    // Spreads the scrapes of a large pool over the interval.
-    let phase = (xxh3_64(target.address.to_string().as_bytes()) % 1000) as u32;
-    let mut next = Instant::now() + lock(&shared).interval.min(PATIENCE / 2) * phase / 1000;
+    let place = xxh3_64(target.address.to_string().as_bytes());
+    let mut next = beat::first(lock(&shared).interval.min(PATIENCE / 2), place);
     loop {
         tokio::time::sleep_until(next).await;
         let result = client
@@ -110,7 +110,7 @@ async fn scrape_forever(target: Target, engines: Arc<Engines>, shared: Arc<Mutex
         let now = Instant::now();
         let mut shared = lock(&shared);
         let pause = if result.is_ok() { shared.interval } else { shared.interval.max(IDLE_INTERVAL) };
-        next = (next + pause).max(now);
+        next = beat::after(next, pause, now);
         judge.apply(now, result, &mut shared.reading, target.address);
     }
 }

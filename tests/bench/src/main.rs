@@ -27,6 +27,8 @@ struct Args {
 enum Only {
     /// CPU and latency added to each request
     Cost(cost::Args),
+    /// The instructions added to each request. It needs valgrind
+    Instructions,
     /// How that grows with pods, workers and body size
     Growth,
     /// The controller with 100 and 1,000 pods
@@ -49,6 +51,7 @@ async fn run(Args { programs, only }: Args) -> anyhow::Result<()> {
     match only {
         Some(Only::ExtProc { listen }) => contenders::ext_proc::serve(listen).await,
         Some(Only::Cost(options)) => cost::run(&programs, options).await,
+        Some(Only::Instructions) => cost::instructions::run(&programs).await,
         Some(Only::Growth) => growth::run(&programs).await,
         Some(Only::Scale(options)) => scale::run(&podpick()?, options).await,
         Some(Only::Routing(options)) => routing::run(&programs, options).await,

@@ -136,14 +136,18 @@ fn other(server: &Server, path: &str) -> Response<Body> {
     whole(200, JSON, if path == "/v1/models" { models.to_string() } else { "{}".to_owned() })
 }
 
-/// Streams as many tokens as `x-sim-tokens` says, a millisecond apart so that each is a chunk of its own.
+/// Reads small bodies only. If one asks for a stream, its tokens come a millisecond apart, each a chunk of its own.
 async fn hollow(server: &Server, request: Request<Incoming>) -> anyhow::Result<Response<Body>> {
-    let tokens: Option<usize> =
-        request.headers().get("x-sim-tokens").and_then(|value| value.to_str().ok()?.parse().ok());
-    let (mut body, mut bytes) = (request.into_body(), 0);
+    let (mut body, mut bytes, mut small) = (request.into_body(), 0, Vec::new());
     while let Some(frame) = body.frame().await {
-        bytes += frame?.data_ref().map_or(0, Bytes::len);
+        let data = frame?.into_data().unwrap_or_default();
+        bytes += data.len();
+        small.extend_from_slice(if bytes <= 4096 { &data } else { &[] });
     }
+    let asked = str::from_utf8(&small).ok().filter(|text| text.contains(r#""stream":true"#));
+    let asked =
+        asked.and_then(|text| serde_json::from_str::<serde_json::Value>(text).ok()).unwrap_or_default();
+    let tokens = asked["max_completion_tokens"].as_u64().map(|count| count as usize);
     server.record().served += 1;
     let call = Call::hollow(bytes / 4, tokens.unwrap_or(16));
     let Some(count) = tokens else { return Ok(whole(200, JSON, call.response(0).to_string())) };

@@ -72,9 +72,13 @@ impl Exchange {
     /// Records the attempts, and returns the pod that served. `status` is `None` if no response began.
     pub(super) fn attribute(&mut self, stream: &dyn Stream, status: Option<u16>) -> Option<String> {
         let last = stream.upstream_address()?;
-        let ending = match (status, stream.response_details()) {
-            (Some(status), Some(details)) => Ending::of(&details, status),
-            _ => Ending::Abandoned,
+        let ending = match status {
+            // Envoy's own replies are all errors, so a success needs no call to tell.
+            Some(status @ 200..300) => Ending::Answered(status),
+            Some(status) => {
+                stream.response_details().map_or(Ending::Abandoned, |details| Ending::of(&details, status))
+            }
+            None => Ending::Abandoned,
         };
         let attribution = attribute(&self.endpoints, last, || stream.attempts(), ending);
         self.progress

@@ -1,10 +1,11 @@
 //! A pull reader for JSON that builds nothing and holds one window of the body at a time.
 //!
 //! It reads all valid JSON as `serde_json` does. It also lets some invalid JSON through (control
-//! characters, bad UTF-8, odd numbers), since nothing is refused on its word.
+//! characters, bad UTF-8, odd numbers and escapes), since nothing is refused on its word.
 
 #[cfg(test)]
 pub(crate) mod generate;
+mod scan;
 mod string;
 #[cfg(test)]
 mod tests;
@@ -47,7 +48,7 @@ impl Short {
 
 pub(crate) struct Reader<'a> {
     cursor: Cursor<'a>,
-    decoded: string::Buffer,
+    buffer: [u8; MAX_CHUNK],
 }
 
 impl<'a> Reader<'a> {
@@ -57,7 +58,7 @@ impl<'a> Reader<'a> {
         if cursor.peek() == Some(0xef) {
             cursor.advance(3);
         }
-        Self { cursor, decoded: [0; _] }
+        Self { cursor, buffer: [0; _] }
     }
 
     /// Where it is in the body. After [`Self::kind`], that is the start of the next value.
@@ -96,20 +97,23 @@ impl<'a> Reader<'a> {
         self.sequence(b'[', b']', element)
     }
 
-    /// Decodes a string in chunks. The first has `size` bytes, and `chunk` returns the size of the next.
-    /// Only the last can be shorter, so the chunks do not depend on how the string was escaped.
-    pub fn string(&mut self, size: usize, chunk: impl FnMut(&[u8]) -> usize) -> Result<(), Unreadable> {
+    /// Reads a string in its standard spelling, in chunks. The first has `size` bytes, and `chunk` returns the size of
+    /// the next. Only the last can be shorter, so the chunks do not depend on how the string was escaped.
+    pub fn text(&mut self, size: usize, chunk: impl FnMut(&[u8]) -> usize) -> Result<(), Unreadable> {
         self.expect(b'"')?;
-        string::decode(&mut self.cursor, &mut self.decoded, size, chunk)
+        let mut chunks = string::Chunks::new(&mut self.buffer, size, chunk);
+        string::spell(&mut self.cursor, |part| chunks.push(part)).map(|()| chunks.finish())
+    }
+
+    /// Decodes a string, and gives `byte` its first `most` bytes.
+    pub fn decode(&mut self, mut most: usize, mut byte: impl FnMut(u8)) -> Result<(), Unreadable> {
+        self.expect(b'"')?;
+        string::spell(&mut self.cursor, |part| most -= string::decode(part).take(most).map(&mut byte).count())
     }
 
     pub fn short_string(&mut self) -> Result<Short, Unreadable> {
         let mut short = Short::EMPTY;
-        self.string(MAX_CHUNK, |chunk| {
-            chunk.iter().take(Short::CAPACITY).for_each(|&byte| short.push(byte));
-            MAX_CHUNK
-        })?;
-        Ok(short)
+        self.decode(Short::CAPACITY, |byte| short.push(byte)).map(|()| short)
     }
 
     /// The text of a number, `true`, `false` or `null`.
@@ -130,7 +134,7 @@ impl<'a> Reader<'a> {
         let mut depth = 0_usize;
         loop {
             match self.token()? {
-                b'"' => self.string(MAX_CHUNK, |_| MAX_CHUNK)?,
+                b'"' => self.decode(0, drop)?,
                 byte @ (b'{' | b'[' | b'}' | b']' | b',' | b':') => {
                     match byte {
                         b'{' | b'[' => depth += 1,

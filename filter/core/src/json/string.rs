@@ -1,138 +1,133 @@
-//! Decodes JSON strings. Nearly every byte of a prompt passes through here, and nowhere else.
+//! Reads JSON strings. Nearly every byte of a prompt passes through here, and nowhere else.
+//!
+//! A prompt's text is not decoded. It is put in its standard spelling, with the one-letter escapes and no others.
+//! Most clients send that already, so their bytes are hashed where they lie.
 
-use wide::u8x16;
-
+use super::scan::standard_run;
 use crate::body::{Cursor, Unreadable};
 
 /// The largest chunk that a caller can ask for.
 pub(crate) const MAX_CHUNK: usize = 2048;
-const LANES: usize = 16;
 
-/// A chunk, and room for the vector or the escape that overshoots it.
-pub(super) type Buffer = [u8; MAX_CHUNK + 2 * LANES];
+/// Each one-letter escape of the standard spelling, and the byte that it stands for.
+const ESCAPES: [(u8, u8); 7] =
+    [(b'"', b'"'), (b'\\', b'\\'), (b'b', 0x08), (b'f', 0x0c), (b'n', b'\n'), (b'r', b'\r'), (b't', b'\t')];
 
-/// Decodes from after the opening quote to after the closing one.
-pub(super) fn decode(
-    cursor: &mut Cursor,
-    buffer: &mut Buffer,
-    size: usize,
-    mut chunk: impl FnMut(&[u8]) -> usize,
-) -> Result<(), Unreadable> {
-    let mut size = size.clamp(1, MAX_CHUNK);
-    let mut filled = 0;
-    loop {
-        let closed = fill(cursor, buffer, &mut filled, size)?;
-        while filled >= size || (closed && filled > 0) {
-            let taken = size.min(filled);
-            size = chunk(buffer.get(..taken).ok_or(Unreadable)?).clamp(1, MAX_CHUNK);
-            if filled > taken {
-                buffer.copy_within(taken..filled, 0);
-            }
-            filled -= taken;
-        }
-        if closed {
-            return Ok(());
-        }
-    }
-}
-
-/// Decodes until the buffer holds `size` bytes, or a few more. Returns whether the string ended first.
-fn fill(
-    cursor: &mut Cursor,
-    buffer: &mut Buffer,
-    filled: &mut usize,
-    size: usize,
-) -> Result<bool, Unreadable> {
-    while *filled < size {
-        let (read, written) = fill_by_vectors(cursor.rest(), buffer, *filled, size);
-        cursor.advance(read);
-        *filled = written;
-        if *filled >= size {
-            break;
-        }
-        // The end of the string or of the window, or an escape that straddles the window's end.
-        let out = buffer.get_mut(*filled..).and_then(|out| out.first_chunk_mut()).ok_or(Unreadable)?;
-        *filled += match cursor.byte()? {
-            b'"' => return Ok(true),
-            b'\\' => unescape(|| cursor.byte().ok(), out).ok_or(Unreadable)?,
-            byte => {
-                *out = [byte, 0, 0, 0];
-                1
-            }
-        };
-    }
-    Ok(false)
-}
-
-/// Copies 16 bytes at a time, and only then looks for a quote or backslash among them. Stops before
-/// anything it cannot finish. Returns the bytes read and the buffer's new length.
+/// Gives `out` the standard spelling in parts, from after the opening quote to after the closing one. No part ends
+/// within an escape.
 #[inline]
-fn fill_by_vectors(input: &[u8], buffer: &mut Buffer, mut filled: usize, size: usize) -> (usize, usize) {
-    let mut rest = input;
-    while filled < size.min(MAX_CHUNK) {
-        let Some((lanes, after)) = rest.split_first_chunk::<LANES>() else { break };
-        let Some(out) = buffer.get_mut(filled..).and_then(|out| out.first_chunk_mut::<LANES>()) else {
-            break;
-        };
-        let vector = u8x16::from_array(*lanes);
-        *out = vector.to_array();
-        let special = (vector.simd_eq(u8x16::splat(b'"')) | vector.simd_eq(u8x16::splat(b'\\'))).to_bitmask();
-        if special == 0 {
-            rest = after;
-            filled += LANES;
-            continue;
+pub(super) fn spell(cursor: &mut Cursor, mut out: impl FnMut(&[u8])) -> Result<(), Unreadable> {
+    loop {
+        let rest = cursor.rest();
+        if let Some(run @ [_, ..]) = rest.get(..standard_run(rest)) {
+            let length = run.len();
+            out(run);
+            cursor.advance(length);
         }
-        let plain = special.trailing_zeros() as usize;
-        filled += plain;
-        rest = rest.get(plain..).unwrap_or_default();
-        let [b'\\', escape @ ..] = rest else { break };
-        let Some(out) = buffer.get_mut(filled..).and_then(|out| out.first_chunk_mut()) else { break };
-        let mut escape = escape.iter();
-        let Some(written) = unescape(|| escape.next().copied(), out) else { break };
-        filled += written;
-        rest = escape.as_slice();
+        match cursor.byte()? {
+            b'"' => return Ok(()),
+            b'\\' => match cursor.byte()? {
+                letter @ (b'"' | b'\\' | b'b'..=b't') => out(&[b'\\', letter]),
+                b'/' => out(b"/"),
+                b'u' => {
+                    let character = code_point(cursor).ok_or(Unreadable)?;
+                    let escape = || ESCAPES.iter().find(|&&(_, byte)| char::from(byte) == character);
+                    match character.is_ascii().then(escape).flatten() {
+                        Some(&(letter, _)) => out(&[b'\\', letter]),
+                        None => out(character.encode_utf8(&mut [0; 4]).as_bytes()),
+                    }
+                }
+                _ => return Err(Unreadable),
+            },
+            byte => out(&[byte]),
+        }
     }
-    (input.len() - rest.len(), filled)
 }
 
-/// The byte that each one-letter escape stands for, or 0. A table, because a jump would be mispredicted.
+/// The bytes that a part from [`spell`] stands for.
+pub(super) fn decode(part: &[u8]) -> impl Iterator<Item = u8> {
+    let mut bytes = part.iter().copied();
+    std::iter::from_fn(move || match bytes.next()? {
+        b'\\' => {
+            let letter = bytes.next()?;
+            Some(ESCAPES.iter().find(|(known, _)| *known == letter).map_or(letter, |&(_, byte)| byte))
+        }
+        byte => Some(byte),
+    })
+}
+
+/// Reads what follows `\u`.
+#[inline]
+fn code_point(cursor: &mut Cursor) -> Option<char> {
+    let code = hex(cursor)?;
+    if !(0xd800..0xdc00).contains(&code) {
+        return char::from_u32(code);
+    }
+    if (cursor.byte(), cursor.byte()) != (Ok(b'\\'), Ok(b'u')) {
+        return None;
+    }
+    let low = hex(cursor)?.checked_sub(0xdc00).filter(|&low| low < 0x400)?;
+    char::from_u32(0x10000 + ((code - 0xd800) << 10) + low)
+}
+
+/// A table, because a jump between digits and letters would be mispredicted.
 #[expect(clippy::indexing_slicing, reason = "evaluated by the compiler")]
-static SHORT_ESCAPES: [u8; 256] = {
-    let mut table = [0; 256];
-    table[b'"' as usize] = b'"';
-    table[b'\\' as usize] = b'\\';
-    table[b'/' as usize] = b'/';
-    table[b'b' as usize] = 0x08;
-    table[b'f' as usize] = 0x0c;
-    table[b'n' as usize] = b'\n';
-    table[b'r' as usize] = b'\r';
-    table[b't' as usize] = b'\t';
+static DIGITS: [u32; 256] = {
+    let (mut table, mut byte) = ([u32::MAX; 256], 0);
+    while byte < 128 {
+        if let Some(digit) = (byte as u8 as char).to_digit(16) {
+            table[byte] = digit;
+        }
+        byte += 1;
+    }
     table
 };
 
-/// Decodes what follows a backslash into `out`, and returns its length.
-#[inline(always)]
-fn unescape(mut next: impl FnMut() -> Option<u8>, out: &mut [u8; 4]) -> Option<usize> {
-    let letter = next()?;
-    if let Some(&byte @ 1..) = SHORT_ESCAPES.get(usize::from(letter)) {
-        out[0] = byte;
-        return Some(1);
-    }
-    if letter != b'u' {
-        return None;
-    }
-    let mut code = hex(&mut next)?;
-    if (0xd800..0xdc00).contains(&code) {
-        if (next()?, next()?) != (b'\\', b'u') {
-            return None;
-        }
-        let low = hex(&mut next)?.checked_sub(0xdc00).filter(|&low| low < 0x400)?;
-        code = 0x10000 + ((code - 0xd800) << 10) + low;
-    }
-    Some(char::from_u32(code)?.encode_utf8(out).len())
+#[inline]
+fn hex(cursor: &mut Cursor) -> Option<u32> {
+    let code =
+        (0..4).try_fold(0, |code: u32, _| Some(code << 4 | DIGITS.get(usize::from(cursor.byte().ok()?))?));
+    code.filter(|&code| code <= 0xffff)
 }
 
-#[inline(always)]
-fn hex(next: &mut impl FnMut() -> Option<u8>) -> Option<u32> {
-    (0..4).try_fold(0, |code, _| Some(code << 4 | char::from(next()?).to_digit(16)?))
+/// Cuts parts into chunks. It copies only a chunk that lies across two of them.
+pub(super) struct Chunks<'a, F> {
+    buffer: &'a mut [u8; MAX_CHUNK],
+    filled: usize,
+    size: usize,
+    take: F,
+}
+
+impl<'a, F: FnMut(&[u8]) -> usize> Chunks<'a, F> {
+    pub fn new(buffer: &'a mut [u8; MAX_CHUNK], size: usize, take: F) -> Self {
+        Self { buffer, filled: 0, size: size.clamp(1, MAX_CHUNK), take }
+    }
+
+    #[inline]
+    pub fn push(&mut self, mut bytes: &[u8]) {
+        while let Some((head, rest)) = bytes.split_at_checked(self.size - self.filled) {
+            let chunk = if self.filled == 0 {
+                head
+            } else {
+                self.keep(head);
+                self.buffer.get(..self.size).unwrap_or_default()
+            };
+            (self.size, self.filled, bytes) = ((self.take)(chunk).clamp(1, MAX_CHUNK), 0, rest);
+        }
+        self.keep(bytes);
+    }
+
+    pub fn finish(mut self) {
+        if let Some(last @ [_, ..]) = self.buffer.get(..self.filled) {
+            (self.take)(last);
+        }
+    }
+
+    #[inline]
+    fn keep(&mut self, bytes: &[u8]) {
+        if let Some(room) = self.buffer.get_mut(self.filled..self.filled + bytes.len()) {
+            room.copy_from_slice(bytes);
+            self.filled += bytes.len();
+        }
+    }
 }

@@ -24,14 +24,14 @@ fn rebuild(reader: &mut Reader, rng: &mut Rng) -> Result<Value, Unreadable> {
         }
         Kind::String => {
             let (mut bytes, mut asked, mut ended) = (Vec::new(), rng.usize(1..=MAX_CHUNK), false);
-            reader.string(asked, |chunk| {
+            reader.text(asked, |chunk| {
                 assert!(!ended && (1..=asked).contains(&chunk.len()), "only the last chunk may be short");
                 ended = chunk.len() < asked;
                 bytes.extend_from_slice(chunk);
                 asked = if rng.bool() { rng.usize(1..20) } else { rng.usize(1..=MAX_CHUNK) };
                 asked
             })?;
-            String::from_utf8_lossy(&bytes).into()
+            String::from_utf8_lossy(&string::decode(&bytes).collect::<Vec<_>>()).into()
         }
         Kind::Scalar => serde_json::from_slice(reader.scalar()?.as_bytes()).map_err(|_| Unreadable)?,
     })
@@ -78,5 +78,18 @@ fn broken_escapes_and_endings_are_unreadable() {
         [r#""\x""#, r#""\u12""#, r#""\ud800""#, r#""\ud800\u0041""#, r#""\udc00""#, "\"abc", "[1", "]", ""]
     {
         assert_eq!(Reader::new(&text.as_bytes()).skip(), Err(Unreadable), "{text}");
+    }
+}
+
+#[portable_test]
+fn a_stop_is_found_at_every_place_in_a_long_run() {
+    let prose = "a line\\n\\\"quoted\\\"\\t".repeat(20);
+    for (spelt, standard) in [("\\\\", "\\\\"), ("\\/", "/"), ("\\u0022", "\\\""), ("\\u00e9", "é"), ("", "")]
+    {
+        for padding in (0..300).map(|length| "x".repeat(length)) {
+            let (body, mut text) = (format!("\"{prose}{padding}{spelt}\",\"{prose}\""), Vec::new());
+            let read = Reader::new(&body.as_bytes()).text(100, |chunk| (text.extend(chunk), 100).1);
+            assert_eq!((read, text), (Ok(()), format!("{prose}{padding}{standard}").into_bytes()));
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{Api, ModelPlace, Request};
 use crate::body::{Body, Unreadable};
-use crate::json::{Kind, MAX_CHUNK, Reader};
+use crate::json::{Kind, Reader};
 use crate::prompt::{Digest, Pieces, content};
 use crate::response::{Format, id_hash};
 
@@ -80,12 +80,9 @@ fn read_name(reader: &mut Reader) -> Result<Option<String>, Unreadable> {
     if reader.kind()? != Kind::String {
         return reader.skip().map(|()| None);
     }
-    let mut name = None;
-    reader.string(MAX_NAME_BYTES, |chunk| {
-        name.get_or_insert_with(|| String::from_utf8_lossy(chunk).into_owned());
-        MAX_CHUNK
-    })?;
-    Ok(Some(name.unwrap_or_default()))
+    let mut name = Vec::new();
+    reader.decode(MAX_NAME_BYTES, |byte| name.push(byte))?;
+    Ok(Some(String::from_utf8_lossy(&name).into_owned()))
 }
 
 fn read_id(reader: &mut Reader) -> Result<Option<u64>, Unreadable> {

@@ -62,7 +62,7 @@ fn a_prompt_hashes_the_same_whatever_its_key_order_whitespace_escapes_or_windows
 fn every_build_gives_the_same_hashes() {
     let rng = &mut Rng::with_seed(1);
     let hashes: Vec<u64> = (0..40).flat_map(|_| prompt(CHAT, random_chat(rng)).hashes).collect();
-    assert_eq!((hashes.len(), hashes.into_iter().fold(0, mix)), (611, 2_606_150_364_229_058_111));
+    assert_eq!((hashes.len(), hashes.into_iter().fold(0, mix)), (614, 9_412_106_348_804_402_602));
 }
 
 #[portable_test]

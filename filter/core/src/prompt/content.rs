@@ -32,7 +32,7 @@ fn value(reader: &mut Reader, pieces: &mut Pieces, depth: u32) -> Result<(), Unr
 
 fn text(reader: &mut Reader, pieces: &mut Pieces, is_part: bool) -> Result<(), Unreadable> {
     let (mut offset, mut volatile) = (0, false);
-    reader.string(Pieces::chunk_size(0), |chunk| {
+    reader.text(Pieces::chunk_size(0), |chunk| {
         volatile |= is_part && offset == 0 && chunk.starts_with(VOLATILE_PART);
         if !volatile {
             pieces.push_chunk(offset, chunk);

@@ -30,7 +30,7 @@ impl Digest {
             Kind::Array => {
                 reader.array(|reader| Self::read(reader, depth + 1).map(|item| digest.append(item)))?
             }
-            Kind::String => reader.string(MAX_CHUNK, |chunk| {
+            Kind::String => reader.text(MAX_CHUNK, |chunk| {
                 digest.append(Self::of(chunk));
                 MAX_CHUNK
             })?,

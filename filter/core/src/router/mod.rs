@@ -38,8 +38,8 @@ use crate::{Micros, SECOND};
 const LOAD_LIFETIME: Micros = 2 * SECOND;
 /// Envoy hears of a pod by another path, and until then answers 503 for a pool that was empty.
 const ENDPOINT_LAG: Micros = SECOND;
-/// The blocks that all the prefix indexes of a Router may hold, at about 100 bytes each.
-const MAX_BLOCKS: usize = 2_000_000;
+/// The blocks that all the prefix indexes of a Router may hold. A few more would double the size of the hash table.
+const MAX_BLOCKS: usize = 1_750_000;
 /// Taking in this many holds up picks for some tens of milliseconds.
 const MAX_EXPORTED_BLOCKS: usize = 250_000;
 /// The origin of this gateway's own requests.

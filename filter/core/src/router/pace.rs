@@ -15,7 +15,7 @@ const ENOUGH_SAMPLES: u32 = 3;
 
 /// The seconds it takes the model engine to prefill the last `uncached` of `tokens` tokens.
 pub(super) fn nominal_seconds(tokens: f64, uncached: f64) -> f64 {
-    uncached * SECONDS_PER_TOKEN * (1.0 + (tokens - uncached / 2.0) / DOUBLING_POSITION)
+    uncached * SECONDS_PER_TOKEN * (1.0 + (tokens - uncached / 2.0) * DOUBLING_POSITION.recip())
 }
 
 /// Follows the median of observed over nominal time. A mean would follow wrong guesses about the cache.

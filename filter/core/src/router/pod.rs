@@ -121,7 +121,7 @@ impl Pod {
 
     /// Seconds of prefill ahead of a new request.
     pub fn backlog(&self, now: Micros, typical: Typical) -> f64 {
-        self.own_backlog(now) as f64 / SECOND as f64
+        self.own_backlog(now) as f64 * (SECOND as f64).recip()
             + f64::from(self.foreign.waiting) * typical.prefill.max(MIN_FOREIGN_SECONDS)
     }
 

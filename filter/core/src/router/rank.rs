@@ -156,21 +156,29 @@ impl Pool {
         }
         policy::price(&self.settings, &mut candidates);
 
+        let class = |&Candidate { pod, is_crowded, .. }: &Candidate| {
+            u8::from(homes.stored != Some(pod.identity)) << 2
+                | u8::from(pod.health.is_demoted(now)) << 1
+                | u8::from(is_crowded)
+        };
+        let tie = |candidate: &Candidate| {
+            (!candidate.is_home, !candidate.copies, candidate.pod.last_turn, candidate.pod.serial)
+        };
         let order = |a: &Candidate, b: &Candidate| {
-            let class = |&Candidate { pod, is_crowded, .. }: &Candidate| {
-                (homes.stored != Some(pod.identity), pod.health.is_demoted(now), is_crowded)
-            };
-            let tie = |candidate: &Candidate| {
-                (!candidate.is_home, !candidate.copies, candidate.pod.last_turn, candidate.pod.serial)
-            };
             class(a).cmp(&class(b)).then(a.cost.total_cmp(&b.cost)).then_with(|| tie(a).cmp(&tie(b)))
         };
         let mut best: Vec<Candidate> = Vec::with_capacity(wanted.min(candidates.len()) + 1);
-        for candidate in candidates {
-            if best.len() < wanted || best.last().is_some_and(|last| order(&candidate, last).is_lt()) {
-                best.insert(best.partition_point(|better| order(better, &candidate).is_lt()), candidate);
-                best.truncate(wanted);
+        // Most candidates are no match for the last of a full list, which this shows without a look at it.
+        let mut to_beat = (u8::MAX, f64::INFINITY);
+        for candidate in &candidates {
+            let is_beaten = |last| best.len() == wanted && order(candidate, last).is_ge();
+            if (class(candidate), candidate.cost) > to_beat || best.last().is_some_and(is_beaten) {
+                continue;
             }
+            best.insert(best.partition_point(|better| order(better, candidate).is_lt()), *candidate);
+            best.truncate(wanted);
+            to_beat =
+                best.last().filter(|_| best.len() == wanted).map_or(to_beat, |last| (class(last), last.cost));
         }
         best
     }

@@ -62,6 +62,9 @@ pub struct Programs {
     /// A build of llm-d's EPP. Without it, the EPP is left out
     #[arg(long, global = true)]
     pub epp: Option<PathBuf>,
+    /// A program and its arguments, to run each Envoy under.
+    #[arg(skip)]
+    pub wrapper: Vec<String>,
 }
 
 impl Programs {
@@ -71,6 +74,13 @@ impl Programs {
             kinds.iter().partition(|kind| self.epp.is_some() || !matches!(kind, Kind::Epp | Kind::EppGuide));
         cannot.iter().for_each(|kind| println!("Left out, since there is no EPP=path: {}", kind.name()));
         can
+    }
+
+    fn wrap(&self, envoy: &mut Command, folder: &Path) {
+        if let [program, arguments @ ..] = &self.wrapper[..] {
+            let inner = std::mem::replace(envoy, Command::new(program));
+            envoy.args(arguments).arg(inner.get_program()).args(inner.get_args()).current_dir(folder);
+        }
     }
 }
 
@@ -131,7 +141,8 @@ impl Contender {
             listener["address"] = socket_address(address);
             // Left to the kernel, a round's connections could mostly land on one worker.
             listener["connection_balance_config"] = json!({"exact_balance": {}});
-            contender.envoys.push(Envoy::start(&bootstrap, workers).await);
+            let wrap = |envoy: &mut Command, folder: &Path| programs.wrap(envoy, folder);
+            contender.envoys.push(Envoy::start_with(&bootstrap.to_string(), workers, wrap).await);
         }
         if kind.is_ours() {
             controller.until(|status| status.gateways().len() == replicas && status.is_current()).await;

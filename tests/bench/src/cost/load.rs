@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use fastrand::Rng;
-use podpick_harness::client::{CHAT, Connection, post, with_header};
+use podpick_harness::client::{CHAT, Connection, post};
 use podpick_harness::process::cpu_time;
 use serde_json::json;
 use tokio::time::Instant;
@@ -88,11 +88,8 @@ async fn send_all(
     let mut latencies = Vec::new();
     for time in times {
         // No two prompts share a block: the index must add every one, and evict another for it.
-        let mut request =
+        let request =
             post(CHAT, body.replacen(NONCE, &format!("{:016}", SENT.fetch_add(1, Ordering::Relaxed)), 1));
-        if let Some(chunks) = case.chunks {
-            request = with_header(request, "x-sim-tokens", chunks.to_string());
-        }
         if time > Instant::now() {
             tokio::time::sleep_until(time).await;
         }
@@ -120,5 +117,5 @@ pub fn body(case: &Case) -> String {
         json!({"role": if index.is_multiple_of(2) { "user" } else { "assistant" }, "content": text})
     };
     let messages: Vec<_> = (0..case.bytes / turn_bytes).map(&mut turn).collect();
-    json!({"messages": messages, "model": "sim", "stream": case.chunks.is_some()}).to_string()
+    json!({"messages": messages, "model": "sim", "stream": case.chunks.is_some(), "max_completion_tokens": case.chunks.unwrap_or(16)}).to_string()
 }

@@ -1,5 +1,6 @@
 //! What a picker adds to each request, measured against bare Envoy in interleaved rounds.
 
+pub mod instructions;
 pub mod load;
 
 use nix::sys::signal::Signal;

@@ -24,6 +24,8 @@ pub(super) struct Cache {
     pub epoch: u32,
     blocks: Slab<Block>,
     oldest: BlockId,
+    /// A copy, so that a pick need not reach into the blocks of every pod.
+    oldest_released: Option<Micros>,
     newest: BlockId,
     confirmed_bytes: u64,
     has_evicted: bool,
@@ -35,6 +37,7 @@ impl Default for Cache {
             epoch: 0,
             blocks: Slab::new(),
             oldest: NONE,
+            oldest_released: None,
             newest: NONE,
             confirmed_bytes: 0,
             has_evicted: false,
@@ -124,7 +127,7 @@ impl Cache {
     }
 
     pub fn next_victim_released(&self) -> Option<Micros> {
-        self.blocks.get(self.oldest as usize).filter(|_| self.has_evicted).map(|block| block.released)
+        self.oldest_released.filter(|_| self.has_evicted)
     }
 
     /// Returns the hashes of all the blocks it had.
@@ -137,7 +140,10 @@ impl Cache {
     fn join(&mut self, older: BlockId, newer: BlockId) {
         match self.blocks.get_mut(older as usize) {
             Some(block) => block.newer = newer,
-            None => self.oldest = newer,
+            None => {
+                self.oldest = newer;
+                self.oldest_released = self.blocks.get(newer as usize).map(|block| block.released);
+            }
         }
         match self.blocks.get_mut(newer as usize) {
             Some(block) => block.older = older,

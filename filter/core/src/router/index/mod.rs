@@ -4,14 +4,14 @@
 //! released and evicted from the last.
 
 mod cache;
-mod holders;
+mod node;
 
 use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
 
 use self::cache::{BlockId, Cache};
-use self::holders::Holders;
+use self::node::Node;
 use crate::Micros;
 use crate::prompt::{BYTES_PER_TOKEN, Prompt};
 
@@ -23,12 +23,8 @@ const BYTES_PER_FORK: u32 = 512 * BYTES_PER_TOKEN;
 
 /// So is one that this many running requests share on each pod that holds it.
 const SHARERS_PER_HOLDER: u32 = 4;
-
-struct Node {
-    holders: Holders,
-    /// How many different prompts have parted from the known ones right after this block.
-    forks: u32,
-}
+/// These stand for all the holders. Each look is a miss in the processor's cache.
+const HOLDERS_ASKED: usize = 32;
 
 /// The blocks of one request on one pod. They cannot be evicted until they are unpinned.
 pub(super) struct Pins {
@@ -69,19 +65,21 @@ impl Index {
         let mut found = Found { by_slot: Vec::new(), known_bytes: 0, popular_bytes: 0 };
         let Some(&(deepest, end)) = path.last() else { return found };
         found.known_bytes = end;
-        let forks_wanted = deepest.holders.len() as u64 * u64::from(FORKS_PER_HOLDER + end / BYTES_PER_FORK);
-        let sharers = |slot: usize| Some(self.caches.get(slot)?.pins(deepest.holders.get(slot)?));
-        let is_crowded = deepest.holders.slots().all(|slot| sharers(slot) >= Some(SHARERS_PER_HOLDER));
-        if is_crowded || (u64::from(deepest.forks) >= forks_wanted && forks_at(prompt, path.len())) {
+        let forks_wanted = deepest.holders() as u64 * u64::from(FORKS_PER_HOLDER + end / BYTES_PER_FORK);
+        let sharers =
+            |(slot, block): (usize, BlockId)| self.caches.get(slot).map_or(0, |cache| cache.pins(block));
+        let is_crowded =
+            deepest.blocks().take(HOLDERS_ASKED).all(|holder| sharers(holder) >= SHARERS_PER_HOLDER);
+        if is_crowded || (u64::from(deepest.forks()) >= forks_wanted && forks_at(prompt, path.len())) {
             found.popular_bytes = end;
         }
         found.by_slot.resize(slots, 0);
         let mut seen = 0;
         // From the deepest block up, holders are only ever added, so most blocks need no look.
         for (node, end) in path.into_iter().rev() {
-            if node.holders.len() > seen {
-                seen = node.holders.len();
-                for slot in node.holders.slots() {
+            if node.holders() > seen {
+                seen = node.holders();
+                for (slot, _) in node.blocks() {
                     if let Some(cached @ 0) = found.by_slot.get_mut(slot) {
                         *cached = end;
                     }
@@ -103,18 +101,18 @@ impl Index {
             let block = match self.nodes.entry(hash) {
                 Entry::Occupied(mut node) => {
                     known += 1;
-                    let holders = &mut node.get_mut().holders;
-                    match holders.get(slot) {
+                    let node = node.get_mut();
+                    match node.get(slot) {
                         Some(block) => {
                             cached = end;
                             cache.pin(block)
                         }
-                        None => holders.insert(slot, cache.insert(hash, bytes)),
+                        None => node.insert(slot, cache.insert(hash, bytes)),
                     }
                 }
                 Entry::Vacant(node) => {
                     let block = cache.insert(hash, bytes);
-                    node.insert(Node { holders: Holders::one(slot, block), forks: 0 });
+                    node.insert(Node::new(slot, block));
                     block
                 }
             };
@@ -125,7 +123,7 @@ impl Index {
         if let Some(node) =
             last_known.filter(|_| forks_at(prompt, known)).and_then(|hash| self.nodes.get_mut(hash))
         {
-            node.forks = node.forks.saturating_add(1);
+            node.add_fork();
         }
         (pins, cached)
     }
@@ -162,16 +160,15 @@ impl Index {
     pub fn import(&mut self, slot: usize, blocks: impl Iterator<Item = (u64, u32)>, capacity_bytes: u64) {
         let Some(cache) = cache_of(&mut self.caches, slot) else { return };
         for (hash, size) in blocks {
-            if self.nodes.get(&hash).is_some_and(|node| node.holders.get(slot).is_some()) {
+            if self.nodes.get(&hash).is_some_and(|node| node.get(slot).is_some()) {
                 continue;
             }
             let Some(block) = cache.insert_oldest(hash, size, capacity_bytes, self.max_blocks_per_pod) else {
                 break;
             };
-            let node =
-                self.nodes.entry(hash).or_insert(Node { holders: Holders::one(slot, block), forks: 0 });
-            if node.holders.get(slot).is_none() {
-                node.holders.insert(slot, block);
+            let node = self.nodes.entry(hash).or_insert(Node::new(slot, block));
+            if node.get(slot).is_none() {
+                node.insert(slot, block);
             }
         }
     }
@@ -190,7 +187,7 @@ impl Index {
 
     #[cfg(test)]
     pub fn blocks(&self) -> usize {
-        self.nodes.values().map(|node| node.holders.len()).sum()
+        self.nodes.values().map(|node| node.holders()).sum()
     }
 }
 
@@ -208,7 +205,7 @@ fn forks_at(prompt: &Prompt, blocks: usize) -> bool {
 
 fn remove_holder(nodes: &mut FxHashMap<u64, Node>, hash: u64, slot: usize) {
     if let Entry::Occupied(mut node) = nodes.entry(hash)
-        && node.get_mut().holders.remove_is_last(slot)
+        && node.get_mut().remove_is_last(slot)
     {
         node.remove();
     }

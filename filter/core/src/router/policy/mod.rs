@@ -10,6 +10,7 @@ use podpick_wire::routing::{PolicyName, Routing};
 use super::pod::{Fit, Pod};
 
 /// A pod that may take the request, as a policy sees it.
+#[derive(Clone, Copy)]
 pub(super) struct Candidate<'a> {
     pub slot: usize,
     pub pod: &'a Pod,

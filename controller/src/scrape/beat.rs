@@ -1,0 +1,49 @@
+//! When to scrape and publish. Waking up costs more than a scrape does, so scrapes keep to one beat.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use tokio::time::{Instant, Interval, MissedTickBehavior};
+
+const BEAT: Duration = Duration::from_millis(50);
+
+static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+
+/// The time of a first scrape. By `place`, the scrapes of a large pool are spread over the beats of `interval`.
+pub fn first(interval: Duration, place: u64) -> Instant {
+    let beats = (interval.as_millis() / BEAT.as_millis()).max(1) as u64;
+    next_beat(Instant::now()) + BEAT * (place % beats) as u32
+}
+
+/// The time of the scrape after the one that was due at `last`.
+pub fn after(last: Instant, pause: Duration, now: Instant) -> Instant {
+    // A pod that takes longer than the pause to answer is asked again at once.
+    let due = (last + pause).max(now);
+    let is_whole_beats = pause.as_nanos().is_multiple_of(BEAT.as_nanos());
+    if due > now && is_whole_beats { next_beat(due) } else { due }
+}
+
+/// Ticks halfway between beats, by when most pods have answered.
+pub fn offbeats() -> Interval {
+    let mut ticks = tokio::time::interval_at(next_beat(Instant::now()) + BEAT / 2, BEAT);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
+    ticks
+}
+
+/// The first beat at or after `time`.
+fn next_beat(time: Instant) -> Instant {
+    *START + Duration::from_nanos((time - *START).as_nanos().next_multiple_of(BEAT.as_nanos()) as u64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_scrape_that_ran_late_gets_back_on_the_beat_unless_the_interval_is_off_it() {
+        let at = |millis| *START + Duration::from_millis(millis);
+        let after = |last, pause, now| after(at(last), Duration::from_millis(pause), at(now));
+        assert_eq!([after(100, 50, 103), after(100, 50, 170), after(170, 50, 173)], [150, 170, 250].map(at));
+        assert_eq!(after(100, 20, 103), at(120));
+    }
+}

@@ -1,0 +1,86 @@
+//! The instructions that Envoy runs for each request, counted by valgrind. They hardly vary, and need no hardware
+//! counters, which most virtual machines lack.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, ensure};
+use podpick_harness::pods_with;
+use podpick_sim::Options;
+
+use super::load::{self, CASES, Pace};
+use crate::contenders::{Contender, Kind, Programs};
+
+/// With one worker, the count has no mail between threads, whose waits valgrind would stretch.
+const WORKERS: usize = 1;
+
+pub async fn run(programs: &Programs) -> anyhow::Result<()> {
+    Command::new("valgrind").arg("--version").output().context("this needs valgrind on the PATH")?;
+    println!(
+        "\nThousands of instructions in Envoy's process for each request, outside the kernel, with simulated pods.\n"
+    );
+    println!(
+        "| Contender | {} |\n|{}",
+        CASES.map(|case| case.name).join(" | "),
+        "---|".repeat(CASES.len() + 1)
+    );
+    let (pods, mut bare) = (pods_with(8, Options { hollow: true, ..Options::default() }), Vec::new());
+    for kind in [Kind::Bare, Kind::Wasm, Kind::Native, Kind::ExtProc] {
+        let folder = tempfile::tempdir()?;
+        let file = folder.path().join("counts");
+        let valgrind = [
+            "valgrind",
+            "--tool=callgrind",
+            "--instr-atstart=no",
+            "--fair-sched=yes",
+            &format!("--callgrind-out-file={}", file.display()),
+        ];
+        let programs = Programs { wrapper: valgrind.map(String::from).into(), ..programs.clone() };
+        let contender = Contender::start(kind, &programs, &pods, 1, WORKERS).await?;
+        let (pid, mut counts) = (contender.pids()[0], Vec::new());
+        // This gets V8 to optimize, and fills the index.
+        for case in CASES.iter().cycle().take(4 * CASES.len()) {
+            load::measure(&contender, case, Pace::Busy).await?;
+        }
+        tell(pid, "instrumentation on").await?;
+        for (case, dump) in CASES.iter().zip(1..) {
+            load::measure(&contender, case, Pace::Busy).await?;
+            tell(pid, "zero").await?;
+            let mut requests = 0;
+            for _ in 0..3 {
+                requests += load::measure(&contender, case, Pace::Busy).await?.latencies.len();
+            }
+            tell(pid, "dump").await?;
+            counts.push(total(&file.with_extension(dump.to_string()))? / requests as f64 / 1e3);
+        }
+        contender.check_active().await?;
+        let cell = |(index, count): (usize, &f64)| match bare.get(index) {
+            Some(bare) => format!("{:+.0}", count - bare),
+            None => format!("{count:.0}"),
+        };
+        println!(
+            "| {} | {} |",
+            kind.name(),
+            counts.iter().enumerate().map(cell).collect::<Vec<_>>().join(" | ")
+        );
+        if kind == Kind::Bare {
+            bare = counts;
+        }
+    }
+    Ok(())
+}
+
+async fn tell(pid: u32, order: &str) -> anyhow::Result<()> {
+    let output = tokio::process::Command::new("vgdb").args([&format!("--pid={pid}"), order]).output().await?;
+    ensure!(output.status.success(), "vgdb failed: {}", String::from_utf8_lossy(&output.stderr));
+    Ok(())
+}
+
+fn total(dump: &Path) -> anyhow::Result<f64> {
+    let text = String::from_utf8_lossy(&std::fs::read(dump)?).into_owned();
+    Ok(text
+        .lines()
+        .find_map(|line| line.strip_prefix("totals: "))
+        .context("the dump has no total")?
+        .parse()?)
+}
