@@ -29,7 +29,7 @@ def dependencies(package: str, *flags: str) -> dict[str, str]:
 
 
 def is_permissive(expression: str) -> bool:
-    choices = (re.split(r" OR |/", term.strip("()")) for term in expression.split(" AND "))
+    choices = (re.split(r" OR | ?/ ?", term.strip("()")) for term in expression.split(" AND "))
     return all(PERMISSIVE.intersection(choice) for choice in choices)
 
 

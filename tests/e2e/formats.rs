@@ -55,7 +55,8 @@ async fn each_json_format_keeps_its_pod_and_is_credited_its_usage() {
         .run(WORKERS)
         .await;
     let turns = |topic: &str, turns| json!(chat_body(topic, turns)["messages"].as_array().unwrap()[1..]);
-    let formats: [(&str, u64, &dyn Fn(&str, usize) -> Value); 10] = [
+    type MakeBody<'a> = &'a dyn Fn(&str, usize) -> Value;
+    let formats: [(&str, u64, MakeBody); 10] = [
         ("/team/v1/chat/completions/?v=1", 4, &|topic, n| json!({"messages": turns(topic, n)})),
         ("/v1/completions", 4, &|topic, n| json!({"prompt": text(topic, n)})),
         ("/v1/completions", 4, &|topic, n| json!({"prompt": [token_ids(topic, n)]})),

@@ -261,7 +261,7 @@ impl Fault {
                 let mut twice = state.clone();
                 twice.pools.extend(state.pools.clone());
                 meddler.insert(&message(twice))?;
-                meddler.insert(&message(state).split_last().context("no bytes")?.1)?;
+                meddler.insert(message(state).split_last().context("no bytes")?.1)?;
                 until(|| log().contains("is listed twice") && log().contains("is corrupt")).await;
             }
             OversizedMessage => {
