@@ -16,13 +16,15 @@ const WORKERS: usize = 1;
 
 pub async fn run(programs: &Programs) -> anyhow::Result<()> {
     Command::new("valgrind").arg("--version").output().context("this needs valgrind on the PATH")?;
+    // The stream is left out: its chunks would pile up, and be read many at a time.
+    let cases = &CASES[..3];
     println!(
         "\nThousands of instructions in Envoy's process for each request, outside the kernel, with simulated pods.\n"
     );
     println!(
         "| Contender | {} |\n|{}",
-        CASES.map(|case| case.name).join(" | "),
-        "---|".repeat(CASES.len() + 1)
+        cases.iter().map(|case| case.name).collect::<Vec<_>>().join(" | "),
+        "---|".repeat(cases.len() + 1)
     );
     let (pods, mut bare) = (pods_with(8, Options { hollow: true, ..Options::default() }), Vec::new());
     for kind in [Kind::Bare, Kind::Wasm, Kind::Native, Kind::ExtProc] {
@@ -39,11 +41,11 @@ pub async fn run(programs: &Programs) -> anyhow::Result<()> {
         let contender = Contender::start(kind, &programs, &pods, 1, WORKERS).await?;
         let (pid, mut counts) = (contender.pids()[0], Vec::new());
         // This gets V8 to optimize, and fills the index.
-        for case in CASES.iter().cycle().take(4 * CASES.len()) {
+        for case in cases.iter().cycle().take(4 * cases.len()) {
             load::measure(&contender, case, Pace::Busy).await?;
         }
         tell(pid, "instrumentation on").await?;
-        for (case, dump) in CASES.iter().zip(1..) {
+        for (case, dump) in cases.iter().zip(1..) {
             load::measure(&contender, case, Pace::Busy).await?;
             tell(pid, "zero").await?;
             let mut requests = 0;
