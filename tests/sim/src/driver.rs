@@ -42,6 +42,10 @@ impl Driver {
         (engine.waiting(), engine.running(), engine.kv_usage())
     }
 
+    pub fn unfilled_tokens(&self) -> usize {
+        self.state.lock().unwrap().engine.unfilled_tokens()
+    }
+
     /// Each simulated second takes `time_scale` real ones.
     pub async fn run(&self, time_scale: f64) {
         let mut clock = Instant::now();

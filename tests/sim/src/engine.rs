@@ -82,6 +82,14 @@ impl Engine {
         self.cache.cached(hashes)
     }
 
+    /// The prompt tokens that are still to be computed.
+    pub fn unfilled_tokens(&self) -> usize {
+        let uncached =
+            |job: &Job| job.prompt_tokens - self.cached_blocks(&job.hashes) * self.shape.block_tokens;
+        let begun = self.running.iter().map(|running| running.job.prompt_tokens - running.prefilled);
+        self.waiting.iter().map(uncached).chain(begun).sum()
+    }
+
     /// Returns false for a job that the cache could never hold.
     pub fn submit(&mut self, job: Job) -> bool {
         let fits = self.blocks_for(&job) <= self.shape.blocks;

@@ -57,6 +57,7 @@ pub fn loads(server: &Server) -> serde_json::Value {
     serde_json::json!({"timestamp": "", "dp_rank_count": 1, "loads": [{
         "dp_rank": 0, "num_running_reqs": running, "num_waiting_reqs": waiting, "num_total_reqs": running + waiting,
         "num_used_tokens": (usage * capacity as f64) as u64, "max_total_num_tokens": capacity, "token_usage": usage,
+        "num_waiting_uncached_tokens": server.driver.unfilled_tokens(),
         "gen_throughput": 0.0, "cache_hit_rate": 0.0, "utilization": usage, "max_running_requests": shape.max_running,
     }]})
 }

@@ -26,6 +26,11 @@ pub fn start(
         _ => vec![("queue-scorer", 2), ("kv-cache-utilization-scorer", 2), ("prefix-cache-scorer", 3)],
     };
     let mut plugins = vec![json!({"type": "file-discovery", "parameters": {"path": path}})];
+    if kind == Kind::EppGuide {
+        plugins.extend(
+            ["approx-prefix-cache-producer", "inflight-load-producer"].map(|name| json!({"type": name})),
+        );
+    }
     plugins.extend(profile.iter().map(|(name, _)| json!({"type": name})));
     let used: Vec<_> =
         profile.iter().map(|(name, weight)| json!({"pluginRef": name, "weight": weight})).collect();
