@@ -1,9 +1,10 @@
 //! Reads the YAML and JSON files that users write, and watches them for changes.
 
+use std::borrow::Cow;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow, bail, ensure};
 use podpick_wire::config::PluginConfig;
 use serde::de::DeserializeOwned;
 
@@ -38,7 +39,7 @@ fn decode(bytes: &[u8]) -> anyhow::Result<String> {
 
 /// Parses YAML, and so JSON. An error starts with its line and column.
 pub fn parse<T: DeserializeOwned>(text: &str) -> anyhow::Result<T> {
-    serde_saphyr::from_str(text).map_err(|error| {
+    serde_saphyr::from_str(&without_json_comments(text)).map_err(|error| {
         let error = error.without_snippet();
         let mut message = error.to_string();
         let Some(at) = error.location() else { return anyhow!(message) };
@@ -46,6 +47,15 @@ pub fn parse<T: DeserializeOwned>(text: &str) -> anyhow::Result<T> {
         message = message.replace(&format!(" at line {line}, column {column}"), "");
         anyhow!("line {line}, column {column}: {message}{}", suggestion(&message).unwrap_or_default())
     })
+}
+
+/// Editors let JSON have lines of `//` comments. They are left blank, so that errors keep their line.
+fn without_json_comments(text: &str) -> Cow<'_, str> {
+    let is_comment = |line: &str| line.trim_start().starts_with("//");
+    if !text.trim_start().starts_with(['{', '/']) || !text.lines().any(is_comment) {
+        return text.into();
+    }
+    text.split_inclusive('\n').map(|line| if is_comment(line) { "\n" } else { line }).collect()
 }
 
 /// Parses YAML that we rendered, which may use an anchor more often than a user's file is allowed to.
@@ -66,8 +76,9 @@ fn suggestion(message: &str) -> Option<String> {
 
 /// Reads plugin_config. `defaults` has the command's own values for keys that the text leaves out.
 pub fn plugin_config(text: &str, defaults: &serde_json::Value) -> anyhow::Result<PluginConfig> {
-    let mut config = serde_json::json!(parse::<Option<PluginConfig>>(text)?.unwrap_or_default());
     let given: serde_json::Value = parse(text)?;
+    ensure!(!given["pools"].is_array(), "this is a pools file: in plugin_config, `pools` is a map by name");
+    let mut config = serde_json::json!(parse::<Option<PluginConfig>>(text)?.unwrap_or_default());
     for (key, value) in defaults.as_object().into_iter().flatten().filter(|(key, _)| given.get(key).is_none())
     {
         config[key] = value.clone();
@@ -128,6 +139,14 @@ mod tests {
                 .unwrap()
                 .expose_served
         );
+    }
+
+    #[test]
+    fn json_may_have_comment_lines_and_errors_keep_their_line() {
+        let read =
+            |key| plugin_config(&format!("// ours\r\n{{\n  // why: two\n  \"{key}\": 2\n}}"), &json!({}));
+        assert_eq!(read("maxEndpoints").unwrap().max_endpoints, 2);
+        assert!(read("other").unwrap_err().to_string().starts_with("line 4,"));
     }
 
     #[test]

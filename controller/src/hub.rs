@@ -2,7 +2,7 @@
 //! read both. Whole values go over watch channels, so a slow reader gets the newest and never a backlog.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Instant;
 
 use podpick_core::directory::Directory;
@@ -71,6 +71,9 @@ pub struct Hub {
     leading: watch::Sender<bool>,
     readings: Mutex<Readings>,
     gateways: Mutex<Gateways>,
+    /// The clusters that each xDS stream has asked for.
+    subscriptions: Mutex<Vec<Weak<[String]>>>,
+    pub started: Instant,
     /// What is wrong right now, by the part that found it.
     problems: Mutex<BTreeMap<String, String>>,
     /// The same for what is only odd.
@@ -87,6 +90,8 @@ impl Hub {
             leading: watch::Sender::new(true),
             readings: Mutex::default(),
             gateways: Mutex::default(),
+            subscriptions: Mutex::default(),
+            started: Instant::now(),
             problems: Mutex::default(),
             warnings: Mutex::default(),
         })
@@ -169,6 +174,18 @@ impl Hub {
 
     pub fn problems(&self) -> Vec<String> {
         lock(&self.problems).values().cloned().collect()
+    }
+
+    /// They count for as long as `names` lives.
+    pub fn add_clusters(&self, names: &Arc<[String]>) {
+        let mut subscriptions = lock(&self.subscriptions);
+        subscriptions.retain(|names| names.strong_count() > 0);
+        subscriptions.push(Arc::downgrade(names));
+    }
+
+    /// The clusters whose endpoints some Envoy gets from us.
+    pub fn clusters(&self) -> BTreeSet<String> {
+        lock(&self.subscriptions).iter().filter_map(Weak::upgrade).flat_map(|names| names.to_vec()).collect()
     }
 
     pub fn gateways(&self) -> MutexGuard<'_, Gateways> {

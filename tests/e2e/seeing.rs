@@ -1,7 +1,7 @@
 //! What an operator can see: explain, metrics, access logs, and picks that Envoy ignores.
 
 use podpick_harness::client::{chat, chat_body, send};
-use podpick_harness::envoy::{MANAGER, static_cluster};
+use podpick_harness::envoy::static_cluster;
 use podpick_harness::pods;
 use podpick_sim::Fault;
 use serde_json::{Value, json};
@@ -89,19 +89,47 @@ async fn a_cluster_that_ignores_the_picks_is_reported_with_the_likely_cause() {
 async fn an_access_log_can_show_the_list_the_pod_the_attempts_and_the_reason() {
     let pods = pods(2);
     let controller = podpick().pools(pool_of(&pods)).file("c", r#"{"accessLog": true}"#).controller().await;
-    let (mut bootstrap, listen) = controller.render_envoy(&["--config=c"]);
-    let format = "%FILTER_STATE(wasm.podpick.list:PLAIN)% %UPSTREAM_HOST% %UPSTREAM_REQUEST_ATTEMPT_COUNT% %FILTER_STATE(wasm.podpick.reason:PLAIN)%\n";
-    let log = controller.folder().join("access.log");
-    let sink = json!({"@type": "type.googleapis.com/envoy.extensions.access_loggers.file.v3.FileAccessLog", "path": log, "log_format": {"text_format_source": {"inline_string": format}}});
-    bootstrap.pointer_mut(MANAGER).unwrap()["access_log"] = json!([{"name": "file", "typed_config": sink}]);
-    let mut envoy = controller.start_gateway(&bootstrap, WORKERS).await;
+    let (mut envoy, listen) = controller.gateway(WORKERS, &["--config=c"]).await;
     let home = send(listen, chat("otters", 1)).await.ok().pod();
     pod_at(&pods, home).set_fault(Fault::Status(503));
     let other = send(listen, chat("otters", 2)).await.ok().pod();
     controller.until(|status| status.total("served") == 2).await;
     envoy.process.stop();
-    assert_eq!(
-        std::fs::read_to_string(log).unwrap(),
-        format!("{home},{other} {home} 1 Load\n{home},{other} {other} 2 Prefix\n")
+    let log = envoy.process.log();
+    for (pod, attempts, reason) in [(home, 1, "Load"), (other, 2, "Prefix")] {
+        assert!(
+            log.contains(&format!("ms pod={pod} attempts={attempts} reason={reason} list={home},{other}\n")),
+            "{log}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn status_and_check_name_set_ups_that_cannot_do_what_was_meant() {
+    let pods = pods(1);
+    let pool = |name| json!({"name": name, "models": ["sim"], "endpoints": [pods[0].address()]});
+    let config =
+        "{scorers: {prefix: 1}, flowControl: , pools: {lama: {}, b: {selector: {matchLabels: {gpu: none}}}}}";
+    let controller =
+        podpick().pools(json!({"pools": [pool("a"), pool("b")]})).file("c", config).controller().await;
+    let _gateway = controller.gateway(WORKERS, &["--config=c"]).await;
+    controller
+        .until(|status| {
+            status.pool("a")["warnings"].to_string().contains("no Envoy has the cluster podpick/a")
+        })
+        .await;
+    let status = controller.ask(&["status"]).ok();
+    for words in
+        ["pools.lama names no pool", "scorers has no effect", "leave no decode pod", "sim go to the pool a"]
+    {
+        assert_eq!(status.matches(words).count(), 1, "{words}: {status}");
+    }
+    let checked = podpick().file("c", config).output(["check", "c"]);
+    assert!(
+        checked.stderr.contains("scorers has no effect")
+            && checked.stderr.contains("flowControl without a value")
     );
+
+    let _other = controller.gateway(WORKERS, &["--pools=pools.yaml"]).await;
+    controller.until(|status| status.pool("a")["warnings"] == json!([])).await;
 }

@@ -137,6 +137,9 @@ fn read(
             .pop()
             .and_then(|reply| serde_json::from_str::<serde_json::Value>(&reply.body).ok());
         let cause = refusal.as_ref().and_then(|refusal| refusal["error"]["message"].as_str());
-        (StatusCode::UNPROCESSABLE_ENTITY, format!("{}\n", cause.unwrap_or("there is no such pool")))
+        (
+            StatusCode::UNPROCESSABLE_ENTITY,
+            format!("{}\n", cause.unwrap_or("there is no such pool").trim_start_matches("podpick: ")),
+        )
     })
 }

@@ -1,5 +1,6 @@
 //! The admin HTTP port.
 
+pub mod advice;
 pub mod explain;
 mod metrics;
 pub mod readiness;

@@ -8,9 +8,10 @@ use podpick_wire::state::{Endpoint, Scrape};
 use podpick_wire::stream::Subject;
 use serde::{Deserialize, Serialize};
 
+use super::advice;
 use super::readiness::mismatches;
 use crate::gateways::{Gateway, Gateways};
-use crate::hub::{Hub, PoolSpec};
+use crate::hub::{Hub, PoolSpec, Published};
 use crate::scrape::Readings;
 
 /// With round robin among two pods, half of all requests are served by the other.
@@ -184,12 +185,23 @@ pub struct EnvoyStatus {
 pub fn collect(hub: &Hub, envoys: Vec<EnvoyStatus>) -> Status {
     let published = hub.published();
     let version = published.as_ref().map(|published| published.version());
-    let specs = published.iter().flat_map(|published| &published.specs);
-    let (errors, warnings) = (hub.problems(), hub.warnings());
+
+    let (errors, mut warnings, clusters) = (hub.problems(), hub.warnings(), hub.clusters());
     let (gateways, readings) = (hub.gateways(), hub.readings());
+    let mut configs: Vec<_> = gateways.present().filter_map(|(_, gateway)| gateway.config.as_ref()).collect();
+    configs.dedup();
+    let mut pools = Vec::new();
+    if let Some(Published { specs, directory, .. }) = published.as_deref() {
+        warnings.extend(advice::on_gateways(directory, &configs));
+        for spec in specs {
+            let mut status = pool(spec, &gateways, &readings);
+            status.warnings.extend(advice::on_pool(directory, &spec.pool, &configs, &clusters));
+            pools.push(status);
+        }
+    }
     Status {
         version: version.map(|version| version.to_string()),
-        pools: specs.map(|spec| pool(spec, &gateways, &readings)).collect(),
+        pools,
         gateways: gateways.present().map(|(id, held)| gateway(id, held, version)).collect(),
         envoys,
         errors,

@@ -1,5 +1,7 @@
 //! The routes behind `podpick wait` and `podpick resync`.
 
+use std::time::Duration;
+
 use axum::Json;
 use axum::extract::{Query, State};
 use axum::http::StatusCode;
@@ -8,6 +10,9 @@ use serde::{Deserialize, Serialize};
 use super::Admin;
 use super::status::{self, GatewayStatus};
 use crate::gateways::Order;
+
+/// An Envoy that was waiting for us gets its endpoints on a stream of their own, which it retries within this time.
+const XDS_RETRY: Duration = Duration::from_millis(700);
 
 #[derive(Deserialize)]
 pub struct BehindQuery {
@@ -25,6 +30,7 @@ pub struct Behind {
 }
 
 pub async fn behind(State(admin): State<Admin>, Query(query): Query<BehindQuery>) -> Json<Behind> {
+    tokio::time::sleep_until((admin.hub.started + XDS_RETRY).into()).await;
     let current = admin.hub.published().map(|published| published.version());
     let version = query.version.or(current);
     let gateways = admin.hub.gateways();

@@ -6,6 +6,7 @@ use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 
 use super::emit;
+use crate::admin::advice;
 use crate::document;
 use crate::hub::one_line;
 use crate::render::compact_config;
@@ -68,5 +69,13 @@ fn check(text: &str) -> anyhow::Result<(String, Option<String>)> {
             Some(json!({"pools": pools}).to_string()),
         ));
     }
-    Ok(("a plugin_config".to_owned(), Some(compact_config(&document::plugin_config(text, &Value::Null)?))))
+    let config = document::plugin_config(text, &Value::Null)?;
+    let mut warnings = advice::on_config(&config);
+    let mut scopes =
+        document["pools"].as_object().into_iter().flat_map(|pools| pools.values()).chain([&document]);
+    if scopes.any(|scope| scope.get("flowControl").is_some_and(Value::is_null)) {
+        warnings.push("flowControl without a value has no effect. `flowControl: {}` turns it on".to_owned());
+    }
+    warnings.iter().for_each(|warning| eprintln!("warning: {}", one_line(warning)));
+    Ok(("a plugin_config".to_owned(), Some(compact_config(&config))))
 }

@@ -21,8 +21,16 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 #[group(skip)]
 pub struct AdminClient {
     /// The controller's admin address
-    #[arg(long, value_name = "ADDR", default_value = DEFAULT_ADMIN)]
+    #[arg(long, value_name = "ADDR", default_value = DEFAULT_ADMIN, value_parser = address)]
     admin: Address,
+}
+
+/// A port alone is on loopback, so that the controller's own `--admin` value works here too.
+fn address(text: &str) -> Result<Address, <Address as std::str::FromStr>::Err> {
+    text.trim_start_matches(':')
+        .parse::<u16>()
+        .map_or(text.to_owned(), |port| format!("127.0.0.1:{port}"))
+        .parse()
 }
 
 impl AdminClient {

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
 use podpick_wire::config::{ParserName, PluginConfig};
+use podpick_wire::lenient;
 use podpick_wire::routing::{Expression, FlowControl, Operator, PolicyName, Scorers, Selector};
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -73,8 +74,11 @@ struct Profile {
 #[serde(rename_all = "camelCase")]
 struct Reference {
     plugin_ref: String,
-    weight: Option<f64>,
+    weight: Option<Weight>,
 }
+
+#[derive(Clone, Copy, Deserialize)]
+struct Weight(#[serde(deserialize_with = "lenient::decimal::<_, 1_000_000>")] f64);
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let text = document::read(&args.file)?;
@@ -136,7 +140,7 @@ fn convert(source: Source) -> anyhow::Result<Import> {
             main.plugins
                 .iter()
                 .find(|used| used.plugin_ref == name_of(plugin))
-                .map(|used| used.weight.unwrap_or(1.0))
+                .map(|used| used.weight.map_or(1.0, |weight| weight.0))
         });
         import.plugin(plugin, weight)?;
     }

@@ -41,6 +41,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 
 async fn fetch(args: &Args) -> anyhow::Result<String> {
     let document: serde_json::Value = args.client.call(Method::GET, "/status").await?;
+    anyhow::ensure!(document["pools"].is_array(), "--admin is not a podpick admin port");
     Ok(match (args.json, args.watch) {
         (true, true) => format!("{document}\n"),
         (true, false) => format!("{document:#}\n"),
@@ -113,6 +114,7 @@ fn endpoint_row(pod: &EndpointStatus) -> [String; 11] {
         (Some(error), true, _) => format!("silent: {error}"),
         (_, _, true) => "failing".to_owned(),
         (Some(error), ..) => format!("no metrics: {error}"),
+        (None, ..) if pod.totals.prefills > 0 => format!("ok, {} prefills", pod.totals.prefills),
         (None, ..) => "ok".to_owned(),
     };
     let [waiting, running, kv] = match &pod.load {

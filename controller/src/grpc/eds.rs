@@ -38,7 +38,8 @@ impl EndpointDiscoveryService for Eds {
         let subscription = Subscription {
             requests: request.into_inner(),
             published: self.0.subscribe(),
-            names: Vec::new(),
+            hub: self.0.clone(),
+            names: Arc::default(),
             sent: Vec::new(),
         };
         let responses = futures::stream::unfold(subscription, |mut subscription| async {
@@ -65,7 +66,8 @@ impl EndpointDiscoveryService for Eds {
 struct Subscription {
     requests: Streaming<DiscoveryRequest>,
     published: watch::Receiver<Option<Arc<Published>>>,
-    names: Vec<String>,
+    hub: Arc<Hub>,
+    names: Arc<[String]>,
     sent: Vec<Any>,
 }
 
@@ -80,7 +82,8 @@ impl Subscription {
                     if let Some(error) = request.error_detail {
                         tracing::warn!("an Envoy rejected its endpoints: {}", one_line(&error.message));
                     }
-                    self.names = request.resource_names;
+                    self.names = request.resource_names.into();
+                    self.hub.add_clusters(&self.names);
                 }
             }
             let Some(published) = self.published.borrow_and_update().clone() else { continue };

@@ -146,6 +146,10 @@ impl Bootstrap {
             ("buffer_limit", buffer_limit(&self.config).to_string()),
             ("retry_on", retry_on(self.retry_taken) + ",unavailable"),
             ("retries", retries(&self.config).to_string()),
+            (
+                "access_log",
+                if self.config.access_log { include_str!("access_log.yaml.in") } else { "" }.to_owned(),
+            ),
             ("routes", self.routes()),
             (
                 "filter",

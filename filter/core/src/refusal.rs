@@ -47,8 +47,14 @@ impl Reply {
 }
 
 impl Refusal {
-    pub fn reply(&self, grpc: bool) -> Reply {
-        let (status, code, dropped) = match self {
+    /// The reply's `error.code`.
+    pub fn code(&self) -> &'static str {
+        self.classify().1
+    }
+
+    /// Its status, code and dropped reason.
+    fn classify(&self) -> (u16, &'static str, Option<&'static str>) {
+        match self {
             Self::NoState => (503, "no_state", None),
             Self::NoPools | Self::UnknownPool(_) => (503, "unknown_pool", None),
             Self::UnknownModel(_) => (404, "model_not_found", None),
@@ -62,7 +68,11 @@ impl Refusal {
                 (503, "no_eligible_endpoints", Some("rejected-no-endpoints"))
             }
             Self::Decided(..) => (503, "no_endpoints", Some("rejected-no-endpoints")),
-        };
+        }
+    }
+
+    pub fn reply(&self, grpc: bool) -> Reply {
+        let (status, code, dropped) = self.classify();
         let (kind, grpc_code) = match status {
             404 => ("invalid_request_error", 5),
             413 => ("invalid_request_error", 8),

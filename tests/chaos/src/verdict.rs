@@ -120,9 +120,11 @@ fn cause(rig: &Rig, effect: &Effect, ending: &str) -> Cause {
         effect.victim.is_some_and(|victim| ending.starts_with(&format!("{} ", rig.pods[victim].address())));
     // A refused connection or a 503 should have been retried.
     let was_taken = !ending.contains("connection_failure") && !ending.ends_with("via_upstream");
+    // Envoy neither fails nor resumes a request that a VM was holding when it trapped.
+    let was_held = ending == "- downstream_remote_disconnect";
     if was_on_victim && was_taken {
         Cause::Pod
-    } else if effect.trapped && ending.contains("wasm_fail") {
+    } else if effect.trapped && (ending.contains("wasm_fail") || was_held) {
         Cause::Trap
     } else {
         Cause::Other

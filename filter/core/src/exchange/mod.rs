@@ -124,14 +124,14 @@ impl Exchange {
             self.phase = Phase::Queued;
             return Step::Hold;
         }
+        if decision.endpoints.is_empty() {
+            let pool = mem::take(&mut self.pick.pool);
+            return self.refuse(stream, Refusal::Decided(verdict, pool));
+        }
         let list = decision.endpoints.join(",");
         if self.annotates {
             stream.annotate("podpick.list", &list);
             stream.annotate("podpick.reason", &format!("{verdict:?}"));
-        }
-        if decision.endpoints.is_empty() {
-            let pool = mem::take(&mut self.pick.pool);
-            return self.refuse(stream, Refusal::Decided(verdict, pool));
         }
         stream.set_request_header(DESTINATION_HEADER, Some(&list));
         stream.set_destination(&list);
@@ -179,6 +179,9 @@ impl Exchange {
     }
 
     fn refuse(&mut self, stream: &mut dyn Stream, refusal: Refusal) -> Step {
+        if self.annotates {
+            stream.annotate("podpick.reason", refusal.code());
+        }
         stream.reply(refusal.reply(self.head.is_grpc));
         self.finish();
         self.phase = Phase::Refused;
