@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use podpick_harness::client::{CHAT, chat, chat_body, post, try_send};
+use podpick_harness::client::{CHAT, chat_body, post, try_send};
 use podpick_harness::podpick::{Podpick, Setup};
 use podpick_harness::pods_with;
 use podpick_sim::{Options, Pod};
@@ -72,12 +72,16 @@ impl Demo {
         let age = number / 15 + number % 15;
         let mut body = chat_body(format!("subject {} of {}", number % 15, age / 8), 1 + age % 8);
         body["max_tokens"] = json!(20 + number * 7919 % 400);
+        (body["stream"], body["stream_options"]) = (json!(true), json!({"include_usage": true}));
         tokio::spawn(try_send(self.podpick.address, post(CHAT, body.to_string())));
     }
 
     /// Sends a turn, prints what became of it, and returns the index of the pod that served it.
     async fn turn(&self, topic: &str, turn: usize) -> usize {
-        let reply = self.podpick.send(chat(topic, turn)).await.ok();
+        let mut body = chat_body(topic, turn);
+        // Without the system prompt, the conversations share nothing.
+        body["messages"].as_array_mut().unwrap().remove(0);
+        let reply = self.podpick.send(post(CHAT, body.to_string())).await.ok();
         let index = |address: &str| {
             self.pods.iter().position(|pod| Ok(pod.address()) == address.parse::<SocketAddr>()).unwrap()
         };
