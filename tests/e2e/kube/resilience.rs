@@ -1,6 +1,7 @@
 use podpick_harness::free_address;
 use podpick_harness::kube::objects::{pod, pool};
 use podpick_harness::netns::{ipv4, isolated};
+use podpick_harness::podpick::Status;
 use podpick_harness::traffic::Traffic;
 use podpick_sim::Fault;
 
@@ -33,6 +34,8 @@ fn replacing_every_pod_under_load_fails_no_request_and_writes_nothing() {
         let (mut servers, podpick) = three_pods(&cluster).await;
         let before = cluster.get(&pool("a/llama", "", &[])).await;
         let traffic = Traffic::start(podpick.address);
+        let all_serve = |status: &Status| status.each("served").iter().all(|&served| served > 0);
+        podpick.until(all_serve).await;
         for old in 1..=3 {
             cluster.apply_with_status(numbered(old + 3)).await;
             cluster.delete(&numbered(old)).await;
@@ -41,7 +44,7 @@ fn replacing_every_pod_under_load_fails_no_request_and_writes_nothing() {
             traffic.advance(40).await;
             servers[usize::from(old) - 1].kill().await;
         }
-        traffic.advance(40).await;
+        podpick.until(all_serve).await;
         traffic.stop().await;
         assert!(servers.iter().all(|server| server.served() > 0));
 
