@@ -1,7 +1,9 @@
 //! One simulated pod: its socket, its faults, and its record of what it was sent.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::HeaderMap;
@@ -9,8 +11,9 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
 use serde::Deserialize;
-use tokio::net::{TcpListener, TcpSocket};
-use tokio::sync::oneshot;
+use tokio::io::AsyncWriteExt;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::{oneshot, watch};
 use tokio::task::{JoinHandle, JoinSet};
 
 use crate::driver::Driver;
@@ -115,7 +118,8 @@ impl Pod {
         self.options.listen
     }
 
-    /// Closes the port and every connection.
+    /// Closes the port and every connection, and waits until the other ends have noticed. A request that Envoy sent
+    /// before that would look like one that the pod had taken, and not be retried.
     pub async fn kill(&mut self) {
         if let Some((stop, task)) = self.serving.take() {
             drop(stop);
@@ -174,24 +178,36 @@ impl Pod {
 }
 
 async fn serve(listener: TcpListener, server: Arc<Server>, mut stopped: oneshot::Receiver<()>) {
-    let mut tasks = JoinSet::new();
+    let (mut connections, (alive, dying)) = (JoinSet::new(), watch::channel(()));
     let engine = server.clone();
-    tasks.spawn(async move { engine.driver.run(engine.options.time_scale).await });
+    let engine = tokio::spawn(async move { engine.driver.run(engine.options.time_scale).await });
     loop {
-        let stream = tokio::select! {
-            Ok((stream, _)) = listener.accept() => stream,
-            Some(_) = tasks.join_next() => continue,
+        tokio::select! {
+            Ok((stream, _)) = listener.accept() => drop(connections.spawn(converse(stream, server.clone(), dying.clone()))),
+            Some(_) = connections.join_next() => {}
             _ = &mut stopped => break,
-        };
-        let _ = stream.set_nodelay(true);
-        let server = server.clone();
-        tasks.spawn(async move {
-            let builder = auto::Builder::new(TokioExecutor::new());
-            let builder = if server.options.http2_only { builder.http2_only() } else { builder };
-            let service = service_fn(|request| routes::handle(server.clone(), request));
-            let _ = builder.serve_connection(TokioIo::new(stream), service).await;
-        });
+        }
     }
-    drop(listener);
-    tasks.shutdown().await;
+    drop((listener, alive));
+    engine.abort();
+    let _ = tokio::time::timeout(Duration::from_secs(1), connections.join_all()).await;
+}
+
+async fn converse(
+    stream: TcpStream,
+    server: Arc<Server>,
+    mut dying: watch::Receiver<()>,
+) -> std::io::Result<()> {
+    stream.set_nodelay(true)?;
+    let socket = stream.as_fd().try_clone_to_owned()?;
+    let builder = auto::Builder::new(TokioExecutor::new());
+    let builder = if server.options.http2_only { builder.http2_only() } else { builder };
+    let service = service_fn(|request| routes::handle(server.clone(), request));
+    tokio::select! {
+        _ = builder.serve_connection(TokioIo::new(stream), service) => return Ok(()),
+        _ = dying.changed() => {}
+    }
+    let mut stream = TcpStream::from_std(socket.into())?;
+    stream.shutdown().await?;
+    tokio::io::copy(&mut stream, &mut tokio::io::sink()).await.map(drop)
 }
