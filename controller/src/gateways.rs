@@ -96,6 +96,11 @@ impl Gateways {
             .map(|(id, gateway)| (id.as_str(), gateway))
     }
 
+    /// The plugin_config of each gateway that is present.
+    pub fn configs(&self) -> impl Iterator<Item = &PluginConfig> {
+        self.present().filter_map(|(_, gateway)| gateway.config.as_ref())
+    }
+
     pub fn traffic(&self, key: &Key) -> Traffic {
         let gauges = || self.present().filter_map(|(_, gateway)| gateway.gauges.get(key));
         Traffic {

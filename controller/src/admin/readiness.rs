@@ -43,7 +43,7 @@ pub fn of_everything(status: &Status) -> Vec<String> {
 /// The parsers that some gateway has for the pool, and that cannot work with its protocol.
 pub fn mismatches(spec: &PoolSpec, gateways: &Gateways) -> Vec<String> {
     let (id, protocol) = (spec.pool.id(), spec.app_protocol());
-    let configs = gateways.present().filter_map(|(_, gateway)| gateway.config.as_ref());
+    let configs = gateways.configs();
     let parsers =
         configs.flat_map(|config| config.parsers_of(&id)).map(|&parser| (parser, protocols(parser)));
     let unfit = parsers.filter(|(_, supported)| !supported.is_empty() && !supported.contains(&protocol));

@@ -188,7 +188,7 @@ pub fn collect(hub: &Hub, envoys: Vec<EnvoyStatus>) -> Status {
 
     let (errors, mut warnings, clusters) = (hub.problems(), hub.warnings(), hub.clusters());
     let (gateways, readings) = (hub.gateways(), hub.readings());
-    let mut configs: Vec<_> = gateways.present().filter_map(|(_, gateway)| gateway.config.as_ref()).collect();
+    let mut configs: Vec<_> = gateways.configs().collect();
     configs.dedup();
     let mut pools = Vec::new();
     if let Some(Published { specs, directory, .. }) = published.as_deref() {

@@ -40,15 +40,13 @@ pub fn attribute(
     ending: Ending,
 ) -> Attribution {
     let ahead = list.iter().position(|entry| *entry == last).unwrap_or(list.len());
-    let mut failed: Vec<_> = list.iter().take(ahead).cloned().collect();
-    // Envoy skips entries that it does not know yet. From a count that is too low, there is no telling which.
-    if ahead > 0 && attempts() as usize <= ahead {
-        failed.clear();
-    }
-    let all_tried = failed.len() == ahead;
+    // Envoy skips entries that it does not know yet. Unless there was an attempt for each entry ahead of
+    // the last one, there is no telling which of them failed.
+    let all_tried = ahead > 0 && attempts() as usize > ahead;
+    let mut failed = if all_tried { list.iter().take(ahead).cloned().collect() } else { Vec::new() };
     match ending {
         Ending::Answered(status) if status < 500 && status != 429 => {
-            let (fallback, unexpected) = (ahead > 0, !all_tried);
+            let (fallback, unexpected) = (ahead > 0, ahead > 0 && !all_tried);
             Attribution {
                 served: Some(last),
                 failed,
