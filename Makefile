@@ -8,7 +8,7 @@ E2E := cargo test --locked --workspace --test e2e
 RUN_BENCH := ulimit -n 8192; target/release/podpick-bench $(if $(EPP),--epp $(abspath $(EPP)))
 
 .PHONY: build demo dist tools test-tools test test-kube test-oldest test-import test-istio test-envoy-gateway
-.PHONY: test-monitoring test-llama test-install lint bench-tools bench bench-routing generate faulty chaos soak fuzz
+.PHONY: test-monitoring test-llama test-vllm test-recordings test-install lint bench-tools bench bench-routing generate faulty chaos soak fuzz
 
 build:
 	@$(TOOLS) wasm-target
@@ -55,6 +55,12 @@ test-envoy-gateway: test-tools
 
 test-llama: test-tools
 	LLAMA_SERVER="$(abspath $(LLAMA_SERVER))" MODEL="$(abspath $(MODEL))" $(E2E) llama_cpp -- --ignored --nocapture
+
+test-vllm: test-tools
+	VLLM="$(abspath $(VLLM))" $(E2E) vllm:: -- --ignored --nocapture
+
+test-recordings: test-tools
+	VLLM_RECORDINGS="$(abspath $(VLLM_RECORDINGS))" $(E2E) recordings:: -- --ignored
 
 CHROMIUM ?= chromium
 PROMTOOL ?= promtool

@@ -20,6 +20,13 @@ static_resources:
           use_remote_address: true    # so that clients cannot set x-envoy-* retry headers
           request_timeout: 300s       # for the upload only
           stream_idle_timeout: 3600s  # a response that does not stream is silent until it is complete
+          # When no pod answers, clients get an error in the shape that they know.
+          local_reply_config:
+            mappers:
+            - filter: {response_flag_filter: {flags: [UF, UH, UC, UR, URX]}}
+              body_format_override:
+                json_format:
+                  error: {message: 'podpick: no pod answered: %LOCAL_REPLY_BODY%', type: server_error, code: no_pod_answered}
           route_config:
             name: podpick
             request_headers_to_remove: [x-podpick-pool, x-podpick-unbuffered]
@@ -32,7 +39,12 @@ static_resources:
                 retry_on: connect-failure,refused-stream,reset-before-request,retriable-status-codes,unavailable
                 retriable_status_codes: [503]
                 num_retries: 2
-                retry_back_off: {base_interval: 0.001s}
+                retry_back_off: {base_interval: 0.001s, max_interval: 0.002s}
+                # Past the end of the list (spareAttempts), Envoy takes pods that it has not tried.
+                host_selection_retry_max_attempts: 20
+                retry_host_predicate:
+                - name: envoy.retry_host_predicates.previous_hosts
+                  typed_config: {"@type": type.googleapis.com/envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate}
               # The filter marks a body as unbuffered when its memory budget cannot cover the retries.
               routes:
               - match: {prefix: /, headers: [{name: x-podpick-unbuffered, present_match: true}]}
@@ -49,7 +61,7 @@ static_resources:
                 name: podpick
                 configuration:
                   "@type": type.googleapis.com/google.protobuf.StringValue
-                  value: '{}'
+                  value: '{"spareAttempts":5}'
                 allow_on_headers_stop_iteration: true  # without it, every request with a body hangs
                 failure_policy: FAIL_RELOAD
                 reload_config: {backoff: {base_interval: 0.02s}}  # a worker answers 503 from a trap until its restart

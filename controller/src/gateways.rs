@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 use podpick_wire::config::PluginConfig;
 use podpick_wire::counters::Counters;
 use podpick_wire::state::State;
-use podpick_wire::stream::{Ack, Explanation, Hello, Question, ToController};
+use podpick_wire::stream::{Ack, Condition, Explanation, Hello, Question, ToController};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::hub::one_line;
@@ -36,6 +36,13 @@ pub struct Greeted {
     pub is_new: bool,
 }
 
+/// What a gateway's latest report said, besides its counters.
+struct Levels {
+    in_flight: u32,
+    failing: bool,
+    condition: Option<Condition>,
+}
+
 pub struct Gateway {
     epoch: u64,
     stream: Result<StreamId, Instant>,
@@ -47,8 +54,7 @@ pub struct Gateway {
     /// `None` while it holds the current version.
     pub behind_since: Option<Instant>,
     orders: mpsc::Sender<Order>,
-    /// The `in_flight` and `failing` of its latest reports.
-    gauges: HashMap<Key, (u32, bool)>,
+    gauges: HashMap<Key, Levels>,
     /// The counters last seen in each series, the newest few for each endpoint.
     seen: HashMap<Key, VecDeque<(u64, Counters)>>,
 }
@@ -74,6 +80,8 @@ pub struct Traffic {
     pub in_flight: u64,
     pub failing: bool,
     pub counters: Counters,
+    /// For an endpoint: the view of the gateway that thinks worst of it.
+    pub condition: Condition,
 }
 
 #[derive(Default)]
@@ -103,9 +111,15 @@ impl Gateways {
 
     pub fn traffic(&self, key: &Key) -> Traffic {
         let gauges = || self.present().filter_map(|(_, gateway)| gateway.gauges.get(key));
+        let worst = gauges().max_by_key(|levels| {
+            let details =
+                levels.condition.as_ref().map(|one| (one.refused_models.len(), one.failures, one.full));
+            (levels.failing, details)
+        });
         Traffic {
-            in_flight: gauges().map(|&(in_flight, _)| u64::from(in_flight)).sum(),
-            failing: gauges().any(|&(_, failing)| failing),
+            in_flight: gauges().map(|levels| u64::from(levels.in_flight)).sum(),
+            failing: worst.is_some_and(|levels| levels.failing),
+            condition: worst.and_then(|levels| levels.condition.clone()).unwrap_or_default(),
             counters: self.totals.get(key).cloned().unwrap_or_default(),
         }
     }
@@ -184,7 +198,12 @@ impl Gateways {
                 .and_then(|seen| seen.remove(seen.iter().position(|&(series, _)| series == report.series)?));
             let before = seen.map(|(_, counters)| counters).unwrap_or_default();
             if self.totals.add(&key, &report.counters.zip(&before, u64::saturating_sub)) {
-                gateway.gauges.extend(is_current.then(|| (key.clone(), (report.in_flight, report.failing))));
+                if is_current {
+                    let (in_flight, failing) = (report.in_flight, report.failing);
+                    gateway
+                        .gauges
+                        .insert(key.clone(), Levels { in_flight, failing, condition: report.condition });
+                }
                 push_bounded(
                     gateway.seen.entry(key).or_default(),
                     (report.series, report.counters.zip(&before, u64::max)),

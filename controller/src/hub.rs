@@ -15,11 +15,14 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::gateways::Gateways;
 use crate::relay::Relay;
 use crate::scrape::Readings;
+use crate::scrape::models::{self, ModelLists};
 use crate::scrape::settings::Metrics;
 
 /// Versions have at most 15 digits, so that they stay exact as a Prometheus gauge.
 const VERSIONS: u64 = 900_000_000_000_000;
 const FIRST_VERSION: u64 = 100_000_000_000_000;
+/// Pools whose model lists would take a state past this go without them, so that pods cannot make it too large.
+const MAX_CATALOG_BYTES: usize = 4 << 20;
 
 /// A pool as a source describes it.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -51,6 +54,8 @@ impl PoolSpec {
 pub struct Published {
     pub specs: Vec<PoolSpec>,
     pub directory: Directory,
+    /// Grows whenever gateways must be sent the state again.
+    pub revision: u64,
     /// When its version first came.
     pub since: Instant,
 }
@@ -70,6 +75,8 @@ pub struct Hub {
     /// False while another replica has the Lease.
     leading: watch::Sender<bool>,
     readings: Mutex<Readings>,
+    /// Held while a state is made, so that the source and the scraper do not undo each other's changes.
+    model_lists: Mutex<ModelLists>,
     gateways: Mutex<Gateways>,
     /// The clusters that each xDS stream has asked for.
     subscriptions: Mutex<Vec<Weak<[String]>>>,
@@ -89,6 +96,7 @@ impl Hub {
             relay: Relay::default(),
             leading: watch::Sender::new(true),
             readings: Mutex::default(),
+            model_lists: Mutex::default(),
             gateways: Mutex::default(),
             subscriptions: Mutex::default(),
             started: Instant::now(),
@@ -121,26 +129,50 @@ impl Hub {
 
     /// Replaces all pools, unless gateways would reject the result.
     pub fn publish(&self, specs: Vec<PoolSpec>) {
-        let before = self.published();
-        if before.as_ref().is_some_and(|before| before.specs == specs) {
-            return self.set_problem("state", None);
+        let lists = lock(&self.model_lists);
+        let problem = self.replace_state(specs, &lists).err();
+        self.set_problem("state", problem.map(|cause| format!("keeping the last good state: {cause}")));
+    }
+
+    /// Replaces what pods have said that they serve.
+    pub fn set_model_lists(&self, new: ModelLists) {
+        let mut lists = lock(&self.model_lists);
+        *lists = new;
+        if let Some(published) = self.published() {
+            // These pools have been accepted before.
+            let _ = self.replace_state(published.specs.clone(), &lists);
         }
+    }
+
+    fn replace_state(&self, specs: Vec<PoolSpec>, lists: &ModelLists) -> Result<(), String> {
         let pools = specs.iter().map(|spec| spec.pool.clone()).collect();
         let mut state = State { version: 0, hash_key: self.hash_key, pools };
         state.version = FIRST_VERSION + xxh3_64(&state.encode_to_vec()) % VERSIONS;
-        let directory = match Directory::new(state) {
-            Ok(directory) => directory,
-            Err(cause) => {
-                return self.set_problem("state", Some(format!("keeping the last good state: {cause}")));
+        let mut room = MAX_CATALOG_BYTES;
+        for pool in &mut state.pools {
+            let catalogs = models::catalogs(&pool.endpoints, lists);
+            if let Some(left) = room.checked_sub(catalogs.iter().map(Message::encoded_len).sum()) {
+                pool.catalogs = catalogs;
+                room = left;
             }
+        }
+
+        let before = self.published();
+        let same_state = before.as_ref().filter(|before| *before.directory.state() == state);
+        if same_state.is_some_and(|before| before.specs == specs) {
+            return Ok(());
+        }
+        let same_version = before.as_ref().filter(|before| before.version() == state.version);
+        let published = Published {
+            specs,
+            revision: before.as_ref().map_or(0, |before| before.revision) + u64::from(same_state.is_none()),
+            since: same_version.map_or_else(Instant::now, |before| before.since),
+            directory: Directory::new(state)?,
         };
-        self.set_problem("state", None);
-        let same = before.as_ref().filter(|before| before.version() == directory.state().version);
-        let published =
-            Published { specs, directory, since: same.map_or_else(Instant::now, |before| before.since) };
         log_changes(before.as_deref(), &published);
         self.gateways().handle_state(published.directory.state());
         self.published.send_replace(Some(Arc::new(published)));
+        Ok(())
     }
 
     /// Records, and logs once, what is wrong with a part. `None` says that nothing is.

@@ -72,10 +72,11 @@ async fn a_pod_that_keeps_failing_drops_to_the_end_until_it_recovers() {
     let last_to_first = [1, 2, 0].map(|index| pods[index].address());
     eventually(async || {
         assert_eq!(podpick.send(chat("otters", 1)).await.ok().pod(), pods[1].address());
-        if list_seen_by(&pods[1]) == last_to_first { Ok(()) } else { Err("it is still first".into()) }
+        let is_failing = podpick.status().await.endpoint(pods[0].address())["failing"] == true;
+        let is_last = list_seen_by(&pods[1]) == last_to_first;
+        if is_failing && is_last { Ok(()) } else { Err(format!("failing: {is_failing}, last: {is_last}")) }
     })
     .await;
-    podpick.until(|status| status.endpoint(pods[0].address())["failing"] == true).await;
     pods[0].set_fault(Fault::None);
     until_listed_in_order(&podpick, &pods).await;
     podpick.until(|status| status.endpoint(pods[0].address())["failing"] == false).await;

@@ -10,10 +10,12 @@ mod files;
 mod formats;
 mod gateways;
 mod generated;
+mod health;
 mod hosts;
 mod install;
 mod istio;
 mod kube;
+mod learning;
 mod ledger;
 mod limits;
 mod membership;
@@ -22,9 +24,11 @@ mod monitoring;
 mod native;
 mod overload;
 mod plain_envoy;
+mod recordings;
 mod scraping;
 mod seeing;
 mod versions;
+mod vllm;
 
 use std::net::SocketAddr;
 

@@ -68,6 +68,9 @@ const FLOW_CONTROL: &[Metric<PoolStatus>] = &[(
 )];
 
 const POOL: &[Metric<PoolStatus>] = &[
+    ("podpick_usable_endpoints", Gauge, "Ready endpoints that are neither absent nor failing", |pool| {
+        Some(pool.usable as f64)
+    }),
     ("podpick_queue_length", Gauge, "Requests that wait in gateways", |pool| Some(pool.queued as f64)),
     ("podpick_queued", Counter, "Requests that waited and were then sent", |pool| {
         count(&pool.totals.counters, Count::Queued)
@@ -90,6 +93,15 @@ const ENDPOINT: &[Metric<EndpointStatus>] = &[
     ("podpick_in_flight", Gauge, "Requests charged to the pod", |pod| Some(pod.in_flight as f64)),
     ("podpick_silent", Gauge, "1 if the pod does not answer scrapes", |pod| Some(pod.silent.into())),
     ("podpick_failing", Gauge, "1 if it keeps failing requests", |pod| Some(pod.failing.into())),
+    ("podpick_usable", Gauge, "1 if it is neither absent nor failing", |pod| {
+        Some(pod.state.is_usable().into())
+    }),
+    ("podpick_prefill_tokens_per_second", Gauge, "Its learned prefill speed", |pod| {
+        pod.prefill_tokens_per_second.map(f64::from)
+    }),
+    ("podpick_output_tokens_per_second", Gauge, "Its learned output speed, for one request", |pod| {
+        pod.output_tokens_per_second.map(f64::from)
+    }),
     ("podpick_waiting", Gauge, "The pod's own queue", |pod| Some(pod.load.as_ref()?.waiting.into())),
     ("podpick_running", Gauge, "The pod's own batch", |pod| Some(pod.load.as_ref()?.running.into())),
     ("podpick_kv_usage", Gauge, "The share of its KV cache in use", |pod| {

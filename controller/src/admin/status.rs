@@ -1,18 +1,18 @@
 //! The `/status` document. `/readyz`, `/metrics` and the commands are all views of it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use podpick_wire::counters::{Count, Counters};
-use podpick_wire::state::{Endpoint, Scrape};
-use podpick_wire::stream::Subject;
+use podpick_wire::state::{Absence, Endpoint, Scrape};
+use podpick_wire::stream::{Condition, Subject};
 use serde::{Deserialize, Serialize};
 
 use super::advice;
 use super::readiness::mismatches;
-use crate::gateways::{Gateway, Gateways};
+use crate::gateways::{Gateway, Gateways, Traffic};
 use crate::hub::{Hub, PoolSpec, Published};
-use crate::scrape::Readings;
+use crate::scrape::{Reading, Readings};
 
 /// With round robin among two pods, half of all requests are served by the other.
 const IGNORED_SHARE: f64 = 0.3;
@@ -44,6 +44,8 @@ pub struct PoolStatus {
     pub models: Vec<String>,
     /// The endpoints that the source counts as ready, whether they answer or not.
     pub ready: usize,
+    /// Those of them that are neither absent nor failing.
+    pub usable: usize,
     pub endpoints: Vec<EndpointStatus>,
     /// The requests that wait in gateways.
     pub queued: u64,
@@ -79,14 +81,55 @@ pub struct EndpointStatus {
     pub in_flight: u64,
     #[serde(flatten)]
     pub totals: Totals,
-    /// Some gateway has it last in its lists.
+    pub state: EndpointState,
+    /// Why its state is not `ok`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    /// Some gateway has it last in its lists, for some models or for all.
     pub failing: bool,
     /// It does not answer scrapes.
     pub silent: bool,
+    /// What it says that it serves. Empty if it has not said.
+    pub models: Vec<String>,
+    pub adapters: Vec<String>,
+    /// `None` until it has been learned.
+    pub prefill_tokens_per_second: Option<f32>,
+    /// For one request. `None` until it has been learned.
+    pub output_tokens_per_second: Option<f32>,
+    /// The time between readings of its metrics page.
+    pub scrape_interval_ms: u64,
     /// `None` without a fresh scrape.
     pub load: Option<LoadStatus>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scrape_error: Option<String>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum EndpointState {
+    #[default]
+    Ok,
+    /// It has failed since it last delivered, but not so that it stands out.
+    Doubted,
+    Full,
+    /// It turns down some models that its peers accept.
+    Refusing,
+    Failing,
+    Silent,
+    Loading,
+    Asleep,
+}
+
+impl EndpointState {
+    pub fn is_usable(self) -> bool {
+        matches!(self, Self::Ok | Self::Doubted | Self::Full | Self::Refusing)
+    }
+}
+
+impl std::fmt::Display for EndpointState {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.serialize(f)
+    }
 }
 
 /// The fields are those of [`Count`].
@@ -217,6 +260,7 @@ fn pool(spec: &PoolSpec, gateways: &Gateways, readings: &Readings) -> PoolStatus
         spec.pool.endpoints.iter().map(|member| endpoint(&id, member, gateways, readings)).collect();
     let mut warnings = spec.warnings.clone();
     warnings.extend(readings.pool_warning(spec));
+    warnings.extend(endpoint_warnings(&endpoints));
     let (traffic, unexpected) =
         (gateways.traffic(&(id.clone(), None)), gateways.totals.unexpected_share(&id));
     warnings.extend((unexpected > IGNORED_SHARE).then(|| format!(
@@ -247,6 +291,7 @@ fn pool(spec: &PoolSpec, gateways: &Gateways, readings: &Readings) -> PoolStatus
         errors: mismatches(spec, gateways),
         models: spec.pool.models.clone(),
         ready: endpoints.len(),
+        usable: endpoints.iter().filter(|endpoint| endpoint.state.is_usable()).count(),
         endpoints,
         warnings,
     }
@@ -255,14 +300,23 @@ fn pool(spec: &PoolSpec, gateways: &Gateways, readings: &Readings) -> PoolStatus
 fn endpoint(pool_id: &str, endpoint: &Endpoint, gateways: &Gateways, readings: &Readings) -> EndpointStatus {
     let traffic = gateways.traffic(&(pool_id.to_owned(), Some(Subject::Endpoint(endpoint.address.clone()))));
     let reading = readings.get(pool_id, &endpoint.address);
-    let load = reading.load;
+    let (state, reason) = state_of(&reading, &traffic);
+    let (load, condition) = (reading.load, traffic.condition);
+    let (list, learned) = (reading.models.unwrap_or_default(), |speed: f32| (speed > 0.0).then_some(speed));
     EndpointStatus {
+        state,
+        reason,
+        models: list.models.iter().cloned().collect(),
+        adapters: list.adapters.iter().cloned().collect(),
+        prefill_tokens_per_second: learned(condition.prefill_tokens_per_second),
+        output_tokens_per_second: learned(condition.output_tokens_per_second),
+        scrape_interval_ms: reading.pause.as_millis() as u64,
         address: endpoint.address.clone(),
         name: endpoint.name.clone(),
         in_flight: traffic.in_flight,
         totals: traffic.counters.into(),
-        failing: traffic.failing,
-        silent: load.scrape() == Scrape::Silent,
+        failing: traffic.failing || !condition.refused_models.is_empty(),
+        silent: state == EndpointState::Silent,
         load: (load.scrape() == Scrape::Fresh).then(|| LoadStatus {
             engine: reading.engine.unwrap_or_default(),
             waiting: load.waiting,
@@ -272,6 +326,46 @@ fn endpoint(pool_id: &str, endpoint: &Endpoint, gateways: &Gateways, readings: &
         }),
         scrape_error: reading.problem,
     }
+}
+
+fn state_of(reading: &Reading, traffic: &Traffic) -> (EndpointState, Option<String>) {
+    let Condition { failures, last_failure, refused_models, full, .. } = &traffic.condition;
+    let (state, reason) = match (reading.load.scrape(), reading.load.absence()) {
+        (Scrape::Silent, Absence::NoAnswer) => (EndpointState::Silent, reading.problem.clone()),
+        (Scrape::Silent, Absence::NotReady) => (EndpointState::Loading, reading.problem.clone()),
+        (Scrape::Silent, Absence::Asleep) => (EndpointState::Asleep, None),
+        _ if traffic.failing => (EndpointState::Failing, Some(last_failure.clone())),
+        _ if !refused_models.is_empty() => {
+            (EndpointState::Refusing, Some(format!("{last_failure} for {}", refused_models.join(", "))))
+        }
+        _ if *full => (EndpointState::Full, Some("it turned a request away".to_owned())),
+        _ if *failures > 0 => (EndpointState::Doubted, Some(last_failure.clone())),
+        _ => (EndpointState::Ok, None),
+    };
+    (state, reason.filter(|reason| !reason.is_empty()))
+}
+
+/// What is wrong with a pool's endpoints taken together.
+fn endpoint_warnings(endpoints: &[EndpointStatus]) -> Vec<String> {
+    let mut warnings = Vec::new();
+    let usable: Vec<_> = endpoints.iter().filter(|endpoint| endpoint.state.is_usable()).collect();
+    if usable.is_empty() && !endpoints.is_empty() {
+        warnings.push(format!("none of its {} endpoints is usable", endpoints.len()));
+    } else if let Some(first) = usable.first()
+        && usable.iter().all(|endpoint| endpoint.state == EndpointState::Doubted)
+    {
+        let example = first.reason.as_deref().unwrap_or_default();
+        warnings
+            .push(format!("the latest request to each endpoint has failed ({} {example})", first.address));
+    }
+    let models: BTreeSet<_> = endpoints.iter().filter_map(|endpoint| endpoint.models.first()).collect();
+    if let [first, second, ..] = Vec::from_iter(models)[..] {
+        warnings.push(format!(
+            "its endpoints serve different models, such as {first} and {second}. Requests go to those that \
+             serve theirs, but they share one queue: give each model a pool of its own"
+        ));
+    }
+    warnings
 }
 
 pub(super) fn gateway(id: &str, gateway: &Gateway, current: Option<u64>) -> GatewayStatus {

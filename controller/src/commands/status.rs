@@ -7,7 +7,7 @@ use http::Method;
 
 use super::client::AdminClient;
 use super::emit;
-use crate::admin::status::{EndpointStatus, GatewayStatus, PoolStatus, Status};
+use crate::admin::status::{EndpointState, EndpointStatus, GatewayStatus, PoolStatus, Status};
 use crate::hub::one_line;
 
 #[derive(clap::Args)]
@@ -77,8 +77,9 @@ fn pool_lines(pool: &PoolStatus) -> Vec<String> {
         .as_ref()
         .map(|version| format!(", resourceVersion {version}"))
         .unwrap_or_default();
-    let mut lines =
-        vec![one_line(&format!("pool {}: {} ready, {}{origin}", pool.id(), pool.ready, pool.app_protocol))];
+    let usable = if pool.usable < pool.ready { format!(" ({} usable)", pool.usable) } else { String::new() };
+    let (id, ready, protocol) = (pool.id(), pool.ready, &pool.app_protocol);
+    let mut lines = vec![one_line(&format!("pool {id}: {ready} ready{usable}, {protocol}{origin}"))];
     if pool.saturated || pool.queued > 0 || pool.refused.values().any(|&count| count > 0) {
         let refused = pool
             .refused
@@ -102,6 +103,7 @@ fn pool_lines(pool: &PoolStatus) -> Vec<String> {
             "WAITING",
             "RUNNING",
             "KV",
+            "TOKENS/S IN/OUT",
             "STATE",
         ];
         lines.extend(table("  ", heading, pool.endpoints.iter().map(endpoint_row)));
@@ -109,14 +111,16 @@ fn pool_lines(pool: &PoolStatus) -> Vec<String> {
     lines
 }
 
-fn endpoint_row(pod: &EndpointStatus) -> [String; 11] {
-    let state = match (&pod.scrape_error, pod.silent, pod.failing) {
-        (Some(error), true, _) => format!("silent: {error}"),
-        (_, _, true) => "failing".to_owned(),
-        (Some(error), ..) => format!("no metrics: {error}"),
-        (None, ..) if pod.totals.prefills > 0 => format!("ok, {} prefills", pod.totals.prefills),
-        (None, ..) => "ok".to_owned(),
+fn endpoint_row(pod: &EndpointStatus) -> [String; 12] {
+    let state = match (&pod.reason, &pod.scrape_error) {
+        (Some(reason), _) => format!("{}: {reason}", pod.state),
+        _ if pod.state != EndpointState::Ok => pod.state.to_string(),
+        (None, Some(error)) => format!("no metrics: {error}"),
+        (None, None) if pod.totals.prefills > 0 => format!("ok, {} prefills", pod.totals.prefills),
+        (None, None) => "ok".to_owned(),
     };
+    let [prefill, output] = [pod.prefill_tokens_per_second, pod.output_tokens_per_second]
+        .map(|speed| speed.map_or("-".to_owned(), |speed| format!("{speed:.0}")));
     let [waiting, running, kv] = match &pod.load {
         Some(load) => {
             [load.waiting.to_string(), load.running.to_string(), format!("{:.0}%", load.kv_usage * 100.0)]
@@ -151,6 +155,7 @@ fn endpoint_row(pod: &EndpointStatus) -> [String; 11] {
         waiting,
         running,
         kv,
+        format!("{prefill}/{output}"),
         state,
     ]
 }

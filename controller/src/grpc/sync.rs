@@ -71,6 +71,7 @@ struct Outbound {
     loads: watch::Receiver<Arc<Loads>>,
     events: Subscription,
     orders: mpsc::Receiver<Order>,
+    /// The revision of the state that was last sent.
     sent: Option<u64>,
 }
 
@@ -93,7 +94,7 @@ impl Outbound {
         }
         let published = self.published.borrow_and_update().clone();
         let state =
-            published.filter(|published| self.sent.replace(published.version()) != Some(published.version()));
+            published.filter(|published| self.sent.replace(published.revision) != Some(published.revision));
         let loads = Loads::clone(&self.loads.borrow_and_update());
         Some(ToGateway {
             state: state.map(|published| published.directory.state().clone()),

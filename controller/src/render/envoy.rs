@@ -56,7 +56,8 @@ impl Args {
                     .map(|pool| PoolCluster { h2c: pool.app_protocol == AppProtocol::H2c, id: pool.name }),
             );
         }
-        let defaults = if self.original_dst { json!({"maxEndpoints": 1}) } else { json!({}) };
+        let defaults =
+            if self.original_dst { json!({"maxEndpoints": 1}) } else { config_defaults(self.retry_taken) };
         let config = read_config(self.config.as_deref(), &defaults)?;
         ensure!(
             !self.original_dst || retries(&config) == 0,
@@ -116,6 +117,12 @@ pub fn retry_buffer_limit(config: &PluginConfig) -> usize {
 pub fn retries(config: &PluginConfig) -> u32 {
     let lengths = config.pools.values().filter_map(|pool| pool.max_endpoints);
     lengths.fold(config.max_endpoints, u32::max) - 1
+}
+
+/// What every command that makes a retry policy adds to plugin_config. When several pods die together, a whole list
+/// can be dead. But a prompt that crashes its pod must not be taken any further.
+pub fn config_defaults(retry_taken: bool) -> serde_json::Value {
+    json!({"spareAttempts": if retry_taken { 0 } else { 5 }})
 }
 
 /// The conditions for HTTP. Those for gRPC are named apart.

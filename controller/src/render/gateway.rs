@@ -6,7 +6,7 @@ use anyhow::ensure;
 use podpick_wire::config::PluginConfig;
 use serde_json::{Value, json};
 
-use super::envoy::{buffer_limit, filter, retry_on};
+use super::envoy::{buffer_limit, config_defaults, filter, retry_on};
 use super::{compact_config, fill, quoted, read_config};
 use crate::module::{self, Module};
 
@@ -92,6 +92,7 @@ impl Common {
 
     /// A gateway that starts while the controller is away must still serve.
     fn config(&self, mut defaults: Value) -> anyhow::Result<PluginConfig> {
+        defaults["spareAttempts"] = config_defaults(self.retry_taken)["spareAttempts"].take();
         defaults["failureMode"] = json!("FailOpen");
         defaults["retryOn"] = json!(retry_on(self.retry_taken));
         let config = read_config(self.config.as_deref(), &defaults)?;

@@ -23,7 +23,7 @@ use crate::controller::{CommonArgs, Controller, bind};
 use crate::document::{self, Watched};
 use crate::hub::{Hub, lock};
 use crate::module::Module;
-use crate::render::envoy::{Bootstrap, PoolCluster, buffer_limit};
+use crate::render::envoy::{Bootstrap, PoolCluster, buffer_limit, config_defaults};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -56,9 +56,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let (config_file, config) = match &args.config {
         Some(path) => {
             let (file, text) = Watched::open(path)?;
-            (Some(file), read_config(&text).with_context(|| path.display().to_string())?)
+            (Some(file), read_config(&text, args.retry_taken).with_context(|| path.display().to_string())?)
         }
-        None => (None, read_config("{}")?),
+        None => (None, read_config("{}", args.retry_taken)?),
     };
     let mut launcher = Launcher::find(args.envoy, args.workers, args.module).await?;
     // Envoy would share a busy port with another Envoy, and say nothing. This also resolves port 0.
@@ -115,8 +115,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     outcome
 }
 
-fn read_config(text: &str) -> anyhow::Result<PluginConfig> {
-    document::plugin_config(text, &serde_json::json!({"exposeServed": true}))
+fn read_config(text: &str, retry_taken: bool) -> anyhow::Result<PluginConfig> {
+    let mut defaults = config_defaults(retry_taken);
+    defaults["exposeServed"] = true.into();
+    document::plugin_config(text, &defaults)
 }
 
 fn pool_clusters(hub: &Hub) -> Vec<PoolCluster> {
@@ -132,9 +134,9 @@ async fn keep_current(
     mut config_file: Option<Watched>,
     hub: &Hub,
 ) -> anyhow::Result<()> {
-    let started_with = template.config.clone();
+    let (started_with, retry_taken) = (template.config.clone(), template.retry_taken);
     let read = |text: &str| {
-        let config = read_config(text)?;
+        let config = read_config(text, retry_taken)?;
         anyhow::ensure!(
             buffer_limit(&config) <= buffer_limit(&started_with),
             "raising maxBodyBytes needs a restart"

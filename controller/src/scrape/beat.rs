@@ -17,10 +17,11 @@ pub fn first(interval: Duration, place: u64) -> Instant {
 
 /// The time of the scrape after the one that was due at `last`.
 pub fn after(last: Instant, pause: Duration, now: Instant) -> Instant {
-    // A pod that takes longer than the pause to answer is asked again at once.
+    // Under a fixed interval, a pod that takes longer than that to answer is asked again at once.
     let due = (last + pause).max(now);
-    let is_whole_beats = pause.as_nanos().is_multiple_of(BEAT.as_nanos());
-    if due > now && is_whole_beats { next_beat(due) } else { due }
+    // A long pause loses little by being rounded up.
+    let suits_beat = pause > 4 * BEAT || pause.as_nanos().is_multiple_of(BEAT.as_nanos());
+    if due > now && suits_beat { next_beat(due) } else { due }
 }
 
 /// Ticks halfway between beats, by when most pods have answered.
@@ -28,6 +29,11 @@ pub fn offbeats() -> Interval {
     let mut ticks = tokio::time::interval_at(next_beat(Instant::now()) + BEAT / 2, BEAT);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
     ticks
+}
+
+/// The last beat at or before `time`.
+pub fn last_beat_by(time: Instant) -> Instant {
+    next_beat(time - BEAT + Duration::from_nanos(1))
 }
 
 /// The first beat at or after `time`.

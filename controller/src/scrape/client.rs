@@ -1,10 +1,11 @@
-//! One kept-alive connection to one pod's metrics page.
+//! One kept-alive connection to one port of a pod.
 
 use std::io::ErrorKind;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Request, Response, header};
+use http::{Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, Empty};
 use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
@@ -14,23 +15,19 @@ use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
 
-use super::engines::Engines;
-use super::page::Page;
-use super::probe::Target;
+use super::settings::Metrics;
 use super::tls;
 use crate::document;
 
-const TIMEOUT: Duration = Duration::from_secs(1);
-const MAX_PAGE_BYTES: usize = 8 << 20;
-/// Pages are read as they arrive, so this is all the buffer that a pod costs.
+const MAX_BODY_BYTES: usize = 8 << 20;
+/// Pages are read as they arrive, so this is all the buffer that a connection costs.
 const READ_BUFFER_BYTES: usize = 32 << 10;
 
 pub enum Failure {
-    NoAnswer {
-        cause: String,
-        refused: bool,
-    },
-    /// The pod is alive, but its load is not known.
+    /// Nothing listens on the port.
+    Refused(String),
+    NoAnswer(String),
+    /// The pod is alive, but what it said is of no use.
     Unusable(String),
 }
 
@@ -40,7 +37,7 @@ impl Failure {
     }
 
     fn no_answer(cause: impl ToString) -> Self {
-        Self::NoAnswer { cause: cause.to_string(), refused: false }
+        Self::NoAnswer(cause.to_string())
     }
 }
 
@@ -51,81 +48,108 @@ enum Sender {
 
 struct Connection {
     sender: Sender,
-    request: Request<Empty<Bytes>>,
+    /// The value of the `authorization` header.
+    bearer: Option<String>,
     /// Dropping this closes the connection.
-    _driver: JoinSet<hyper::Result<()>>,
+    driver: JoinSet<hyper::Result<()>>,
 }
 
 pub struct Client {
-    target: Target,
-    connection: Option<Connection>,
+    address: SocketAddr,
+    /// For TLS and the token.
+    settings: Metrics,
+    /// A server in an h2c pool may or may not speak HTTP/1.1 as well.
+    may_need_http2: bool,
     use_http2: bool,
+    connection: Option<Connection>,
 }
 
 impl Client {
-    pub fn new(target: Target) -> Self {
-        Self { target, connection: None, use_http2: false }
+    pub fn new(address: SocketAddr, settings: Metrics, h2c: bool) -> Self {
+        let may_need_http2 = h2c && !settings.uses_tls();
+        Self { address, settings, may_need_http2, use_http2: false, connection: None }
     }
 
-    pub async fn scrape(&mut self, engines: &Engines) -> Result<Page, Failure> {
-        let deadline = Instant::now() + TIMEOUT;
-        let answered = timeout_at(deadline, self.request()).await;
-        let (connection, response) = answered.map_err(|_| Failure::no_answer("no response within 1s"))??;
+    /// Gives `take` the body as it arrives.
+    pub async fn get(
+        &mut self,
+        path: &str,
+        timeout: Duration,
+        take: impl FnMut(&[u8]),
+    ) -> Result<StatusCode, Failure> {
+        let deadline = Instant::now() + timeout;
+        let Ok(answer) = timeout_at(deadline, self.request(path)).await else {
+            return Err(Failure::NoAnswer(format!("no response within {timeout:?}")));
+        };
+        let (connection, response) = answer?;
         let status = response.status();
-        let page = timeout_at(deadline, read(response.into_body(), engines)).await;
-        let page = page.map_err(|_| Failure::Unusable("the metrics page took more than 1s".to_owned()))??;
-        if status.is_success() {
-            // After an error it is dropped, since the next may have a newer token.
+        let Ok(body) = timeout_at(deadline, read(response.into_body(), take)).await else {
+            return Err(Failure::Unusable(format!("the page took more than {timeout:?}")));
+        };
+        body?;
+        // The token is read again for each connection, and a newer one may be accepted.
+        if status.is_success() || connection.bearer.is_none() {
             self.connection = Some(connection);
-            Ok(page)
-        } else {
-            Err(Failure::Unusable(format!("the metrics page gave {status}")))
         }
+        Ok(status)
     }
 
-    async fn request(&mut self) -> Result<(Connection, Response<Incoming>), Failure> {
+    pub fn is_connected(&mut self) -> bool {
+        self.connection.take_if(|connection| connection.driver.try_join_next().is_some());
+        self.connection.is_some()
+    }
+
+    /// Waits until the pod closes the connection, as it does when its process ends.
+    pub async fn until_closed(&mut self) {
+        match &mut self.connection {
+            Some(connection) => drop(connection.driver.join_next().await),
+            None => std::future::pending().await,
+        }
+        self.connection = None;
+    }
+
+    async fn request(&mut self, path: &str) -> Result<(Connection, Response<Incoming>), Failure> {
         // The pod may have closed a kept connection for no worse reason than its age.
         if let Some(mut connection) = self.connection.take()
-            && let Ok(response) = connection.send().await
+            && let Ok(response) = self.send(&mut connection, path).await
         {
             return Ok((connection, response));
         }
         let mut connection = self.connect().await?;
-        match connection.send().await {
-            Ok(response) => Ok((connection, response)),
-            Err(error) => {
-                // A server in an h2c pool may or may not speak HTTP/1.1 as well.
-                self.use_http2 = self.target.h2c && !self.use_http2;
-                Err(Failure::no_answer(error))
-            }
+        let mut response = self.send(&mut connection, path).await;
+        if response.is_err() && self.may_need_http2 {
+            self.use_http2 = !self.use_http2;
+            connection = self.connect().await?;
+            response = self.send(&mut connection, path).await;
         }
+        Ok((connection, response?))
     }
 
     async fn connect(&self) -> Result<Connection, Failure> {
-        let stream = TcpStream::connect(self.target.address).await.map_err(|error| Failure::NoAnswer {
-            refused: error.kind() == ErrorKind::ConnectionRefused,
-            cause: error.to_string(),
+        let stream = TcpStream::connect(self.address).await.map_err(|error| match error.kind() {
+            ErrorKind::ConnectionRefused => Failure::Refused(error.to_string()),
+            _ => Failure::no_answer(error),
         })?;
-        if !self.target.metrics.uses_tls() {
-            return self.handshake(stream, self.use_http2).await;
+        if !self.settings.uses_tls() {
+            return self.handshake(stream).await;
         }
         let (connector, name) =
-            tls::connector(&self.target.metrics, self.target.address.ip()).map_err(Failure::unusable)?;
+            tls::connector(&self.settings, self.address.ip()).map_err(Failure::unusable)?;
         let stream = connector
             .connect(name, stream)
             .await
             .map_err(|error| Failure::Unusable(format!("TLS failed: {error}")))?;
-        self.handshake(stream, false).await
+        self.handshake(stream).await
     }
 
     async fn handshake(
         &self,
         stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-        use_http2: bool,
     ) -> Result<Connection, Failure> {
-        let request = self.build_request(use_http2).map_err(Failure::unusable)?;
+        let token = self.settings.token_file.as_deref().map(document::read).transpose();
+        let bearer = token.map_err(Failure::unusable)?.map(|token| format!("Bearer {}", token.trim()));
         let (io, mut driver) = (TokioIo::new(stream), JoinSet::new());
-        let sender = if use_http2 {
+        let sender = if self.use_http2 {
             let (sender, connection) =
                 http2::handshake(TokioExecutor::new(), io).await.map_err(Failure::no_answer)?;
             driver.spawn(connection);
@@ -136,50 +160,42 @@ impl Client {
             driver.spawn(connection);
             Sender::Http1(sender)
         };
-        Ok(Connection { sender, request, _driver: driver })
+        Ok(Connection { sender, bearer, driver })
     }
 
-    fn build_request(&self, use_http2: bool) -> anyhow::Result<Request<Empty<Bytes>>> {
-        let (address, path) = (self.target.address, self.target.metrics.path());
-        let mut request =
-            Request::builder().header(header::ACCEPT, "text/plain").header(header::USER_AGENT, "podpick");
-        if let Some(file) = &self.target.metrics.token_file {
-            request =
-                request.header(header::AUTHORIZATION, format!("Bearer {}", document::read(file)?.trim()));
+    async fn send(&self, connection: &mut Connection, path: &str) -> Result<Response<Incoming>, Failure> {
+        let mut request = Request::builder()
+            .header(header::ACCEPT, "text/plain, */*;q=0.1")
+            .header(header::USER_AGENT, "podpick");
+        if let Some(bearer) = &connection.bearer {
+            request = request.header(header::AUTHORIZATION, bearer);
         }
-        let request = if use_http2 {
-            request.uri(format!("http://{address}{path}"))
-        } else {
-            request.uri(path).header(header::HOST, address.to_string())
+        let request = match connection.sender {
+            Sender::Http1(_) => request.uri(path).header(header::HOST, self.address.to_string()),
+            Sender::Http2(_) => request.uri(format!("http://{}{path}", self.address)),
         };
-        Ok(request.body(Empty::new())?)
-    }
-}
-
-impl Connection {
-    async fn send(&mut self) -> hyper::Result<Response<Incoming>> {
-        match &mut self.sender {
+        let request = request.body(Empty::new()).map_err(Failure::unusable)?;
+        let response = match &mut connection.sender {
             Sender::Http1(sender) => {
-                sender.ready().await?;
-                sender.send_request(self.request.clone()).await
+                sender.ready().await.map_err(Failure::no_answer)?;
+                sender.send_request(request).await
             }
-            Sender::Http2(sender) => sender.send_request(self.request.clone()).await,
-        }
+            Sender::Http2(sender) => sender.send_request(request).await,
+        };
+        response.map_err(Failure::no_answer)
     }
 }
 
-async fn read(mut body: Incoming, engines: &Engines) -> Result<Page, Failure> {
-    let (mut page, mut size) = (Page::default(), 0);
+async fn read(mut body: Incoming, mut take: impl FnMut(&[u8])) -> Result<(), Failure> {
+    let mut size = 0;
     while let Some(frame) = body.frame().await {
-        let frame =
-            frame.map_err(|error| Failure::Unusable(format!("the metrics page broke off: {error}")))?;
+        let frame = frame.map_err(|error| Failure::Unusable(format!("the page broke off: {error}")))?;
         let Some(data) = frame.data_ref() else { continue };
         size += data.len();
-        if size > MAX_PAGE_BYTES {
-            return Err(Failure::Unusable(format!("the metrics page is over {} MiB", MAX_PAGE_BYTES >> 20)));
+        if size > MAX_BODY_BYTES {
+            return Err(Failure::Unusable(format!("the page is over {} MiB", MAX_BODY_BYTES >> 20)));
         }
-        page.feed(data, engines.names());
+        take(data);
     }
-    page.feed(b"\n", engines.names());
-    Ok(page)
+    Ok(())
 }

@@ -1,23 +1,23 @@
 //! What each kind of model server calls its gauges, and how their series add up to one load.
 
-use std::collections::{BTreeMap, BTreeSet};
-
-use podpick_wire::state::{Load, Lora, Scrape};
+use podpick_wire::lenient::{boolean, some_number};
+use podpick_wire::state::{Load, Scrape};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use xxhash_rust::xxh3::xxh3_64;
 
-use super::page::{Names, Page, Sample, parse_labels};
+use super::lora::LoraHistory;
+use super::page::{Names, Page};
+use super::series::Series;
 
 const BUILT_IN: &str = include_str!("engines.yaml");
 const START_TIME: &str = "process_start_time_seconds";
-/// Series that differ only in these labels are copies of one number.
-const COPY_LABELS: [&str; 4] = ["tp_rank", "pp_rank", "moe_ep_rank", "attn_cp_rank"];
 /// No server holds this many requests. A gauge that says so is broken.
 const MAX_REQUESTS: f64 = 1e6;
 const MAX_CAPACITY_TOKENS: f64 = 1e10;
-
-const MAX_ADAPTERS: usize = 256;
+const MAX_BLOCK_TOKENS: f64 = 1e6;
+const MAX_GENERATED_TOKENS: f64 = 1e15;
+/// Rounding takes some servers a little over 1.
+const MAX_KV_USAGE: f64 = 1.05;
 
 /// The kinds of model server that `--engines` adds.
 #[derive(Deserialize, JsonSchema)]
@@ -40,6 +40,12 @@ pub struct Engine {
     /// Requests in the queue.
     #[serde(default)]
     waiting: Vec<Series>,
+    /// Replaces `waiting` on a pod whose role is `decode`.
+    #[serde(default)]
+    decode_waiting: Vec<Series>,
+    /// Further queues. All of these are added to `waiting`.
+    #[serde(default)]
+    also_waiting: Vec<Series>,
     /// Requests in the batch.
     #[serde(default)]
     running: Vec<Series>,
@@ -55,79 +61,76 @@ pub struct Engine {
     /// The size of the KV cache in blocks.
     #[serde(default)]
     blocks: Vec<Series>,
+    /// The same, where each series already has the sum over all engines behind the port.
+    #[serde(default)]
+    total_blocks: Vec<Series>,
+    /// The size of the KV cache in tokens, where the page does not tell.
+    #[serde(default, deserialize_with = "some_number::<_, _, 1, { 1 << 32 }>")]
+    default_capacity_tokens: Option<u64>,
+    /// 0 or `False` if the server keeps no prefixes.
+    #[serde(default)]
+    prefix_caching: Vec<Series>,
+    /// A counter of output tokens. It shows that the engine is working, and falls when it restarts.
+    #[serde(default)]
+    generated_tokens: Vec<Series>,
+    /// 0 while the engine sleeps.
+    #[serde(default)]
+    awake: Vec<Series>,
     /// A gauge in the shape of `vllm:lora_requests_info`.
     #[serde(default)]
     lora: Vec<Series>,
+    /// A page to read in place of `/metrics`, where the server has it and no path or port is set.
+    pub load_path: Option<String>,
+    /// A path that is cheap to ask for, and gives 503 until the server is ready. The default is `/v1/models`.
+    pub health_path: Option<String>,
+    /// The server keeps its last gauges when it goes idle, so gauges that stop moving are not believed.
+    #[serde(default, deserialize_with = "boolean")]
+    pub holds_gauges: bool,
 }
 
-/// `name`, `name{label=value,...}`, or either with `@label` after it for a number held in that label.
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(try_from = "String")]
-#[schemars(with = "String")]
-struct Series {
-    name: String,
-    labels: Vec<(String, String)>,
-    value_label: Option<String>,
-}
-
-impl TryFrom<String> for Series {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        let problem = || format!("{text:?} is not of the form name, name{{label=value}} or name@label");
-        let (name, rest) = text.trim().split_at(text.trim().find(['{', '@']).unwrap_or(text.trim().len()));
-        let (labels, rest) =
-            rest.strip_prefix('{').map_or(Some((Vec::new(), rest)), parse_labels).ok_or_else(problem)?;
-        let value_label = rest.strip_prefix('@').map(str::to_owned);
-        let is_name = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "_:".contains(c));
-        if !is_name || (value_label.is_none() && !rest.is_empty()) {
-            return Err(problem());
-        }
-        Ok(Self { name: name.to_owned(), labels, value_label })
-    }
-}
-
-impl Series {
-    /// One sane value for each engine behind the port.
-    fn values(&self, page: &Page, max: f64) -> Vec<f64> {
-        let mut by_engine = BTreeMap::<Vec<_>, f64>::new();
-        for sample in page.samples.iter().filter(|sample| self.matches(sample)) {
-            let value = match &self.value_label {
-                Some(label) => sample.label(label).and_then(|text| text.parse().ok()),
-                None => Some(sample.value),
-            };
-            if let Some(value) = value.filter(|value| (0.0..=max).contains(value)) {
-                let engine = sample.labels.iter().filter(|(name, _)| !COPY_LABELS.contains(&name.as_str()));
-                let largest = by_engine.entry(engine.collect()).or_default();
-                *largest = largest.max(value);
-            }
-        }
-        by_engine.into_values().collect()
-    }
-
-    /// As in PromQL, a label that is absent is empty.
-    fn matches(&self, sample: &Sample) -> bool {
-        sample.name == self.name
-            && self.labels.iter().all(|(name, value)| sample.label(name).unwrap_or_default() == value)
-    }
+/// What an endpoint's labels say of how to read its page.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub struct Hints {
+    pub engine: Option<String>,
+    pub only_decodes: bool,
 }
 
 /// What one page said.
-pub struct Gauges {
-    pub engine: String,
+pub struct Gauges<'a> {
+    pub engine: &'a Engine,
     pub load: Load,
+    pub is_asleep: bool,
     pub started_at: Option<f64>,
+}
+
+/// The values of the first of `alternatives` that the page has, one for each engine behind the port.
+fn values(page: &Page, alternatives: &[Series], max: f64) -> Option<Vec<f64>> {
+    alternatives.iter().map(|series| series.values(page, max)).find(|values| !values.is_empty())
+}
+
+fn sum(page: &Page, alternatives: &[Series], max: f64) -> Option<f64> {
+    values(page, alternatives, max).map(|values| values.iter().sum())
+}
+
+fn mean(page: &Page, alternatives: &[Series], max: f64) -> Option<f64> {
+    values(page, alternatives, max).map(|values| values.iter().sum::<f64>() / values.len() as f64)
 }
 
 impl Engine {
     fn series(&self) -> impl Iterator<Item = &Series> {
         [
             &self.waiting,
+            &self.decode_waiting,
+            &self.also_waiting,
             &self.running,
             &self.kv_usage,
             &self.capacity_tokens,
             &self.block_size,
             &self.blocks,
+            &self.total_blocks,
+            &self.prefix_caching,
+            &self.generated_tokens,
+            &self.awake,
             &self.lora,
         ]
         .into_iter()
@@ -135,48 +138,36 @@ impl Engine {
     }
 
     /// `None` if the page has none of this engine's load gauges.
-    fn read(&self, page: &Page) -> Option<Load> {
-        let values = |alternatives: &[Series], max| {
-            alternatives.iter().map(|series| series.values(page, max)).find(|values| !values.is_empty())
-        };
-        let sum = |alternatives, max| values(alternatives, max).map(|values| values.iter().sum::<f64>());
-        let mean = |alternatives, max| {
-            values(alternatives, max).map(|all| all.iter().sum::<f64>() / all.len() as f64)
-        };
-        let (waiting, running) = (sum(&self.waiting, MAX_REQUESTS), sum(&self.running, MAX_REQUESTS));
-        // Rounding takes some servers a little over 1.
-        let kv_usage = mean(&self.kv_usage, 1.05);
+    fn read(&self, page: &Page, hints: &Hints) -> Option<Load> {
+        let for_role = if hints.only_decodes { sum(page, &self.decode_waiting, MAX_REQUESTS) } else { None };
+        let waiting = for_role.or_else(|| sum(page, &self.waiting, MAX_REQUESTS));
+        let running = sum(page, &self.running, MAX_REQUESTS);
+        let kv_usage = mean(page, &self.kv_usage, MAX_KV_USAGE);
         waiting.or(running).or(kv_usage)?;
-        let in_blocks = || Some(sum(&self.blocks, MAX_CAPACITY_TOKENS)? * mean(&self.block_size, 1e6)?);
-        let capacity = sum(&self.capacity_tokens, MAX_CAPACITY_TOKENS).or_else(in_blocks);
+        let also_waiting: f64 =
+            self.also_waiting.iter().flat_map(|series| series.values(page, MAX_REQUESTS)).sum();
         Some(Load {
             scrape: Scrape::Fresh.into(),
-            waiting: waiting.unwrap_or(0.0) as u32,
+            waiting: (waiting.unwrap_or(0.0) + also_waiting) as u32,
             running: running.unwrap_or(0.0) as u32,
             kv_usage: kv_usage.unwrap_or(0.0).min(1.0) as f32,
-            capacity_tokens: capacity.filter(|&tokens| tokens <= MAX_CAPACITY_TOKENS).unwrap_or(0.0) as u64,
-            lora: self.read_lora(page),
+            capacity_tokens: self.capacity(page).or(self.default_capacity_tokens).unwrap_or(0),
+            block_tokens: mean(page, &self.block_size, MAX_BLOCK_TOKENS).unwrap_or(0.0) as u32,
+            lacks_prefix_cache: sum(page, &self.prefix_caching, 1.0) == Some(0.0),
+            generated_tokens: sum(page, &self.generated_tokens, MAX_GENERATED_TOKENS).unwrap_or(0.0) as u64,
             ..Load::default()
         })
     }
 
-    /// Each set of adapters that there ever was stays on the page. The value is the time, so the largest counts.
-    fn read_lora(&self, page: &Page) -> Option<Lora> {
-        let samples = page.samples.iter().filter(|sample| {
-            sample.value.is_finite() && self.lora.iter().any(|series| series.matches(sample))
-        });
-        let newest = samples.max_by(|a, b| a.value.total_cmp(&b.value))?;
-        let names = ["running_lora_adapters", "waiting_lora_adapters"]
-            .into_iter()
-            .filter_map(|label| newest.label(label));
-        let names = names.flat_map(|list| list.split(',')).map(str::trim).filter(|name| !name.is_empty());
-        let active: BTreeSet<_> = names.take(MAX_ADAPTERS).map(|name| xxh3_64(name.as_bytes())).collect();
-        let base_model = page.samples.iter().find_map(|sample| sample.label("model_name"));
-        Some(Lora {
-            slots: newest.label("max_lora")?.parse().ok()?,
-            active: active.into_iter().collect(),
-            base_model: base_model.map_or(0, |name| xxh3_64(name.as_bytes())),
-        })
+    fn capacity(&self, page: &Page) -> Option<u64> {
+        let in_blocks = || {
+            let total =
+                || values(page, &self.total_blocks, MAX_CAPACITY_TOKENS)?.into_iter().reduce(f64::max);
+            let blocks = sum(page, &self.blocks, MAX_CAPACITY_TOKENS).or_else(total)?;
+            Some(blocks * mean(page, &self.block_size, MAX_BLOCK_TOKENS)?)
+        };
+        let tokens = sum(page, &self.capacity_tokens, MAX_CAPACITY_TOKENS).or_else(in_blocks)?;
+        (tokens <= MAX_CAPACITY_TOKENS).then_some(tokens as u64)
     }
 }
 
@@ -192,7 +183,9 @@ impl Engines {
         built_in.retain(|engine| list.iter().all(|own| own.name != engine.name));
         list.extend(built_in);
         let mut names = Names::default();
-        list.iter().flat_map(Engine::series).for_each(|series| names.insert(&series.name));
+        for series in list.iter().flat_map(Engine::series) {
+            names.insert(&series.name);
+        }
         names.insert(START_TIME);
         Self { list, names }
     }
@@ -201,23 +194,27 @@ impl Engines {
         &self.names
     }
 
-    /// Reads the page as the engine named by `label`, or else as the first engine whose gauges it has.
-    pub fn read(&self, page: &Page, label: Option<&str>) -> Result<Gauges, String> {
-        let named = self
-            .list
-            .iter()
-            .find(|engine| label.is_some_and(|label| engine.name.eq_ignore_ascii_case(label)));
-        let candidates = named.map_or(self.list.as_slice(), std::slice::from_ref);
-        let found = candidates.iter().find_map(|engine| Some((engine.name.clone(), engine.read(page)?)));
-        let (engine, load) = found.ok_or_else(|| {
-            format!(
-                "the metrics page has no usable load gauge of {}",
-                named.map_or("a known engine", |e| &e.name)
-            )
-        })?;
-        let started_at =
-            page.samples.iter().find(|sample| sample.name == START_TIME).map(|sample| sample.value);
-        Ok(Gauges { engine, load, started_at: started_at.filter(|time| time.is_finite()) })
+    /// The engine of this name, or else all of them.
+    pub fn candidates(&self, name: Option<&str>) -> &[Engine] {
+        let named = name.and_then(|name| self.list.iter().find(|one| one.name.eq_ignore_ascii_case(name)));
+        named.map_or(&self.list, std::slice::from_ref)
+    }
+
+    /// Reads the page as the engine that `hints` names, or else as the first engine whose gauges it has.
+    pub fn read(&self, page: &Page, hints: &Hints, lora: &mut LoraHistory) -> Result<Gauges<'_>, String> {
+        let candidates = self.candidates(hints.engine.as_deref());
+        let found = candidates.iter().find_map(|engine| Some((engine, engine.read(page, hints)?)));
+        let Some((engine, load)) = found else {
+            let expected = if let [only] = candidates { &only.name } else { "a known engine" };
+            return Err(format!("the metrics page has no usable load gauge of {expected}"));
+        };
+        let started_at = page.samples.iter().find(|sample| sample.name == START_TIME);
+        Ok(Gauges {
+            engine,
+            load: Load { lora: lora.read(page, &engine.lora), ..load },
+            is_asleep: sum(page, &engine.awake, 1.0) == Some(0.0),
+            started_at: started_at.map(|sample| sample.value).filter(|time| time.is_finite()),
+        })
     }
 }
 
@@ -225,11 +222,18 @@ impl Engines {
 mod tests {
     use super::*;
 
-    /// The engine, and its waiting, running, KV usage and capacity.
-    fn read(text: &str, label: Option<&str>) -> Result<(String, [f64; 4]), String> {
+    /// The engine, its load, and whether it is asleep.
+    fn read_with(text: &str, hints: &Hints, lora: &mut LoraHistory) -> Result<(String, Load, bool), String> {
         let (engines, mut page) = (Engines::new(Vec::new()), Page::default());
         page.feed(format!("{text}\n").as_bytes(), engines.names());
-        let Gauges { engine, load, .. } = engines.read(&page, label)?;
+        let Gauges { engine, load, is_asleep, .. } = engines.read(&page, hints, lora)?;
+        Ok((engine.name.clone(), load, is_asleep))
+    }
+
+    /// The engine, and its waiting, running, KV usage and capacity.
+    fn read(text: &str, label: Option<&str>) -> Result<(String, [f64; 4]), String> {
+        let hints = Hints { engine: label.map(Into::into), only_decodes: false };
+        let (engine, load, _) = read_with(text, &hints, &mut LoraHistory::default())?;
         Ok((
             engine,
             [load.waiting.into(), load.running.into(), load.kv_usage.into(), load.capacity_tokens as f64],
@@ -265,7 +269,22 @@ mod tests {
             nv_trt_llm_kv_cache_block_metrics{kv_cache_block_type="max"} 10"#;
         let trtllm = "trtllm_num_requests_waiting 1\ntrtllm_kv_cache_tokens_per_block 32\ntrtllm_kv_cache_max_blocks 2";
         for (page, engine, numbers) in [
-            (vllm, "vllm", [3.0, 4.0, 0.5, 3200.0]),
+            (vllm, "vllm", [3.0, 4.0, 0.5, 1600.0]),
+            (
+                &vllm.replace("num_gpu_blocks=\"100\"", "kv_cache_size_tokens=\"900\""),
+                "vllm",
+                [3.0, 4.0, 0.5, 1800.0],
+            ),
+            (
+                "sglang_num_waiting_reqs{dp_rank=\"0\"} 1\nsglang_num_waiting_reqs{dp_rank=\"1\"} 2\nsglang_token_usage 0.5",
+                "sglang",
+                [3.0, 0.0, 0.5, 0.0],
+            ),
+            (
+                "sglang:num_queue_reqs 1\nsglang:num_decode_prealloc_queue_reqs 2\nsglang:num_prefill_bootstrap_queue_reqs 4",
+                "sglang",
+                [7.0, 0.0, 0.0, 0.0],
+            ),
             (old_vllm, "vllm", [0.0, 0.0, 0.5, 0.0]),
             (sglang, "sglang", [4.0, 5.0, 0.5, 100.0]),
             (triton, "triton-tensorrt-llm", [1.0, 2.0, 0.5, 640.0]),
@@ -278,11 +297,44 @@ mod tests {
             (
                 "llamacpp:requests_processing 2\nllamacpp:requests_deferred 1",
                 "llama.cpp",
-                [1.0, 2.0, 0.0, 0.0],
+                [1.0, 2.0, 0.0, 32768.0],
             ),
         ] {
             assert_eq!(read(page, None), Ok((engine.into(), numbers)));
         }
+    }
+
+    #[test]
+    fn vllm_tells_of_sleep_its_prefix_cache_and_why_requests_wait() {
+        let page = r#"vllm:num_requests_waiting 6
+            vllm:num_requests_waiting_by_reason{reason="capacity"} 1
+            vllm:num_requests_waiting_by_reason{reason="deferred"} 5
+            vllm:engine_sleep_state{sleep_state="awake"} 0
+            vllm:engine_sleep_state{sleep_state="discard_all"} 1
+            vllm:cache_config_info{block_size="16",enable_prefix_caching="False"} 1"#;
+        for (only_decodes, waiting) in [(false, 6), (true, 1)] {
+            let hints = Hints { engine: None, only_decodes };
+            let (_, load, is_asleep) = read_with(page, &hints, &mut LoraHistory::default()).unwrap();
+            assert_eq!((load.waiting, load.lacks_prefix_cache, is_asleep), (waiting, true, true));
+        }
+    }
+
+    #[test]
+    fn the_current_adapters_are_those_of_the_series_that_changed() {
+        let history = &mut LoraHistory::default();
+        let mut adapters = |empty: f64, one: f64| {
+            let series = |names, value| {
+                format!(
+                    "vllm:lora_requests_info{{max_lora=\"2\",running_lora_adapters=\"{names}\"}} {value}\n"
+                )
+            };
+            let page = format!("vllm:num_requests_running 1\n{}{}", series("", empty), series("sql", one));
+            read_with(&page, &Hints::default(), history).unwrap().1.lora.unwrap().active.len()
+        };
+        // Two API processes have each written the empty set, and one the other.
+        let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
+        let old = 2.0 * (now - 100.0);
+        assert_eq!([adapters(old, now), adapters(old + 1.0, now), adapters(old + 1.0, now)], [1, 0, 0]);
     }
 
     #[test]

@@ -3,9 +3,17 @@
 mod beat;
 mod client;
 pub mod engines;
+mod heartbeat;
+mod lora;
+pub mod models;
+mod pacing;
 mod page;
+mod pages;
 mod probe;
+mod reading;
+mod series;
 pub mod settings;
+mod target;
 mod tls;
 
 use std::collections::{HashMap, HashSet};
@@ -16,26 +24,34 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use podpick_wire::state::{Loads, PoolLoads};
 use podpick_wire::stream::KEEPALIVE_MS;
+use tokio::sync::Notify;
 
 use self::engines::Engines;
-pub use self::probe::Reading;
-use self::probe::{Probe, Target};
+use self::models::ModelLists;
+use self::pacing::Schedule;
+use self::probe::Probe;
+pub use self::reading::Reading;
 use self::settings::Metrics;
+use self::target::Target;
 use crate::document;
 use crate::hub::{Hub, PoolSpec, Published, one_line};
 
 /// With more endpoints than the interval allows at this rate, the interval stretches...
 const SCRAPES_PER_SECOND: u32 = 2000;
-/// ...up to this, which still finds a dead pod within two seconds.
-const LONGEST_STRETCH: Duration = Duration::from_millis(750);
+/// ...up to this, after which a reading is of little use.
+const LONGEST_STRETCH: Duration = Duration::from_secs(4);
+/// A pool this small is never stretched.
+const FEW_ENDPOINTS: usize = 100;
+/// Each change to what pods serve sends the whole state again, so changes are gathered for this long.
+const GATHER_MODELS: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 #[group(skip)]
 #[command(next_help_heading = "Scraping")]
 pub struct Args {
-    /// How often to read each pod's metrics
-    #[arg(long, value_name = "TIME", default_value = "50ms", value_parser = interval)]
-    scrape_interval: Duration,
+    /// How often to read each pod's metrics [default: from 250ms up, by its traffic and by what its page costs]
+    #[arg(long, value_name = "TIME", value_parser = interval)]
+    scrape_interval: Option<Duration>,
     /// Metric names of further kinds of model server, as YAML or JSON
     #[arg(long, value_name = "FILE")]
     engines: Option<PathBuf>,
@@ -54,6 +70,7 @@ fn interval(text: &str) -> Result<Duration, String> {
 pub struct Readings {
     /// By pool and address.
     probes: HashMap<(String, String), Arc<Probe>>,
+    /// The shortest time between two readings of a page.
     pub interval: Duration,
 }
 
@@ -63,6 +80,13 @@ impl Readings {
             .get(&(pool.to_owned(), address.to_owned()))
             .map(|probe| probe.reading())
             .unwrap_or_default()
+    }
+
+    fn model_lists(&self) -> ModelLists {
+        let list = |((_, address), probe): (&(_, String), &Arc<Probe>)| {
+            Some((address.clone(), probe.reading().models?))
+        };
+        self.probes.iter().filter_map(list).collect()
     }
 
     /// What to tell an operator when no endpoint of a pool has metrics.
@@ -101,19 +125,30 @@ async fn run(args: Args, engines: Arc<Engines>, hub: Arc<Hub>) -> anyhow::Result
     let mut ticks = beat::offbeats();
     let (mut reviews, mut warned) = (tokio::time::interval(Duration::from_millis(500)), HashSet::new());
     let (mut version, mut pools, mut last_sent) = (0, Vec::new(), Instant::now());
+    let (models_changed, mut next_models) = (Arc::new(Notify::new()), tokio::time::Instant::now());
     loop {
+        let has_new_models = async {
+            tokio::time::sleep_until(next_models).await;
+            models_changed.notified().await;
+        };
         tokio::select! {
+            () = has_new_models => {
+                let lists = hub.readings().model_lists();
+                hub.set_model_lists(lists);
+                next_models = tokio::time::Instant::now() + GATHER_MODELS;
+            }
             _ = ticks.tick() => {}
             _ = reviews.tick() => warned = log_new_warnings(&hub, &warned),
             changed = published.changed() => {
                 changed?;
                 let Some(current) = published.borrow_and_update().clone() else { continue };
                 version = current.version();
-                pools = reconcile(&args, &engines, &hub, &current);
+                pools = reconcile(&args, &engines, &hub, &current, &models_changed);
             }
         }
+        let now = tokio::time::Instant::now();
         let loads = |probes: &Vec<Arc<Probe>>| PoolLoads {
-            endpoints: probes.iter().map(|probe| probe.load()).collect(),
+            endpoints: probes.iter().map(|probe| probe.load(now)).collect(),
         };
         let loads = Loads { version, pools: pools.iter().map(loads).collect() };
         if **hub.loads.borrow() != loads || last_sent.elapsed() >= Duration::from_millis(KEEPALIVE_MS) {
@@ -138,11 +173,19 @@ fn log_new_warnings(hub: &Hub, warned: &HashSet<String>) -> HashSet<String> {
 }
 
 /// Starts and stops probes to match the endpoints, and returns them in the state's order.
-fn reconcile(args: &Args, engines: &Arc<Engines>, hub: &Hub, published: &Published) -> Vec<Vec<Arc<Probe>>> {
+fn reconcile(
+    args: &Args,
+    engines: &Arc<Engines>,
+    hub: &Hub,
+    published: &Published,
+    models_changed: &Arc<Notify>,
+) -> Vec<Vec<Arc<Probe>>> {
     let count: usize = published.specs.iter().map(|spec| spec.pool.endpoints.len()).sum();
-    let affordable = (Duration::from_secs(1) * count.next_multiple_of(100) as u32 / SCRAPES_PER_SECOND)
+    let affordable = (Duration::from_secs(1) * count.next_multiple_of(FEW_ENDPOINTS) as u32
+        / SCRAPES_PER_SECOND)
         .min(LONGEST_STRETCH);
-    let interval = if count > 100 { args.scrape_interval.max(affordable) } else { args.scrape_interval };
+    let floor = if count > FEW_ENDPOINTS { affordable } else { Duration::ZERO };
+    let schedule = Schedule { fixed: args.scrape_interval, floor };
     let mut readings = hub.readings();
     let mut before = std::mem::take(&mut readings.probes);
     // A pod that is in several pools is scraped once.
@@ -153,17 +196,21 @@ fn reconcile(args: &Args, engines: &Arc<Engines>, hub: &Hub, published: &Publish
         let mut probes = Vec::new();
         for endpoint in &spec.pool.endpoints {
             let target = Target::of(spec, endpoint, &args.metrics);
-            let probe = running
-                .entry(target.clone())
-                .or_insert_with(|| Probe::start(target, engines.clone(), interval));
-            probe.set_interval(interval);
+            let probe = running.entry(target.clone()).or_insert_with(|| {
+                Arc::new(Probe::start(target, engines.clone(), schedule, models_changed.clone()))
+            });
+            probe.set_schedule(schedule);
             readings.probes.insert((spec.pool.id(), endpoint.address.clone()), probe.clone());
             probes.push(probe.clone());
         }
         pools.push(probes);
     }
+    let interval = schedule.shortest_pause();
     readings.interval = interval;
     let stretched = format!("with this many endpoints, each is scraped every {interval:?}");
-    hub.set_warning("scraping", (interval > args.scrape_interval).then_some(stretched));
+    hub.set_warning(
+        "scraping",
+        args.scrape_interval.is_some_and(|asked| interval > asked).then_some(stretched),
+    );
     pools
 }

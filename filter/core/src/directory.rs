@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use podpick_wire::config::PluginConfig;
 use podpick_wire::names::{ANY_POOL_CLUSTER, POOL_CLUSTER_PREFIX};
 use podpick_wire::state::{Pool, State};
 
+use crate::catalog::Catalogs;
 use crate::refusal::Refusal;
 
 pub const MAX_POOLS: usize = 1024;
@@ -54,7 +56,11 @@ pub struct Directory {
     ids: Vec<String>,
     by_id: BTreeMap<String, usize>,
     by_model: BTreeMap<String, usize>,
+    /// The models that pods say they serve. They count after those that a pool lists.
+    by_learned_model: BTreeMap<String, usize>,
     by_istio_service: BTreeMap<String, usize>,
+    /// Those of each pool, in the state's order.
+    catalogs: Vec<Arc<Catalogs>>,
 }
 
 impl Directory {
@@ -79,7 +85,9 @@ impl Directory {
             }
         }
         let by_istio_service = state.pools.iter().map(|pool| pool.istio_service.clone()).zip(0..).collect();
-        Ok(Self { state, ids, by_id, by_model, by_istio_service })
+        let by_learned_model = learned_models(&state);
+        let catalogs = state.pools.iter().map(|pool| Arc::new(Catalogs::of(pool))).collect();
+        Ok(Self { state, ids, by_id, by_model, by_learned_model, by_istio_service, catalogs })
     }
 
     pub fn state(&self) -> &State {
@@ -101,6 +109,10 @@ impl Directory {
 
     pub fn pool(&self, name: &str) -> Option<(&str, &Pool)> {
         self.at(self.position(name)?)
+    }
+
+    pub fn catalogs(&self, name: &str) -> Option<&Arc<Catalogs>> {
+        self.catalogs.get(self.position(name)?)
     }
 
     /// The id of the pool that `route` leads to, or `None` if that depends on the model.
@@ -127,11 +139,15 @@ impl Directory {
         }
     }
 
-    /// The id of the pool that lists `model` or has its name, or else of the first that lists no models.
+    /// The id of the pool that lists `model`, has its name or serves it, or else of the first that lists no models.
     /// A request without a model is not refused: at worst it goes to the first pool.
     pub fn serving(&self, model: Option<&str>) -> Result<&str, Refusal> {
-        let listed =
-            model.and_then(|model| self.by_model.get(model).copied().or_else(|| self.position(model)));
+        let find = |name: &str| {
+            let configured = self.by_model.get(name).copied().or_else(|| self.position(name));
+            configured.or_else(|| self.by_learned_model.get(name).copied())
+        };
+        // SGLang names an adapter as `base:adapter`.
+        let listed = model.and_then(|model| find(model).or_else(|| find(model.rsplit_once(':')?.0)));
         let index = listed.or_else(|| self.state.pools.iter().position(|pool| pool.models.is_empty()));
         match (index, model) {
             (None, Some(model)) => Err(Refusal::UnknownModel(model.to_owned())),
@@ -139,20 +155,39 @@ impl Directory {
         }
     }
 
-    /// Every name that a client can ask for, with the id of its pool. A pool that lists none goes by its own.
+    /// Every name that a client can ask for, with the id of its pool. A pool with no known model goes by its own.
     pub fn models(&self) -> BTreeMap<&str, &str> {
-        let unlisted = self
-            .pools()
-            .filter(|(_, pool)| pool.models.is_empty())
-            .map(|(id, pool)| (pool.name.as_str(), id));
-        let listed =
-            self.by_model.iter().filter_map(|(model, &index)| Some((model.as_str(), self.at(index)?.0)));
-        unlisted.chain(listed).collect()
+        let mut models = BTreeMap::new();
+        for (id, pool) in self.pools() {
+            if pool.models.is_empty() && pool.catalogs.is_empty() {
+                models.insert(pool.name.as_str(), id);
+            }
+        }
+        for (model, &index) in self.by_learned_model.iter().chain(&self.by_model) {
+            if let Some((id, _)) = self.at(index) {
+                models.insert(model.as_str(), id);
+            }
+        }
+        models
     }
 
     fn at(&self, index: usize) -> Option<(&str, &Pool)> {
         Some((self.ids.get(index)?, self.state.pools.get(index)?))
     }
+}
+
+/// A pool that lists its models keeps its pods' own names for them private, but not their adapters.
+fn learned_models(state: &State) -> BTreeMap<String, usize> {
+    let mut learned = BTreeMap::new();
+    for (index, pool) in state.pools.iter().enumerate() {
+        for catalog in &pool.catalogs {
+            let models = if pool.models.is_empty() { catalog.models.as_slice() } else { &[] };
+            for name in models.iter().chain(&catalog.adapters) {
+                learned.entry(name.clone()).or_insert(index);
+            }
+        }
+    }
+    learned
 }
 
 /// Ids and addresses go into headers as they are, so they must be fit for that.

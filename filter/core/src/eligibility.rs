@@ -8,7 +8,7 @@ use prost::Message;
 
 use crate::directory::MAX_ENDPOINTS;
 
-const ROLE_LABEL: &str = "llm-d.ai/role";
+pub const ROLE_LABEL: &str = "llm-d.ai/role";
 
 /// The stages that a pod may run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -4,10 +4,14 @@ use prost::{Enumeration, Message};
 
 use crate::Micros;
 use crate::eligibility::Subset;
+use crate::outcome::Outcome;
 use crate::prompt::Prompt;
 
 /// Names a request among all those of one Envoy.
 pub type RequestId = u64;
+
+/// No engine runs more sequences at once, whatever a client asks for.
+const MAX_SEQUENCES: u32 = 4096;
 
 /// A request for a list of pods. Of its hashes, 0 means none.
 #[derive(Clone, PartialEq, Message)]
@@ -38,6 +42,25 @@ pub struct Pick {
     /// The size of its body if it can wait in the gateway's queue.
     #[prost(uint32, optional, tag = "11")]
     pub waits_with: Option<u32>,
+    /// It is on a path without a parser, such as a model list. Its success does not show that a pod can generate.
+    #[prost(bool, tag = "12")]
+    pub is_auxiliary: bool,
+    /// Tells clients apart by their credentials. It has too few bits to test a guess at a key with.
+    #[prost(uint32, tag = "13")]
+    pub client: u32,
+    /// How many prompts it has, if it is a batch. Otherwise 0.
+    #[prost(uint32, tag = "14")]
+    pub batch: u32,
+    /// How many answers it wants to each prompt, if more than one. Otherwise 0.
+    #[prost(uint32, tag = "15")]
+    pub choices: u32,
+}
+
+impl Pick {
+    /// How many requests the engine counts it as.
+    pub fn sequences(&self) -> u32 {
+        self.batch.max(1).saturating_mul(self.choices.max(1)).min(MAX_SEQUENCES)
+    }
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -52,6 +75,18 @@ pub struct Decision {
     /// The pool has pods that must not get this request, so Envoy must stop at the end of the list.
     #[prost(bool, tag = "4")]
     pub restricted: bool,
+    /// How many other pods Envoy may try once the list is used up.
+    #[prost(uint32, tag = "5")]
+    pub spare_attempts: u32,
+}
+
+impl Decision {
+    /// Lets Envoy try up to `most` more of the pool's `pods`, for when all those on the list have died together.
+    pub fn allow_spare_attempts(&mut self, most: u32, pods: usize) {
+        if !self.restricted && self.endpoints.len() > 1 {
+            self.spare_attempts = most.min(pods.saturating_sub(self.endpoints.len()) as u32);
+        }
+    }
 }
 
 /// Why a request got its first choice, or no list at all.
@@ -93,6 +128,9 @@ pub struct Live {
     pub decoding: bool,
     #[prost(string, optional, tag = "4")]
     pub prefill: Option<String>,
+    /// The pod has accepted it, and it counts as served once a token comes.
+    #[prost(bool, tag = "5")]
+    pub awaits_token: bool,
 }
 
 /// What has happened to a request since the last such message. The fields apply in order.
@@ -108,6 +146,9 @@ pub struct Progress {
     pub stored: Option<u64>,
     #[prost(message, optional, tag = "5")]
     pub usage: Option<Usage>,
+    /// How the last attempt ended.
+    #[prost(message, optional, tag = "6")]
+    pub outcome: Option<Outcome>,
     #[prost(bool, tag = "3")]
     pub finished: bool,
 }
@@ -119,7 +160,7 @@ pub struct Attribution {
     pub served: Option<String>,
     #[prost(string, repeated, tag = "2")]
     pub failed: Vec<String>,
-    /// The pod ran the prompt, and so has it cached. It did not if it turned the request down.
+    /// The pod answered with a 2xx status.
     #[prost(bool, tag = "3")]
     pub accepted: bool,
     /// The pod that served was not the first choice.
@@ -131,6 +172,20 @@ pub struct Attribution {
     /// With it, a Router that has only just started can count a request that it does not know.
     #[prost(string, tag = "6")]
     pub pool: String,
+    /// The response is being read, so its first token and its outcome will follow. Otherwise `accepted` is all
+    /// that will be known.
+    #[prost(bool, tag = "7")]
+    pub awaits_token: bool,
+    /// The pod that had the request when it ended without an answer or a fault.
+    #[prost(string, optional, tag = "8")]
+    pub unanswered: Option<String>,
+}
+
+impl Attribution {
+    /// The pod of the last attempt.
+    pub fn last(&self) -> Option<&String> {
+        self.served.as_ref().or(self.unanswered.as_ref()).or(self.failed.last())
+    }
 }
 
 /// The tokens of a request, as far as its response told.

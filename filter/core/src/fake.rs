@@ -57,6 +57,10 @@ impl Stream for FakeStream {
         self.response.get(name).map(|value| value.clone().into())
     }
 
+    fn response_trailer(&self, name: &str) -> Option<Vec<u8>> {
+        self.response_header(name)
+    }
+
     fn set_response_header(&mut self, name: &str, value: Option<&str>) {
         set(&mut self.response, name, value);
     }

@@ -24,6 +24,7 @@ pub trait Stream: Body {
     /// The entries of the subset hint, if the request has one.
     fn subset_hint(&self) -> Option<Vec<String>>;
     fn response_header(&self, name: &str) -> Option<Vec<u8>>;
+    fn response_trailer(&self, name: &str) -> Option<Vec<u8>>;
     fn set_response_header(&mut self, name: &str, value: Option<&str>);
 
     /// The cluster that the route leads to.

@@ -6,6 +6,7 @@
 
 pub mod attribution;
 pub mod body;
+pub mod catalog;
 pub mod directory;
 pub mod eligibility;
 pub mod event;
@@ -17,6 +18,7 @@ pub mod host;
 mod json;
 pub mod link;
 pub mod local;
+pub mod outcome;
 pub mod parser;
 pub mod prompt;
 pub mod refusal;
@@ -29,6 +31,10 @@ pub type Micros = u64;
 
 pub const MILLISECOND: Micros = 1_000;
 pub const SECOND: Micros = 1_000_000;
+
+pub fn seconds(span: Micros) -> f64 {
+    span as f64 / SECOND as f64
+}
 
 // The same tests run natively and, under wasm-bindgen-test, on wasm32.
 #[cfg(all(test, not(target_arch = "wasm32")))]

@@ -60,7 +60,7 @@ pub struct Link {
 impl Link {
     pub fn new(config: &PluginConfig, gateway: String, epoch: u64) -> Self {
         Self {
-            hello: Hello { gateway, epoch, config: config.to_json() },
+            hello: Hello { gateway, epoch, config: config.to_json_for_controller() },
             cluster: config.controller.cluster.clone(),
             phase: Phase::Closed,
             deadline: 0,

@@ -3,6 +3,7 @@
 
 use fastrand::Rng;
 use podpick_wire::config::PluginConfig;
+use podpick_wire::routing::Routing;
 use podpick_wire::state::Endpoint;
 use prost::Message;
 use xxhash_rust::xxh3::xxh3_64;
@@ -51,13 +52,20 @@ pub fn decide(
     let known = directory.position(id).filter(|_| pressures.version == directory.state().version);
     let known = known.and_then(|position| pressures.pools.get(position));
     let requests = known.iter().flat_map(|pool| &pool.requests).copied().chain(std::iter::repeat(0));
-    let selector = config.routing_of(id).selector;
-    let is_eligible = |endpoint: &Endpoint| {
+    let Routing { selector, spare_attempts, .. } = config.routing_of(id);
+    let catalogs = directory.catalogs(id).cloned().unwrap_or_default();
+    let servers = catalogs.servers(&pick.model);
+    let is_eligible = |place: usize, endpoint: &Endpoint| {
         Role::of(endpoint, &selector).decode
+            && servers.include(catalogs.of_endpoint(place))
             && pick.subset.as_ref().is_none_or(|subset| subset.allows(&endpoint.address))
     };
-    let candidates: Vec<_> =
-        pool.endpoints.iter().zip(requests).filter(|(endpoint, _)| is_eligible(endpoint)).collect();
+    let mut candidates = Vec::new();
+    for (place, (endpoint, requests)) in pool.endpoints.iter().zip(requests).enumerate() {
+        if is_eligible(place, endpoint) {
+            candidates.push((endpoint, requests));
+        }
+    }
     if candidates.is_empty() {
         return Verdict::NoneEligible.into();
     }
@@ -84,7 +92,9 @@ pub fn decide(
     ranked.sort_unstable();
     let endpoints =
         ranked.into_iter().take(pick.max_endpoints as usize).map(|entry| entry.2.clone()).collect();
-    Decision { endpoints, restricted, ..Verdict::Local.into() }
+    let mut decision = Decision { endpoints, restricted, ..Verdict::Local.into() };
+    decision.allow_spare_attempts(spare_attempts, pool.endpoints.len());
+    decision
 }
 
 #[cfg(test)]

@@ -70,6 +70,11 @@ impl Request {
         self.report();
     }
 
+    pub fn handle_response_trailers(&mut self, stream: &Current) {
+        self.exchange.handle_response_trailers(stream, || self.context.gateway.now());
+        self.report();
+    }
+
     pub fn handle_end(&mut self, stream: &Current) {
         self.exchange.handle_end(&mut self.context.gateway.budget(0), stream);
         self.report();

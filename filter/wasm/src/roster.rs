@@ -38,6 +38,9 @@ pub struct Roster {
     /// Every owner reads the same queue, so no mail is lost when the lease moves.
     #[prost(uint32, optional, tag = "7")]
     pub owner_queue: Option<QueueId>,
+    /// Grows each time the state is written. What pods serve can change without a new version.
+    #[prost(uint64, tag = "8")]
+    pub revision: u64,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -186,7 +189,10 @@ impl Seat {
 
     /// Tells the others of a new state in shared data, unless the lease has moved on.
     pub fn announce(&mut self, host: &dyn Host, version: u64) {
-        self.change_as_owner(host, |roster| roster.version = version);
+        self.change_as_owner(host, |roster| {
+            roster.version = version;
+            roster.revision += 1;
+        });
     }
 
     fn change_as_owner(&mut self, host: &dyn Host, change: impl Fn(&mut Roster)) {

@@ -26,6 +26,8 @@ pub struct Vm<H> {
     clock: Clock,
     seat: Seat,
     directory: Option<Directory>,
+    /// The roster's revision when `directory` was read.
+    revision: u64,
     worker: Worker,
     owner: Option<Owner>,
     heartbeat: Every,
@@ -45,6 +47,7 @@ impl<H: Host> Vm<H> {
             clock: Clock::default(),
             seat: Seat::new(generation),
             directory: None,
+            revision: 0,
             owner: None,
             heartbeat: Every::new(HEARTBEAT),
             tick_period: MILLISECOND,
@@ -110,6 +113,7 @@ impl<H: Host> Vm<H> {
             let version = directory.state().version;
             STATE.set(&self.host, directory.state());
             self.seat.announce(&self.host, version);
+            self.revision = self.seat.roster.revision;
             self.host.record(Stat::StateVersion, version);
             (self.directory, self.seat.me.version) = (Some(directory), version);
         }
@@ -250,7 +254,8 @@ impl<H: Host> Vm<H> {
     /// Brings this VM and the roster up to date with each other.
     fn sync(&mut self, now: Micros) {
         self.seat.sync(&self.host);
-        if self.seat.roster.version != self.seat.me.version {
+        if self.seat.roster.version != self.seat.me.version || self.seat.roster.revision != self.revision {
+            self.revision = self.seat.roster.revision;
             self.load_state(now);
         }
         if !self.seat.is_owner() {

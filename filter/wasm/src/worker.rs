@@ -8,6 +8,7 @@ use podpick_core::directory::Directory;
 use podpick_core::event::{Decision, Verdict};
 use podpick_core::exchange::{Exchange, Step};
 use podpick_core::host::Stream;
+use podpick_core::outcome::OutcomeKind;
 use podpick_core::{MILLISECOND, Micros, SECOND, local};
 use podpick_wire::config::PluginConfig;
 use rustc_hash::FxHashMap;
@@ -94,7 +95,8 @@ impl Worker {
         let went_wrong = progress
             .attribution
             .as_ref()
-            .is_some_and(|outcome| outcome.fallback || !outcome.failed.is_empty());
+            .is_some_and(|attempts| attempts.fallback || !attempts.failed.is_empty())
+            || progress.outcome.is_some_and(|outcome| outcome.kind() != OutcomeKind::Delivered);
         let is_quiet = self.exchanges.is_empty() && self.asked.len() + self.asked_before <= 1;
         self.is_urgent |= went_wrong || progress.stored.is_some() || is_quiet;
         self.outbox.push(Note { context, news: Some(News::Progress(progress)) });

@@ -9,6 +9,7 @@ use crate::names::CONTROLLER_CLUSTER;
 use crate::routing::{FlowControl, PolicyName, Routing, Saturation, Scorers, Selector};
 
 pub const MIB: usize = 1 << 20;
+const KEYS_AFTER_FIRST_RELEASE: [&str; 2] = ["spareAttempts", "prefillTokensPerSecond"];
 
 /// The filter's settings. Every key is optional.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -18,6 +19,9 @@ pub struct PluginConfig {
     /// The length of the list of pods, from 1 to 16. 1 suits ORIGINAL_DST clusters.
     #[serde(deserialize_with = "number::<_, _, 1, 16>")]
     pub max_endpoints: u32,
+    /// After the list, Envoy may try this many other pods. For routes that retry only what no pod has taken.
+    #[serde(deserialize_with = "number::<_, _, 0, 16>")]
+    pub spare_attempts: u32,
     /// The request formats to read. A path that none of them claims is routed by load.
     pub parsers: Vec<ParserName>,
     /// Add `x-gateway-destination-endpoint-served` to responses. On by default under `podpick run`.
@@ -60,6 +64,12 @@ pub struct PluginConfig {
     /// With prefill pods: one is used if the decode pod lacks at least this many tokens. 0 means never.
     #[serde(deserialize_with = "number::<_, _, 0, { 1 << 30 }>")]
     pub min_prefill_tokens: u32,
+    /// A pod's prefill speed, until it has been learned. The default suits an 8B model on one H100.
+    #[serde(
+        deserialize_with = "some_number::<_, _, 1, 10_000_000>",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub prefill_tokens_per_second: Option<u32>,
     /// How the filter reaches the controller.
     pub controller: ControllerConfig,
     /// Settings for single pools, by `name` or `namespace/name`.
@@ -70,6 +80,7 @@ impl Default for PluginConfig {
     fn default() -> Self {
         Self {
             max_endpoints: 3,
+            spare_attempts: 0,
             parsers: vec![ParserName::Openai, ParserName::Anthropic, ParserName::Passthrough],
             expose_served: false,
             failure_mode: FailureMode::FailClose,
@@ -95,6 +106,7 @@ impl Default for PluginConfig {
             saturation: Saturation::default(),
             flow_control: None,
             min_prefill_tokens: 256,
+            prefill_tokens_per_second: None,
             controller: ControllerConfig::default(),
             pools: BTreeMap::new(),
         }
@@ -180,6 +192,12 @@ pub struct PoolConfig {
         skip_serializing_if = "Option::is_none"
     )]
     pub min_prefill_tokens: Option<u32>,
+    /// Replaces the top-level `prefillTokensPerSecond`.
+    #[serde(
+        deserialize_with = "some_number::<_, _, 1, 10_000_000>",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub prefill_tokens_per_second: Option<u32>,
     /// Further Envoy clusters whose routes lead to this pool. A final `*` matches any ending.
     pub clusters: Vec<String>,
 }
@@ -199,6 +217,21 @@ impl PluginConfig {
         serde_json::to_string(self).unwrap_or_default()
     }
 
+    /// As JSON for a controller of any release. The first rejects keys that it does not know, and none needs these.
+    pub fn to_json_for_controller(&self) -> String {
+        let mut value = serde_json::to_value(self).unwrap_or_default();
+        let strip = |settings: &mut serde_json::Value| {
+            if let Some(members) = settings.as_object_mut() {
+                members.retain(|key, _| !KEYS_AFTER_FIRST_RELEASE.contains(&key.as_str()));
+            }
+        };
+        strip(&mut value);
+        if let Some(pools) = value.get_mut("pools").and_then(|pools| pools.as_object_mut()) {
+            pools.values_mut().for_each(strip);
+        }
+        value.to_string()
+    }
+
     pub fn parsers_of(&self, pool_id: &str) -> &[ParserName] {
         self.pool(pool_id).and_then(|pool| pool.parsers.as_deref()).unwrap_or(&self.parsers)
     }
@@ -216,6 +249,8 @@ impl PluginConfig {
             saturation: own.saturation.unwrap_or_else(|| self.saturation.clone()),
             flow_control: own.flow_control.or_else(|| self.flow_control.clone()).filter(|flow| flow.enabled),
             min_prefill_tokens: own.min_prefill_tokens.unwrap_or(self.min_prefill_tokens),
+            prefill_tokens_per_second: own.prefill_tokens_per_second.or(self.prefill_tokens_per_second),
+            spare_attempts: self.spare_attempts,
         }
     }
 

@@ -15,6 +15,8 @@ pub struct Routing {
     pub saturation: Saturation,
     pub flow_control: Option<FlowControl>,
     pub min_prefill_tokens: u32,
+    pub prefill_tokens_per_second: Option<u32>,
+    pub spare_attempts: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]

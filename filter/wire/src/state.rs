@@ -7,7 +7,8 @@ use prost::{Enumeration, Message};
 /// Every pool the controller knows.
 #[derive(Clone, PartialEq, Message)]
 pub struct State {
-    /// A hash of the other fields, so that equal states have equal versions on any controller.
+    /// A hash of the other fields, so that equal states have equal versions on any controller. It leaves out the
+    /// pools' `catalogs`, so a state is sent again under the same version when only those change.
     #[prost(uint64, tag = "1")]
     pub version: u64,
     /// Seeds the hashes of prompts.
@@ -42,6 +43,22 @@ pub struct Pool {
     /// has only `NAME`.
     #[prost(string, tag = "8")]
     pub istio_service: String,
+    /// What the endpoints say that they serve. An endpoint that has not said is in no catalog.
+    #[prost(message, repeated, tag = "9")]
+    pub catalogs: Vec<Catalog>,
+}
+
+/// One answer to `GET /v1/models`, and the endpoints that gave it.
+#[derive(Clone, PartialEq, Message)]
+pub struct Catalog {
+    /// Places in the pool's `endpoints`.
+    #[prost(uint32, repeated, tag = "1")]
+    pub endpoints: Vec<u32>,
+    /// The names of the base model.
+    #[prost(string, repeated, tag = "2")]
+    pub models: Vec<String>,
+    #[prost(string, repeated, tag = "3")]
+    pub adapters: Vec<String>,
 }
 
 impl Pool {
@@ -121,6 +138,21 @@ pub struct Load {
     /// `None` for a server that says nothing of LoRA.
     #[prost(message, optional, tag = "7")]
     pub lora: Option<Lora>,
+    /// Changes with each new reading of the gauges. 0 means that the controller does not number its readings.
+    #[prost(uint32, tag = "8")]
+    pub reading: u32,
+    /// Why the pod is `Silent`.
+    #[prost(enumeration = "Absence", tag = "9")]
+    pub absence: i32,
+    /// The engine's running total of output tokens, or 0 if it does not tell.
+    #[prost(uint64, tag = "10")]
+    pub generated_tokens: u64,
+    /// The engine caches whole blocks of this many tokens. 0 if it does not tell.
+    #[prost(uint32, tag = "11")]
+    pub block_tokens: u32,
+    /// The engine has prefix caching turned off.
+    #[prost(bool, tag = "12")]
+    pub lacks_prefix_cache: bool,
 }
 
 /// Models are named by the xxh3 hash of their name.
@@ -143,6 +175,18 @@ pub enum Scrape {
     /// There are no recent numbers, and no sign that the pod is down.
     Unknown = 0,
     Fresh = 1,
-    /// The pod has stopped answering.
+    /// The pod cannot take requests. [`Absence`] says why.
     Silent = 2,
+}
+
+/// Why a pod cannot take requests.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Enumeration)]
+#[repr(i32)]
+pub enum Absence {
+    /// It refuses connections, or does not answer in time.
+    NoAnswer = 0,
+    /// It answers 503, as a server does while it loads its model.
+    NotReady = 1,
+    /// Its engine has been put to sleep.
+    Asleep = 2,
 }

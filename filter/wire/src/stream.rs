@@ -146,4 +146,30 @@ pub struct Report {
     /// Names this run of `counters`. They start from zero for each new pod, and in a Router that inherits none.
     #[prost(uint64, tag = "6")]
     pub series: u64,
+    /// For an endpoint: what requests have shown of it.
+    #[prost(message, optional, tag = "8")]
+    pub condition: Option<Condition>,
+}
+
+/// What one gateway has learned of an endpoint from its requests.
+#[derive(Clone, PartialEq, Message)]
+pub struct Condition {
+    /// Its failures since it last delivered.
+    #[prost(uint32, tag = "1")]
+    pub failures: u32,
+    /// The latest of those, in words.
+    #[prost(string, tag = "2")]
+    pub last_failure: String,
+    /// It turns down requests for these models, which its peers accept.
+    #[prost(string, repeated, tag = "3")]
+    pub refused_models: Vec<String>,
+    /// It has said that its queue is full.
+    #[prost(bool, tag = "4")]
+    pub full: bool,
+    /// 0 until it has been learned.
+    #[prost(float, tag = "5")]
+    pub prefill_tokens_per_second: f32,
+    /// For one request. 0 until it has been learned.
+    #[prost(float, tag = "6")]
+    pub output_tokens_per_second: f32,
 }

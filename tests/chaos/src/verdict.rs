@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 use anyhow::ensure;
 use fastrand::Rng;
 use podpick_harness::envoy::real_pid;
+use podpick_harness::podpick::Setup;
 use podpick_harness::process::memory_mib;
+use podpick_harness::situations;
 use podpick_sim::Pod;
 use tokio::time::sleep;
 
@@ -42,7 +44,20 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
         }
     }
     ensure!(problems.is_empty(), "\n{}", problems.join("\n"));
+    // The short run belongs to `make test`, whose end-to-end suite has these already.
+    if !args.short {
+        try_situations(args).await;
+    }
     Ok(())
+}
+
+async fn try_situations(args: &Args) {
+    println!("\n| Situation | Build | Result |\n|---|---|---|");
+    for (name, situation) in situations::ALL.iter().filter(|(name, _)| name.contains(&args.only)) {
+        for module in &args.modules {
+            println!("| {name} | {module} | {} |", situation(Setup::new(&args.podpick).module(module)).await);
+        }
+    }
 }
 
 /// Prints the rest of its row, and returns what went wrong.
@@ -54,7 +69,7 @@ async fn try_fault(mut rig: Rig, fault: Fault, mut rng: Rng) -> anyhow::Result<V
     let sent = load.stop().await;
     let failures: Vec<_> = sent.iter().filter_map(|sent| Some((sent.id, sent.failure.as_ref()?))).collect();
 
-    // A pod counts a request at its first token, and we at its headers. Only a failure can come between them.
+    // A pod counts a request when it makes the first token, and we when that arrives. Only a failure can come between.
     let (start, theirs) = (Instant::now(), rig.pods.iter().map(Pod::served).sum::<u64>());
     let adds_up = |ours: u64| effect.loses_a_reporter || ours.abs_diff(theirs) <= failures.len() as u64;
     let (in_flight, ours) = loop {

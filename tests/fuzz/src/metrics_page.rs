@@ -1,10 +1,14 @@
 #![no_main]
-#![expect(dead_code, reason = "the controller is a binary, so two of its files are compiled in here")]
+#![expect(dead_code, reason = "the controller is a binary, so some of its files are compiled in here")]
 
 #[path = "../../../controller/src/scrape/engines.rs"]
 mod engines;
+#[path = "../../../controller/src/scrape/lora.rs"]
+mod lora;
 #[path = "../../../controller/src/scrape/page.rs"]
 mod page;
+#[path = "../../../controller/src/scrape/series.rs"]
+mod series;
 
 use std::sync::LazyLock;
 
@@ -21,7 +25,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let read = |size| {
         let mut page = page::Page::default();
         text.chunks(size).for_each(|chunk| page.feed(chunk, ENGINES.names()));
-        ENGINES.read(&page, None).ok().map(|gauges| gauges.load)
+        ENGINES.read(&page, &Default::default(), &mut Default::default()).ok().map(|gauges| gauges.load)
     };
     let whole = read(usize::MAX);
     assert_eq!(whole, read(usize::from(*cut) + 1));

@@ -11,7 +11,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         let mut reader = Reader::new(format, model);
         let output: Vec<_> =
             body.chunks(size).flat_map(|chunk| reader.feed(chunk).unwrap_or(chunk.to_vec())).collect();
-        (output, reader.usage(), reader.take_id(), reader.has_token())
+        (output, reader.usage(), reader.take_id(), reader.has_token(), reader.outcome_at_end())
     };
     let whole = read(usize::MAX);
     assert_eq!(whole, read(usize::from(*cut) + 1));

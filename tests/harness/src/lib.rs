@@ -8,6 +8,7 @@ pub mod kube;
 pub mod netns;
 pub mod podpick;
 pub mod process;
+pub mod situations;
 pub mod traffic;
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};

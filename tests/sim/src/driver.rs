@@ -42,6 +42,10 @@ impl Driver {
         (engine.waiting(), engine.running(), engine.kv_usage())
     }
 
+    pub fn reset_prefix_cache(&self) {
+        self.state.lock().unwrap().engine.reset_prefix_cache();
+    }
+
     pub fn unfilled_tokens(&self) -> usize {
         self.state.lock().unwrap().engine.unfilled_tokens()
     }

@@ -97,6 +97,10 @@ impl Engine {
         fits
     }
 
+    pub fn reset_prefix_cache(&mut self) {
+        self.cache.reset();
+    }
+
     pub fn cancel(&mut self, id: u64) {
         self.waiting.retain(|job| job.id != id);
         self.retire(|running| running.job.id == id);

@@ -7,9 +7,11 @@ mod api;
 mod cache;
 mod driver;
 pub mod engine;
+mod fault;
 mod metrics;
 mod pod;
 mod routes;
 
 pub use api::grpc;
-pub use pod::{Fault, Options, Pod, Seen};
+pub use fault::{Fault, POISON};
+pub use pod::{Flavor, Options, Pod, Seen};

@@ -1,16 +1,16 @@
 //! One simulated pod: its socket, its faults, and its record of what it was sent.
 
+use std::collections::HashMap;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::HeaderMap;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
-use serde::Deserialize;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{oneshot, watch};
@@ -18,6 +18,8 @@ use tokio::task::{JoinHandle, JoinSet};
 
 use crate::driver::Driver;
 use crate::engine::Shape;
+use crate::fault::Fault;
+use crate::metrics::Gauges;
 use crate::routes;
 
 #[derive(Clone)]
@@ -31,6 +33,9 @@ pub struct Options {
     pub http2_only: bool,
     /// A stream sends one event for this many tokens, so that a replay at speed does not drown in them.
     pub tokens_per_event: usize,
+    pub flavor: Flavor,
+    /// The one base model that it serves. Without one it lists `sim`, and takes any name.
+    pub model: Option<String>,
 }
 
 impl Default for Options {
@@ -43,28 +48,20 @@ impl Default for Options {
             hollow: false,
             http2_only: false,
             tokens_per_event: 1,
+            flavor: Flavor::Vllm,
+            model: None,
         }
     }
 }
 
-/// Set it with [`Pod::set_fault`], or post it as JSON to `/sim/fault`.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Fault {
-    #[default]
-    None,
-    /// Answers requests with this status.
-    Status(u16),
-    /// Takes requests and never answers. Its metrics still work.
-    Hang,
-    /// Answers nothing at all, like a pod on a lost node.
-    Freeze,
-    /// Takes a request and drops the connection.
-    Reset,
-    /// Drops the connection after the first token.
-    BreakStream,
-    /// Serves this as its metrics page.
-    MetricsPage(String),
+/// The engine whose metrics a pod has.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Flavor {
+    Vllm,
+    /// Its `/metrics` keeps the last gauges for 30 s once it is idle. Without `loads`, `/v1/loads` wants an API key.
+    Sglang {
+        loads: bool,
+    },
 }
 
 /// A request as the pod received it.
@@ -87,6 +84,13 @@ pub(crate) struct Record {
     pub served: u64,
     pub prompt_tokens: u64,
     pub cached_tokens: u64,
+    /// Since it last started.
+    pub generated_tokens: u64,
+    pub adapters: Vec<String>,
+    /// The path of each request from the controller.
+    pub probes: HashMap<String, u64>,
+    /// The gauges of the last page that showed work, and when that was.
+    pub held_gauges: Option<(Gauges, Instant)>,
 }
 
 pub(crate) struct Server {
@@ -134,6 +138,7 @@ impl Pod {
         socket.bind(self.address())?;
         let listener = socket.listen(4096)?;
         self.options.listen = listener.local_addr()?;
+        self.record().generated_tokens = 0;
         let server = Server {
             options: self.options.clone(),
             driver: Driver::new(self.options.shape),
@@ -152,7 +157,16 @@ impl Pod {
         self.record().extra_load = (waiting, running);
     }
 
-    /// The requests that reached it, whatever became of them.
+    pub fn load_adapter(&self, name: &str) {
+        self.record().adapters.push(name.to_owned());
+    }
+
+    /// How often the controller has asked for this path.
+    pub fn probes(&self, path: &str) -> u64 {
+        self.record().probes.get(path).copied().unwrap_or(0)
+    }
+
+    /// The clients' requests that reached it, whatever became of them.
     pub fn received(&self) -> u64 {
         self.record().received
     }

@@ -14,12 +14,14 @@ use serde_json::json;
 
 use crate::api::Call;
 use crate::engine::Token;
+use crate::fault::{Fault, POISON};
 use crate::metrics;
-use crate::pod::{Fault, Seen, Server};
+use crate::pod::{Flavor, Seen, Server};
 
 type Body = UnsyncBoxBody<Bytes, anyhow::Error>;
 
 const JSON: &str = "application/json";
+const GRPC: &str = "application/grpc";
 const EVENTS: &str = "text/event-stream; charset=utf-8";
 
 /// An error drops the connection.
@@ -37,10 +39,15 @@ pub async fn handle(server: Arc<Server>, request: Request<Incoming>) -> anyhow::
     while server.record().fault == Fault::Freeze {
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
+    let is_controller = request.headers().get(header::USER_AGENT).is_some_and(|agent| agent == "podpick");
     let mut response = match request.uri().path() {
-        "/metrics" => whole(200, "text/plain; version=0.0.4", metrics::page(&server)),
-        "/health" => whole(200, JSON, "{}"),
-        "/v1/loads" => whole(200, JSON, metrics::loads(&server).to_string()),
+        path if is_controller || ["/metrics", "/health", "/v1/loads"].contains(&path) => {
+            observe(&server, request.uri()).await
+        }
+        "/reset_prefix_cache" => {
+            server.driver.reset_prefix_cache();
+            whole(200, JSON, "{}")
+        }
         path if path.ends_with("/render") => render(request).await?,
         "/v1/models" if server.options.hollow => other(&server, "/v1/models"),
         _ if server.options.hollow => hollow(&server, request).await?,
@@ -48,6 +55,38 @@ pub async fn handle(server: Arc<Server>, request: Request<Incoming>) -> anyhow::
     };
     response.headers_mut().insert("x-sim-pod", server.options.listen.to_string().parse()?);
     Ok(response)
+}
+
+/// The paths that show the pod's state. They do not count as requests.
+async fn observe(server: &Server, uri: &http::Uri) -> Response<Body> {
+    let fault = server.record().fault.clone();
+    *server.record().probes.entry(uri.path().to_owned()).or_default() += 1;
+    if let (Fault::SlowMetrics(millis), "/metrics") = (&fault, uri.path()) {
+        tokio::time::sleep(Duration::from_millis(*millis)).await;
+    }
+    let text = "text/plain; version=0.0.4";
+    match (uri.path(), uri.query(), server.options.flavor) {
+        _ if fault == Fault::Loading => error(503, "Loading model"),
+        (path, ..) if fault == Fault::WrongKey && path.starts_with("/v1") => error(401, "Unauthorized"),
+        ("/metrics", ..) => whole(200, text, metrics::page(server)),
+        ("/health", ..) => whole(200, JSON, "{}"),
+        ("/v1/models", ..) => whole(200, JSON, model_list(server).to_string()),
+        ("/v1/loads", None, _) => whole(200, JSON, metrics::loads(server).to_string()),
+        ("/v1/loads", _, Flavor::Sglang { loads: true }) => whole(200, text, metrics::loads_page(server)),
+        ("/v1/loads", _, Flavor::Sglang { loads: false }) => error(401, "Unauthorized"),
+        ("/v1/loads", Some(query), _) if !query.contains("prometheus") => {
+            whole(200, JSON, metrics::loads(server).to_string())
+        }
+        _ => error(404, "Not Found"),
+    }
+}
+
+fn model_list(server: &Server) -> serde_json::Value {
+    let base = server.options.model.as_deref().unwrap_or("sim");
+    let card = |id: &str, parent| json!({"id": id, "object": "model", "owned_by": "vllm", "parent": parent});
+    let mut cards = vec![card(base, None)];
+    cards.extend(server.record().adapters.iter().map(|name| card(name, Some(base))));
+    json!({"object": "list", "data": cards})
 }
 
 async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Result<Response<Body>> {
@@ -67,8 +106,15 @@ async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Resu
         record.received += 1;
         (record.received, record.fault.clone())
     };
+    let (waiting, running, _) = server.driver.gauges();
     match fault {
         Fault::Status(status) => return Ok(error(status, "a simulated fault")),
+        Fault::Loading => return Ok(error(503, "Loading model")),
+        Fault::WrongKey => return Ok(error(401, "Unauthorized")),
+        Fault::Poison if String::from_utf8_lossy(&body).contains(POISON) => {
+            return Ok(error(500, "a simulated fault"));
+        }
+        Fault::QueueLimit(limit) if waiting + running >= limit => return Ok(error(503, "the queue is full")),
         Fault::Hang => std::future::pending().await,
         Fault::Reset => bail!("a simulated reset"),
         _ => {}
@@ -78,6 +124,28 @@ async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Resu
         Some(Err(cause)) => return Ok(error(400, &cause)),
         Some(Ok(call)) => call,
     };
+    let is_served = |base: &String| *base == call.model || server.record().adapters.contains(&call.model);
+    if !server.options.model.as_ref().is_none_or(is_served) {
+        return Ok(error(404, "The model does not exist."));
+    }
+    let opening = call.opening_events();
+    let opening = stream::iter((!opening.is_empty()).then(|| Ok(Frame::data(opening.into()))));
+    match (&fault, call.stream) {
+        (Fault::ErrorEvent(code), _) if path.starts_with("/vllm.") => {
+            let status = if *code == 503 { 14 } else { 13 };
+            return Ok(streamed(GRPC, stream::iter([Ok(grpc_trailers(status))])));
+        }
+        (Fault::ErrorEvent(code), true) => {
+            let events = stream::iter([Ok(Frame::data(call.error_events(*code).into()))]);
+            return Ok(streamed(EVENTS, opening.chain(events)));
+        }
+        (Fault::ErrorEvent(code), false) => return Ok(error(*code, "a simulated fault")),
+        (Fault::NoTokens | Fault::Asleep, true) => {
+            return Ok(streamed(EVENTS, opening.chain(stream::pending())));
+        }
+        (Fault::NoTokens | Fault::Asleep, false) => std::future::pending().await,
+        _ => {}
+    }
     let Some(mut tokens) = server.driver.submit(call.job(id, server.options.shape.block_tokens)) else {
         return Ok(error(400, "the prompt is longer than the context"));
     };
@@ -85,6 +153,7 @@ async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Resu
     let (server, prompt_tokens) = (server.clone(), call.prompt_tokens() as u64);
     let count = move |token: &Token| {
         let mut record = server.record();
+        record.generated_tokens += 1;
         if token.index == 0 {
             record.served += 1;
             record.prompt_tokens += prompt_tokens;
@@ -93,22 +162,17 @@ async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Resu
     };
     let mut tokens = stream::poll_fn(move |context| tokens.poll_recv(context)).inspect(count);
     if path.starts_with("/vllm.") {
-        let trailers = [(header::HeaderName::from_static("grpc-status"), 0.into())].into_iter().collect();
         let frames = tokens.map(move |token| Frame::data(call.grpc_frames(&path, token).into()));
-        return Ok(streamed(
-            "application/grpc",
-            frames.chain(stream::iter([Frame::trailers(trailers)])).map(Ok),
-        ));
+        return Ok(streamed(GRPC, frames.chain(stream::iter([grpc_trailers(0)])).map(Ok)));
     }
     if call.stream {
         let tokens = tokens.filter(move |token| std::future::ready(token.last || token.index % every == 0));
-        return Ok(streamed(
-            EVENTS,
-            tokens.map(move |token| match fault {
-                Fault::BreakStream if token.index > 0 => Err(anyhow!("a simulated crash")),
-                _ => Ok(Frame::data(call.events(token).into())),
-            }),
-        ));
+        let tokens = tokens.take(if fault == Fault::CutStream { 1 } else { usize::MAX });
+        let events = tokens.map(move |token| match fault {
+            Fault::BreakStream if token.index > 0 => Err(anyhow!("a simulated crash")),
+            _ => Ok(Frame::data(call.events(token).into())),
+        });
+        return Ok(streamed(EVENTS, opening.chain(events)));
     }
     while let Some(token) = tokens.next().await {
         if token.last {
@@ -132,8 +196,7 @@ async fn render(request: Request<Incoming>) -> anyhow::Result<Response<Body>> {
 /// What is not an inference call: the model list, and any upload.
 fn other(server: &Server, path: &str) -> Response<Body> {
     server.record().served += 1;
-    let models = json!({"object": "list", "data": [{"id": "sim", "object": "model", "owned_by": "vllm"}]});
-    whole(200, JSON, if path == "/v1/models" { models.to_string() } else { "{}".to_owned() })
+    whole(200, JSON, if path == "/v1/models" { model_list(server).to_string() } else { "{}".to_owned() })
 }
 
 /// Reads small bodies only. If one asks for a stream, its tokens come a millisecond apart, each a chunk of its own.
@@ -163,6 +226,10 @@ async fn hollow(server: &Server, request: Request<Incoming>) -> anyhow::Result<R
             Ok(Frame::data(chunk))
         }),
     ))
+}
+
+fn grpc_trailers(status: u16) -> Frame<Bytes> {
+    Frame::trailers([(header::HeaderName::from_static("grpc-status"), status.into())].into_iter().collect())
 }
 
 fn error(status: u16, message: &str) -> Response<Body> {

@@ -2,7 +2,7 @@
 {{- if .enabled }}
 {{- $sha256 := required "envoyFilter.sha256 is required: run `podpick render module | sha256sum` with the image's binary" .sha256 }}
 {{- $host := printf "%s.%s.svc.%s" $.Release.Name $.Release.Namespace $.Values.clusterDomain }}
-{{- $config := dict "failureMode" "FailOpen" "retryOn" "connect-failure,refused-stream,reset-before-request,retriable-status-codes" "controller" (dict "cluster" (printf "outbound|9002||%s" $host)) }}
+{{- $config := dict "spareAttempts" 5 "failureMode" "FailOpen" "retryOn" "connect-failure,refused-stream,reset-before-request,retriable-status-codes" "controller" (dict "cluster" (printf "outbound|9002||%s" $host)) }}
 {{- $config = mergeOverwrite $config .pluginConfig }}
 {{- $values := dict
   "name" (printf "podpick-%s" .gateway) "gateway" .gateway "namespace" .namespace "controller" $host

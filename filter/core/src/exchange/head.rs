@@ -2,6 +2,7 @@
 
 use podpick_wire::config::{ControlHeader, PluginConfig};
 use podpick_wire::names::{DESTINATION_HEADER, PREFILL_HEADER, SERVED_HEADER, SUBSET_KEY};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::number;
 use crate::host::Stream;
@@ -38,6 +39,8 @@ pub(super) struct Head {
     pub is_post: bool,
     pub is_grpc: bool,
     pub length: Option<usize>,
+    /// A hash of its API key, or 0.
+    pub credentials: u64,
     /// Its place among the configured headers, and its hash.
     session: Option<(usize, u64)>,
     /// In the order of [`CONTROL_HEADERS`].
@@ -52,6 +55,7 @@ impl Head {
             ":path" => head.path = value.to_owned(),
             ":method" => (head.is_get, head.is_post) = (value == b"GET", value == b"POST"),
             "content-type" => head.is_grpc = value.starts_with(b"application/grpc"),
+            "authorization" | "x-api-key" => head.credentials ^= xxh3_64(value),
             "content-length" => {
                 head.length = number::<u64>(value).map(|length| length.try_into().unwrap_or(usize::MAX))
             }

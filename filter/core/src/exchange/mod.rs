@@ -74,6 +74,8 @@ pub struct Exchange {
     prefill: Option<String>,
     sent_at: Micros,
     reader: Option<Box<Reader>>,
+    /// The outcome of its last attempt is known.
+    is_settled: bool,
     /// Taken from the budget. Envoy keeps a body for retries until the request ends.
     reserved: u64,
     progress: Progress,
@@ -97,7 +99,7 @@ impl Exchange {
     /// What a Router that does not know this request needs in order to count it.
     pub fn live(&self, with_hashes: bool) -> Option<Live> {
         let address = self.endpoints.first()?.clone();
-        let Pick { pool, prompt, stream, model, .. } = &self.pick;
+        let Pick { pool, prompt, stream, model, is_auxiliary, .. } = &self.pick;
         let pick = if with_hashes {
             self.pick.clone()
         } else {
@@ -106,6 +108,7 @@ impl Exchange {
                 prompt: Prompt::opaque(prompt.bytes as usize),
                 stream: *stream,
                 model: model.clone(),
+                is_auxiliary: *is_auxiliary,
                 ..Pick::default()
             }
         };
@@ -114,6 +117,7 @@ impl Exchange {
             address,
             decoding: matches!(self.phase, Phase::Decoding),
             prefill: self.prefill.clone(),
+            awaits_token: matches!(self.phase, Phase::Answered) && self.reader.is_some(),
         })
     }
 
@@ -138,10 +142,10 @@ impl Exchange {
         if decision.prefill.is_some() {
             stream.set_request_header(PREFILL_HEADER, decision.prefill.as_deref());
         }
-        if decision.restricted || self.sets_retries {
-            // Past the end of the list, Envoy would retry on any pod of the cluster.
-            stream
-                .set_request_header("x-envoy-max-retries", Some(&(decision.endpoints.len() - 1).to_string()));
+        if decision.restricted || decision.spare_attempts > 0 || self.sets_retries {
+            // Past the end of the list, Envoy retries on any pod of the cluster.
+            let retries = decision.endpoints.len() - 1 + decision.spare_attempts as usize;
+            stream.set_request_header("x-envoy-max-retries", Some(&retries.to_string()));
         }
         (self.endpoints, self.prefill, self.sent_at) = (decision.endpoints, decision.prefill, now);
         self.phase = Phase::Sent;
@@ -150,9 +154,7 @@ impl Exchange {
 
     /// The request is over, however that came about. Calling this again does nothing.
     pub fn handle_end(&mut self, budget: &mut dyn Budget, stream: &dyn Stream) {
-        if matches!(self.phase, Phase::Sent) {
-            self.attribute(stream, None);
-        }
+        self.handle_interruption(stream);
         self.finish();
         self.release_budget(budget);
     }
@@ -165,7 +167,8 @@ impl Exchange {
 
     /// What the Router has not been told yet.
     pub fn poll_progress(&mut self) -> Option<Progress> {
-        (self.progress != Progress::default()).then(|| mem::take(&mut self.progress))
+        (self.progress != Progress::default() && !self.can_wait_for_token())
+            .then(|| mem::take(&mut self.progress))
     }
 
     fn finish(&mut self) {

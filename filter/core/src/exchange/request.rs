@@ -37,7 +37,7 @@ impl Exchange {
             Err(refusal) => return self.refuse(stream, refusal),
         }
         if end {
-            if let Some(models) = site.directory.filter(|_| self.lists_all_models()).map(model_list) {
+            if let Some(models) = site.directory.and_then(|directory| self.model_list(directory)) {
                 stream.reply(Reply::json(200, &models));
                 self.phase = Phase::Refused;
                 return Step::Hold;
@@ -102,11 +102,21 @@ impl Exchange {
         self.handle_request_body(site, stream, self.pick.prompt.bytes as usize, true)
     }
 
-    /// No one pod knows the models of all the pools.
-    fn lists_all_models(&self) -> bool {
-        self.pick.pool.is_empty()
-            && self.head.is_get
-            && parser::bare_path(&self.head.path).ends_with(b"/v1/models")
+    /// The answer to `GET /v1/models`, where no one pod knows all the models.
+    fn model_list(&self, directory: &Directory) -> Option<Value> {
+        if !self.head.is_get || !parser::bare_path(&self.head.path).ends_with(b"/v1/models") {
+            return None;
+        }
+        let models = match directory.pool(&self.pick.pool) {
+            None => directory.models(),
+            Some((id, pool)) if pool.catalogs.len() > 1 => {
+                let names = pool.catalogs.iter().flat_map(|own| own.models.iter().chain(&own.adapters));
+                names.map(|name| (name.as_str(), id)).collect()
+            }
+            Some(_) => return None,
+        };
+        let entry = |(model, pool)| json!({"id": model, "object": "model", "created": 0, "owned_by": pool});
+        Some(json!({"object": "list", "data": models.into_iter().map(entry).collect::<Vec<_>>()}))
     }
 
     fn choose_api(&self, site: &Site) -> Option<&'static dyn Api> {
@@ -145,9 +155,10 @@ impl Exchange {
         size: usize,
     ) -> Step {
         let Some(directory) = site.directory else { return self.refuse(stream, Refusal::NoState) };
+        let in_path =
+            after_segment(&self.head.path, b"/v1/models/").and_then(|name| str::from_utf8(name).ok());
+        self.pick.model = in_path.unwrap_or_default().to_owned();
         if self.pick.pool.is_empty() {
-            let in_path =
-                after_segment(&self.head.path, b"/v1/models/").and_then(|name| str::from_utf8(name).ok());
             match directory.serving(request.as_ref().and_then(|request| request.model.as_deref()).or(in_path))
             {
                 Ok(pool) => self.pick.pool = pool.to_owned(),
@@ -173,7 +184,13 @@ impl Exchange {
         self.pick.prompt = Prompt::opaque(size.min(MAX_OPAQUE_BYTES));
         if let Some(request) = request {
             let model = self.rewrite_model(site, stream, pool, &request, size);
-            self.pick.prompt = request.prompt(hash_key, &model);
+            let prompt = request.prompt(hash_key, &model);
+            // A body in which no prompt was found goes on counting by its size.
+            if prompt.bytes > 0 {
+                self.pick.prompt = prompt;
+            }
+            self.pick.batch = request.batch;
+            self.pick.choices = request.choices;
             self.pick.stream = request.stream;
             self.pick.model = request.adapter.filter(|adapter| !adapter.is_empty()).unwrap_or(model);
             (session, continues) = (session.or(request.session), continues.or(request.continues));
@@ -186,6 +203,10 @@ impl Exchange {
         let pick = &mut self.pick;
         [pick.session, pick.continues, pick.tenant] =
             [session, continues, tenant].map(|hash| hash.map_or(0, |hash| mix(hash_key, hash)));
+        pick.is_auxiliary = self.api.is_none();
+        if self.head.credentials != 0 || pick.tenant != 0 {
+            pick.client = u32::from(mix(self.head.credentials, pick.tenant) as u16) + 1;
+        }
         pick.priority = objective.copied().unwrap_or(0);
         pick.subset = stream.subset_hint().map(|entries| Subset::new(&entries));
         pick.max_endpoints = site.config.max_endpoints_of(&pick.pool);
@@ -232,9 +253,4 @@ impl Exchange {
 fn after_segment<'a>(path: &'a [u8], segment: &[u8]) -> Option<&'a [u8]> {
     let path = parser::bare_path(path);
     path.get(path.windows(segment.len()).position(|window| window == segment)? + segment.len()..)
-}
-
-fn model_list(directory: &Directory) -> Value {
-    let entry = |(model, pool)| json!({"id": model, "object": "model", "created": 0, "owned_by": pool});
-    json!({"object": "list", "data": directory.models().into_iter().map(entry).collect::<Vec<_>>()})
 }

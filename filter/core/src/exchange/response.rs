@@ -5,11 +5,14 @@ use podpick_wire::names::SERVED_HEADER;
 
 use super::{Exchange, Phase, number};
 use crate::Micros;
-use crate::attribution::{Ending, attribute};
-use crate::event::Attribution;
+use crate::attribution::attribute;
+use crate::event::{Attribution, Progress};
 use crate::host::Stream;
+use crate::outcome::{Outcome, OutcomeKind};
 use crate::prompt::mix;
 use crate::response::Reader;
+
+const GRPC_STATUS: &str = "grpc-status";
 
 impl Exchange {
     pub fn handle_response_headers(&mut self, config: &PluginConfig, stream: &mut dyn Stream, end: bool) {
@@ -17,21 +20,16 @@ impl Exchange {
             // Envoy has answered a request that we were still holding, so a decision would come too late.
             return self.finish();
         }
-        let header = |name| number::<u16>(&stream.response_header(name)?);
-        // gRPC reports an error in a response of headers alone, with HTTP status 200.
-        let status = match (self.head.is_grpc && end).then(|| header("grpc-status")).flatten() {
-            None | Some(0) => header(":status").unwrap_or(0),
-            Some(2 | 4 | 8 | 13 | 14) => 503,
-            Some(_) => 400,
-        };
-        let served = self.attribute(stream, Some(status));
+        let outcome = self.outcome_at_headers(stream, end);
+        let readable = if outcome.is_none() && !end { self.api } else { None };
+        let served = self.attribute(stream, outcome, readable.is_some());
         if config.expose_served {
             stream.set_response_header(SERVED_HEADER, served.as_deref());
         }
-        let Some(served) = served.filter(|_| !end) else { return self.finish() };
+        let (Some(served), false) = (served, end) else { return self.finish() };
         self.endpoints = vec![served];
         self.phase = Phase::Answered;
-        if let Some(api) = self.api.filter(|_| status < 300) {
+        if let Some(api) = readable {
             self.reader = Some(Box::new(Reader::new(api.response(), self.client_model.as_deref())));
             if self.client_model.is_some() {
                 stream.set_response_header("content-length", None);
@@ -57,9 +55,14 @@ impl Exchange {
             if let Some(id) = reader.take_id() {
                 self.progress.stored = Some(mix(self.hash_key, id));
             }
-            if matches!(self.phase, Phase::Answered) && reader.has_token() {
+            let outcome = if end { Some(reader.outcome_at_end()) } else { reader.error() };
+            let is_delivered = outcome.is_some_and(|outcome| outcome.kind() == OutcomeKind::Delivered);
+            if matches!(self.phase, Phase::Answered) && (reader.has_token() || is_delivered) {
                 self.progress.first_token = Some(now().saturating_sub(self.sent_at));
                 self.phase = Phase::Decoding;
+            }
+            if let Some(outcome) = outcome {
+                self.settle(outcome);
             }
         }
         // Told now, the Router knows before the client can send its next request.
@@ -69,22 +72,86 @@ impl Exchange {
         changed
     }
 
-    /// Records the attempts, and returns the pod that served. `status` is `None` if no response began.
-    pub(super) fn attribute(&mut self, stream: &dyn Stream, status: Option<u16>) -> Option<String> {
-        let last = stream.upstream_address()?;
-        let ending = match status {
-            // Envoy's own replies are all errors, so a success needs no call to tell.
-            Some(status @ 200..300) => Ending::Answered(status),
-            Some(status) => {
-                stream.response_details().map_or(Ending::Abandoned, |details| Ending::of(&details, status))
-            }
-            None => Ending::Abandoned,
+    /// With trailers, no body callback says that the response has ended. gRPC gives its status here.
+    pub fn handle_response_trailers(&mut self, stream: &dyn Stream, now: impl FnOnce() -> Micros) {
+        if self.reader.is_some()
+            && let Some(code @ 1..) = stream.response_trailer(GRPC_STATUS).and_then(|code| number(&code))
+        {
+            self.settle(Outcome::of_grpc(code));
+        }
+        self.handle_response_body(&[], true, now);
+    }
+
+    /// That the first choice has sent headers is no news. Told along with the first token, it saves a message, and
+    /// a Router that has taken over in between still learns which pod served.
+    pub(super) fn can_wait_for_token(&self) -> bool {
+        let is_plain =
+            |attempts: &Attribution| attempts.awaits_token && !attempts.fallback && !attempts.unexpected;
+        let Progress { attribution, first_token: None, stored: None, outcome: None, finished: false, .. } =
+            &self.progress
+        else {
+            return false;
         };
-        let attribution = attribute(&self.endpoints, last, || stream.attempts(), ending);
-        self.progress
-            .attribution
-            .insert(Attribution { pool: self.pick.pool.clone(), ..attribution })
-            .served
-            .clone()
+        attribution.as_ref().is_some_and(is_plain)
+    }
+
+    /// The request is over, and its response has not come to an end.
+    pub(super) fn handle_interruption(&mut self, stream: &dyn Stream) {
+        let by_envoy = || Outcome::of_details(&stream.response_details().unwrap_or_default());
+        if matches!(self.phase, Phase::Sent) {
+            self.attribute(stream, Some(by_envoy()), false);
+        } else if let Some(reader) = &self.reader {
+            let outcome = by_envoy();
+            self.settle(match outcome.kind() {
+                // Many clients hang up as soon as they have the last event.
+                _ if reader.has_ended() => reader.outcome_at_end(),
+                // The route's timeout was too short for a pod that was giving tokens.
+                OutcomeKind::Stalled if reader.has_token() => OutcomeKind::ClientLeft.into(),
+                _ => outcome,
+            });
+        }
+    }
+
+    /// `None` if the pod has accepted the request, which says nothing yet: vLLM sends 200 before it has done anything.
+    fn outcome_at_headers(&self, stream: &dyn Stream, end: bool) -> Option<Outcome> {
+        let header = |name| number::<u16>(&stream.response_header(name)?);
+        // gRPC reports an error in a response of headers alone, with HTTP status 200.
+        let grpc_code = if self.head.is_grpc && end { header(GRPC_STATUS) } else { None };
+        let by_pod = match (grpc_code, header(":status").unwrap_or(0)) {
+            (Some(code @ 1..), _) => Outcome::of_grpc(code),
+            (None, 200) if end && self.api.is_some() => OutcomeKind::Cut.into(),
+            // Envoy's own replies are all errors, so a success needs no call to tell.
+            (_, 101 | 200..300) => return None,
+            (_, status) => Outcome::of_error(status),
+        };
+        // `upstream.address` is set on Envoy's own replies too, so only the details tell them apart.
+        let details = stream.response_details().unwrap_or_default();
+        Some(if details == "via_upstream" { by_pod } else { Outcome::of_details(&details) })
+    }
+
+    /// Records the attempts, and returns the pod that served.
+    fn attribute(
+        &mut self,
+        stream: &dyn Stream,
+        outcome: Option<Outcome>,
+        awaits_token: bool,
+    ) -> Option<String> {
+        let last = stream.upstream_address()?;
+        let attribution = attribute(&self.endpoints, last, || stream.attempts(), outcome);
+        let served = attribution.served.clone();
+        self.progress.attribution =
+            Some(Attribution { pool: self.pick.pool.clone(), awaits_token, ..attribution });
+        if let Some(outcome) = outcome {
+            self.settle(outcome);
+        }
+        served
+    }
+
+    /// An attempt has one outcome, and the first sign of it counts.
+    fn settle(&mut self, outcome: Outcome) {
+        if !self.is_settled {
+            self.is_settled = true;
+            self.progress.outcome = Some(outcome);
+        }
     }
 }

@@ -3,7 +3,7 @@
 use super::Api;
 use super::grpc_api::{Field as Proto, GrpcApi};
 use super::json_api::Field::{
-    Adapter, Continues, Media, Model, Salt, Session, System, Tools, Turns, UserInput,
+    Adapter, Batch, Continues, Embeddings, Media, Model, Salt, Session, System, Tools, Turns, UserInput,
 };
 use super::json_api::JsonApi;
 use crate::response::Number::{Cached, Output, Prompt};
@@ -21,7 +21,7 @@ pub(super) static OPENAI: &[&dyn Api] = &[
     },
     &JsonApi {
         suffixes: &["/completions"],
-        fields: &[("model", Model), ("cache_salt", Salt), ("prompt", Turns)],
+        fields: &[("model", Model), ("cache_salt", Salt), ("prompt", Batch), ("prompt_embeds", Embeddings)],
     },
     &JsonApi {
         suffixes: &["/responses"],
@@ -37,11 +37,11 @@ pub(super) static OPENAI: &[&dyn Api] = &[
     },
     &JsonApi {
         suffixes: &["/embeddings"],
-        fields: &[("model", Model), ("cache_salt", Salt), ("input", Turns), ("messages", Turns)],
+        fields: &[("model", Model), ("cache_salt", Salt), ("input", Batch), ("messages", Turns)],
     },
     &JsonApi {
         suffixes: &["/rerank"],
-        fields: &[("model", Model), ("cache_salt", Salt), ("query", System), ("documents", Turns)],
+        fields: &[("model", Model), ("cache_salt", Salt), ("query", System), ("documents", Batch)],
     },
     &JsonApi {
         suffixes: &["/score"],
@@ -49,11 +49,13 @@ pub(super) static OPENAI: &[&dyn Api] = &[
             ("model", Model),
             ("cache_salt", Salt),
             ("text_1", System),
-            ("text_2", Turns),
+            ("text_2", Batch),
+            ("data_1", System),
+            ("data_2", Batch),
             ("queries", System),
-            ("documents", Turns),
+            ("documents", Batch),
             ("query", System),
-            ("items", Turns),
+            ("items", Batch),
         ],
     },
 ];
@@ -78,8 +80,12 @@ pub(super) static SGLANG: &[&dyn Api] = &[&JsonApi {
         ("lora_path", Adapter),
         ("session_params", Session),
         ("image_data", Media),
-        ("text", Turns),
-        ("input_ids", Turns),
+        ("video_data", Media),
+        ("audio_data", Media),
+        ("input_embeds", Embeddings),
+        ("text", Batch),
+        ("input_ids", Batch),
+        ("token_ids", Batch),
     ],
 }];
 

@@ -18,6 +18,10 @@ pub(super) enum Field {
     System,
     /// Turns, text or token ids.
     Turns,
+    /// One prompt, or a list of prompts that the engine runs apart.
+    Batch,
+    /// A prompt that is given as vectors, one for each token.
+    Embeddings,
     /// Like `Turns`, but a plain string stands for one user turn.
     UserInput,
     /// Images or clips that are sent beside the prompt.
@@ -32,7 +36,7 @@ pub(super) enum Field {
     Continues,
 }
 
-/// `stream` means the same in every API, and is not listed in `fields`.
+/// `stream`, `n` and the keys that name a session mean the same in every API, and are not listed in `fields`.
 pub(super) struct JsonApi {
     pub suffixes: &'static [&'static str],
     pub fields: &'static [(&'static str, Field)],
@@ -54,6 +58,13 @@ impl Api for JsonApi {
                 (b"stream", Kind::Scalar, _) => {
                     reader.scalar().map(|value| request.stream = value.as_bytes() == b"true")
                 }
+                (b"n", Kind::Scalar, _) => {
+                    reader.scalar().map(|value| request.choices = count(value.as_bytes()))
+                }
+                (b"session_id", ..) => read_field(reader, key, Field::Session, &mut request),
+                (b"prompt_cache_key", ..) => {
+                    read_id(reader).map(|id| request.session = request.session.or(id))
+                }
                 (_, _, Some(&(_, field))) => read_field(reader, key, field, &mut request),
                 _ => reader.skip(),
             }
@@ -73,6 +84,10 @@ impl JsonApi {
     fn has(&self, wanted: impl Fn(Field) -> bool) -> bool {
         self.fields.iter().any(|&(_, field)| wanted(field))
     }
+}
+
+fn count(digits: &[u8]) -> u32 {
+    str::from_utf8(digits).ok().and_then(|text| text.parse().ok()).unwrap_or(0)
 }
 
 /// `None` if the next value is no string.
@@ -119,7 +134,8 @@ fn read_field(
         Field::Continues => request.continues = read_id(reader)?,
         Field::Salt => request.salt.add_member(key, Digest::read(reader, 0)?),
         Field::Tools => request.tools.push_digest(Digest::read(reader, 0)?),
-        Field::Media => request.media.push_digest(content::read_media(reader, 0)?),
+        Field::Media => content::read_media_list(reader, &mut request.media)?,
+        Field::Embeddings => request.media.push_digest(content::read_media(reader, 0)?),
         Field::System => {
             request.system = Pieces::default();
             content::read(reader, &mut request.system)?;
@@ -127,16 +143,17 @@ fn read_field(
                 request.system.end_turn(0, b"system");
             }
         }
-        Field::Turns | Field::UserInput => {
+        Field::Turns | Field::Batch | Field::UserInput => {
             let is_user_turn = matches!((field, reader.kind()?), (Field::UserInput, Kind::String));
             let mut turns = Pieces::default();
-            content::read(reader, &mut turns)?;
+            let items = content::read_batch(reader, &mut turns)?;
             if is_user_turn {
                 turns.end_turn(0, b"user");
             }
             // Of alternatives such as `text` and `input_ids`, clients often send the unused one as null.
             if turns.bytes() > 0 {
                 request.turns = turns;
+                request.batch = if matches!(field, Field::Batch) { items } else { 0 };
             }
         }
     }

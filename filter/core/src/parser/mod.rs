@@ -38,6 +38,10 @@ pub struct Request {
     pub session: Option<u64>,
     /// The hash of the id of the stored response that it continues.
     pub continues: Option<u64>,
+    /// How many prompts it has, if it has a list of them.
+    pub batch: u32,
+    /// How many answers it wants to each prompt, if it says.
+    pub choices: u32,
     /// Settings that keep otherwise equal prompts apart in the engine's cache.
     salt: Digest,
     tools: Pieces,
@@ -59,7 +63,7 @@ impl Request {
     /// The prompt as the engine caches it when it is sent for `model`.
     pub fn prompt(&self, hash_key: u64, model: &str) -> Prompt {
         let seed = mix(mix(hash_key, Digest::of(model.as_bytes()).hash), self.salt.hash);
-        chain(seed, &[&self.media, &self.tools, &self.system, &self.turns])
+        chain(seed, &[&self.tools, &self.system, &self.turns, &self.media])
     }
 }
 

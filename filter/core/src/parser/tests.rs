@@ -132,6 +132,35 @@ fn media_counts_by_its_content_and_not_by_its_length() {
 }
 
 #[portable_test]
+fn embeddings_count_as_media_and_media_with_a_uuid_is_known_by_that() {
+    let part = |part: Value| chat(json!([{"role": "user", "content": [part]}]));
+    for key in ["video_embeds", "audio_embeds", "data"] {
+        assert!((4000..5000).contains(&part(json!({key: "a".repeat(100_000)})).bytes), "{key}");
+    }
+    assert_eq!(part(json!({"image_url": {"url": "a"}, "uuid": "u"})), part(json!({"uuid": "u"})));
+    assert!(prompt(COMPLETIONS, json!({"prompt_embeds": "abc"})).bytes > 4000);
+    assert_eq!(prompt("/generate", json!({"token_ids": [1, 2]})).bytes, 8);
+    assert_eq!(prompt("/generate", json!({"image_data": ["a", "b"], "video_data": "c"})).bytes, 3 * 4096);
+}
+
+#[portable_test]
+fn a_request_says_how_many_sequences_it_is_and_names_its_session() {
+    let read = |path: &str, body: Value| {
+        select(&[Openai], path.as_bytes()).unwrap().read(&body.to_string().as_bytes()).unwrap()
+    };
+    let counts = |request: Request| (request.batch, request.choices);
+    assert_eq!(counts(read(COMPLETIONS, json!({"prompt": ["a", "b"], "n": 16}))), (2, 16));
+    assert_eq!(counts(read("/embeddings", json!({"input": [1, 2, 3], "n": -1}))), (0, 0));
+    assert_eq!(counts(read(CHAT, json!({"messages": [{"content": "a"}, {"content": "b"}]}))), (0, 0));
+    let session = |body| read(CHAT, body).session;
+    assert!(session(json!({"prompt_cache_key": "k"})).is_some());
+    assert_eq!(
+        session(json!({"session_id": "s", "prompt_cache_key": "k"})),
+        session(json!({"session_id": "s"}))
+    );
+}
+
+#[portable_test]
 fn parts_that_change_on_every_request_are_left_out() {
     let message = |nonce: &str, marker: Value| {
         let system = json!([{"text": format!("x-anthropic-billing-header: {nonce}")}, {"text": "Be brief."}]);

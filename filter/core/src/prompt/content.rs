@@ -21,10 +21,21 @@ pub(crate) fn read_media(reader: &mut Reader, depth: u32) -> Result<Digest, Unre
     Ok(if digest.bytes == 0 { digest } else { Digest { bytes: MEDIA_BYTES, ..digest } })
 }
 
+/// Appends one image, clip or set of embeddings to `pieces`, or a list of them.
+pub(crate) fn read_media_list(reader: &mut Reader, pieces: &mut Pieces) -> Result<(), Unreadable> {
+    let mut read_one = |reader: &mut Reader| read_media(reader, 0).map(|digest| pieces.push_digest(digest));
+    if reader.kind()? == Kind::Array { reader.array(read_one) } else { read_one(reader) }
+}
+
+/// Appends a prompt to `pieces`, or a list of prompts. Returns how many prompts the list had, or 0.
+pub(crate) fn read_batch(reader: &mut Reader, pieces: &mut Pieces) -> Result<u32, Unreadable> {
+    if reader.kind()? == Kind::Array { list(reader, pieces, 1) } else { read(reader, pieces).map(|()| 0) }
+}
+
 fn value(reader: &mut Reader, pieces: &mut Pieces, depth: u32) -> Result<(), Unreadable> {
     match reader.kind()? {
         Kind::String => text(reader, pieces, false),
-        Kind::Array if depth < MAX_DEPTH => list(reader, pieces, depth + 1),
+        Kind::Array if depth < MAX_DEPTH => list(reader, pieces, depth + 1).map(drop),
         Kind::Object if depth < MAX_DEPTH => item(reader, pieces, depth + 1),
         _ => reader.skip(),
     }
@@ -42,9 +53,12 @@ fn text(reader: &mut Reader, pieces: &mut Pieces, is_part: bool) -> Result<(), U
     })
 }
 
-fn list(reader: &mut Reader, pieces: &mut Pieces, depth: u32) -> Result<(), Unreadable> {
+/// Returns the number of items that were not token ids.
+fn list(reader: &mut Reader, pieces: &mut Pieces, depth: u32) -> Result<u32, Unreadable> {
+    let mut items = 0_u32;
     reader.array(|reader| {
         if reader.kind()? != Kind::Scalar {
+            items = items.saturating_add(1);
             pieces.end_tokens();
             return value(reader, pieces, depth);
         }
@@ -57,13 +71,14 @@ fn list(reader: &mut Reader, pieces: &mut Pieces, depth: u32) -> Result<(), Unre
         Ok(())
     })?;
     pieces.end_tokens();
-    Ok(())
+    Ok(items)
 }
 
 /// A turn or a content part: its `text`, then its `content`, then all else, such as tool calls.
 fn item(reader: &mut Reader, pieces: &mut Pieces, depth: u32) -> Result<(), Unreadable> {
     let start = pieces.mark();
     let (mut role, mut rest) = (None, Digest::default());
+    let (mut media, mut uuid) = (Digest::default(), Digest::default());
     reader.object(|reader, key| {
         match (key, reader.kind()?) {
             (b"role", Kind::String) => role = Some(reader.short_string()?),
@@ -76,14 +91,17 @@ fn item(reader: &mut Reader, pieces: &mut Pieces, depth: u32) -> Result<(), Unre
             // `type` follows from the other keys. Clients move `cache_control` to the newest turn.
             (b"type" | b"cache_control", _) => reader.skip()?,
             (
-                b"image_url" | b"image_embeds" | b"input_audio" | b"audio_url" | b"video_url" | b"source"
-                | b"file" | b"file_data",
+                b"image_url" | b"image_embeds" | b"input_audio" | b"audio_url" | b"audio_embeds"
+                | b"video_url" | b"video_embeds" | b"source" | b"file" | b"file_data" | b"data",
                 _,
-            ) => rest.add_member(key, read_media(reader, depth)?),
+            ) => media.add_member(key, read_media(reader, depth)?),
+            (b"uuid", Kind::String) => uuid = read_media(reader, depth)?,
             _ => rest.add_member(key, Digest::read(reader, depth)?),
         }
         Ok(())
     })?;
+    // vLLM knows media by its `uuid`, and a later request may send that alone.
+    rest.add_members(if uuid.bytes > 0 && role.is_none() { uuid } else { media });
     pieces.push_digest(rest);
     if let Some(role) = role {
         pieces.end_turn(start, role.as_bytes());

@@ -55,6 +55,12 @@ impl Digest {
         }
     }
 
+    /// Adds the members that were gathered in `others`.
+    pub fn add_members(&mut self, others: Self) {
+        self.hash = self.hash.wrapping_add(others.hash);
+        self.bytes = self.bytes.saturating_add(others.bytes);
+    }
+
     pub fn append(&mut self, next: Self) {
         self.hash = mix(self.hash, next.hash);
         self.bytes = self.bytes.saturating_add(next.bytes);

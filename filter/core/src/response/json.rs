@@ -1,32 +1,20 @@
-//! Finds usage, the id and the model in JSON that arrives in pieces.
+//! Finds output, usage, errors, the id and the model in JSON that arrives in pieces.
 //!
 //! It follows the nesting, because generated tool calls and metadata can have keys of the same names.
 
 use memchr::memchr2;
 
-use super::{Found, ID_BYTES, Number, id_hash};
-
-/// An object that we look into.
-#[derive(Clone, Copy, PartialEq)]
-enum Scope {
-    Root,
-    /// The response or message that an event carries.
-    Carried,
-    Usage,
-    Details,
-    Timings,
-}
+use super::keys::{self, Meaning, Scope};
+use super::{Found, ID_BYTES, id_hash};
 
 /// What the next string, number or object is.
 #[derive(Clone, Copy, PartialEq)]
 enum Next {
     Key,
-    Object(Scope),
-    Number(Number),
-    Id,
-    Model,
-    Other,
+    Value(Meaning),
 }
+
+const OTHER: Next = Next::Value(Meaning::Other);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Within {
@@ -34,6 +22,18 @@ enum Within {
     String,
     Escape,
     Digits,
+}
+
+/// What the JSON object being read has said so far.
+#[derive(Default)]
+struct Event {
+    has_output: bool,
+    /// It looks like output, and is none.
+    is_progress: bool,
+    /// The length of its text, if it has a place for text.
+    text_bytes: Option<u64>,
+    is_error: bool,
+    error_status: Option<u16>,
 }
 
 pub(super) struct Scanner {
@@ -44,31 +44,31 @@ pub(super) struct Scanner {
     scopes: Vec<Scope>,
     /// How deep we are inside a value that is of no interest.
     skipping: u64,
-    /// This event has been counted as carrying output.
-    counted: bool,
-    /// The start of the key, number or id being read.
+    event: Event,
+    /// The start of the key, number or word being read.
     text: Vec<u8>,
 }
 
 impl Scanner {
     pub fn new(wants_id: bool, wants_model: bool) -> Self {
-        let (scopes, text) = (Vec::with_capacity(4), Vec::with_capacity(32));
         Self {
             wants_id,
             wants_model,
             within: Within::Structure,
-            next: Next::Object(Scope::Root),
-            scopes,
+            next: Next::Value(Meaning::Object(Scope::Root)),
+            scopes: Vec::with_capacity(4),
             skipping: 0,
-            counted: false,
-            text,
+            event: Event::default(),
+            text: Vec::with_capacity(32),
         }
     }
 
     /// A new event begins, whatever state the last one was in.
     pub fn reset(&mut self) {
-        (self.within, self.next, self.skipping, self.counted) =
-            (Within::Structure, Next::Object(Scope::Root), 0, false);
+        self.within = Within::Structure;
+        self.next = Next::Value(Meaning::Object(Scope::Root));
+        self.skipping = 0;
+        self.event = Event::default();
         self.scopes.clear();
     }
 
@@ -101,37 +101,84 @@ impl Scanner {
                 (Within::Structure, b'"') => {
                     self.within = Within::String;
                     self.text.clear();
-                    if self.next == Next::Model {
+                    if self.next == Next::Value(Meaning::Model) {
                         found.names.push((at + 1..at + 1, true));
                     }
                 }
-                (Within::Structure, b'0'..=b'9' | b'-') if matches!(self.next, Next::Number(_)) => {
+                (Within::Structure, b'0'..=b'9' | b'-')
+                    if matches!(self.next, Next::Value(Meaning::Number(_) | Meaning::ErrorCode)) =>
+                {
                     self.within = Within::Digits;
                     self.text.clear();
                     continue;
                 }
-                (Within::Structure, b'{' | b'[') => self.open(byte),
-                (Within::Structure, b'}' | b']') => {
-                    self.next = Next::Other;
-                    match self.skipping.checked_sub(1) {
-                        Some(depth) => self.skipping = depth,
-                        None => drop(self.scopes.pop()),
-                    }
-                }
-                (Within::Structure, b',') if self.skipping == 0 => self.next = Next::Key,
+                (Within::Structure, b'{' | b'[') => self.open(byte, found),
+                (Within::Structure, b'}' | b']') => self.close(found),
+                (Within::Structure, b',') if self.skipping == 0 => self.next = self.first_in_scope(),
                 (Within::Structure, _) => {}
             }
             at += 1;
         }
     }
 
-    fn open(&mut self, bracket: u8) {
-        if let (b'{', Next::Object(scope)) = (bracket, self.next) {
+    fn first_in_scope(&self) -> Next {
+        match self.scopes.last() {
+            Some(Scope::Choices) => Next::Value(Meaning::Object(Scope::Choice)),
+            _ => Next::Key,
+        }
+    }
+
+    fn open(&mut self, bracket: u8, found: &mut Found) {
+        let is_object = bracket == b'{';
+        let scope = match self.next {
+            // An event is an object, so this is `[DONE]`.
+            Next::Value(Meaning::Object(Scope::Root)) if !is_object => {
+                found.has_ended = true;
+                None
+            }
+            Next::Value(Meaning::Object(Scope::Choices)) if !is_object => Some(Scope::Choices),
+            _ if !is_object => None,
+            Next::Value(Meaning::Object(Scope::Choices)) => None,
+            Next::Value(Meaning::Object(scope)) => Some(scope),
+            Next::Value(Meaning::Output) if self.scopes.last() != Some(&Scope::Delta) => Some(Scope::Delta),
+            Next::Value(Meaning::FinishReason) => Some(Scope::FinishReason),
+            Next::Value(Meaning::Error) => {
+                self.event.is_error = true;
+                Some(Scope::Error)
+            }
+            _ => None,
+        };
+        if let Some(scope) = scope {
             self.scopes.push(scope);
-            self.next = Next::Key;
+            self.next = self.first_in_scope();
         } else {
             self.skipping += 1;
-            self.next = Next::Other;
+            self.next = OTHER;
+        }
+    }
+
+    fn close(&mut self, found: &mut Found) {
+        self.next = OTHER;
+        if self.skipping > 0 {
+            self.skipping -= 1;
+            return;
+        }
+        match self.scopes.pop() {
+            Some(Scope::Usage) => found.end_usage(),
+            Some(Scope::Root) => self.end_event(found),
+            _ => {}
+        }
+    }
+
+    fn end_event(&mut self, found: &mut Found) {
+        let event = std::mem::take(&mut self.event);
+        found.objects = found.objects.saturating_add(1);
+        if event.is_error {
+            found.error_status.get_or_insert(event.error_status.unwrap_or(500));
+        } else if event.has_output && !event.is_progress {
+            found.events = found.events.saturating_add(1);
+            found.empty_events = found.empty_events.saturating_add((event.text_bytes == Some(0)).into());
+            found.output_bytes += event.text_bytes.unwrap_or(0);
         }
     }
 
@@ -139,8 +186,9 @@ impl Scanner {
     #[inline]
     fn keep(&mut self, rest: &[u8], at: usize, length: usize, found: &mut Found) {
         match self.next {
-            Next::Other | Next::Object(_) => {}
-            Next::Model => found.names.push((at..at + length, false)),
+            Next::Value(Meaning::Other | Meaning::Object(_)) => {}
+            Next::Value(Meaning::Model) => found.names.push((at..at + length, false)),
+            Next::Value(Meaning::Output) => *self.event.text_bytes.get_or_insert(0) += length as u64,
             _ => self
                 .text
                 .extend_from_slice(rest.get(..length.min(ID_BYTES - self.text.len())).unwrap_or_default()),
@@ -149,44 +197,60 @@ impl Scanner {
 
     fn end_text(&mut self, found: &mut Found) {
         self.within = Within::Structure;
-        match std::mem::replace(&mut self.next, Next::Other) {
-            Next::Key => self.next = self.meaning(found),
-            Next::Number(number) => {
-                let value = str::from_utf8(&self.text).ok().and_then(|text| text.trim().parse::<f64>().ok());
-                if let Some(value) = value.filter(|&value| value >= 0.0) {
-                    found.set(number, value as u64);
-                }
-            }
-            Next::Id => (found.id, self.wants_id) = (id_hash(&self.text), false),
-            _ => {}
+        match std::mem::replace(&mut self.next, OTHER) {
+            Next::Key => self.next = Next::Value(self.read_key()),
+            Next::Value(meaning) => self.read_value(meaning, found),
         }
     }
 
     /// What the key that has just been read says of its value.
-    fn meaning(&mut self, found: &mut Found) -> Next {
-        use Scope::{Carried, Details, Root, Timings, Usage};
-        let Some(&scope) = self.scopes.last() else { return Next::Other };
-        match (scope, self.text.as_slice()) {
-            (Root, b"choices" | b"delta" | b"text" | b"content" | b"output" | b"output_ids") => {
-                found.events =
-                    found.events.saturating_add((!std::mem::replace(&mut self.counted, true)).into());
-                Next::Other
+    fn read_key(&mut self) -> Meaning {
+        let Some(&scope) = self.scopes.last() else { return Meaning::Other };
+        if scope == Scope::Root && keys::carries_output(&self.text) {
+            self.event.has_output = true;
+        }
+        match keys::meaning(scope, &self.text) {
+            Meaning::Id if !self.wants_id => Meaning::Other,
+            Meaning::Model if !self.wants_model => Meaning::Other,
+            Meaning::PromptProgress => {
+                self.event.is_progress = true;
+                Meaning::Other
             }
-            (Root, b"response" | b"message") => Next::Object(Carried),
-            (Root | Carried, b"usage" | b"meta_info") => Next::Object(Usage),
-            (Root | Carried, b"id") if self.wants_id => Next::Id,
-            (Root | Carried, b"model") if self.wants_model => Next::Model,
-            (Root, b"timings") => Next::Object(Timings),
-            (Usage, b"prompt_tokens_details" | b"input_tokens_details") => Next::Object(Details),
-            (Usage, b"prompt_tokens" | b"input_tokens") => Next::Number(Number::Prompt),
-            (Usage, b"completion_tokens" | b"output_tokens") => Next::Number(Number::Output),
-            (Usage, b"total_tokens") => Next::Number(Number::Total),
-            (Usage, b"cache_read_input_tokens") => Next::Number(Number::CacheRead),
-            (Usage, b"cache_creation_input_tokens") => Next::Number(Number::CacheWritten),
-            (Usage | Details, b"cached_tokens") | (Timings, b"cache_n") => Next::Number(Number::Cached),
-            (Timings, b"prompt_n") => Next::Number(Number::Computed),
-            (Timings, b"predicted_n") => Next::Number(Number::Predicted),
-            _ => Next::Other,
+            meaning => meaning,
+        }
+    }
+
+    fn read_value(&mut self, meaning: Meaning, found: &mut Found) {
+        let text = self.text.as_slice();
+        let number = || str::from_utf8(text).ok()?.trim().parse::<f64>().ok();
+        match (meaning, text) {
+            (Meaning::Number(name), _) => {
+                if let Some(value) = number().filter(|&value| value >= 0.0) {
+                    found.set(name, value as u64);
+                }
+            }
+            (Meaning::Id, _) => {
+                found.id = id_hash(text);
+                self.wants_id = false;
+            }
+            (Meaning::Error, [_, ..])
+            | (Meaning::Kind | Meaning::FinishReason, b"error" | b"abort" | b"response.failed") => {
+                self.event.is_error = true;
+            }
+            (Meaning::FinishReason, [_, ..])
+            | (
+                Meaning::Kind,
+                b"message_stop" | b"response.completed" | b"response.incomplete" | b"stop" | b"length",
+            ) => found.has_ended = true,
+            (Meaning::ErrorCode, _) => {
+                let status = number().filter(|status| (400.0..600.0).contains(status));
+                let status = status.map(|status| status as u16).or(keys::status_of(text));
+                self.event.error_status = status.or(self.event.error_status);
+            }
+            (Meaning::ErrorKind, _) => {
+                self.event.error_status = self.event.error_status.or(keys::status_of(text));
+            }
+            _ => {}
         }
     }
 }

@@ -1,10 +1,11 @@
-//! Reads a response as it passes, for its token counts, its first token and its id.
+//! Reads a response as it passes, for its first token, its outcome, its token counts and its id.
 //!
 //! Every reader here is a state machine that takes bytes as they come. Nothing is held back, and where the
 //! chunks are cut makes no difference.
 
 mod grpc;
 mod json;
+mod keys;
 mod sse;
 #[cfg(test)]
 mod tests;
@@ -15,6 +16,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 pub use self::grpc::ProtoTable;
 use crate::event::Usage;
+use crate::outcome::{Outcome, OutcomeKind};
 use crate::prompt::BYTES_PER_TOKEN;
 
 /// Ids are compared by this many leading bytes.
@@ -23,8 +25,10 @@ const ID_BYTES: usize = 128;
 const MAX_TOKENS: u64 = 1 << 28;
 /// What a JSON response has besides its text, roughly.
 const ENVELOPE_BYTES: u64 = 200;
-/// A count of the output is out of date if more tokens than this came after it.
-const TRAILING_EVENTS: u32 = 2;
+/// A count of the output is out of date if more events than this have ended since, its own included.
+const TRAILING_EVENTS: u32 = 3;
+/// An event has several tokens under speculative decoding. Text with more bytes to an event than this shows that.
+const MOST_BYTES_PER_TOKEN: u64 = 8;
 
 #[derive(Clone, Copy)]
 pub enum Format {
@@ -54,9 +58,23 @@ pub enum Number {
 #[derive(Default)]
 struct Found {
     numbers: [Option<u32>; 8],
+    /// The parts of the prompt's count in the usage object being read. Anthropic's API gives it in three.
+    prompt_parts: [u32; 3],
+    /// The largest sum of those parts in any one usage object.
+    whole_prompt: u32,
+    /// The JSON objects that have come whole, with output or without.
+    objects: u32,
+    /// The length of the output's text, as JSON spells it.
+    output_bytes: u64,
+    /// The server has said that the output is complete.
+    has_ended: bool,
+    /// The code of the first error that the response reported.
+    error_status: Option<u16>,
     /// The events or messages that carried output, and how many had when the output was last counted.
     events: u32,
     events_when_counted: u32,
+    /// Those of `events` whose text was empty, such as the one that only names the role.
+    empty_events: u32,
     id: Option<u64>,
     /// The parts of this chunk that belong to the model's name, and whether it starts in each.
     names: Vec<(Range<usize>, bool)>,
@@ -70,7 +88,20 @@ impl Found {
             if matches!(number, Number::Output | Number::Predicted) {
                 self.events_when_counted = self.events;
             }
+            let [input, read, written] = &mut self.prompt_parts;
+            match number {
+                Number::Prompt => *input = value as u32,
+                Number::CacheRead => *read = value as u32,
+                Number::CacheWritten => *written = value as u32,
+                _ => {}
+            }
         }
+    }
+
+    /// vLLM gives the whole prompt as `input_tokens` at the start of a stream, and in three parts at its end.
+    fn end_usage(&mut self) {
+        let sum = std::mem::take(&mut self.prompt_parts).iter().sum();
+        self.whole_prompt = self.whole_prompt.max(sum);
     }
 
     fn get(&self, number: Number) -> Option<u32> {
@@ -143,7 +174,38 @@ impl Reader {
 
     /// A stream can open with events that come before any token.
     pub fn has_token(&self) -> bool {
-        self.found.events > 0 || matches!(self.framing, Framing::Object)
+        self.found.events > 0 && !matches!(self.framing, Framing::Object)
+    }
+
+    /// The outcome, if the response has reported an error.
+    pub fn error(&self) -> Option<Outcome> {
+        self.found.error_status.map(Outcome::of_error)
+    }
+
+    /// Whether all of the output has come, though the HTTP response may go on.
+    pub fn has_ended(&self) -> bool {
+        match self.framing {
+            Framing::Object => self.found.objects > 0,
+            _ => self.found.has_ended,
+        }
+    }
+
+    /// The outcome, if the response stops here. A proxy in front of the engine can end a cut stream properly.
+    pub fn outcome_at_end(&self) -> Outcome {
+        let found = &self.found;
+        let is_whole = match &self.framing {
+            Framing::Unknown => false,
+            Framing::Object => self.has_ended(),
+            // The trailers judge a gRPC call.
+            Framing::Grpc(_) => true,
+            // It is in some format that we do not know.
+            Framing::Events(lines) if !lines.has_events() => true,
+            Framing::Events(_) => {
+                let is_counted = found.get(Number::Predicted).is_some() || found.get(Number::Total).is_some();
+                is_counted || (found.has_ended && found.events > 0)
+            }
+        };
+        self.error().unwrap_or(if is_whole { OutcomeKind::Delivered } else { OutcomeKind::Cut }.into())
     }
 
     /// The hash of the id under which the response is stored, once.
@@ -155,9 +217,8 @@ impl Reader {
         let (found, get) = (&self.found, |number| self.found.get(number));
         let is_current = found.events - found.events_when_counted <= TRAILING_EVENTS;
         let output = get(Number::Output).or(get(Number::Predicted)).filter(|_| is_current);
-        let [read, written, cached] =
-            [Number::CacheRead, Number::CacheWritten, Number::Cached].map(|number| get(number).unwrap_or(0));
-        let prompt = (get(Number::Prompt).map(|prompt| prompt + read + written))
+        let cached = get(Number::Cached).unwrap_or(0);
+        let prompt = (get(Number::Prompt).map(|prompt| prompt.max(found.whole_prompt)))
             .or_else(|| get(Number::Total)?.checked_sub(output.unwrap_or(0)))
             .or_else(|| Some(get(Number::Computed)? + cached));
         let estimated_output = match self.framing {
@@ -166,7 +227,10 @@ impl Reader {
                 .clamp(1, MAX_TOKENS) as u32,
             // An embedding is one message, with a count of its prompt and no output.
             Framing::Grpc(_) if found.events == 1 && prompt.is_some() => 0,
-            _ => found.events,
+            _ if found.output_bytes > u64::from(found.events) * MOST_BYTES_PER_TOKEN => {
+                (found.output_bytes / u64::from(BYTES_PER_TOKEN)).min(MAX_TOKENS) as u32
+            }
+            _ => found.events - found.empty_events,
         };
         Usage { prompt, output, cached: get(Number::Cached).or(get(Number::CacheRead)), estimated_output }
     }

@@ -17,6 +17,7 @@ struct Outcome {
     usage: Counts,
     id: Option<u64>,
     has_token: bool,
+    ending: crate::outcome::Outcome,
 }
 
 fn read<'a>(format: Format, model: Option<&str>, chunks: impl IntoIterator<Item = &'a [u8]>) -> Outcome {
@@ -28,6 +29,7 @@ fn read<'a>(format: Format, model: Option<&str>, chunks: impl IntoIterator<Item 
         usage: (prompt, counted, cached, estimated_output),
         id: reader.take_id(),
         has_token: reader.has_token(),
+        ending: reader.outcome_at_end(),
     }
 }
 
@@ -52,13 +54,19 @@ fn samples() -> Vec<(String, Counts)> {
     let start = r#"{"type":"message_start","message":{"model":"t","usage":{"input_tokens":5,"cache_read_input_tokens":20,"cache_creation_input_tokens":3,"output_tokens":1}}}"#;
     let delta = r#"{"type":"content_block_delta","delta":{"text":"a"}}"#;
     let completed = r#"{"response":{"usage":{"input_tokens":8,"input_tokens_details":{"cached_tokens":4},"output_tokens":1}}}"#;
+    let role = r#"{"choices":[{"delta":{"role":"assistant","content":""}}]}"#;
+    let word = r#"{"choices":[{"delta":{"content":" otters"}}]}"#;
+    let whole_at_start = r#"{"message":{"usage":{"input_tokens":10000,"output_tokens":0}}}"#;
+    let parts_at_end = r#"{"usage":{"input_tokens":16,"cache_read_input_tokens":8000,"cache_creation_input_tokens":1984,"output_tokens":7}}"#;
     let counted = (Some(30), Some(2), Some(16), 0);
     vec![
         (format!("\n {usage}"), counted),
         (events(&[token, token, usage, "[DONE]"]), counted),
         (events(&[token, usage]).replace('\n', "\r\n").replace("data: ", "data:"), counted),
         (events(&["{\"broken\": [\"", &usage.replace("\"usage\":", "\ndata: \"usage\":")]), counted),
-        (events(&[token, token, token, "[DONE]"]), (None, None, None, 3)),
+        (events(&[role, word, word, word, "[DONE]"]), (None, None, None, 3)),
+        (events(&[token, token, "[DONE]"]), (None, None, None, 15)),
+        (events(&[whole_at_start, delta, parts_at_end]), (Some(10_000), Some(7), Some(8000), 0)),
         (events(&[start, delta, r#"{"delta":{},"usage":{"input_tokens":0,"output_tokens":7}}"#]), (Some(28), Some(7), Some(20), 0)),
         (events(&[start, delta, delta, delta, delta]), (Some(28), None, Some(20), 4)),
         (events(&[r#"{"response":{"id":"resp_1","usage":null}}"#, r#"{"delta":"a"}"#, completed]), (Some(8), Some(1), Some(4), 0)),
@@ -83,7 +91,45 @@ fn the_first_token_is_not_an_opening_event_and_the_id_is_the_responses_own() {
     let opening = events(&[r#"{"response":{"output":[{"id":"msg_1"}],"id":"resp_1"}}"#]);
     let outcome = read_every_way(JSON, None, opening.as_bytes());
     assert_eq!((outcome.has_token, outcome.id), (false, id_hash(b"resp_1")));
-    assert!(read(JSON, None, [opening.as_bytes(), b"data: {\"delta\":"]).has_token);
+    assert!(read(JSON, None, [opening.as_bytes(), b"data: {\"delta\":\"a\"}"]).has_token);
+    let progress = events(&[r#"{"choices":[{"delta":{}}],"prompt_progress":{"total":9}}"#]);
+    assert!(!read_every_way(JSON, None, progress.as_bytes()).has_token);
+}
+
+#[portable_test]
+fn a_response_is_judged_by_its_errors_and_its_ending() {
+    use OutcomeKind::{Cut, Delivered, Failed, Full, Refused};
+    let word = r#"{"choices":[{"delta":{"content":"a","tool_calls":[{"error":{}}]},"finish_reason":null}]}"#;
+    let last = r#"{"choices":[{"delta":{},"finish_reason":"stop"}],"error":null}"#;
+    let abort = r#"{"text":"","meta_info":{"finish_reason":{"type":"abort","status_code":503}}}"#;
+    for (response, expected) in [
+        (events(&[word, "[DONE]"]), Delivered),
+        (events(&[word, last]), Delivered),
+        (events(&[r#"{"delta":{"text":"a"}}"#, r#"{"type":"message_stop"}"#]), Delivered),
+        (
+            events(&[r#"{"delta":"a"}"#, r#"{"response":{"error":null},"type":"response.completed"}"#]),
+            Delivered,
+        ),
+        (last.to_owned(), Delivered),
+        ("some other format".to_owned(), Delivered),
+        (events(&[word, word]), Cut),
+        (events(&["[DONE]"]), Cut),
+        (": ping\n\n".to_owned(), Cut),
+        (String::new(), Cut),
+        (r#"{"choices":[{"#.to_owned(), Cut),
+        (events(&[word, r#"{"error":{"code":500}}"#, "[DONE]"]), Failed),
+        (events(&[r#"{"error":"out of memory"}"#]), Failed),
+        (events(&[r#"{"type":"error","error":{"type":"internal_error"}}"#]), Failed),
+        (events(&[r#"{"type":"response.failed","response":{"error":{"code":"server_error"}}}"#]), Failed),
+        (events(&[r#"{"choices":[{"finish_reason":"abort"}]}"#, "[DONE]"]), Failed),
+        (r#"{"error":{"message":"no"}}"#.to_owned(), Failed),
+        (events(&[r#"{"error":{"message":"The request queue is full.","code":503}}"#]), Full),
+        (events(&[r#"{"type":"error","error":{"type":"overloaded_error"}}"#]), Full),
+        (events(&[abort]), Full),
+        (events(&[r#"{"object":"error","code":"400"}"#]), Refused),
+    ] {
+        assert_eq!(read_every_way(JSON, None, response.as_bytes()).ending.kind(), expected, "{response}");
+    }
 }
 
 #[portable_test]

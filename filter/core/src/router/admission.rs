@@ -3,6 +3,8 @@
 use podpick_wire::counters::Count;
 
 use super::Router;
+use super::health::Standing;
+use super::pod::Pod;
 use super::pool::Pool;
 use super::queue::Waiting;
 use super::rank::Homes;
@@ -15,16 +17,18 @@ impl Router {
     pub fn pick(&mut self, now: Micros, id: RequestId, pick: Pick) -> Decision {
         self.release(now, id);
         let Some(pool) = self.pools.get_mut(&pick.pool) else { return Decision::default() };
+        pool.count_turn(pick.is_auxiliary);
         let flow = pool.settings.flow_control.as_ref().filter(|_| pick.waits_with.is_some());
         let Some(flow) = flow.filter(|flow| flow.hold_when_empty || pool.can_decode()) else {
-            let is_shed = pick.priority < 0 && pool.can_take(&pick) && pool.is_saturated(now);
+            let is_shed =
+                pick.priority < 0 && pool.can_take(&pick) && pool.is_saturated_for(now, &pick.model);
             return if is_shed { pool.refuse(Verdict::Saturated) } else { self.dispatch(now, id, pick, 0) };
         };
         let is_hopeless = pool.can_decode() && !pool.can_take(&pick);
         // What the queue holds back leaves pods some headroom. That is for requests that outrank it all.
         let overtakes = pool.queue.is_overtaken_by(pick.priority)
             && pool.is_open(now)
-            && !pool.is_blocked(now, |pod| pod.is_queueing(&pool.settings.saturation));
+            && !pool.is_blocked(now, &pick.model, |pod| pod.is_queueing(now, &pool.settings.saturation));
         if is_hopeless || overtakes || (pool.queue.len() == 0 && pool.has_room(now)) {
             return self.dispatch(now, id, pick, 0);
         }
@@ -110,7 +114,7 @@ impl Router {
         self.open(
             now,
             id,
-            Live { pick, address, prefill: decision.prefill.clone(), decoding: false },
+            Live { pick, address, prefill: decision.prefill.clone(), ..Live::default() },
             waited,
         );
         decision
@@ -156,24 +160,44 @@ impl Pool {
 
     /// Every usable pod of some stage says that it is full.
     pub(super) fn is_saturated(&self, now: Micros) -> bool {
-        self.is_blocked(now, |pod| pod.is_full(&self.settings.saturation))
+        self.is_saturated_for(now, "")
+    }
+
+    fn is_saturated_for(&self, now: Micros, model: &str) -> bool {
+        self.is_blocked(now, model, |pod| pod.is_full(now, &self.settings.saturation))
     }
 
     /// Whether the queue may let a request go.
     fn has_room(&self, now: Micros) -> bool {
-        self.is_open(now) && !self.is_blocked(now, |pod| !pod.has_room(now, &self.settings))
+        self.is_open(now) && !self.is_blocked(now, "", |pod| !pod.has_room(now, &self.settings))
     }
 
-    /// Pods that are silent or failing say nothing about how full a stage is.
-    fn is_blocked(&self, now: Micros, is_full: impl Fn(&super::pod::Pod) -> bool) -> bool {
-        [true, false].into_iter().any(|decode| {
-            let stage = self
-                .pods
-                .iter()
-                .map(|(_, pod)| pod)
-                .filter(|pod| if decode { pod.role.decode } else { pod.role.prefill });
-            let mut usable = stage.filter(|pod| !pod.silent && !pod.health.is_demoted(now)).peekable();
-            usable.peek().is_some() && usable.all(&is_full)
-        })
+    /// Whether all the pods that `model` would go to are full, in either stage.
+    fn is_blocked(&self, now: Micros, model: &str, is_full: impl Fn(&Pod) -> bool) -> bool {
+        let servers = self.catalogs.servers(model);
+        let pods = || self.pods.iter().map(|(_, pod)| pod).filter(|pod| servers.include(pod.catalog));
+        self.is_stage_blocked(now, pods().filter(|pod| pod.role.decode), &is_full)
+            || self.is_stage_blocked(now, pods().filter(|pod| pod.role.prefill), &is_full)
+    }
+
+    /// Only the most trusted of a stage's pods count. A pod that fails at once always looks as if it had room.
+    fn is_stage_blocked<'a>(
+        &self,
+        now: Micros,
+        pods: impl Iterator<Item = &'a Pod>,
+        is_full: impl Fn(&Pod) -> bool,
+    ) -> bool {
+        let moment = self.moment(now, false);
+        // For pods in doubt, and for failing ones: `None` if there are none, or else whether all are full.
+        let (mut doubted, mut failing, mut has_trusted) = (None, None, false);
+        for pod in pods.filter(|pod| pod.absence(now).is_none()) {
+            match pod.health.standing(moment, "") {
+                Standing::Good if !is_full(pod) => return false,
+                Standing::Good => has_trusted = true,
+                Standing::Failing => *failing.get_or_insert(true) &= is_full(pod),
+                _ => *doubted.get_or_insert(true) &= is_full(pod),
+            }
+        }
+        has_trusted || doubted.or(failing).unwrap_or(false)
     }
 }

@@ -1,10 +1,13 @@
 //! The one place in an Envoy that knows every pod's load and cache, and so the one that picks.
 
+mod adapters;
 mod admission;
+mod charge;
+mod explain;
+mod gauges;
 mod health;
 mod index;
 mod ledger;
-mod pace;
 mod peers;
 mod pod;
 mod policy;
@@ -12,9 +15,11 @@ mod pool;
 mod queue;
 mod rank;
 mod sessions;
+mod speed;
 mod tally;
 #[cfg(test)]
 mod tests;
+mod waits;
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -25,7 +30,7 @@ use podpick_wire::stream::{Explanation, Report};
 use prost::Message;
 use rustc_hash::FxHashMap;
 
-use self::ledger::Entry;
+use self::ledger::{Entry, Via};
 use self::peers::{Event, Origin, Peers};
 use self::pool::{PodCache, Pool};
 use self::sessions::{Session, Sessions};
@@ -118,7 +123,8 @@ impl Router {
             if pool.pods.is_empty() && pool.queue.len() > 0 {
                 pool.opens_at = now + ENDPOINT_LAG;
             }
-            pool.set_members(&spec.endpoints, MAX_BLOCKS / self.endpoints.max(1), &mut self.rng);
+            let catalogs = directory.catalogs(id).cloned().unwrap_or_default();
+            pool.set_members(&spec.endpoints, catalogs, MAX_BLOCKS / self.endpoints.max(1), &mut self.rng);
             self.pools.insert(id.to_owned(), pool);
         }
         self.order = directory.pools().map(|(id, _)| id.to_owned()).collect();
@@ -135,7 +141,7 @@ impl Router {
         self.loads = Some((loads.clone(), now + LOAD_LIFETIME));
         for (id, loads) in self.order.iter().zip(&loads.pools) {
             if let Some(pool) = self.pools.get_mut(id) {
-                pool.set_loads(&loads.endpoints);
+                pool.set_loads(now, &loads.endpoints);
             }
         }
         self.serve_queues(now);
@@ -144,6 +150,9 @@ impl Router {
     /// Counts a request that this Router did not pick for, in place of anything it had under that id.
     pub fn adopt(&mut self, now: Micros, id: RequestId, live: Live) {
         self.release(now, id);
+        if let Some(pool) = self.pools.get_mut(&live.pick.pool) {
+            pool.count_turn(live.pick.is_auxiliary);
+        }
         self.open(now, id, live, 0);
     }
 
@@ -183,9 +192,9 @@ impl Router {
             }
             pool.refresh(now);
         }
-        for entry in self.ledger.values_mut().filter(|entry| entry.is_presumed_decoding(now)) {
+        for entry in self.ledger.values_mut().filter(|entry| entry.is_waiting_for_token()) {
             if let Some(pool) = self.pools.get_mut(&entry.live.pick.pool) {
-                entry.end_prefill(now, pool);
+                entry.handle_tick(now, pool);
             }
         }
         self.tend_peers(now);
@@ -246,7 +255,8 @@ impl Router {
         let mut event = Event { id, live: Some(live), identity, ..Event::default() };
         self.peers.tell(&event);
         if let Some(live) = event.live.take() {
-            self.ledger.insert((LOCAL, id), Entry::open(now, pool, &mut self.sessions, live, Some(waited)));
+            self.ledger
+                .insert((LOCAL, id), Entry::open(now, pool, &mut self.sessions, live, Via::Local { waited }));
         }
     }
 

@@ -6,7 +6,7 @@
 use prost::Message;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::ledger::Entry;
+use super::ledger::{Entry, Via};
 use super::{LOCAL, Router, finished};
 use crate::event::{Live, Progress, RequestId};
 use crate::{Micros, SECOND};
@@ -77,7 +77,9 @@ impl Router {
                 if let Some(pool) =
                     pool.filter(|pool| pool.pod(&live.address).is_some_and(|pod| pod.identity == identity))
                 {
-                    self.ledger.insert((origin, id), Entry::open(now, pool, &mut self.sessions, live, None));
+                    pool.count_turn(live.pick.is_auxiliary);
+                    let entry = Entry::open(now, pool, &mut self.sessions, live, Via::Peer);
+                    self.ledger.insert((origin, id), entry);
                 }
             }
             if let Some(progress) = progress {

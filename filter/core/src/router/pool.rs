@@ -1,5 +1,7 @@
 //! One pool in the Router: its pods, their prefix index, and what it has learned of its traffic.
 
+use std::sync::Arc;
+
 use fastrand::Rng;
 use podpick_wire::routing::Routing;
 use podpick_wire::state::{Endpoint, Load};
@@ -9,12 +11,17 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::health::{self, Failure, Moment, Proof, Trails, Turns};
 use super::index::Index;
 use super::pod::{Pod, Typical};
 use super::queue::Queue;
-use super::tally::Tally;
+use super::speed;
+use super::tally::{Levels, Tally};
+use super::waits::Waits;
 use crate::Micros;
+use crate::catalog::Catalogs;
 use crate::eligibility::Role;
+use crate::event::Pick;
 use crate::local::{PoolPressures, UNHEALTHY};
 use crate::prompt::{BYTES_PER_TOKEN, Prompt, mix};
 
@@ -23,6 +30,8 @@ const MIN_TOKENS: f64 = 8.0;
 /// Further models of a pool are counted together, under [`OTHER_MODELS`].
 const MAX_MODELS: usize = 100;
 const OTHER_MODELS: &str = "other";
+/// The typical request is the mean of about this many of the latest.
+const TYPICAL_SAMPLES: u64 = 50;
 
 /// The blocks that a pod is believed to have, most recently used first.
 #[derive(Clone, PartialEq, Message)]
@@ -52,7 +61,15 @@ pub(super) struct Pool {
     /// The queue lets nothing go before this.
     pub opens_at: Micros,
     pub typical: Typical,
-    pub turns: u64,
+    pub waits: Waits,
+    /// The requests that have been sent to a pod.
+    dispatches: u64,
+    /// The requests that have come, whatever became of them.
+    turns: Turns,
+    pub trails: Trails,
+    pub catalogs: Arc<Catalogs>,
+    /// Some response has counted more than 0 cached tokens.
+    pub reports_cache_hits: bool,
     pub has_lora: bool,
     /// The age at which evicting a block is taken to lose nothing.
     pub stale_age: Micros,
@@ -77,7 +94,12 @@ impl Pool {
             queue: Queue::default(),
             opens_at: 0,
             typical: Typical::default(),
-            turns: 0,
+            waits: Waits::default(),
+            dispatches: 0,
+            turns: Turns::default(),
+            trails: Trails::default(),
+            catalogs: Arc::default(),
+            reports_cache_hits: false,
             has_lora: false,
             stale_age: 0,
             calibration: (100.0 * f64::from(BYTES_PER_TOKEN), 100.0),
@@ -88,7 +110,14 @@ impl Pool {
         }
     }
 
-    pub fn set_members(&mut self, endpoints: &[Endpoint], max_blocks_per_pod: usize, rng: &mut Rng) {
+    pub fn set_members(
+        &mut self,
+        endpoints: &[Endpoint],
+        catalogs: Arc<Catalogs>,
+        max_blocks_per_pod: usize,
+        rng: &mut Rng,
+    ) {
+        self.catalogs = catalogs;
         let mut before = std::mem::take(&mut self.slots);
         self.order.clear();
         for endpoint in endpoints {
@@ -103,6 +132,7 @@ impl Pool {
             let slot = kept.unwrap_or_else(|| self.pods.insert(Pod::new(endpoint, rng.u64(..))));
             if let Some(pod) = self.pods.get_mut(slot) {
                 pod.role = Role::of(endpoint, &self.settings.selector);
+                pod.catalog = self.catalogs.of_endpoint(self.order.len());
             }
             self.slots.insert(endpoint.address.clone(), slot);
             self.order.push(slot);
@@ -115,21 +145,52 @@ impl Pool {
         self.refresh_slowdowns();
     }
 
-    pub fn set_loads(&mut self, loads: &[Load]) {
+    pub fn set_loads(&mut self, now: Micros, loads: &[Load]) {
         for (&slot, load) in self.order.iter().zip(loads) {
-            if let Some(pod) = self.pods.get_mut(slot) {
-                pod.set_load(load);
-                // A new controller counts from zero again, which is no restart.
-                if pod.restarts.replace(load.restarts).is_some_and(|before| load.restarts > before) {
-                    self.index.forget(slot);
-                }
+            if self.pods.get_mut(slot).is_some_and(|pod| pod.set_load(now, load)) {
+                self.index.forget(slot);
             }
         }
-        self.has_lora = self.pods.iter().any(|(_, pod)| pod.lora.is_some());
+        self.has_lora = self.pods.iter().any(|(_, pod)| pod.adapters.are_known());
     }
 
     pub fn forget_loads(&mut self, now: Micros) {
-        self.pods.iter_mut().for_each(|(_, pod)| pod.forget_load(now));
+        let moment = self.moment(now, false);
+        for (_, pod) in &mut self.pods {
+            pod.forget_load(moment);
+        }
+    }
+
+    /// A request has come for the pool.
+    pub fn count_turn(&mut self, is_auxiliary: bool) {
+        self.turns.all += 1;
+        self.turns.generations += u64::from(!is_auxiliary);
+    }
+
+    /// A request of this size is being sent to a pod. Returns its number.
+    pub fn count_dispatch(&mut self, tokens: f64, prefill_seconds: f64) -> u64 {
+        self.dispatches += 1;
+        let weight = 1.0 / self.dispatches.min(TYPICAL_SAMPLES) as f64;
+        self.typical.tokens += (tokens - self.typical.tokens) * weight;
+        self.typical.prefill += (prefill_seconds - self.typical.prefill) * weight;
+        self.dispatches
+    }
+
+    pub fn moment(&self, now: Micros, is_auxiliary: bool) -> Moment {
+        Moment { now, turns: self.turns, round: self.pods.len() as u64, is_auxiliary }
+    }
+
+    /// Holds a failure against the pod in `slot`, unless it is plainly the request's own.
+    pub fn handle_failure(&mut self, slot: usize, pick: &Pick, failure: Failure) {
+        let moment = self.moment(failure.at, pick.is_auxiliary);
+        let Some(pod) = self.pods.get_mut(slot) else { return };
+        self.trails.handle_failure(failure.at, failure.source, pod.identity, failure.outcome);
+        let failing_since = self.trails.fails_everywhere_since(failure.source);
+        let serves_others = failing_since.is_some() && pod.health.last_generated() > failing_since;
+        if !serves_others {
+            pod.health.handle_failure(moment, &pick.model, failure, pod.requests());
+        }
+        self.judge(failure.at);
     }
 
     /// Updates what is too slow to work out on every pick.
@@ -142,6 +203,15 @@ impl Pool {
         self.stale_age = ages.last().map_or(0, |&oldest| oldest.min(cap));
         self.refresh_slowdowns();
         self.queue.tidy();
+        self.trails.forget_old(now);
+        for (_, pod) in &mut self.pods {
+            pod.health.forget_old(now);
+        }
+        self.judge(now);
+        // Requests that wait must not keep a resting pod from its next trial.
+        if self.queue.len() > 0 {
+            self.count_turn(false);
+        }
     }
 
     pub fn slot(&self, address: &str) -> Option<usize> {
@@ -157,15 +227,16 @@ impl Pool {
     }
 
     /// A prompt's tokens, and those of them that are not among its first `cached` bytes.
-    pub fn token_counts(&self, pod: &Pod, prompt: &Prompt, cached: u32) -> (f64, f64) {
+    pub fn token_counts(&self, pod: &Pod, pick: &Pick, cached: u32) -> (f64, f64) {
         // The pod will turn down a prompt that it has no room for, not spend an hour on it.
-        let tokens = self.tokens(prompt.bytes).min(pod.capacity_tokens as f64).max(MIN_TOKENS);
+        let most = pod.cache.capacity_tokens as f64 * f64::from(pick.batch.max(1));
+        let tokens = self.tokens(pick.prompt.bytes).min(most).max(MIN_TOKENS);
         (tokens, (tokens - self.tokens(cached)).max(0.0))
     }
 
     /// The size of a pod's KV cache, in bytes of prompt.
     pub fn capacity_bytes(&self, slot: usize) -> u64 {
-        self.pods.get(slot).map_or(0, |pod| (pod.capacity_tokens as f64 / self.tokens_per_byte) as u64)
+        self.pods.get(slot).map_or(0, |pod| (pod.cache.capacity_tokens as f64 / self.tokens_per_byte) as u64)
     }
 
     /// Learns from a pod's own count of a prompt that we read. Short ones are mostly chat template.
@@ -188,25 +259,34 @@ impl Pool {
     }
 
     pub fn poll_reports(&mut self, now: Micros, id: &str, all: bool) -> Vec<Report> {
-        let gauges = (self.queue.len() as u32, self.is_saturated(now));
-        let mut reports = Vec::from_iter(self.tally.poll(id, || None, gauges, all));
+        let levels =
+            Levels { in_flight: self.queue.len() as u32, failing: self.is_saturated(now), condition: None };
+        let mut reports = Vec::from_iter(self.tally.poll(id, || None, levels, all));
         for (_, pod) in &mut self.pods {
-            let gauges = (pod.own_in_flight, pod.health.is_failing());
-            reports.extend(pod.tally.poll(id, || Some(Subject::Endpoint(pod.address.clone())), gauges, all));
+            let levels = Levels {
+                in_flight: pod.own_in_flight(),
+                failing: pod.health.is_failing(),
+                condition: Some(pod.condition(now)),
+            };
+            reports.extend(pod.tally.poll(id, || Some(Subject::Endpoint(pod.address.clone())), levels, all));
         }
         for (model, tally) in &mut self.models {
-            reports.extend(tally.poll(id, || Some(Subject::Model(model.clone())), (0, false), all));
+            reports.extend(tally.poll(id, || Some(Subject::Model(model.clone())), Levels::default(), all));
         }
         reports
     }
 
     pub fn import_report(&mut self, now: Micros, report: Report) {
+        let moment = self.moment(now, false);
         let tally = match &report.subject {
             None => Some(&mut self.tally),
             Some(Subject::Endpoint(address)) => {
                 self.slot(address).and_then(|slot| self.pods.get_mut(slot)).map(|pod| {
                     if report.failing {
-                        pod.health.demote(now);
+                        pod.health.presume_failing(moment, Proof::Token);
+                    }
+                    if let Some(condition) = &report.condition {
+                        pod.speed.inherit(condition.prefill_tokens_per_second.into());
                     }
                     &mut pod.tally
                 })
@@ -237,16 +317,27 @@ impl Pool {
     }
 
     pub fn pressures(&self, now: Micros) -> PoolPressures {
-        let pressure =
-            |pod: &Pod| if pod.silent || pod.health.is_failing() { UNHEALTHY } else { pod.requests() };
+        let pressure = |pod: &Pod| {
+            if pod.absence(now).is_some() || pod.health.is_failing() { UNHEALTHY } else { pod.requests() }
+        };
         let requests = self.order.iter().filter_map(|&slot| self.pods.get(slot)).map(pressure).collect();
         PoolPressures { requests, saturated: self.is_saturated(now) }
     }
 
+    fn judge(&mut self, now: Micros) {
+        let mut pods = Vec::with_capacity(self.pods.len());
+        for (_, pod) in &mut self.pods {
+            let is_present = pod.role.decode && pod.absence(now).is_none();
+            pods.push((&mut pod.health, is_present));
+        }
+        health::judge(&mut pods, &self.trails);
+    }
+
     fn refresh_slowdowns(&mut self) {
-        let mut known: Vec<_> = self.pods.iter().filter_map(|(_, pod)| pod.pace.slowdown()).collect();
+        let mut known: Vec<_> = self.pods.iter().filter_map(|(_, pod)| pod.speed.slowdown()).collect();
         known.sort_unstable_by(f64::total_cmp);
-        let usual = known.get(known.len() / 2).copied().unwrap_or(1.0);
-        self.pods.iter_mut().for_each(|(_, pod)| pod.slowdown = pod.pace.among(usual));
+        let configured = self.settings.prefill_tokens_per_second.map(|speed| speed::invert(speed.into()));
+        let usual = known.get(known.len() / 2).copied().or(configured).unwrap_or(1.0);
+        self.pods.iter_mut().for_each(|(_, pod)| pod.slowdown = pod.speed.among(usual));
     }
 }

@@ -1,13 +1,18 @@
 //! From a pool's pods to a list: who may take the request, how each stands, and the policy's order of them.
 
-use podpick_wire::stream::{Explanation, Ranked};
+use std::cmp::Ordering;
+
+use podpick_wire::state::Absence;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::adapters::Fit;
+use super::health::{Source, Standing};
 use super::index::Found;
-use super::pod::{Fit, Pod};
+use super::pod::Pod;
 use super::policy::{self, Candidate};
 use super::pool::Pool;
 use crate::Micros;
+use crate::catalog::Servers;
 use crate::event::{Decision, Pick, Verdict};
 use crate::local::distance;
 
@@ -21,12 +26,31 @@ pub(super) struct Homes {
     pub by_hash: bool,
 }
 
+/// What comes before cost in the order of a list. The least is best.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Class {
+    lacks_stored_response: bool,
+    standing: Standing,
+    is_crowded: bool,
+}
+
+/// One request's view of a pool.
+pub(super) struct Ranking<'a> {
+    pub pool: &'a Pool,
+    pub now: Micros,
+    pub homes: Homes,
+    pub found: Found,
+    pub servers: Servers,
+    pick: &'a Pick,
+    /// The identities of the pods that have just failed this request.
+    avoided: Vec<u64>,
+}
+
 impl Pool {
     pub fn decide(&self, now: Micros, pick: &Pick, homes: Homes) -> Decision {
-        let found = self.index.find(&pick.prompt, self.pods.capacity());
-        let may_decode = |pod: &Pod| pod.role.decode && pod.is_in(pick.subset.as_ref());
-        let best = self.rank(now, pick, &found, homes, pick.max_endpoints as usize, may_decode);
-        let Some(first) = best.first() else { return Verdict::NoneEligible.into() };
+        let mut ranking = Ranking::new(self, now, pick, homes);
+        let best = ranking.best(pick.max_endpoints as usize, |pod| ranking.may_decode(pod));
+        let Some(&first) = best.first() else { return Verdict::NoneEligible.into() };
         let verdict = if first.has_session || homes.stored == Some(first.pod.identity) {
             Verdict::Session
         } else if first.cached > 0.0 {
@@ -36,151 +60,196 @@ impl Pool {
         } else {
             Verdict::Load
         };
+        let mut decision = Decision::from(verdict);
+        decision.endpoints = best.iter().map(|candidate| candidate.pod.address.clone()).collect();
 
-        let (mut restricted, mut has_prefill_pods) = (false, false);
+        let mut has_prefill_pods = false;
         for (_, pod) in &self.pods {
-            restricted |= !may_decode(pod);
+            decision.restricted |= !ranking.may_decode(pod) || pod.absence(now) == Some(Absence::Asleep);
             has_prefill_pods |= pod.role.prefill;
         }
+        // More attempts would only add to the load of a pool that is full.
+        if first.standing < Standing::Full {
+            decision.allow_spare_attempts(self.settings.spare_attempts, self.pods.len());
+        }
+
         let threshold = f64::from(self.settings.min_prefill_tokens);
-        let splits = has_prefill_pods
-            && threshold > 0.0
-            && !pick.prompt.hashes.is_empty()
-            && first.tokens - first.cached >= threshold;
-        let endpoints: Vec<_> = best.iter().map(|candidate| candidate.pod.address.clone()).collect();
-        // The sidecar has no second prefill pod to try, so a doubtful one is worse than none.
-        let may_prefill = |pod: &Pod| {
-            pod.role.prefill
-                && !pod.silent
-                && !pod.health.is_demoted(now)
-                && !endpoints.contains(&pod.address)
-        };
-        let prefill = splits.then(|| {
-            self.rank(now, pick, &found, Homes { by_hash: homes.by_hash, ..Homes::default() }, 1, may_prefill)
-        });
-        let prefill = prefill.and_then(|best| Some(best.first()?.pod.address.clone()));
-        Decision { endpoints, prefill, restricted, ..verdict.into() }
+        let is_long = !pick.prompt.hashes.is_empty() && first.tokens - first.cached >= threshold;
+        if has_prefill_pods && threshold > 0.0 && is_long {
+            ranking.homes = Homes { by_hash: homes.by_hash, ..Homes::default() };
+            let may_prefill = |pod: &Pod| {
+                pod.role.prefill
+                    && ranking.servers.include(pod.catalog)
+                    && !decision.endpoints.contains(&pod.address)
+            };
+            // The sidecar has no second prefill pod to try, so one that is down is worse than none.
+            let best = ranking.best(1, may_prefill);
+            let usable = best.first().filter(|candidate| candidate.standing < Standing::Absent);
+            decision.prefill = usable.map(|candidate| candidate.pod.address.clone());
+        }
+        decision
+    }
+}
+
+impl<'a> Ranking<'a> {
+    pub fn new(pool: &'a Pool, now: Micros, pick: &'a Pick, homes: Homes) -> Self {
+        Self {
+            pool,
+            now,
+            homes,
+            found: pool.index.find(&pick.prompt, pool.pods.capacity()),
+            servers: pool.catalogs.servers(&pick.model),
+            pick,
+            avoided: pool.trails.avoided_by(Source::of(pick)),
+        }
     }
 
-    pub fn explain(&self, now: Micros, pick: &Pick, homes: Homes) -> Explanation {
-        let found = self.index.find(&pick.prompt, self.pods.capacity());
-        let ranked = self.rank(now, pick, &found, homes, self.pods.len(), |pod| {
-            pod.role.decode && pod.is_in(pick.subset.as_ref())
-        });
-        let row = |slot, pod: &Pod, cost, note: &str| Ranked {
-            address: pod.address.clone(),
-            cached_tokens: self.tokens(found.cached_bytes(slot)) as u32,
-            requests: pod.requests(),
-            backlog_seconds: pod.backlog(now, self.typical),
-            cost,
-            note: note.to_owned(),
-        };
-        let note = |candidate: &Candidate| match candidate.fit {
-            _ if homes.stored == Some(candidate.pod.identity) => "has the stored response",
-            _ if candidate.pod.health.is_demoted(now) => "keeps failing",
-            _ if candidate.has_session => "has the session",
-            Fit::Full => "has no room for the adapter",
-            Fit::Room => "would have to load the adapter",
-            _ if candidate.copies => "is idle, and takes a copy of a popular prefix",
-            _ if candidate.pod.is_full(&self.settings.saturation) => "is full",
-            Fit::Ready => "",
-        };
-        let why_not = |pod: &Pod| match pod.role.decode {
-            false if pod.role.prefill => "is a prefill pod",
-            false => "is left out by the selector or its role",
-            true if pod.silent => "does not answer scrapes",
-            true => "is not in the subset hint",
-        };
-        let left_out =
-            self.pods.iter().filter(|(slot, _)| ranked.iter().all(|candidate| candidate.slot != *slot));
-        let pods = (ranked
-            .iter()
-            .map(|candidate| row(candidate.slot, candidate.pod, Some(candidate.cost), note(candidate))))
-        .chain(left_out.map(|(slot, pod)| row(slot, pod, None, why_not(pod))));
-        Explanation {
-            id: 0,
-            pods: pods.collect(),
-            prompt_tokens: self.tokens(pick.prompt.bytes) as u32,
-            saturated: self.is_saturated(now),
-        }
+    pub fn may_decode(&self, pod: &Pod) -> bool {
+        pod.role.decode && pod.is_in(self.pick.subset.as_ref()) && self.servers.include(pod.catalog)
     }
 
     /// The best `wanted` of the pods that are `eligible`, best first.
-    fn rank(
-        &self,
-        now: Micros,
-        pick: &Pick,
-        found: &Found,
-        homes: Homes,
-        wanted: usize,
-        eligible: impl Fn(&Pod) -> bool,
-    ) -> Vec<Candidate<'_>> {
-        let eligible = || self.pods.iter().filter(|(_, pod)| eligible(pod));
-        let all_silent = eligible().all(|(_, pod)| pod.silent);
-        let usable = || eligible().filter(|(_, pod)| all_silent || !pod.silent);
-        let prompt = &pick.prompt;
-        let home = (homes.by_hash && found.known_bytes < prompt.conversation_bytes).then(|| {
-            let healthy = usable().filter(|(_, pod)| !pod.health.is_demoted(now));
-            healthy.min_by_key(|(_, pod)| distance(prompt.conversation, &pod.address)).map(|(slot, _)| slot)
-        });
-        let adapter = (self.has_lora && !pick.model.is_empty()).then(|| xxh3_64(pick.model.as_bytes()));
-
-        let needs_room = self.settings.flow_control.is_some() && !self.queue.is_overtaken_by(pick.priority);
-        let mut candidates = Vec::with_capacity(self.pods.len());
-        candidates.extend(usable().map(|(slot, pod)| {
-            let (cached, is_home) = (found.cached_bytes(slot), home == Some(Some(slot)));
-            // An idle pod takes a copy of a popular prefix for free, and ahead of pods that have one.
-            let copies = cached < found.popular_bytes && pod.requests() == 0;
-            let counted = if copies || is_home { found.known_bytes } else { cached };
-            let (tokens, uncached) = self.token_counts(pod, prompt, counted);
-            Candidate {
-                slot,
-                pod,
-                tokens,
-                uncached,
-                cached: self.tokens(cached),
-                backlog: pod.backlog(now, self.typical),
-                resident_tokens: pod.resident_tokens(self.typical),
-                eviction_loss: self.eviction_loss(now, slot),
-                fit: adapter.map_or(Fit::Ready, |adapter| pod.fit(adapter)),
-                has_session: homes.session == Some(pod.identity),
-                overflow: if needs_room { 0.0 } else { pod.overflow(uncached, self.typical) },
-                is_crowded: needs_room && !pod.has_room(now, &self.settings),
-                is_home,
-                copies,
-                cost: 0.0,
-            }
-        }));
+    pub fn best(&self, wanted: usize, eligible: impl Fn(&Pod) -> bool) -> Vec<Candidate<'a>> {
+        let pool = self.pool;
+        let pods = self.usable(eligible);
+        let home = self.home_by_hash(&pods);
+        let needs_room =
+            pool.settings.flow_control.is_some() && !pool.queue.is_overtaken_by(self.pick.priority);
+        let model = xxh3_64(self.pick.model.as_bytes());
+        let mut candidates: Vec<_> = pods
+            .into_iter()
+            .map(|(slot, pod, standing)| {
+                let mut candidate = self.candidate(slot, pod, standing, home == Some(slot));
+                candidate.fit = self.fit(pod, model);
+                if needs_room {
+                    candidate.is_crowded = !pod.has_room(self.now, &pool.settings);
+                } else {
+                    candidate.overflow = pod.overflow(candidate.uncached, pool.typical);
+                }
+                candidate
+            })
+            .collect();
         if needs_room {
             self.excuse_crowding(&mut candidates);
         }
-        policy::price(&self.settings, &mut candidates);
+        policy::price(&pool.settings, &mut candidates);
 
-        let class = |&Candidate { pod, is_crowded, .. }: &Candidate| {
-            u8::from(homes.stored != Some(pod.identity)) << 2
-                | u8::from(pod.health.is_demoted(now)) << 1
-                | u8::from(is_crowded)
-        };
-        let tie = |candidate: &Candidate| {
-            (!candidate.is_home, !candidate.copies, candidate.pod.last_turn, candidate.pod.serial)
-        };
-        let order = |a: &Candidate, b: &Candidate| {
-            class(a).cmp(&class(b)).then(a.cost.total_cmp(&b.cost)).then_with(|| tie(a).cmp(&tie(b)))
-        };
         let mut best: Vec<Candidate> = Vec::with_capacity(wanted.min(candidates.len()) + 1);
-        // Most candidates are no match for the last of a full list, which this shows without a look at it.
-        let mut to_beat = (u8::MAX, f64::INFINITY);
+        // The class and cost of the last entry of a full list. Most candidates are ruled out by that alone.
+        let mut to_beat = None;
         for candidate in &candidates {
-            let is_beaten = |last| best.len() == wanted && order(candidate, last).is_ge();
-            if (class(candidate), candidate.cost) > to_beat || best.last().is_some_and(is_beaten) {
+            if to_beat.is_some_and(|to_beat| (self.class(candidate), candidate.cost) > to_beat) {
                 continue;
             }
-            best.insert(best.partition_point(|better| order(better, candidate).is_lt()), *candidate);
+            let is_beaten = |last| best.len() == wanted && self.compare(candidate, last).is_ge();
+            if best.last().is_some_and(is_beaten) {
+                continue;
+            }
+            best.insert(best.partition_point(|better| self.compare(better, candidate).is_lt()), *candidate);
             best.truncate(wanted);
-            to_beat =
-                best.last().filter(|_| best.len() == wanted).map_or(to_beat, |last| (class(last), last.cost));
+            if best.len() == wanted {
+                to_beat = best.last().map(|last| (self.class(last), last.cost));
+            }
         }
         best
+    }
+
+    /// The eligible pods with their slot and standing. Those that are down are left out, unless nothing better is left.
+    fn usable(&self, eligible: impl Fn(&Pod) -> bool) -> Vec<(usize, &'a Pod, Standing)> {
+        let mut pods = Vec::with_capacity(self.pool.pods.len());
+        let mut best = Standing::Asleep;
+        for (slot, pod) in self.pool.pods.iter().filter(|(_, pod)| eligible(pod)) {
+            let standing = self.standing(slot, pod);
+            best = best.min(standing);
+            pods.push((slot, pod, standing));
+        }
+        pods.retain(|(_, pod, _)| match pod.absence(self.now) {
+            None => true,
+            Some(Absence::Asleep) => best == Standing::Asleep,
+            // No other pod can serve a stored response, so this one is worth a try.
+            Some(_) => best >= Standing::Absent || self.homes.stored == Some(pod.identity),
+        });
+        pods
+    }
+
+    fn standing(&self, slot: usize, pod: &Pod) -> Standing {
+        let standing = pod.standing(self.pool.moment(self.now, self.pick.is_auxiliary), &self.pick.model);
+        if self.avoided.contains(&pod.identity) {
+            standing.max(Standing::FailedThis)
+        } else if matches!(standing, Standing::Doubted(_)) && self.has_conversation(slot, pod) {
+            // The failure may have been another client's doing, which must not cost this one its cache.
+            Standing::Good
+        } else {
+            standing
+        }
+    }
+
+    /// Whether the pod has more of the prompt than a system prompt that many conversations share.
+    fn has_conversation(&self, slot: usize, pod: &Pod) -> bool {
+        self.homes.session == Some(pod.identity)
+            || self.found.cached_bytes(slot) >= self.pick.prompt.conversation_bytes.max(1)
+    }
+
+    /// The slot that gateways which cannot hear each other all choose for a new conversation.
+    fn home_by_hash(&self, pods: &[(usize, &Pod, Standing)]) -> Option<usize> {
+        let prompt = &self.pick.prompt;
+        if !self.homes.by_hash || self.found.known_bytes >= prompt.conversation_bytes {
+            return None;
+        }
+        let healthy = pods.iter().filter(|(_, _, standing)| *standing < Standing::Failing);
+        healthy.min_by_key(|(_, pod, _)| distance(prompt.conversation, &pod.address)).map(|&(slot, ..)| slot)
+    }
+
+    fn candidate(&self, slot: usize, pod: &'a Pod, standing: Standing, is_home: bool) -> Candidate<'a> {
+        let (pool, found) = (self.pool, &self.found);
+        // Blocks in doubt count half. That is enough to send a request that will show whether they are there.
+        let cached = found.sure_bytes(slot).midpoint(found.cached_bytes(slot));
+        // An idle pod takes a copy of a popular prefix for free, and ahead of pods that have one.
+        let copies = cached < found.popular_bytes && pod.requests() == 0;
+        let counted = if copies || is_home { found.known_bytes } else { cached };
+        let (tokens, uncached) = pool.token_counts(pod, self.pick, counted);
+        Candidate {
+            slot,
+            pod,
+            standing,
+            batch: self.pick.batch,
+            tokens,
+            uncached,
+            cached: pool.tokens(cached),
+            backlog: pod.backlog(self.now, pool.typical),
+            resident_tokens: pod.resident_tokens(pool.typical),
+            eviction_loss: self.eviction_loss(slot),
+            has_session: self.homes.session == Some(pod.identity),
+            is_home,
+            copies,
+            fit: Fit::Ready,
+            overflow: 0.0,
+            is_crowded: false,
+            cost: 0.0,
+        }
+    }
+
+    /// `model` is the hash of the request's model.
+    fn fit(&self, pod: &Pod, model: u64) -> Fit {
+        let name = &self.pick.model;
+        let is_base = || pod.catalog.is_some_and(|catalog| self.pool.catalogs.is_base_model(catalog, name));
+        if !self.pool.has_lora || name.is_empty() || is_base() { Fit::Ready } else { pod.adapters.fit(model) }
+    }
+
+    fn class(&self, candidate: &Candidate) -> Class {
+        Class {
+            lacks_stored_response: self.homes.stored != Some(candidate.pod.identity),
+            standing: candidate.standing,
+            is_crowded: candidate.is_crowded,
+        }
+    }
+
+    fn compare(&self, a: &Candidate, b: &Candidate) -> Ordering {
+        let tie = |candidate: &Candidate| {
+            let last_turn = candidate.pod.last_turn.get(self.pick.is_auxiliary);
+            (!candidate.is_home, !candidate.copies, last_turn, candidate.pod.serial)
+        };
+        self.class(a).cmp(&self.class(b)).then(a.cost.total_cmp(&b.cost)).then_with(|| tie(a).cmp(&tie(b)))
     }
 
     /// The queue lets a request go because some pod has room, so it must go there, or that room would let the next
@@ -191,13 +260,15 @@ impl Pool {
         for candidate in candidates {
             let is_worth_it =
                 candidate.has_session || candidate.cached - cached_elsewhere >= candidate.tokens / 2.0;
-            candidate.is_crowded &= !is_worth_it || candidate.pod.is_full(&self.settings.saturation);
+            if is_worth_it && !candidate.pod.is_full(self.now, &self.pool.settings.saturation) {
+                candidate.is_crowded = false;
+            }
         }
     }
 
-    fn eviction_loss(&self, now: Micros, slot: usize) -> f64 {
-        match self.index.eviction_age(now, slot) {
-            Some(age) if age < self.stale_age => 1.0 - age as f64 / self.stale_age as f64,
+    fn eviction_loss(&self, slot: usize) -> f64 {
+        match self.pool.index.eviction_age(self.now, slot) {
+            Some(age) if age < self.pool.stale_age => 1.0 - age as f64 / self.pool.stale_age as f64,
             _ => 0.0,
         }
     }

@@ -1,14 +1,22 @@
 //! The counters of one pool, pod or model, and whether the controller has seen them.
 
 use podpick_wire::counters::{Count, Counters};
-use podpick_wire::stream::{Report, Subject};
+use podpick_wire::stream::{Condition, Report, Subject};
+
+/// The parts of a report that are not running totals.
+#[derive(Clone, Default, PartialEq)]
+pub(super) struct Levels {
+    pub in_flight: u32,
+    pub failing: bool,
+    pub condition: Option<Condition>,
+}
 
 pub(super) struct Tally {
     series: u64,
     counters: Counters,
     changed: bool,
-    /// The gauges of the last report, if there has been one.
-    reported: Option<(u32, bool)>,
+    /// The levels of the last report, if there has been one.
+    reported: Option<Levels>,
 }
 
 impl Tally {
@@ -33,21 +41,26 @@ impl Tally {
         }
     }
 
-    /// A report with these gauges, unless it would repeat the last one and `always` is false.
+    /// A report with these levels, unless it would repeat the last one and `always` is false.
     pub fn poll(
         &mut self,
         pool: &str,
         subject: impl FnOnce() -> Option<Subject>,
-        gauges: (u32, bool),
+        levels: Levels,
         always: bool,
     ) -> Option<Report> {
-        let changed = std::mem::take(&mut self.changed) | (self.reported.replace(gauges) != Some(gauges));
-        let (in_flight, failing) = gauges;
-        (changed || always).then(|| Report {
+        let changed = std::mem::take(&mut self.changed) || self.reported.as_ref() != Some(&levels);
+        if !changed && !always {
+            return None;
+        }
+        self.reported = Some(levels.clone());
+        let Levels { in_flight, failing, condition } = levels;
+        Some(Report {
             pool: pool.to_owned(),
             subject: subject(),
             in_flight,
             failing,
+            condition,
             counters: self.counters.clone(),
             series: self.series,
         })

@@ -46,6 +46,7 @@ impl<'a> Text<'a> {
 pub enum Headers {
     Request = 0,
     Response = 2,
+    ResponseTrailers = 3,
 }
 
 #[derive(Clone, Copy)]

@@ -163,8 +163,8 @@ hooks! {
         on_response(handle, request, |request, stream| request.handle_response_body(stream, end))
     }
 
-    fn http_filter_response_trailers(_: FilterHandle, _: *mut Request) -> u32 {
-        CONTINUE
+    fn http_filter_response_trailers(handle: FilterHandle, request: Option<&mut Request>) -> u32 {
+        on_response(handle, request, |request, stream| request.handle_response_trailers(stream))
     }
 
     fn http_filter_stream_complete(handle: FilterHandle, request: Option<&mut Request>) {

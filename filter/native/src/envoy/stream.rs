@@ -82,6 +82,11 @@ impl<'a> Current<'a> {
         }
     }
 
+    fn header(&self, headers: Headers, name: &str) -> Option<Vec<u8>> {
+        got(|out| abi::http_get_header(self.handle, headers, name.into(), out, 0, None))
+            .map(|value| value.bytes().to_vec())
+    }
+
     fn set_header(&mut self, headers: Headers, name: &str, value: Option<&str>) {
         abi::http_set_header(self.handle, headers, name.into(), value.map(Text::from).unwrap_or_default());
     }
@@ -171,8 +176,11 @@ impl Stream for Current<'_> {
     }
 
     fn response_header(&self, name: &str) -> Option<Vec<u8>> {
-        got(|out| abi::http_get_header(self.handle, Headers::Response, name.into(), out, 0, None))
-            .map(|value| value.bytes().to_vec())
+        self.header(Headers::Response, name)
+    }
+
+    fn response_trailer(&self, name: &str) -> Option<Vec<u8>> {
+        self.header(Headers::ResponseTrailers, name)
     }
 
     fn set_response_header(&mut self, name: &str, value: Option<&str>) {

@@ -154,6 +154,15 @@ impl HttpContext for Http {
         }
         Action::Continue
     }
+
+    fn on_http_response_trailers(&mut self, _: usize) -> Action {
+        self.vm.with(|vm| {
+            vm.with_exchange(self.context, |exchange, _, now| {
+                exchange.handle_response_trailers(&Current::default(), now)
+            })
+        });
+        Action::Continue
+    }
 }
 
 impl Context for Http {

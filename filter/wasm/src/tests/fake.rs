@@ -161,8 +161,10 @@ impl FakeEnvoy {
         let first = stream.request[DESTINATION_HEADER].split(',').next().unwrap().to_owned();
         stream.upstream = Some((first.clone(), 1, "via_upstream"));
         stream.response.insert(":status".into(), "200".into());
+        let now = self.process.borrow().now;
         self.vms[vm].with_exchange(context, |exchange, site, _| {
-            exchange.handle_response_headers(site.config, &mut stream, true);
+            exchange.handle_response_headers(site.config, &mut stream, false);
+            exchange.handle_response_body(br#"{"choices": [{"text": "Yes"}]}"#, true, || now);
             exchange.handle_end(site.budget, &stream);
         });
         self.vms[vm].handle_tick();

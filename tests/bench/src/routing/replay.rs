@@ -1,13 +1,15 @@
 //! Replays a trace in virtual time against the simulated engine.
 //!
 //! A gateway is told what it would be told in production: the prompt, the first token and the end of its own
-//! requests, scrapes that are 25 to 75 ms old, and for podpick the others' events, 10 to 20 ms late.
+//! requests, and scrapes. Peers scrape every 50 ms, as the EPP does. podpick scrapes every 350 ms, which is its own
+//! pace for a page as dear as vLLM's, and hears the other gateways' events 10 to 20 ms late.
 
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use podpick_core::directory::Directory;
 use podpick_core::event::{Attribution, Decision, Pick, Progress, Usage, Verdict};
+use podpick_core::outcome::OutcomeKind;
 use podpick_core::router::Router;
 use podpick_core::{MILLISECOND, Micros, SECOND};
 use podpick_sim::engine::{Engine, Job, Token};
@@ -21,6 +23,7 @@ use super::{PODS, SHAPE};
 
 const RELAY: Micros = 10 * MILLISECOND;
 const SCRAPE: Micros = 50 * MILLISECOND;
+const PODPICK_SCRAPE: Micros = 350 * MILLISECOND;
 const SMG_POLL: Micros = 10 * SECOND;
 
 #[derive(Clone)]
@@ -153,8 +156,10 @@ impl Replay<'_> {
                 if self.setup.rule != Rule::Smg || now % SMG_POLL < SCRAPE {
                     self.peers.iter_mut().for_each(|peer| peer.handle_loads(&endpoints));
                 }
-                let loads = Loads { version: 1, pools: vec![PoolLoads { endpoints }] };
-                self.routers.iter_mut().for_each(|router| router.handle_loads(now, &loads));
+                if now % PODPICK_SCRAPE < SCRAPE {
+                    let loads = Loads { version: 1, pools: vec![PoolLoads { endpoints }] };
+                    self.routers.iter_mut().for_each(|router| router.handle_loads(now, &loads));
+                }
             }
             Event::Relayed(from, events) => {
                 let others = self.routers.iter_mut().enumerate().filter(|(gateway, _)| *gateway != from);
@@ -188,6 +193,7 @@ impl Replay<'_> {
                 running: engine.running() as u32,
                 kv_usage: engine.kv_usage() as f32,
                 capacity_tokens: (SHAPE.blocks * SHAPE.block_tokens) as u64,
+                block_tokens: SHAPE.block_tokens as u32,
                 ..Load::default()
             };
             self.schedule(now + SCRAPE / 2, Event::Scraped(self.engines.iter().map(scrape).collect()));
@@ -268,10 +274,12 @@ impl Replay<'_> {
             attribution: begins.then(|| Attribution {
                 served: Some(address(pod)),
                 accepted: true,
+                awaits_token: true,
                 ..Attribution::default()
             }),
             first_token: begins.then(|| self.now - sent),
             usage: token.last.then_some(Usage { prompt, output, cached, estimated_output: 0 }),
+            outcome: token.last.then(|| OutcomeKind::Delivered.into()),
             finished: token.last,
             stored: None,
         };

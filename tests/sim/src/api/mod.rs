@@ -34,7 +34,7 @@ const APIS: [(&str, Api, &[&str]); 8] = [
 pub struct Call {
     api: Api,
     id: String,
-    model: String,
+    pub model: String,
     salt: String,
     /// The prompt as a chat template would lay it out.
     text: Vec<u8>,

@@ -6,6 +6,12 @@ use super::{Api, Call};
 use crate::engine::Token;
 
 const WORD: &str = " sim";
+const DONE: &str = "data: [DONE]\n\n";
+
+fn event(data: &Value) -> String {
+    let name = data["type"].as_str().map(|name| format!("event: {name}\n")).unwrap_or_default();
+    format!("{name}data: {data}\n\n")
+}
 
 impl Call {
     pub fn response(&self, cached: usize) -> Value {
@@ -35,6 +41,24 @@ impl Call {
         }
     }
 
+    /// What a stream sends before its prompt has been run.
+    pub fn opening_events(&self) -> String {
+        let response = self.stored_response("in_progress", json!([]), json!(null));
+        let kinds: &[&str] =
+            if self.api == Api::Responses { &["response.created", "response.in_progress"] } else { &[] };
+        kinds.iter().map(|kind| event(&json!({"type": kind, "response": response}))).collect()
+    }
+
+    /// What a stream sends when the engine fails.
+    pub fn error_events(&self, code: u16) -> String {
+        let error = json!({"message": "a simulated fault", "type": "InternalServerError", "code": code});
+        match self.api {
+            Api::Messages => event(&json!({"type": "error", "error": error})),
+            Api::Responses => event(&json!({"error": error})),
+            _ => event(&json!({"error": error})) + DONE,
+        }
+    }
+
     /// What a stream sends when `token` is ready.
     pub fn events(&self, token: Token) -> String {
         let (first, last, usage) = (token.index == 0, token.last, self.usage(token.cached_tokens));
@@ -45,8 +69,6 @@ impl Call {
                 let part = json!({"type": "output_text", "text": "", "annotations": []});
                 let place = |kind: &str, key: &str, value: Value| json!({"type": kind, "item_id": "msg_0", "output_index": 0, "content_index": 0, key: value});
                 if first {
-                    let response = self.stored_response("in_progress", json!([]), json!(null));
-                    events.push(json!({"type": "response.created", "response": response}));
                     events.push(place("response.output_item.added", "item", self.output_item("")));
                     events.push(place("response.content_part.added", "part", part));
                 }
@@ -57,14 +79,12 @@ impl Call {
             }
             Api::Messages => {
                 if first {
-                    let mut usage = usage;
-                    usage["output_tokens"] = json!(1);
+                    let usage = json!({"input_tokens": self.prompt_tokens, "output_tokens": 0});
                     events.push(json!({"type": "message_start", "message": self.message(json!([]), json!(null), usage)}));
                     events.push(json!({"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}}));
                 }
                 events.push(json!({"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": WORD}}));
                 if last {
-                    let usage = json!({"output_tokens": self.output_tokens});
                     events.push(json!({"type": "content_block_stop", "index": 0}));
                     events.push(json!({"type": "message_delta", "delta": {"stop_reason": "max_tokens"}, "usage": usage}));
                     events.push(json!({"type": "message_stop"}));
@@ -77,10 +97,12 @@ impl Call {
                 events.push(json!({"text": WORD.repeat(token.index + 1), "meta_info": meta}));
             }
             Api::Chat | Api::Completions | Api::Embeddings | Api::Rerank => {
+                if first && self.api == Api::Chat {
+                    let delta = json!({"role": "assistant", "content": ""});
+                    let choice = json!({"index": 0, "delta": delta, "logprobs": null, "finish_reason": null});
+                    events.push(self.openai("chat.completion.chunk", json!([choice]), None));
+                }
                 let (object, key, value) = match self.api {
-                    Api::Chat if first => {
-                        ("chat.completion.chunk", "delta", json!({"role": "assistant", "content": WORD}))
-                    }
                     Api::Chat => ("chat.completion.chunk", "delta", json!({"content": WORD})),
                     _ => ("text_completion", "text", json!(WORD)),
                 };
@@ -94,11 +116,8 @@ impl Call {
                 );
             }
         }
-        let named =
-            |event: &Value| event["type"].as_str().map(|name| format!("event: {name}\n")).unwrap_or_default();
-        let done =
-            if last && !matches!(self.api, Api::Responses | Api::Messages) { "data: [DONE]\n\n" } else { "" };
-        events.iter().map(|event| format!("{}data: {event}\n\n", named(event))).collect::<String>() + done
+        let done = if last && !matches!(self.api, Api::Responses | Api::Messages) { DONE } else { "" };
+        events.iter().map(event).collect::<String>() + done
     }
 
     fn usage(&self, cached: usize) -> Value {
@@ -115,7 +134,12 @@ impl Call {
             Api::Embeddings => json!({"prompt_tokens": prompt, "total_tokens": prompt}),
             Api::Rerank => json!({"total_tokens": prompt}),
             Api::Messages => {
-                json!({"input_tokens": prompt - cached, "cache_read_input_tokens": cached, "output_tokens": output})
+                // vLLM counts whole blocks as written to the cache, and the rest as plain input.
+                let plain = (prompt - cached) % 16;
+                json!({
+                    "input_tokens": plain, "cache_creation_input_tokens": prompt - cached - plain,
+                    "cache_read_input_tokens": cached, "output_tokens": output,
+                })
             }
             Api::Generate => {
                 json!({"id": self.id, "prompt_tokens": prompt, "completion_tokens": output, "cached_tokens": cached})

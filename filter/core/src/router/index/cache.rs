@@ -29,6 +29,17 @@ pub(super) struct Cache {
     newest: BlockId,
     confirmed_bytes: u64,
     has_evicted: bool,
+    /// The pod may have lost the blocks that were released until then.
+    pub doubted_until: Option<Micros>,
+}
+
+/// What is known of one block.
+#[derive(Clone, Copy, Default)]
+pub(super) struct BlockState {
+    pub is_confirmed: bool,
+    pub is_doubted: bool,
+    /// `None` while a request uses it.
+    pub released: Option<Micros>,
 }
 
 impl Default for Cache {
@@ -41,6 +52,7 @@ impl Default for Cache {
             newest: NONE,
             confirmed_bytes: 0,
             has_evicted: false,
+            doubted_until: None,
         }
     }
 }
@@ -77,6 +89,13 @@ impl Cache {
 
     pub fn pins(&self, id: BlockId) -> u32 {
         self.blocks.get(id as usize).map_or(0, |block| block.pins)
+    }
+
+    pub fn state(&self, id: BlockId) -> BlockState {
+        let Some(block) = self.blocks.get(id as usize) else { return BlockState::default() };
+        let released = (block.pins == 0).then_some(block.released);
+        let is_doubted = released.is_some() && released <= self.doubted_until;
+        BlockState { is_confirmed: block.confirmed, is_doubted, released }
     }
 
     /// Returns `id`.
@@ -119,10 +138,20 @@ impl Cache {
         if self.confirmed_bytes <= bytes && self.blocks.len() <= blocks {
             return None;
         }
+        let hash = self.evict_oldest()?;
+        self.has_evicted = true;
+        Some(hash)
+    }
+
+    /// Removes the oldest unpinned block and returns its hash, if it was released no later than `time`.
+    pub fn evict_released_until(&mut self, time: Micros) -> Option<u64> {
+        if self.oldest_released? <= time { self.evict_oldest() } else { None }
+    }
+
+    fn evict_oldest(&mut self) -> Option<u64> {
         let block = self.blocks.try_remove(self.oldest as usize)?;
         self.join(NONE, block.newer);
         self.confirmed_bytes -= u64::from(block.bytes);
-        self.has_evicted = true;
         Some(block.hash)
     }
 

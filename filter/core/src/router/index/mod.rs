@@ -6,6 +6,7 @@
 mod cache;
 mod node;
 
+use std::collections::BTreeSet;
 use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
@@ -33,9 +34,22 @@ pub(super) struct Pins {
     blocks: Vec<BlockId>,
 }
 
+/// How much of one prompt one pod had when the prompt was sent there.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Hit {
+    /// What it has computed or is computing, less what is in doubt.
+    pub sure_bytes: u32,
+    /// What it has computed, in doubt or not.
+    pub confirmed_bytes: u32,
+    /// When the last block of that was released, unless a request was using it.
+    pub released: Option<Micros>,
+}
+
 /// How much of one prompt each pod has.
 pub(super) struct Found {
     by_slot: Vec<u32>,
+    /// For pods that may have lost some of their cache: the slot, and the bytes that are not in doubt.
+    sure: Vec<(usize, u32)>,
     /// The length of the longest prefix that any pod has.
     pub known_bytes: u32,
     /// The same, if more pods should have that prefix. Otherwise 0.
@@ -46,6 +60,14 @@ impl Found {
     pub fn cached_bytes(&self, slot: usize) -> u32 {
         self.by_slot.get(slot).copied().unwrap_or(0)
     }
+
+    /// The part of [`Self::cached_bytes`] that is not in doubt.
+    pub fn sure_bytes(&self, slot: usize) -> u32 {
+        match self.sure.binary_search_by_key(&slot, |&(slot, _)| slot).ok().and_then(|at| self.sure.get(at)) {
+            Some(&(_, bytes)) => bytes,
+            None => self.cached_bytes(slot),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -53,6 +75,8 @@ pub(super) struct Index {
     nodes: FxHashMap<u64, Node>,
     /// By pod slot.
     caches: Vec<Cache>,
+    /// The slots whose cache has blocks in doubt.
+    doubted: BTreeSet<usize>,
     pub max_blocks_per_pod: usize,
 }
 
@@ -62,7 +86,7 @@ impl Index {
         let blocks = prompt.hashes.iter().zip(&prompt.ends);
         let path: Vec<(&Node, u32)> =
             blocks.map_while(|(hash, &end)| Some((self.nodes.get(hash)?, end))).collect();
-        let mut found = Found { by_slot: Vec::new(), known_bytes: 0, popular_bytes: 0 };
+        let mut found = Found { by_slot: Vec::new(), sure: Vec::new(), known_bytes: 0, popular_bytes: 0 };
         let Some(&(deepest, end)) = path.last() else { return found };
         found.known_bytes = end;
         let forks_wanted = deepest.holders() as u64 * u64::from(FORKS_PER_HOLDER + end / BYTES_PER_FORK);
@@ -72,6 +96,14 @@ impl Index {
             deepest.blocks().take(HOLDERS_ASKED).all(|holder| sharers(holder) >= SHARERS_PER_HOLDER);
         if is_crowded || (u64::from(deepest.forks()) >= forks_wanted && forks_at(prompt, path.len())) {
             found.popular_bytes = end;
+        }
+        for &slot in &self.doubted {
+            let is_sure = |node: &Node| {
+                let held = node.get(slot).zip(self.caches.get(slot));
+                held.is_some_and(|(block, cache)| !cache.state(block).is_doubted)
+            };
+            let sure = path.iter().take_while(|(node, _)| is_sure(node)).last();
+            found.sure.push((slot, sure.map_or(0, |&(_, end)| end)));
         }
         found.by_slot.resize(slots, 0);
         let mut seen = 0;
@@ -89,13 +121,12 @@ impl Index {
         found
     }
 
-    /// Makes the prompt's blocks visible on the pod at once, and evicts nothing for them yet. Returns
-    /// the bytes that were there already.
-    pub fn pin(&mut self, slot: usize, prompt: &Prompt) -> (Pins, u32) {
+    /// Makes the prompt's blocks visible on the pod at once, and evicts nothing for them yet.
+    pub fn pin(&mut self, slot: usize, prompt: &Prompt) -> (Pins, Hit) {
         let mut pins = Pins { slot, epoch: 0, blocks: Vec::with_capacity(prompt.hashes.len()) };
-        let Some(cache) = cache_of(&mut self.caches, slot) else { return (pins, 0) };
+        let Some(cache) = cache_of(&mut self.caches, slot) else { return (pins, Hit::default()) };
         pins.epoch = cache.epoch;
-        let (mut start, mut cached, mut known) = (0, 0, 0_usize);
+        let (mut start, mut hit, mut known) = (0, Hit::default(), 0_usize);
         for (&hash, &end) in prompt.hashes.iter().zip(&prompt.ends) {
             let bytes = end.saturating_sub(start);
             let block = match self.nodes.entry(hash) {
@@ -104,7 +135,14 @@ impl Index {
                     let node = node.get_mut();
                     match node.get(slot) {
                         Some(block) => {
-                            cached = end;
+                            let state = cache.state(block);
+                            if !state.is_doubted {
+                                hit.sure_bytes = end;
+                            }
+                            if state.is_confirmed {
+                                hit.confirmed_bytes = end;
+                                hit.released = state.released;
+                            }
                             cache.pin(block)
                         }
                         None => node.insert(slot, cache.insert(hash, bytes)),
@@ -125,10 +163,10 @@ impl Index {
         {
             node.add_fork();
         }
-        (pins, cached)
+        (pins, hit)
     }
 
-    /// The pod has taken the request: its blocks are to stay, and others make room for them.
+    /// The pod has computed the prompt: its blocks are to stay, and others make room for them.
     pub fn confirm(&mut self, pins: &Pins, capacity_bytes: u64) {
         let Some(cache) = self.caches.get_mut(pins.slot).filter(|cache| cache.epoch == pins.epoch) else {
             return;
@@ -173,8 +211,28 @@ impl Index {
         }
     }
 
+    /// Puts in doubt the blocks that a pod released until this time. `None` lifts the doubt.
+    pub fn set_doubt(&mut self, slot: usize, until: Option<Micros>) {
+        if let Some(cache) = self.caches.get_mut(slot) {
+            cache.doubted_until = until;
+        }
+        if until.is_some() {
+            self.doubted.insert(slot);
+        } else {
+            self.doubted.remove(&slot);
+        }
+    }
+
+    /// A pod has lost a block that it released at `time`. Engines evict the oldest first, so older ones are gone too.
+    pub fn evict_released_until(&mut self, slot: usize, time: Micros) {
+        while let Some(hash) = self.caches.get_mut(slot).and_then(|cache| cache.evict_released_until(time)) {
+            remove_holder(&mut self.nodes, hash, slot);
+        }
+    }
+
     /// Empties a pod's cache. Pins into it are void from now on.
     pub fn forget(&mut self, slot: usize) {
+        self.doubted.remove(&slot);
         for hash in self.caches.get_mut(slot).into_iter().flat_map(Cache::clear) {
             remove_holder(&mut self.nodes, hash, slot);
         }

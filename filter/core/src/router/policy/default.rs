@@ -1,8 +1,8 @@
 //! What it costs, in seconds, to send a request to a pod. docs/routing.md has the reason for each term.
 
 use super::{Candidate, Policy};
-use crate::router::pace::nominal_seconds;
-use crate::router::pod::Fit;
+use crate::router::adapters::Fit;
+use crate::router::speed::nominal_seconds;
 
 /// Recomputing a prefix also delays other requests and evicts their cache.
 const PREFILL_WEIGHT: f64 = 5.0;
@@ -32,7 +32,7 @@ impl Policy for Seconds {
                 + PREFILL_WEIGHT_PER_REQUEST * f64::from(candidate.pod.requests())
                 + EVICTION_WEIGHT * candidate.eviction_loss
                 - only_if(candidate.is_home, HOME_DISCOUNT);
-            let prefill = nominal_seconds(candidate.tokens, candidate.uncached);
+            let prefill = nominal_seconds(candidate.tokens, candidate.uncached, candidate.batch);
             let slowness = prefill * (candidate.pod.slowdown - fastest) * SLOWNESS_WEIGHT;
             let work = prefill * weight
                 + candidate.overflow * SECONDS_TO_FREE_KV

@@ -7,13 +7,18 @@ mod weighted;
 
 use podpick_wire::routing::{PolicyName, Routing};
 
-use super::pod::{Fit, Pod};
+use super::adapters::Fit;
+use super::health::Standing;
+use super::pod::Pod;
 
 /// A pod that may take the request, as a policy sees it.
 #[derive(Clone, Copy)]
 pub(super) struct Candidate<'a> {
     pub slot: usize,
     pub pod: &'a Pod,
+    pub standing: Standing,
+    /// The number of prompts, if the request is a batch.
+    pub batch: u32,
     /// The tokens of the prompt, those that the pod has, and those to count as work for it.
     pub tokens: f64,
     pub cached: f64,

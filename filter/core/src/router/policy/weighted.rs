@@ -3,11 +3,11 @@
 use podpick_wire::routing::Scorers;
 
 use super::{Candidate, Policy};
-use crate::router::pod::Fit;
+use crate::router::adapters::Fit;
 
 impl Policy for Scorers {
     fn price(&self, candidates: &mut [Candidate]) {
-        let queues = || candidates.iter().map(|candidate| candidate.pod.waiting);
+        let queues = || candidates.iter().map(|candidate| candidate.pod.gauges.waiting());
         let (shortest, longest) = (queues().min().unwrap_or(0), queues().max().unwrap_or(0));
         let busiest = candidates.iter().map(|candidate| candidate.pod.requests()).max().unwrap_or(0);
         let share = |part: u32, whole: u32| f64::from(part) / f64::from(whole.max(1));
@@ -19,8 +19,8 @@ impl Policy for Scorers {
                 Fit::Full => 0.0,
             };
             let scores = [
-                (self.queue, 1.0 - share(pod.waiting - shortest, longest - shortest)),
-                (self.kv, 1.0 - pod.kv_usage),
+                (self.queue, 1.0 - share(pod.gauges.waiting() - shortest, longest - shortest)),
+                (self.kv, 1.0 - pod.gauges.kv_usage()),
                 (
                     self.prefix,
                     if candidate.is_home { 1.0 } else { (candidate.cached / candidate.tokens).min(1.0) },

@@ -1,6 +1,9 @@
 mod admission;
 mod affinity;
+mod health;
+mod learning;
 mod peers;
+mod sick_pools;
 
 use std::collections::BTreeSet;
 
@@ -11,6 +14,7 @@ use podpick_wire::stream::Subject;
 use super::*;
 use crate::directory::test_state;
 use crate::event::{Attribution, Usage, Verdict};
+use crate::outcome::{Outcome, OutcomeKind};
 use crate::prompt::{Prompt, mix};
 use crate::{MILLISECOND, portable_test};
 
@@ -37,6 +41,14 @@ fn pick(blocks: impl IntoIterator<Item = u64>) -> Pick {
     let ends = (1..=hashes.len() as u32).map(|n| n * 1000).collect();
     let prompt = Prompt { bytes: hashes.len() as u32 * 1000, hashes, ends, ..Prompt::default() };
     Pick { pool: "p".into(), prompt, stream: true, max_endpoints: 3, ..Pick::default() }
+}
+
+/// The first turn of a conversation of its own.
+fn conversation(number: u64) -> Pick {
+    let mut pick = pick([number, number]);
+    pick.prompt.conversation = pick.prompt.hashes[1];
+    pick.prompt.conversation_bytes = 2000;
+    pick
 }
 
 fn served_by(address: &str, failed: &[String]) -> Attribution {
@@ -111,6 +123,18 @@ impl Rig {
     fn end(&mut self, id: RequestId, attribution: Attribution) {
         let progress = Progress { attribution: Some(attribution), finished: true, ..Progress::default() };
         self.router.handle_progress(self.now, id, &progress);
+    }
+
+    /// Ends a request that `address` had accepted, after a first token or without one.
+    fn conclude(&mut self, id: RequestId, address: &str, has_token: bool, outcome: Outcome) {
+        let progress = Progress {
+            attribution: Some(Attribution { awaits_token: true, ..served_by(address, &[]) }),
+            first_token: has_token.then_some(20 * MILLISECOND),
+            outcome: Some(outcome),
+            finished: true,
+            ..Progress::default()
+        };
+        self.tell(id, progress);
     }
 
     /// Runs a request to its end on its first choice, and returns that.
@@ -238,24 +262,6 @@ fn an_error_reply_teaches_the_index_nothing() {
 }
 
 #[portable_test]
-fn a_pod_that_keeps_failing_comes_last_until_a_probe_succeeds() {
-    let mut rig = Rig::new(3);
-    let home = rig.serve(pick(0..20));
-    for _ in 0..3 {
-        let (id, list) = rig.start(pick(0..21));
-        assert_eq!(list[0], home);
-        rig.end(id, Attribution { failed: vec![home.clone()], ..Attribution::default() });
-    }
-    assert_eq!(rig.peek(pick(0..21))[2], home);
-    rig.wait(SECOND);
-    let (probe, list) = rig.start(pick(0..21));
-    assert_eq!(list[0], home);
-    assert_eq!(rig.peek(pick(0..21))[2], home, "one probe at a time");
-    rig.end(probe, served_by(&home, &[]));
-    assert_eq!(rig.peek(pick(0..21))[0], home);
-}
-
-#[portable_test]
 fn silent_pods_are_left_out_unless_all_are_silent() {
     let mut rig = Rig::new(2);
     rig.set_loads(vec![silent(), fresh(50, 50)]);
@@ -334,6 +340,7 @@ fn nothing_leaks_whatever_the_order_of_events() {
                         pick: prompt,
                         address: pod.into(),
                         decoding: rng.bool(),
+                        awaits_token: rng.bool(),
                         prefill: rng.bool().then(|| PODS[1].into()),
                     },
                 ),

@@ -1,0 +1,90 @@
+//! How often a pod is asked. Its page is made by the process that streams tokens, and can take that a long time.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+/// How to space the readings of a page.
+struct Budget {
+    /// The pause as a multiple of what the page costs. Its inverse is the share of a core that we take.
+    times_cost: u32,
+    shortest: Duration,
+}
+
+const WHILE_BUSY: Budget = Budget { times_cost: 30, shortest: Duration::from_millis(250) };
+const WHILE_IDLE: Budget = Budget { times_cost: 100, shortest: Duration::from_secs(1) };
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// The cost is the least of this many durations, since a page can be slow for reasons that cost the pod nothing.
+const DURATIONS: usize = 3;
+/// With [`HEARTBEAT_TIMEOUT`], this finds a frozen pod within two seconds.
+pub const HEARTBEAT: Duration = Duration::from_millis(600);
+pub const HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(1200);
+
+/// What the flags and the number of endpoints allow.
+#[derive(Clone, Copy, Default)]
+pub struct Schedule {
+    /// From `--scrape-interval`.
+    pub fixed: Option<Duration>,
+    /// The least pause that the controller can afford for each endpoint.
+    pub floor: Duration,
+}
+
+impl Schedule {
+    /// The pause after the cheapest page of a busy pod.
+    pub fn shortest_pause(self) -> Duration {
+        self.fixed.unwrap_or(WHILE_BUSY.shortest).max(self.floor)
+    }
+
+    /// A long `--scrape-interval` asks us to leave the pods alone, and so spaces the heartbeats too.
+    pub fn heartbeat(self) -> Duration {
+        self.fixed.unwrap_or_default().max(HEARTBEAT)
+    }
+}
+
+/// How long one pod's latest pages took.
+#[derive(Default)]
+pub struct Cost(VecDeque<Duration>);
+
+impl Cost {
+    pub fn add(&mut self, duration: Duration) {
+        if self.0.len() == DURATIONS {
+            self.0.pop_front();
+        }
+        self.0.push_back(duration);
+    }
+
+    pub fn latest(&self) -> Duration {
+        self.0.back().copied().unwrap_or_default()
+    }
+
+    /// Zero until there are two durations. The first page of a server is often slow.
+    pub fn estimate(&self) -> Duration {
+        if self.0.len() < 2 { Duration::ZERO } else { self.0.iter().copied().min().unwrap_or_default() }
+    }
+
+    pub fn pause(&self, schedule: Schedule, is_busy: bool) -> Duration {
+        let budget = if is_busy { WHILE_BUSY } else { WHILE_IDLE };
+        let adapted = (self.estimate() * budget.times_cost).clamp(budget.shortest, LONGEST_PAUSE);
+        schedule.fixed.unwrap_or(adapted).max(schedule.floor)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_dear_page_is_read_seldom_and_one_slow_reading_changes_nothing() {
+        let pauses = |durations: &[u64], fixed: Option<u64>| {
+            let mut cost = Cost::default();
+            for &millis in durations {
+                cost.add(Duration::from_millis(millis));
+            }
+            let schedule = Schedule { fixed: fixed.map(Duration::from_millis), floor: Duration::ZERO };
+            [true, false].map(|is_busy| cost.pause(schedule, is_busy).as_millis())
+        };
+        assert_eq!(pauses(&[1, 1, 900], None), [250, 1000]);
+        assert_eq!(pauses(&[12, 11, 14], None), [330, 1100]);
+        assert_eq!(pauses(&[160, 170], None), [4800, 16_000]);
+        assert_eq!(pauses(&[160, 170], Some(50)), [50, 50]);
+    }
+}

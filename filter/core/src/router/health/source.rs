@@ -1,0 +1,88 @@
+//! Follows a request or a client from pod to pod, to tell its faults from a pod's.
+
+use rustc_hash::FxHashMap;
+
+use crate::event::Pick;
+use crate::outcome::{Outcome, OutcomeKind};
+use crate::prompt::mix;
+use crate::{Micros, SECOND};
+
+/// A trail is forgotten this long after its last failure. Clients retry sooner.
+const TRAIL_LIFETIME: Micros = 60 * SECOND;
+const MAX_TRAILS: usize = 4096;
+const MAX_STEPS: usize = 16;
+
+/// Where a request came from. Each key is 0 if it is not known.
+#[derive(Clone, Copy, Default)]
+pub(in crate::router) struct Source {
+    /// Its session or conversation, which a retry shares.
+    request: u64,
+    client: u64,
+}
+
+impl Source {
+    pub fn of(pick: &Pick) -> Self {
+        let request = if pick.session == 0 { pick.prompt.conversation } else { pick.session };
+        Self { request, client: if pick.client == 0 { 0 } else { mix(1, pick.client.into()) } }
+    }
+
+    fn keys(self) -> impl Iterator<Item = u64> {
+        [self.request, self.client].into_iter().filter(|&key| key != 0)
+    }
+}
+
+/// The pods on which one source has failed since it was last delivered to.
+struct Trail {
+    first_at: Micros,
+    last_at: Micros,
+    steps: Vec<Step>,
+}
+
+struct Step {
+    pod: u64,
+    /// A retry should go elsewhere. One refusal is not enough for that: the client may mend its request.
+    is_avoided: bool,
+}
+
+#[derive(Default)]
+pub(in crate::router) struct Trails(FxHashMap<u64, Trail>);
+
+impl Trails {
+    pub fn handle_failure(&mut self, now: Micros, source: Source, pod: u64, outcome: Outcome) {
+        for key in source.keys() {
+            if self.0.len() >= MAX_TRAILS && !self.0.contains_key(&key) {
+                continue;
+            }
+            let trail = self.0.entry(key).or_insert(Trail { first_at: now, last_at: now, steps: Vec::new() });
+            trail.last_at = now;
+            if let Some(step) = trail.steps.iter_mut().find(|step| step.pod == pod) {
+                step.is_avoided = true;
+            } else if trail.steps.len() < MAX_STEPS {
+                trail.steps.push(Step { pod, is_avoided: outcome.kind() != OutcomeKind::Refused });
+            }
+        }
+    }
+
+    /// Some pod can serve this source, so its failures were those of the other pods after all.
+    pub fn handle_delivery(&mut self, source: Source) {
+        for key in source.keys() {
+            self.0.remove(&key);
+        }
+    }
+
+    /// The pods that a retry of this request should not go back to.
+    pub fn avoided_by(&self, source: Source) -> Vec<u64> {
+        let steps = self.0.get(&source.request).into_iter().flat_map(|trail| &trail.steps);
+        steps.filter(|step| step.is_avoided).map(|step| step.pod).collect()
+    }
+
+    /// When this source began to fail, if it has failed on several pods and been served by none.
+    pub fn fails_everywhere_since(&self, source: Source) -> Option<Micros> {
+        let trails = source.keys().filter_map(|key| self.0.get(&key));
+        trails.filter(|trail| trail.steps.len() >= 2).map(|trail| trail.first_at).min()
+    }
+
+    pub fn forget_old(&mut self, now: Micros) {
+        self.0.retain(|_, trail| now < trail.last_at + TRAIL_LIFETIME);
+    }
+}

@@ -1,0 +1,128 @@
+//! How long prefill takes: a model of one engine, and each pod's learned multiple of it.
+
+use crate::{MILLISECOND, Micros, SECOND, seconds};
+
+/// Prefill speed of an 8B model on one H100.
+const SECONDS_PER_TOKEN: f64 = 28e-6;
+/// Attention makes a token at this position twice as slow as the first.
+const DOUBLING_POSITION: f64 = 30_000.0;
+/// A first token that takes less than this, and was expected to, shows mostly the network and the batch.
+const SHORTEST_SAMPLE: Micros = 150 * MILLISECOND;
+/// So does a prompt with less to compute than this, when it runs alone.
+const FEWEST_TOKENS: f64 = 256.0;
+/// In a queue, much shorter prompts add up to a measure.
+const FEWEST_QUEUED_TOKENS: f64 = 24.0;
+/// A pod counts as its pool's usual one unless it differs by this factor. Noise must not break ties.
+const NOTICEABLE: f64 = 1.3;
+const ENOUGH_SAMPLES: u32 = 3;
+/// From a small model on the newest GPU to a large one on a CPU.
+const SLOWDOWNS: (f64, f64) = (0.05, 5000.0);
+/// The least that one sample moves the median by, as a share of it.
+const SMALLEST_STEP: f64 = 0.03;
+/// Each sample leaves this much of the sums before it, so they cover about the last fifty.
+const DECAY: f64 = 0.98;
+
+/// The seconds it takes the model engine to prefill the last `uncached` of `tokens` tokens, in `batch` prompts.
+pub(super) fn nominal_seconds(tokens: f64, uncached: f64, batch: u32) -> f64 {
+    let position = (tokens - uncached / 2.0) / f64::from(batch.max(1));
+    uncached * SECONDS_PER_TOKEN * (1.0 + position * DOUBLING_POSITION.recip())
+}
+
+/// Converts a slowdown to tokens a second, or the reverse.
+pub(super) fn invert(slowdown_or_speed: f64) -> f64 {
+    (SECONDS_PER_TOKEN * slowdown_or_speed).recip()
+}
+
+/// One request's way to its first token.
+pub(super) struct Sample {
+    pub nominal_seconds: f64,
+    pub elapsed: Micros,
+    /// It had no other prefill ahead of it.
+    pub ran_alone: bool,
+}
+
+/// Two decaying sums, for the ratio of one to the other.
+#[derive(Default)]
+struct Ratio {
+    seconds: f64,
+    work: f64,
+    samples: u32,
+}
+
+impl Ratio {
+    fn add(&mut self, seconds: f64, work: f64) {
+        self.seconds = self.seconds * DECAY + seconds;
+        self.work = self.work * DECAY + work;
+        self.samples = self.samples.saturating_add(1);
+    }
+
+    fn seconds_for_work(&self) -> Option<f64> {
+        (self.samples >= ENOUGH_SAMPLES && self.seconds > 0.0).then(|| self.seconds / self.work)
+    }
+}
+
+/// One pod's speed, as its requests have shown it.
+#[derive(Default)]
+pub(super) struct Speed {
+    /// The median over requests that ran alone. A mean would follow wrong guesses about the cache.
+    log_slowdown: f64,
+    samples: u32,
+    /// The time for which it had a prefill to do, against the work that it did. It serves until there is a median.
+    under_load: Ratio,
+    last_first_token: Micros,
+    output: Ratio,
+}
+
+impl Speed {
+    pub fn observe_prefill(&mut self, now: Micros, sample: &Sample) {
+        let nominal = sample.nominal_seconds;
+        // Prefill is first come, first served, so this one began when the one before it ended.
+        let own_time = sample.elapsed.min(now.saturating_sub(self.last_first_token));
+        self.last_first_token = now;
+        if nominal.max(seconds(sample.elapsed)) < seconds(SHORTEST_SAMPLE) {
+            return;
+        }
+        if nominal >= FEWEST_QUEUED_TOKENS * SECONDS_PER_TOKEN {
+            self.under_load.add(seconds(own_time), nominal);
+        }
+        if sample.ran_alone && nominal >= FEWEST_TOKENS * SECONDS_PER_TOKEN {
+            let slowdown = (seconds(sample.elapsed) / nominal).clamp(SLOWDOWNS.0, SLOWDOWNS.1);
+            let error = slowdown.ln() - self.log_slowdown;
+            self.samples = self.samples.saturating_add(1);
+            let step = f64::from(self.samples).recip().max(SMALLEST_STEP);
+            self.log_slowdown += if self.samples == 1 { error } else { error.clamp(-step, step) };
+        }
+    }
+
+    /// A stream has taken `elapsed` over `tokens` tokens after its first.
+    pub fn observe_output(&mut self, tokens: u32, elapsed: Micros) {
+        if tokens > 0 && elapsed < 3600 * SECOND {
+            self.output.add(seconds(elapsed), tokens.into());
+        }
+    }
+
+    /// Starts from what an earlier Router had learned, as if from the fewest samples that count.
+    pub fn inherit(&mut self, prefill_tokens_per_second: f64) {
+        if prefill_tokens_per_second > 0.0 && self.slowdown().is_none() {
+            self.log_slowdown = invert(prefill_tokens_per_second).clamp(SLOWDOWNS.0, SLOWDOWNS.1).ln();
+            self.samples = ENOUGH_SAMPLES;
+        }
+    }
+
+    /// How many times longer than the model engine the pod takes, once that is known.
+    pub fn slowdown(&self) -> Option<f64> {
+        if self.samples >= ENOUGH_SAMPLES {
+            return Some(self.log_slowdown.exp());
+        }
+        self.under_load.seconds_for_work().map(|slowdown| slowdown.clamp(SLOWDOWNS.0, SLOWDOWNS.1))
+    }
+
+    pub fn output_tokens_per_second(&self) -> Option<f64> {
+        self.output.seconds_for_work().map(f64::recip)
+    }
+
+    /// The slowdown to reckon with, in a pool where `usual` is the median.
+    pub fn among(&self, usual: f64) -> f64 {
+        self.slowdown().filter(|own| (own / usual).max(usual / own) >= NOTICEABLE).unwrap_or(usual)
+    }
+}

@@ -1,0 +1,123 @@
+//! How failures move a pod down the list, and when they do not.
+
+use super::*;
+
+impl Rig {
+    /// Runs a request on its first choice, where `outcome_on` says how it ends. Returns that pod.
+    fn try_on(&mut self, pick: Pick, outcome_on: impl Fn(&str) -> Outcome) -> String {
+        self.now += MILLISECOND;
+        let (id, mut list) = self.start(pick);
+        let outcome = outcome_on(&list[0]);
+        self.conclude(id, &list[0], outcome.kind() == OutcomeKind::Delivered, outcome);
+        list.remove(0)
+    }
+
+    fn failing(&mut self) -> Vec<&'static str> {
+        let count = self.router.pools["p"].pods.len();
+        PODS[..count].iter().copied().filter(|pod| self.report(pod).failing).collect()
+    }
+}
+
+fn delivered(_: &str) -> Outcome {
+    OutcomeKind::Delivered.into()
+}
+
+fn first_pod_gives(status: u16) -> impl Fn(&str) -> Outcome {
+    move |pod| if pod == PODS[0] { Outcome::of_error(status) } else { delivered(pod) }
+}
+
+#[portable_test]
+fn a_pod_that_keeps_failing_comes_last_until_a_probe_succeeds() {
+    let mut rig = Rig::new(3);
+    let hits = (0..60).filter(|&n| rig.try_on(conversation(n), first_pod_gives(500)) == PODS[0]).count();
+    assert_eq!((hits, rig.failing()), (3, vec![PODS[0]]));
+    assert_eq!(rig.peek(conversation(100))[2], PODS[0]);
+    rig.wait(SECOND);
+    let (probe, list) = rig.start(conversation(101));
+    assert_eq!(list[0], PODS[0]);
+    assert_eq!(rig.peek(conversation(102))[2], PODS[0], "one probe at a time");
+    rig.tell(probe, Progress { first_token: Some(1), ..Progress::default() });
+    assert!(rig.failing().is_empty(), "a long generation need not end first");
+}
+
+#[portable_test]
+fn a_retry_goes_elsewhere_and_other_conversations_stay() {
+    let mut rig = Rig::new(2);
+    let homes: Vec<_> = (0..4).map(|n| rig.try_on(conversation(n), delivered)).collect();
+    assert_eq!(rig.try_on(conversation(0), |_| Outcome::of_error(500)), homes[0]);
+    assert_ne!(rig.try_on(conversation(0), delivered), homes[0]);
+    assert!((1..4).all(|n| rig.try_on(conversation(n), delivered) == homes[n as usize]));
+}
+
+#[portable_test]
+fn a_client_that_fails_everywhere_condemns_no_pod_however_long_it_goes_on() {
+    for status in [500, 401, 400] {
+        let mut rig = Rig::new(4);
+        let home = rig.try_on(conversation(0), delivered);
+        for n in 1..200 {
+            rig.try_on(Pick { client: 7, ..conversation(n) }, |_| Outcome::of_error(status));
+            assert_eq!(rig.try_on(conversation(0), delivered), home);
+            assert!(rig.failing().is_empty(), "{status}, after {n} requests");
+        }
+    }
+}
+
+#[portable_test]
+fn a_refusal_counts_for_its_own_model_only() {
+    let mut rig = Rig::new(2);
+    let of_model = |model: &str, n| Pick { model: model.into(), ..conversation(n) };
+    let refused =
+        (0..40).filter(|&n| rig.try_on(of_model("sql", n), first_pod_gives(404)) == PODS[0]).count();
+    assert_eq!((refused, rig.report(PODS[0]).condition.unwrap().refused_models), (3, vec!["sql".into()]));
+    assert!((50..54).any(|n| rig.try_on(of_model("base", n), delivered) == PODS[0]));
+}
+
+#[portable_test]
+fn a_pod_that_fails_is_never_preferred_to_one_that_is_only_silent() {
+    let mut rig = Rig::new(2);
+    (0..40).for_each(|n| drop(rig.try_on(conversation(n), first_pod_gives(500))));
+    rig.set_loads(vec![fresh(0, 0), silent()]);
+    assert_eq!(rig.peek(conversation(50)), [PODS[1], PODS[0]]);
+}
+
+#[portable_test]
+fn a_stall_takes_a_late_token_and_a_pod_that_makes_no_other() {
+    let stalls = |blocks: u64, wait: Micros, other_gets_a_token: bool| {
+        let mut rig = Rig::new(1);
+        let [(id, _), (other, _)] = [pick(0..blocks), pick([])].map(|pick| rig.start(pick));
+        rig.now += wait;
+        if other_gets_a_token {
+            rig.tell(other, Progress { first_token: Some(1), ..Progress::default() });
+        }
+        rig.conclude(id, PODS[0], false, OutcomeKind::ClientLeft.into());
+        rig.report(PODS[0]).counters.get(Count::Failed) == 1
+    };
+    assert!(stalls(2, SECOND, false));
+    assert!(
+        !stalls(2, 300 * MILLISECOND, false) && !stalls(2, SECOND, true) && !stalls(400, 3 * SECOND, false)
+    );
+}
+
+#[portable_test]
+fn a_patient_client_does_not_hide_a_stall_and_a_late_token_is_no_failure() {
+    let mut rig = Rig::new(2);
+    rig.try_on(conversation(0), delivered);
+    let (id, list) = rig.start(conversation(1));
+    rig.wait(6 * SECOND);
+    assert_eq!(rig.report(&list[0]).condition.unwrap().failures, 1);
+    rig.conclude(id, &list[0], true, OutcomeKind::Delivered.into());
+    let report = rig.report(&list[0]);
+    assert_eq!((report.condition.unwrap().failures, report.counters.get(Count::Failed)), (0, 0));
+}
+
+#[portable_test]
+fn an_engine_that_says_503_is_full_until_one_of_its_requests_ends() {
+    let mut rig = Rig::with_config(1, r#"{"flowControl": {}}"#);
+    let waiting = |n| Pick { waits_with: Some(1), ..conversation(n) };
+    let [running, _, refused] = [0, 1, 2].map(|n| rig.decide(waiting(n)).0);
+    rig.conclude(refused, PODS[0], false, Outcome::of_error(503));
+    assert!((3..6).all(|n| rig.decide(waiting(n)).1.verdict() == Verdict::Queued));
+    rig.conclude(running, PODS[0], true, OutcomeKind::Delivered.into());
+    assert_eq!(std::iter::from_fn(|| rig.router.poll_decision()).count(), 1);
+    assert!(rig.failing().is_empty());
+}

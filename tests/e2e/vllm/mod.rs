@@ -1,0 +1,216 @@
+//! Two real vLLM servers behind `podpick run`, judged by the servers' own counters.
+
+mod server;
+
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal;
+use podpick_harness::client::{Body, CHAT, post, send, try_send, with_header};
+use podpick_harness::process::cpu_time;
+use serde_json::{Value, json};
+use tokio::time::{sleep, timeout};
+
+use self::server::Server;
+use crate::*;
+
+const KEY: &str = "on-both-servers";
+const KEY_OF_ONE: &str = "on-the-second-only";
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs vLLM: make test-vllm VLLM=path"]
+async fn two_real_servers_are_counted_cached_and_judged_right() {
+    let mut servers = [Server::start(0, &[KEY]), Server::start(1, &[KEY, KEY_OF_ONE])];
+    for server in &mut servers {
+        server.until_ready().await;
+    }
+    for module in ["wasm", "native"] {
+        let start = async || {
+            let endpoints = servers.iter().map(|server| format!("--endpoint={}", server.address));
+            let setup = podpick().module(module).args(endpoints).file("key", KEY);
+            setup.args(["--metrics-token-file=key"]).run(2).await
+        };
+        println!("--- {module}");
+        let podpick = start().await;
+        count_tokens(&podpick, &servers, module).await;
+        compare_with_round_robin(&podpick, &servers, module).await;
+        reset_a_cache(&podpick, &servers, module).await;
+        freeze_an_engine(&podpick, &servers).await;
+        drop(podpick);
+        use_a_wrong_key(&start().await, &servers).await;
+    }
+    measure_scraping(&servers[0]).await;
+}
+
+/// About `tokens` tokens of text that starts like no other.
+fn text(name: &str, tokens: usize) -> String {
+    format!("{name}. {}", "Count the otters on the bank. ".repeat(tokens / 8))
+}
+
+fn request(path: &str, key: &str, mut body: Value) -> http::Request<Body> {
+    body["model"] = json!("smol");
+    with_header(post(path, body.to_string()), "authorization", format!("Bearer {key}"))
+}
+
+fn chat_about(text: &str, stream: bool) -> Value {
+    let mut body =
+        json!({"messages": [{"role": "user", "content": text}], "max_tokens": 3, "stream": stream});
+    if stream {
+        body["stream_options"] = json!({"include_usage": true});
+    }
+    body
+}
+
+async fn tokens(servers: &[Server; 2]) -> [u64; 3] {
+    let (first, second) = (servers[0].tokens().await, servers[1].tokens().await);
+    std::array::from_fn(|at| first[at] + second[at])
+}
+
+async fn tokens_since(servers: &[Server; 2], before: [u64; 3]) -> [u64; 3] {
+    let now = tokens(servers).await;
+    std::array::from_fn(|at| now[at] - before[at])
+}
+
+/// Each API gets one prompt twice, whole and then streamed, so that the second time is a cache hit.
+async fn count_tokens(podpick: &Podpick, servers: &[Server; 2], run: &str) {
+    let before = tokens(servers).await;
+    for path in [CHAT, "/v1/completions", "/v1/messages", "/v1/responses"] {
+        let text = text(&format!("{run} {path}"), 300);
+        for stream in [false, true] {
+            let mut body = chat_about(&text, stream);
+            match path {
+                "/v1/completions" => body["prompt"] = json!(text),
+                "/v1/responses" => body = json!({"input": text, "max_output_tokens": 16, "stream": stream}),
+                _ => {}
+            }
+            podpick.send(request(path, KEY, body)).await.ok();
+        }
+    }
+    let theirs = tokens_since(servers, before).await;
+    let fields = ["promptTokens", "outputTokens", "cachedTokens"];
+    let status = podpick.until(|status| fields.map(|field| status.total(field)) == theirs).await;
+    assert!(theirs[2] > 0 && status.total("served") == 8 && status.total("failed") == 0, "{status:?}");
+    println!("prompt, output and cached tokens on four APIs, ours and theirs alike: {theirs:?}");
+}
+
+/// Five prefixes, each with three questions. Returns the share of prompt tokens that the servers had cached.
+async fn hit_rate(servers: &[Server; 2], run: &str, mut address: impl FnMut() -> SocketAddr) -> f64 {
+    let before = tokens(servers).await;
+    for question in 0..3 {
+        for prefix in 0..5 {
+            let text = text(&format!("{prefix} {run}"), 400) + &format!("Question {question}?");
+            send(address(), request(CHAT, KEY, chat_about(&text, true))).await.ok();
+        }
+    }
+    let [prompt, _, cached] = tokens_since(servers, before).await;
+    100.0 * cached as f64 / prompt as f64
+}
+
+async fn compare_with_round_robin(podpick: &Podpick, servers: &[Server; 2], run: &str) {
+    let ours = hit_rate(servers, &format!("{run} picked"), || podpick.address).await;
+    let mut turns = servers.iter().cycle();
+    let round_robin = hit_rate(servers, &format!("{run} in turn"), || turns.next().unwrap().address).await;
+    println!("cache hits: podpick {ours:.1}%, round robin {round_robin:.1}%");
+    assert!(ours > round_robin);
+    let status = podpick.status().await;
+    let speeds: Vec<_> = status.endpoints().map(|pod| pod["prefillTokensPerSecond"].as_f64()).collect();
+    println!("learned prefill tokens a second: {speeds:.0?}");
+    assert!(speeds.iter().all(|speed| speed.is_some_and(|speed| speed < 10_000.0)));
+}
+
+/// Those of the five prefixes of [`hit_rate`] that the server is believed to have.
+async fn believed(podpick: &Podpick, server: &Server, run: &str) -> Vec<String> {
+    let mut cached = Vec::new();
+    for text in (0..5).map(|prefix| text(&format!("{prefix} {run} picked"), 400)) {
+        let answer =
+            send(podpick.admin, request("/explain", KEY, chat_about(&text, false))).await.ok().json();
+        let pods = answer["pods"].as_array().unwrap();
+        let row = pods.iter().find(|pod| pod["address"] == server.address.to_string()).unwrap();
+        if row["cachedTokens"].as_u64() > Some(200) {
+            cached.push(text);
+        }
+    }
+    cached
+}
+
+async fn reset_a_cache(podpick: &Podpick, servers: &[Server; 2], run: &str) {
+    let before = believed(podpick, &servers[0], run).await;
+    assert!(before.len() >= 2, "the first server has {} prefixes", before.len());
+    servers[0].reset_cache().await;
+    podpick.send(request(CHAT, KEY, chat_about(&before[0], true))).await.ok();
+    podpick.until(|status| status.total("inFlight") == 0).await;
+    assert_eq!(believed(podpick, &servers[0], run).await, before[..1]);
+    println!(
+        "after a reset and one request, {} of {} stale prefixes were dropped",
+        before.len() - 1,
+        before.len() - 1
+    );
+}
+
+async fn freeze_an_engine(podpick: &Podpick, servers: &[Server; 2]) {
+    let ask =
+        |n: usize| try_send(podpick.address, request(CHAT, KEY, chat_about(&format!("Hello {n}"), true)));
+    let state = async || podpick.status().await.endpoint(servers[0].address)["state"].clone();
+    servers[0].signal_engine(Signal::SIGSTOP);
+    let mut given_up = 0;
+    for n in 0..30 {
+        while timeout(Duration::from_secs(3), ask(n)).await.is_err() {
+            given_up += 1;
+            assert!(given_up <= 6, "clients keep being sent to the frozen engine");
+        }
+    }
+    assert_eq!(state().await, "failing");
+    servers[0].signal_engine(Signal::SIGCONT);
+    let (start, mut n) = (Instant::now(), 100);
+    eventually(async || {
+        n += 1;
+        ask(n).await.unwrap().ok();
+        if state().await == "ok" { Ok(()) } else { Err("it is still avoided".into()) }
+    })
+    .await;
+    println!(
+        "a frozen engine: clients gave up {given_up} times in 30 requests; back in {:.1?}",
+        start.elapsed()
+    );
+}
+
+async fn use_a_wrong_key(podpick: &Podpick, servers: &[Server; 2]) {
+    let mut refused = 0;
+    for n in 0..60 {
+        let reply = podpick.send(request(CHAT, KEY_OF_ONE, chat_about(&format!("Hello {n}"), true))).await;
+        refused += usize::from(reply.status == 401);
+    }
+    let status = podpick.until(|status| status.endpoint(servers[0].address)["state"] == "failing").await;
+    assert_eq!(status.endpoint(servers[0].address)["reason"], "answered 401");
+    assert!(refused <= 12, "{refused} of 60 requests were refused");
+    println!("a wrong key: {refused} of 60 requests were refused");
+}
+
+/// Prints what the API server's process spends with and without a controller. It is a measurement, and is not judged.
+async fn measure_scraping(server: &Server) {
+    const SPAN: Duration = Duration::from_secs(30);
+    let percent = async |is_busy: bool| {
+        let work = async {
+            let mut body = chat_about("Tell a long story.", true);
+            (body["max_tokens"], body["ignore_eos"]) = (json!(3000), json!(true));
+            let mut connection =
+                podpick_harness::client::Connection::open(server.address, false).await.unwrap();
+            let response = connection.begin(request(CHAT, KEY, body)).await.unwrap();
+            http_body_util::BodyExt::collect(response.into_body()).await.unwrap();
+        };
+        let measure = async {
+            sleep(Duration::from_secs(8)).await;
+            let before = cpu_time(server.process.pid());
+            sleep(SPAN).await;
+            100.0 * (cpu_time(server.process.pid()) - before).as_secs_f64() / SPAN.as_secs_f64()
+        };
+        tokio::select! {
+            percent = measure => percent,
+            () = work, if is_busy => panic!("the stream ended too soon"),
+        }
+    };
+    let alone = [percent(false).await, percent(true).await];
+    let setup = podpick().args([format!("--endpoint={}", server.address)]).file("key", KEY);
+    let _controller = setup.args(["--metrics-token-file=key"]).controller().await;
+    let scraped = [percent(false).await, percent(true).await];
+    println!("API server CPU in % of a core, idle and streaming: alone {alone:.2?}, scraped {scraped:.2?}");
+}
