@@ -49,6 +49,12 @@ groups:
     labels: {severity: critical}
     annotations:
       summary: Requests for {{ $labels.pool }} are refused, since no pod can take them
+  - alert: PodpickNoUsablePods
+    expr: max by (namespace, pool) (podpick_usable) == 0
+    for: 1m
+    labels: {severity: critical}
+    annotations:
+      summary: "{{ $labels.pool }} has ready pods, and none of them is usable"
   - alert: PodpickPodUnhealthy
     expr: max by (namespace, pool, address) (podpick_silent + podpick_failing) > 0
     for: 5m

@@ -136,14 +136,19 @@ async fn reset_a_cache(podpick: &Podpick, servers: &[Server; 2], run: &str) {
     let before = believed(podpick, &servers[0], run).await;
     assert!(before.len() >= 2, "the first server has {} prefixes", before.len());
     servers[0].reset_cache().await;
-    podpick.send(request(CHAT, KEY, chat_about(&before[0], true))).await.ok();
-    podpick.until(|status| status.total("inFlight") == 0).await;
-    assert_eq!(believed(podpick, &servers[0], run).await, before[..1]);
-    println!(
-        "after a reset and one request, {} of {} stale prefixes were dropped",
-        before.len() - 1,
-        before.len() - 1
-    );
+    let reply = podpick.send(request(CHAT, KEY, chat_about(&before[0], true))).await.ok();
+    assert_eq!(reply.header(SERVED), Some(servers[0].address.to_string().as_str()));
+    assert!(reply.text().contains(r#""cached_tokens":0"#), "{}", reply.text());
+    eventually(async || {
+        let after = believed(podpick, &servers[0], run).await;
+        if after == before[..1] {
+            Ok(())
+        } else {
+            Err(format!("{} prefixes are still believed", after.len()))
+        }
+    })
+    .await;
+    println!("after a reset and one request, none of the {} other prefixes is believed", before.len() - 1);
 }
 
 async fn freeze_an_engine(podpick: &Podpick, servers: &[Server; 2]) {

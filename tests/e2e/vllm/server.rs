@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use podpick_harness::client::{get, post, send, try_send};
 use podpick_harness::process::{Process, is_running, send_signal};
-use podpick_harness::{free_address, given};
+use podpick_harness::{eventually, free_address, given};
 
 const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const LONGEST_START: Duration = Duration::from_secs(900);
@@ -23,7 +23,7 @@ impl Server {
         let (address, mut command) = (free_address(), Command::new(given("VLLM")));
         command.args(["serve", MODEL, "--served-model-name=smol", "--host=127.0.0.1"]);
         command.args([format!("--port={}", address.port())]).arg("--api-key").args(keys);
-        command.args(["--dtype=bfloat16", "--enforce-eager", "--max-model-len=4096", "--max-num-seqs=8"]);
+        command.args(["--dtype=float32", "--enforce-eager", "--max-model-len=4096", "--max-num-seqs=8"]);
         command.args(["--kv-cache-memory-bytes=536870912", "--distributed-executor-backend=uni"]);
         command.args(["--enable-prefix-caching", "--enable-prompt-tokens-details"]);
         command.envs([("VLLM_NO_USAGE_STATS", "1"), ("DO_NOT_TRACK", "1"), ("VLLM_SERVER_DEV_MODE", "1")]);
@@ -51,8 +51,13 @@ impl Server {
         })
     }
 
+    /// vLLM declines while it still holds the blocks of a request that has just ended.
     pub async fn reset_cache(&self) {
-        send(self.address, post("/reset_prefix_cache", "")).await.ok();
+        eventually(async || {
+            let answer = send(self.address, post("/reset_prefix_cache", "")).await.ok().json();
+            if answer["success"] == true { Ok(()) } else { Err(answer.to_string()) }
+        })
+        .await;
     }
 
     /// Signals its engine, and not the API server in front of that.
