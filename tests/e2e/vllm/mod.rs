@@ -117,30 +117,37 @@ async fn compare_with_round_robin(podpick: &Podpick, servers: &[Server; 2], run:
     assert!(speeds.iter().all(|speed| speed.is_some_and(|speed| speed < 10_000.0)));
 }
 
-/// Those of the five prefixes of [`hit_rate`] that the server is believed to have.
-async fn believed(podpick: &Podpick, server: &Server, run: &str) -> Vec<String> {
+/// Those of `texts` that the server is believed to have cached.
+async fn believed(podpick: &Podpick, server: &Server, texts: &[String]) -> Vec<String> {
     let mut cached = Vec::new();
-    for text in (0..5).map(|prefix| text(&format!("{prefix} {run} picked"), 400)) {
+    for text in texts {
         let answer =
-            send(podpick.admin, request("/explain", KEY, chat_about(&text, false))).await.ok().json();
+            send(podpick.admin, request("/explain", KEY, chat_about(text, false))).await.ok().json();
         let pods = answer["pods"].as_array().unwrap();
         let row = pods.iter().find(|pod| pod["address"] == server.address.to_string()).unwrap();
         if row["cachedTokens"].as_u64() > Some(200) {
-            cached.push(text);
+            cached.push(text.clone());
         }
     }
     cached
 }
 
+/// It takes new prompts, since an idle pod would copy a prefix that several questions have shared.
 async fn reset_a_cache(podpick: &Podpick, servers: &[Server; 2], run: &str) {
-    let before = believed(podpick, &servers[0], run).await;
-    assert!(before.len() >= 2, "the first server has {} prefixes", before.len());
-    servers[0].reset_cache().await;
+    let texts: Vec<_> = (0..5).map(|n| text(&format!("{n} {run} reset"), 400)).collect();
+    for text in &texts {
+        podpick.send(request(CHAT, KEY, chat_about(text, true))).await.ok();
+    }
+    let has_most = believed(podpick, &servers[0], &texts).await.len() > texts.len() / 2;
+    let server = &servers[usize::from(!has_most)];
+    let before = believed(podpick, server, &texts).await;
+    assert!(before.len() >= 3, "the server has {} prefixes", before.len());
+    server.reset_cache().await;
     let reply = podpick.send(request(CHAT, KEY, chat_about(&before[0], true))).await.ok();
-    assert_eq!(reply.header(SERVED), Some(servers[0].address.to_string().as_str()));
+    assert_eq!(reply.header(SERVED), Some(server.address.to_string().as_str()));
     assert!(reply.text().contains(r#""cached_tokens":0"#), "{}", reply.text());
     eventually(async || {
-        let after = believed(podpick, &servers[0], run).await;
+        let after = believed(podpick, server, &texts).await;
         if after == before[..1] {
             Ok(())
         } else {
