@@ -4,11 +4,31 @@
 #   podpick controller --endpoint HOST:PORT --endpoint HOST:PORT
 #   func-e run -c envoy.yaml        # or: envoy -c envoy.yaml
 node: {id: 'podpick', cluster: podpick}
+# The last defence against many clients at once.
+overload_manager:
+  refresh_interval: 0.25s
+  resource_monitors:
+  - name: envoy.resource_monitors.fixed_heap
+    typed_config:
+      "@type": type.googleapis.com/envoy.extensions.resource_monitors.fixed_heap.v3.FixedHeapConfig
+      max_heap_size_bytes: 2684354560
+  actions:
+  - name: envoy.overload_actions.stop_accepting_requests
+    triggers: &nearly_full [{name: envoy.resource_monitors.fixed_heap, threshold: {value: 0.9}}]
+  - name: envoy.overload_actions.reduce_timeouts
+    triggers: *nearly_full
+    typed_config:
+      "@type": type.googleapis.com/envoy.config.overload.v3.ScaleTimersOverloadActionConfig
+      timer_scale_factors:
+      - {timer: HTTP_DOWNSTREAM_STREAM_IDLE, min_timeout: 10s}
+      - {timer: HTTP_DOWNSTREAM_CONNECTION_IDLE, min_timeout: 2s}
+  - name: envoy.overload_actions.stop_accepting_connections
+    triggers: [{name: envoy.resource_monitors.fixed_heap, threshold: {value: 1}}]
 static_resources:
   listeners:
   - name: podpick
     address: {socket_address: {address: '127.0.0.1', port_value: 8080}}
-    # A body is held while it is read. This limit and the HTTP/2 window must be above maxBodyBytes.
+    # A body is held while it is read. Before Envoy 1.37, this limit and the HTTP/2 window must be above maxBodyBytes.
     per_connection_buffer_limit_bytes: 37748736
     filter_chains:
     - filters:
@@ -16,7 +36,18 @@ static_resources:
         typed_config:
           "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
           stat_prefix: podpick
-          http2_protocol_options: {initial_stream_window_size: 37748736, initial_connection_window_size: 37748736}
+          http_protocol_options: {accept_http_10: true, default_host_for_http_10: podpick}
+          http2_protocol_options:
+            max_concurrent_streams: 1024
+            initial_stream_window_size: 37748736
+            initial_connection_window_size: 37748736
+          upgrade_configs: [{upgrade_type: websocket}]
+          # Routes match on these before the filter can remove them.
+          early_header_mutation_extensions:
+          - name: podpick.strip
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.http.early_header_mutation.header_mutation.v3.HeaderMutation
+              mutations: [{remove: x-podpick-pool}, {remove: x-podpick-unbuffered}]
           use_remote_address: true    # so that clients cannot set x-envoy-* retry headers
           request_timeout: 300s       # for the upload only
           stream_idle_timeout: 3600s  # a response that does not stream is silent until it is complete
@@ -45,7 +76,7 @@ static_resources:
                 retry_host_predicate:
                 - name: envoy.retry_host_predicates.previous_hosts
                   typed_config: {"@type": type.googleapis.com/envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate}
-              # The filter marks a body as unbuffered when its memory budget cannot cover the retries.
+              # The filter marks a body as unbuffered when it passes through unread.
               routes:
               - match: {prefix: /, headers: [{name: x-podpick-unbuffered, present_match: true}]}
                 route: {cluster: podpick, timeout: 0s}

@@ -25,7 +25,7 @@ impl Module {
         if self == Self::Wasm { "podpick.wasm" } else { "libpodpick.so" }
     }
 
-    pub fn oldest_envoy(self) -> (u32, u32) {
+    pub fn oldest_envoy(self) -> EnvoyVersion {
         if self == Self::Wasm { (1, 36) } else { (1, 40) }
     }
 }
@@ -34,4 +34,12 @@ impl Module {
 pub fn sha256() -> String {
     use sha2::Digest;
     format!("{:x}", sha2::Sha256::digest(WASM))
+}
+
+/// Its major and minor numbers.
+pub type EnvoyVersion = (u32, u32);
+
+pub fn parse_envoy_version(text: &str) -> Result<EnvoyVersion, &'static str> {
+    let mut numbers = text.trim().trim_start_matches('v').split('.').map(|number| number.parse().ok());
+    numbers.next().flatten().zip(numbers.next().flatten()).ok_or("expected a version such as 1.37")
 }

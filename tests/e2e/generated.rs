@@ -1,6 +1,7 @@
 //! Files that are made by `podpick render` or the chart and checked in must not go stale. `make generate` rewrites them.
 
 use podpick_harness::{helm, repository};
+use podpick_wire::names::OWNED_HEADERS;
 
 use crate::podpick;
 
@@ -23,7 +24,10 @@ fn checked_in_files_are_what_the_binary_renders() {
     ])
     .ok();
     let rendered = GENERATED.iter().map(|(name, command)| (*name, podpick().output(*command).ok()));
-    for (name, rendered) in rendered.chain([("deploy/rbac.yaml", rbac)]) {
+    let owned_headers = format!("{:#}\n", serde_json::json!(OWNED_HEADERS));
+    let others =
+        [("deploy/rbac.yaml", rbac), ("deploy/helm/podpick/files/owned-headers.json", owned_headers)];
+    for (name, rendered) in rendered.chain(others) {
         let path = repository().join(name);
         if std::env::var_os("PODPICK_REGENERATE").is_some() {
             std::fs::write(&path, &rendered).unwrap();

@@ -10,6 +10,7 @@ mod files;
 mod formats;
 mod gateways;
 mod generated;
+mod greedy_clients;
 mod health;
 mod hosts;
 mod install;
@@ -29,6 +30,7 @@ mod scraping;
 mod seeing;
 mod versions;
 mod vllm;
+mod whole_api;
 
 use std::net::SocketAddr;
 

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use podpick_core::outcome::OutcomeKind;
 use podpick_core::parser::select;
 use podpick_core::response::Reader;
+use podpick_core::url::Url;
 use podpick_harness::{given, pods};
 use podpick_sim::Fault;
 use podpick_wire::config::PluginConfig;
@@ -21,7 +22,10 @@ fn recordings(prefix: &str) -> Vec<(PathBuf, String)> {
 }
 
 fn reader_for(path: &str) -> Reader {
-    Reader::new(select(&PluginConfig::default().parsers, path.as_bytes()).unwrap().response(), None)
+    Reader::new(
+        select(&PluginConfig::default().parsers, &Url::new(path.as_bytes())).unwrap().response(),
+        None,
+    )
 }
 
 /// The prompt, output and cached tokens of a usage object, in any API's spelling.

@@ -38,7 +38,8 @@ pub fn on_pool(
     let (id, mut advice) = (pool.id(), Vec::new());
     let has_no_decoder = |config: &&PluginConfig| {
         let selector = config.routing_of(&id).selector;
-        !pool.endpoints.is_empty() && pool.endpoints.iter().all(|pod| !Role::of(pod, &selector).decode)
+        !pool.endpoints.is_empty()
+            && pool.endpoints.iter().all(|pod| !Role::of(&pod.labels, &selector).decode)
     };
     if configs.iter().any(has_no_decoder) {
         advice.push(

@@ -6,11 +6,12 @@ use axum::Json;
 use axum::extract::{Query, State};
 use axum::http::StatusCode;
 use bytes::Bytes;
+use podpick_core::budget::Reservations;
 use podpick_core::directory::Directory;
 use podpick_core::event::Pick;
 use podpick_core::exchange::{Exchange, Step};
 use podpick_core::fake::FakeStream;
-use podpick_core::host::{Budget, Site};
+use podpick_core::host::Site;
 use podpick_wire::config::PluginConfig;
 use podpick_wire::names::{ANY_POOL_CLUSTER, POOL_CLUSTER_PREFIX};
 use prost::Message;
@@ -100,16 +101,6 @@ pub async fn handle(
     }))
 }
 
-struct Unlimited;
-
-impl Budget for Unlimited {
-    fn reserve(&mut self, _: u64) -> bool {
-        true
-    }
-
-    fn release(&mut self, _: u64) {}
-}
-
 fn read(
     config: &PluginConfig,
     directory: &Directory,
@@ -125,7 +116,7 @@ fn read(
     let site = &mut Site {
         config,
         directory: Some(directory),
-        budget: &mut Unlimited,
+        budget: &mut Reservations::default(),
         rng: &mut fastrand::Rng::with_seed(1),
     };
     if exchange.handle_request_headers(site, &mut stream, false) == Step::Hold {

@@ -1,5 +1,6 @@
 //! Serves each pool's endpoints to Envoy, since `override_host` only takes addresses that its cluster has.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -16,6 +17,7 @@ use futures::StreamExt;
 use futures::stream::BoxStream;
 use podpick_core::directory::{Directory, Route};
 use podpick_wire::config::PluginConfig;
+use podpick_wire::names::ALL_POOLS;
 use prost::Message;
 use tokio::sync::watch;
 use tonic::{Request, Response, Status, Streaming};
@@ -104,13 +106,16 @@ impl Subscription {
     }
 }
 
-/// A name that stands for no single pool gets no endpoints, so that Envoy does not wait for them.
+/// A name that stands for no pool gets no endpoints, so that Envoy does not wait for them.
 fn assignment(directory: &Directory, name: &str) -> Any {
     let config = PluginConfig::default();
-    let id = Route::of(&config, name).and_then(|route| directory.resolve(route).ok()?);
-    let endpoints = id.and_then(|id| directory.pool(id)).into_iter().flat_map(|(_, pool)| &pool.endpoints);
-    let lb_endpoints =
-        endpoints.filter_map(|endpoint| endpoint.address.parse().ok()).map(lb_endpoint).collect();
+    let route = Route::of(&config, name);
+    let wanted = route.and_then(|route| directory.resolve(route).ok()?);
+    let pools =
+        directory.pools().filter(|(id, _)| Some(*id) == wanted || route == Some(Route::Pool(ALL_POOLS)));
+    let endpoints = pools.flat_map(|(_, pool)| &pool.endpoints);
+    let addresses: BTreeSet<_> = endpoints.filter_map(|endpoint| endpoint.address.parse().ok()).collect();
+    let lb_endpoints = addresses.into_iter().map(lb_endpoint).collect();
     let assignment = ClusterLoadAssignment {
         cluster_name: name.to_owned(),
         endpoints: vec![LocalityLbEndpoints { lb_endpoints, ..LocalityLbEndpoints::default() }],

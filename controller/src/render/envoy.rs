@@ -4,14 +4,17 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
-use podpick_wire::config::{MIB, PluginConfig};
-use podpick_wire::names::{ANY_POOL_CLUSTER, POOL_CLUSTER_PREFIX, POOL_HEADER, UNBUFFERED_HEADER};
+use podpick_wire::config::PluginConfig;
+use podpick_wire::names::{ALL_POOLS, ANY_POOL_CLUSTER, POOL_CLUSTER_PREFIX, POOL_HEADER, UNBUFFERED_HEADER};
 use serde_json::json;
 
+use super::memory::{
+    BACK_PRESSURE_BYTES, HeapArgs, buffer_limit, connection_buffer_limit, retry_buffer_limit,
+};
 use super::{compact_config, fill, quoted, read_config};
 use crate::cli::{DEFAULT_GRPC, DEFAULT_LISTEN, listen_address};
 use crate::document;
-use crate::module::Module;
+use crate::module::{EnvoyVersion, Module, parse_envoy_version};
 use crate::source::address::Address;
 use crate::source::file::{self, AppProtocol};
 
@@ -43,6 +46,11 @@ pub struct Args {
     /// Use an ORIGINAL_DST cluster, which needs no endpoints from xDS but takes one pod and has no fallback
     #[arg(long, conflicts_with = "pools")]
     original_dst: bool,
+    /// The oldest Envoy that will run it. From 1.37, a slow client costs less memory [default: the oldest that the module allows]
+    #[arg(long, value_name = "VERSION", value_parser = parse_envoy_version)]
+    envoy_version: Option<EnvoyVersion>,
+    #[command(flatten)]
+    heap: HeapArgs,
 }
 
 impl Args {
@@ -76,6 +84,8 @@ impl Args {
                 (Module::Native, name) if !name.contains('/') => format!("./{name}"),
                 (_, path) => path,
             },
+            envoy_version: self.envoy_version.unwrap_or_default().max(self.module.oldest_envoy()),
+            heap_limit: self.heap.bytes(&config),
             config,
             pools,
             retry_taken: self.retry_taken,
@@ -97,20 +107,12 @@ pub struct Bootstrap {
     pub controller: Address,
     pub module: Module,
     pub module_path: String,
+    pub envoy_version: EnvoyVersion,
+    pub heap_limit: u64,
     pub config: PluginConfig,
     pub pools: Vec<PoolCluster>,
     pub retry_taken: bool,
     pub original_dst: bool,
-}
-
-/// Envoy's own limit lies a little above ours, so that a body past the cap gets our 413, with its cause.
-pub fn buffer_limit(config: &PluginConfig) -> usize {
-    config.max_body_bytes + 4 * MIB
-}
-
-/// Envoy 1.36 counts a body that was held twice against this limit, and gives up retrying past it.
-pub fn retry_buffer_limit(config: &PluginConfig) -> usize {
-    2 * buffer_limit(config)
 }
 
 /// Enough retries to reach the end of the longest list.
@@ -144,13 +146,18 @@ impl Bootstrap {
             include_str!("eds.yaml.in")
         };
         let controller_cluster = ("controller_cluster", quoted(&self.config.controller.cluster));
-        let (major, minor) = self.module.oldest_envoy();
+        let (major, minor) = self.envoy_version;
         let values = [
             ("discovery", fill(discovery, std::slice::from_ref(&controller_cluster))),
             ("node", quoted(&self.node)),
             ("listen_ip", quoted(&self.listen.ip().to_string())),
             ("listen_port", self.listen.port().to_string()),
             ("buffer_limit", buffer_limit(&self.config).to_string()),
+            (
+                "connection_buffer_limit",
+                connection_buffer_limit(&self.config, self.envoy_version).to_string(),
+            ),
+            ("heap_limit", self.heap_limit.to_string()),
             ("retry_on", retry_on(self.retry_taken) + ",unavailable"),
             ("retries", retries(&self.config).to_string()),
             (
@@ -167,8 +174,8 @@ impl Bootstrap {
             ("oldest_envoy", format!("{major}.{minor}")),
             ("module_flag", if self.module == Module::Native { " --module native" } else { "" }.to_owned()),
             ("module_file", self.module.file_name().to_owned()),
-            ("protocol", protocol(only_pool_is_h2c).to_owned()),
-            ("pool_clusters", self.pools.iter().map(cluster).collect()),
+            ("protocol", protocol(only_pool_is_h2c)),
+            ("pool_clusters", self.clusters().iter().map(cluster).collect()),
             controller_cluster,
             ("controller_type", controller_type.to_owned()),
             ("controller_host", quoted(&controller_host)),
@@ -177,9 +184,19 @@ impl Bootstrap {
         fill(TEMPLATE, &values)
     }
 
+    /// One for each pool, and with several pools one more, in which a stored response is looked for.
+    fn clusters(&self) -> Vec<PoolCluster> {
+        let mut clusters = self.pools.clone();
+        if clusters.len() > 1 {
+            clusters
+                .push(PoolCluster { id: ALL_POOLS.to_owned(), h2c: clusters.iter().all(|pool| pool.h2c) });
+        }
+        clusters
+    }
+
     /// Two routes for each pool and two for the rest: first for unbuffered bodies, then for all others.
     fn routes(&self) -> String {
-        let own = self.pools.iter().map(|pool| {
+        let own = self.clusters().into_iter().map(|pool| {
             let header = format!("{{name: {POOL_HEADER}, string_match: {{exact: {}}}}}", quoted(&pool.id));
             (vec![header], quoted(&format!("{POOL_CLUSTER_PREFIX}{}", pool.id)))
         });
@@ -188,7 +205,9 @@ impl Bootstrap {
             let unbuffered =
                 [headers.clone(), vec![format!("{{name: {UNBUFFERED_HEADER}, present_match: true}}")]]
                     .concat();
-            for (headers, limit) in [(unbuffered, MIB), (headers, retry_buffer_limit(&self.config))] {
+            for (headers, limit) in
+                [(unbuffered, BACK_PRESSURE_BYTES), (headers, retry_buffer_limit(&self.config))]
+            {
                 let headers = if headers.is_empty() {
                     String::new()
                 } else {
@@ -210,11 +229,15 @@ pub fn filter(module: Module, path: &str, config: &PluginConfig) -> String {
     fill(template, &[("plugin_config", quoted(&compact_config(config))), ("module_path", quoted(path))])
 }
 
-fn protocol(h2c: bool) -> &'static str {
-    if h2c { "http2_protocol_options" } else { "http_protocol_options" }
+fn protocol(h2c: bool) -> String {
+    if h2c {
+        format!("http2_protocol_options: {{initial_stream_window_size: {BACK_PRESSURE_BYTES}}}")
+    } else {
+        "http_protocol_options: {}".to_owned()
+    }
 }
 
 fn cluster(pool: &PoolCluster) -> String {
     let name = quoted(&format!("{POOL_CLUSTER_PREFIX}{}", pool.id));
-    fill(include_str!("pool_cluster.yaml.in"), &[("name", name), ("protocol", protocol(pool.h2c).to_owned())])
+    fill(include_str!("pool_cluster.yaml.in"), &[("name", name), ("protocol", protocol(pool.h2c))])
 }

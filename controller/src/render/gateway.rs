@@ -4,9 +4,11 @@ use std::path::PathBuf;
 
 use anyhow::ensure;
 use podpick_wire::config::PluginConfig;
+use podpick_wire::names::OWNED_HEADERS;
 use serde_json::{Value, json};
 
-use super::envoy::{buffer_limit, config_defaults, filter, retry_on};
+use super::envoy::{config_defaults, filter, retry_on};
+use super::memory::buffer_limit;
 use super::{compact_config, fill, quoted, read_config};
 use crate::module::{self, Module};
 
@@ -132,6 +134,7 @@ impl IstioArgs {
             ("grpc_port", common.grpc_port.to_string()),
             ("sha256", quoted(&sha256)),
             ("plugin_config", quoted(&compact_config(&config))),
+            ("remove_owned_headers", json!(OWNED_HEADERS.map(|name| json!({"remove": name}))).to_string()),
             ("buffer_limit", buffer_limit(&config).to_string()),
         ];
         let for_wasm = fill(ENVOY_FILTER, &values);
@@ -184,6 +187,7 @@ impl EnvoyGatewayArgs {
             ("route", quoted(route)),
             ("namespace", quoted(&common.namespace)),
             ("code", code.to_string()),
+            ("owned_headers", json!(OWNED_HEADERS).to_string()),
             ("plugin_config", compact_config(&config)),
             ("controller_cluster", quoted(&config.controller.cluster)),
             ("controller", quoted(&common.controller)),

@@ -2,6 +2,7 @@
 
 pub mod envoy;
 mod gateway;
+pub mod memory;
 mod reference;
 
 use std::io::IsTerminal;

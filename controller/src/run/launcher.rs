@@ -9,13 +9,14 @@ use anyhow::{Context, anyhow, bail};
 use podpick_wire::names::{NODE_VARIABLE, TOKEN_VARIABLE};
 use tokio::process::Command;
 
-use crate::module::Module;
+use crate::module::{EnvoyVersion, Module, parse_envoy_version};
 
 #[derive(Clone)]
 pub struct Launcher {
     /// The program, and what comes before Envoy's own flags.
     prefix: Vec<OsString>,
     workers: Option<u32>,
+    pub version: EnvoyVersion,
     /// For Envoy to present to the controller.
     pub token: Option<String>,
 }
@@ -27,13 +28,13 @@ impl Launcher {
         let program = given.or_else(|| on_path("func-e")).or_else(|| on_path("envoy"));
         let program = program.ok_or_else(|| anyhow!("found no Envoy. {}", how_to_get(module)))?;
         let run = program.file_name().is_some_and(|name| name == "func-e").then(|| "run".into());
-        let launcher =
-            Self { prefix: [program.into()].into_iter().chain(run).collect(), workers, token: None };
-        launcher.check_version(module).await?;
+        let prefix = [program.into()].into_iter().chain(run).collect();
+        let mut launcher = Self { prefix, workers, version: module.oldest_envoy(), token: None };
+        launcher.version = launcher.check_version(module).await?;
         Ok(launcher)
     }
 
-    async fn check_version(&self, module: Module) -> anyhow::Result<()> {
+    async fn check_version(&self, module: Module) -> anyhow::Result<EnvoyVersion> {
         let how_to_get = how_to_get(module);
         let program = Path::new(&self.prefix[0]).display();
         if self.prefix.len() > 1 {
@@ -46,7 +47,7 @@ impl Launcher {
             Some((major, minor)) if (major, minor) < module.oldest_envoy() => {
                 bail!("{program} is Envoy {major}.{minor}, which is too old. {how_to_get}")
             }
-            Some(_) => Ok(()),
+            Some(version) => Ok(version),
             None => bail!("{program} gave no Envoy version, but {:?}. {how_to_get}", said.trim()),
         }
     }
@@ -101,7 +102,6 @@ fn on_path(name: &str) -> Option<PathBuf> {
 }
 
 /// From `envoy  version: 0123abcd/1.40.2/Clean/RELEASE/BoringSSL`.
-fn version(output: &str) -> Option<(u32, u32)> {
-    let mut numbers = output.split_once("version: ")?.1.split('/').nth(1)?.split('.');
-    Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
+fn version(output: &str) -> Option<EnvoyVersion> {
+    parse_envoy_version(output.split_once("version: ")?.1.split('/').nth(1)?).ok()
 }

@@ -23,7 +23,8 @@ use crate::controller::{CommonArgs, Controller, bind};
 use crate::document::{self, Watched};
 use crate::hub::{Hub, lock};
 use crate::module::Module;
-use crate::render::envoy::{Bootstrap, PoolCluster, buffer_limit, config_defaults};
+use crate::render::envoy::{Bootstrap, PoolCluster, config_defaults};
+use crate::render::memory::{HeapArgs, buffer_limit};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -48,6 +49,8 @@ pub struct Args {
     /// Also retry a request that a pod took and then dropped. A prompt that crashes one pod then crashes the whole list
     #[arg(long)]
     retry_taken: bool,
+    #[command(flatten)]
+    heap: HeapArgs,
     #[command(flatten)]
     common: CommonArgs,
 }
@@ -83,6 +86,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         controller: controller.grpc.to_string().parse().map_err(anyhow::Error::msg)?,
         module: args.module,
         module_path: String::new(),
+        envoy_version: launcher.version,
+        heap_limit: args.heap.bytes(&config),
         config,
         pools: Vec::new(),
         retry_taken: args.retry_taken,

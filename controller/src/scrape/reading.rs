@@ -69,6 +69,13 @@ pub struct Observations {
     busy_at: Option<Instant>,
 }
 
+impl LastPage {
+    /// Its gauges have stopped moving, as those of this engine do when it is idle.
+    fn is_held(&self) -> bool {
+        self.holds_gauges && self.read_at - self.moved_at >= HELD_GAUGE_LIFETIME
+    }
+}
+
 impl Observations {
     pub fn new(now: Instant, schedule: Schedule) -> Self {
         Self {
@@ -184,7 +191,8 @@ impl Observations {
         }
         match last {
             Some(page) if self.page_problem.is_none() && self.why_outdated(now).is_none() => {
-                Load { restarts: self.restarts, ..page.load.clone() }
+                let load = Load { restarts: self.restarts, ..page.load.clone() };
+                if page.is_held() { Load { waiting: 0, running: 0, kv_usage: 0.0, ..load } } else { load }
             }
             _ => blank,
         }
@@ -208,8 +216,6 @@ impl Observations {
         let lifetime = (2 * self.schedule.fixed.unwrap_or_default()).max(GAUGE_LIFETIME);
         if page.load.waiting == 0 && page.load.running == 0 && page.load.kv_usage == 0.0 {
             None
-        } else if page.holds_gauges && page.read_at - page.moved_at >= HELD_GAUGE_LIFETIME {
-            Some("its gauges have stopped moving, as they do when it is idle")
         } else if now - page.read_at > lifetime {
             Some("its metrics page is slow, and the last reading is out of date")
         } else {
@@ -287,16 +293,17 @@ mod tests {
 
     #[test]
     fn gauges_that_stand_still_are_dropped_only_for_an_engine_that_holds_them() {
-        for (engine, after_three_seconds) in [("vllm", Scrape::Fresh), ("sglang", Scrape::Unknown)] {
-            let page = |running| Page { running, generated: 0 };
-            check(
-                engine,
-                vec![
-                    (0, page(3), Scrape::Fresh, 0),
-                    (3000, page(3), after_three_seconds, 0),
-                    (3300, page(2), Scrape::Fresh, 0),
-                ],
-            );
+        let (start, engines) = (Instant::now(), Engines::new(Vec::new()));
+        for (name, expected) in [("vllm", [2, 2, 2, 3]), ("sglang", [2, 2, 0, 3])] {
+            let (engine, mut seen) =
+                (&engines.candidates(Some(name))[0], Observations::new(start, Schedule::default()));
+            let believed = [(0, 2), (2000, 2), (3000, 2), (3500, 3)].map(|(millis, running)| {
+                let (now, load) =
+                    (start + Duration::from_millis(millis), Load { running, ..Load::default() });
+                seen.handle_page(now, Gauges { engine, load, is_asleep: false, started_at: None });
+                seen.load(now).running
+            });
+            assert_eq!(believed, expected, "{name}");
         }
     }
 }

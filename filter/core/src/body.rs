@@ -1,8 +1,11 @@
 //! A request body, read a window at a time.
 
 use std::borrow::Cow;
+use std::io::{self, Read};
 
-/// Wasm memory never shrinks, so a body is never copied into it whole.
+use flate2::read::{MultiGzDecoder, ZlibDecoder};
+
+/// Wasm memory never shrinks, so a body is read in windows of this size.
 pub const WINDOW: usize = 64 << 10;
 
 pub trait Body {
@@ -19,6 +22,33 @@ impl Body for &[u8] {
 /// The body is not in the format that its path promises. That is for the model server to judge.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Unreadable;
+
+/// Why a compressed body could not be read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Undecodable {
+    UnknownEncoding,
+    Corrupt,
+    TooLarge,
+}
+
+/// The whole of a body with this `content-encoding`, if that is at most `cap` bytes.
+pub fn decompress(body: &dyn Body, encoding: &str, cap: usize) -> Result<Vec<u8>, Undecodable> {
+    let decoder: Box<dyn Read> = match encoding {
+        "gzip" | "x-gzip" => Box::new(MultiGzDecoder::new(Cursor::new(body))),
+        "deflate" => Box::new(ZlibDecoder::new(Cursor::new(body))),
+        _ => return Err(Undecodable::UnknownEncoding),
+    };
+    let mut plain = Vec::new();
+    decoder.take(cap as u64 + 1).read_to_end(&mut plain).map_err(|_| Undecodable::Corrupt)?;
+    if plain.len() > cap { Err(Undecodable::TooLarge) } else { Ok(plain) }
+}
+
+pub(crate) fn to_vec(body: &dyn Body) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    // A cursor's reads cannot fail.
+    let _ = Cursor::new(body).read_to_end(&mut bytes);
+    bytes
+}
 
 /// A position in a [`Body`] that only moves forward.
 pub(crate) struct Cursor<'a> {
@@ -70,6 +100,14 @@ impl<'a> Cursor<'a> {
         // Freed first, so that the next window lands in the same, still cached, memory.
         self.window = Cow::Borrowed(&[]);
         self.window = self.body.window(self.window_start);
+    }
+}
+
+impl Read for Cursor<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.rest().read(buffer)?;
+        self.advance(count);
+        Ok(count)
     }
 }
 

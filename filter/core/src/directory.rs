@@ -140,7 +140,7 @@ impl Directory {
     }
 
     /// The id of the pool that lists `model`, has its name or serves it, or else of the first that lists no models.
-    /// A request without a model is not refused: at worst it goes to the first pool.
+    /// A request that needs no model is not refused: at worst it goes to the first pool.
     pub fn serving(&self, model: Option<&str>) -> Result<&str, Refusal> {
         let find = |name: &str| {
             let configured = self.by_model.get(name).copied().or_else(|| self.position(name));
@@ -153,6 +153,16 @@ impl Directory {
             (None, Some(model)) => Err(Refusal::UnknownModel(model.to_owned())),
             _ => self.at(index.unwrap_or(0)).map(|(id, _)| id).ok_or(Refusal::NoPools),
         }
+    }
+
+    /// The id of the pool for a request that names no model: the only one that `can_take` it, or else the only one of
+    /// those that lists no models.
+    pub fn only_choice(&self, can_take: impl Fn(&str) -> bool) -> Option<&str> {
+        let mut candidates: Vec<_> = self.pools().filter(|(id, _)| can_take(id)).collect();
+        if candidates.len() > 1 {
+            candidates.retain(|(_, pool)| pool.models.is_empty());
+        }
+        if let [(id, _)] = candidates.as_slice() { Some(id) } else { None }
     }
 
     /// Every name that a client can ask for, with the id of its pool. A pool with no known model goes by its own.

@@ -1,9 +1,9 @@
 //! Which of a pool's pods may get a request at all.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use podpick_wire::routing::Selector;
-use podpick_wire::state::Endpoint;
 use prost::Message;
 
 use crate::directory::MAX_ENDPOINTS;
@@ -19,9 +19,9 @@ pub struct Role {
 
 impl Role {
     /// A pod that `selector` leaves out has no role.
-    pub fn of(endpoint: &Endpoint, selector: &Selector) -> Self {
-        let (decode, prefill) = match endpoint.labels.get(ROLE_LABEL).map_or("", String::as_str) {
-            _ if !selector.matches(&endpoint.labels) => (false, false),
+    pub fn of(labels: &BTreeMap<String, String>, selector: &Selector) -> Self {
+        let (decode, prefill) = match labels.get(ROLE_LABEL).map_or("", String::as_str) {
+            _ if !selector.matches(labels) => (false, false),
             "" | "decode" => (true, false),
             "prefill" | "encode-prefill" => (false, true),
             "prefill-decode" | "encode-prefill-decode" | "both" => (true, true),

@@ -12,10 +12,13 @@ pub type RequestId = u64;
 
 /// No engine runs more sequences at once, whatever a client asks for.
 const MAX_SEQUENCES: u32 = 4096;
+/// A list of this many still fits the 8 KiB that Envoy copies from a header to metadata.
+const MAX_SEARCHED_PODS: u32 = 128;
 
 /// A request for a list of pods. Of its hashes, 0 means none.
 #[derive(Clone, PartialEq, Message)]
 pub struct Pick {
+    /// Empty if the request belongs wherever the response that it `continues` is stored.
     #[prost(string, tag = "1")]
     pub pool: String,
     #[prost(message, required, tag = "2")]
@@ -54,9 +57,22 @@ pub struct Pick {
     /// How many answers it wants to each prompt, if more than one. Otherwise 0.
     #[prost(uint32, tag = "15")]
     pub choices: u32,
+    /// It goes to its pod while its body is still coming, so a long wait may be the client's doing.
+    #[prost(bool, tag = "16")]
+    pub is_uploading: bool,
 }
 
 impl Pick {
+    /// Whether to search the pool for the response that it continues, where that response's pod is not known.
+    /// A cluster that takes no list cannot be searched.
+    pub fn may_search(&self) -> bool {
+        self.continues != 0 && self.max_endpoints > 1
+    }
+
+    pub fn list_length(&self, is_search: bool) -> usize {
+        (if is_search { MAX_SEARCHED_PODS } else { self.max_endpoints }) as usize
+    }
+
     /// How many requests the engine counts it as.
     pub fn sequences(&self) -> u32 {
         self.batch.max(1).saturating_mul(self.choices.max(1)).min(MAX_SEQUENCES)
@@ -78,9 +94,27 @@ pub struct Decision {
     /// How many other pods Envoy may try once the list is used up.
     #[prost(uint32, tag = "5")]
     pub spare_attempts: u32,
+    /// Nobody knows which of `endpoints` has the stored response, so Envoy must go on after a 404.
+    #[prost(bool, tag = "6")]
+    pub is_search: bool,
+    /// The pool that has the stored response, for a pick without a pool.
+    #[prost(string, optional, tag = "7")]
+    pub pool: Option<String>,
 }
 
 impl Decision {
+    /// A search of these pods, or of as many as one request may ask.
+    pub fn search<'a>(addresses: impl Iterator<Item = &'a String>) -> Self {
+        let mut endpoints: Vec<String> = Vec::new();
+        for address in addresses {
+            if endpoints.len() < MAX_SEARCHED_PODS as usize && !endpoints.contains(address) {
+                endpoints.push(address.clone());
+            }
+        }
+        let verdict = if endpoints.is_empty() { Verdict::NoEndpoints } else { Verdict::Load };
+        Self { endpoints, is_search: true, ..verdict.into() }
+    }
+
     /// Lets Envoy try up to `most` more of the pool's `pods`, for when all those on the list have died together.
     pub fn allow_spare_attempts(&mut self, most: u32, pods: usize) {
         if !self.restricted && self.endpoints.len() > 1 {

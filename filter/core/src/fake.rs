@@ -5,11 +5,13 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::body::Body;
+use crate::budget::ConnectionId;
 use crate::host::Stream;
 use crate::refusal::Reply;
 
 #[derive(Clone, Default)]
 pub struct FakeStream {
+    pub connection: ConnectionId,
     pub cluster: String,
     pub request: BTreeMap<String, String>,
     pub response: BTreeMap<String, String>,
@@ -45,6 +47,10 @@ impl Stream for FakeStream {
         self.body.splice(part, with.iter().copied());
     }
 
+    fn drop_request_body(&mut self) {
+        self.body.clear();
+    }
+
     fn annotate(&mut self, key: &str, value: &str) {
         set(&mut self.annotations, key, Some(value));
     }
@@ -63,6 +69,10 @@ impl Stream for FakeStream {
 
     fn set_response_header(&mut self, name: &str, value: Option<&str>) {
         set(&mut self.response, name, value);
+    }
+
+    fn connection(&self) -> ConnectionId {
+        self.connection
     }
 
     fn cluster(&self) -> Option<String> {

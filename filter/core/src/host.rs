@@ -6,6 +6,7 @@ use fastrand::Rng;
 use podpick_wire::config::PluginConfig;
 
 use crate::body::Body;
+use crate::budget::{Budget, ConnectionId};
 use crate::directory::Directory;
 use crate::refusal::Reply;
 
@@ -17,6 +18,8 @@ pub trait Stream: Body {
     fn set_request_header(&mut self, name: &str, value: Option<&str>);
     /// Replaces a part of the body, which is `size` bytes long and has all arrived.
     fn splice_request_body(&mut self, size: usize, part: Range<usize>, with: &[u8]);
+    /// Frees the body that Envoy has kept for retries, and would keep until the response ends.
+    fn drop_request_body(&mut self);
     /// Tells the load balancer the list, where a header alone does not.
     fn set_destination(&mut self, _list: &str) {}
     /// Keeps a value for the access log.
@@ -27,6 +30,7 @@ pub trait Stream: Body {
     fn response_trailer(&self, name: &str) -> Option<Vec<u8>>;
     fn set_response_header(&mut self, name: &str, value: Option<&str>);
 
+    fn connection(&self) -> ConnectionId;
     /// The cluster that the route leads to.
     fn cluster(&self) -> Option<String>;
     /// The host of the latest attempt, whether it answered or not.
@@ -37,13 +41,6 @@ pub trait Stream: Body {
 
     /// Answers the request without forwarding it.
     fn reply(&mut self, reply: Reply);
-}
-
-/// The memory that all the workers of an Envoy may spend on large bodies.
-pub trait Budget {
-    /// Takes `bytes` if that many are left.
-    fn reserve(&mut self, bytes: u64) -> bool;
-    fn release(&mut self, bytes: u64);
 }
 
 /// What a worker knows apart from the request at hand.

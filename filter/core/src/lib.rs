@@ -6,6 +6,7 @@
 
 pub mod attribution;
 pub mod body;
+pub mod budget;
 pub mod catalog;
 pub mod directory;
 pub mod eligibility;
@@ -25,6 +26,7 @@ pub mod refusal;
 pub mod response;
 mod rewrite;
 pub mod router;
+pub mod url;
 
 /// A point in time or a span of it, in microseconds.
 pub type Micros = u64;

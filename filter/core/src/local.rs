@@ -38,7 +38,7 @@ pub fn distance(key: u64, address: &str) -> u64 {
     mix(key, xxh3_64(address.as_bytes()))
 }
 
-/// It never queues a request and names no prefill pod: both take the Router's knowledge.
+/// It names no prefill pod, and has to search for a stored response: both take the Router's knowledge.
 pub fn decide(
     config: &PluginConfig,
     directory: &Directory,
@@ -46,6 +46,10 @@ pub fn decide(
     pick: &Pick,
     rng: &mut Rng,
 ) -> Decision {
+    if pick.pool.is_empty() {
+        let endpoints = directory.pools().flat_map(|(_, pool)| &pool.endpoints);
+        return Decision::search(endpoints.map(|endpoint| &endpoint.address));
+    }
     let Some((id, pool)) = directory.pool(&pick.pool).filter(|(_, pool)| !pool.endpoints.is_empty()) else {
         return Verdict::NoEndpoints.into();
     };
@@ -56,7 +60,7 @@ pub fn decide(
     let catalogs = directory.catalogs(id).cloned().unwrap_or_default();
     let servers = catalogs.servers(&pick.model);
     let is_eligible = |place: usize, endpoint: &Endpoint| {
-        Role::of(endpoint, &selector).decode
+        Role::of(&endpoint.labels, &selector).decode
             && servers.include(catalogs.of_endpoint(place))
             && pick.subset.as_ref().is_none_or(|subset| subset.allows(&endpoint.address))
     };
@@ -90,9 +94,10 @@ pub fn decide(
         })
         .collect();
     ranked.sort_unstable();
+    let is_search = pick.may_search();
     let endpoints =
-        ranked.into_iter().take(pick.max_endpoints as usize).map(|entry| entry.2.clone()).collect();
-    let mut decision = Decision { endpoints, restricted, ..Verdict::Local.into() };
+        ranked.into_iter().take(pick.list_length(is_search)).map(|entry| entry.2.clone()).collect();
+    let mut decision = Decision { endpoints, restricted, is_search, ..Verdict::Local.into() };
     decision.allow_spare_attempts(spare_attempts, pool.endpoints.len());
     decision
 }
@@ -127,6 +132,17 @@ mod tests {
         assert!(
             (1..30).all(|conversation| list(conversation, [0; 3], 1) == list(conversation, [1, 0, 2], 2))
         );
+    }
+
+    #[portable_test]
+    fn a_stored_response_is_searched_for_on_every_pod_that_could_have_it() {
+        let directory = Directory::new(test_state(&[("p", &PODS), ("q", &["10.0.1.1:80"])])).unwrap();
+        for (pool, pods) in [("p", 3), ("", 4)] {
+            let pick = Pick { pool: pool.into(), continues: 7, max_endpoints: 2, ..Pick::default() };
+            let rng = &mut Rng::with_seed(1);
+            let decision = decide(&PluginConfig::default(), &directory, &Pressures::default(), &pick, rng);
+            assert_eq!((decision.is_search, decision.endpoints.len()), (true, pods));
+        }
     }
 
     #[portable_test]

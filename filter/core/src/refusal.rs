@@ -18,8 +18,17 @@ pub enum Refusal {
     BodyTooLarge {
         cap: usize,
     },
-    /// The pool depends on the body's model, and there is no memory left to hold the body.
+    /// There is no memory left for the body.
     OverBudget,
+    UploadStalled {
+        timeout_ms: u64,
+    },
+    /// The pool or a rewrite depends on the model, and these say why that cannot be had or changed.
+    ModelRequired,
+    UnreadableBody,
+    UnknownEncoding(String),
+    HeadersOnly,
+    CannotRewrite,
     /// A bug of ours.
     Panic,
 }
@@ -60,6 +69,11 @@ impl Refusal {
             Self::UnknownModel(_) => (404, "model_not_found", None),
             Self::BodyTooLarge { .. } => (413, "body_too_large", None),
             Self::OverBudget => (503, "body_budget_exhausted", None),
+            Self::UploadStalled { .. } => (408, "upload_timeout", None),
+            Self::ModelRequired | Self::HeadersOnly => (400, "model_required", None),
+            Self::UnreadableBody => (400, "unreadable_body", None),
+            Self::UnknownEncoding(_) => (415, "unsupported_encoding", None),
+            Self::CannotRewrite => (400, "cannot_rewrite", None),
             Self::Panic => (500, "internal_error", None),
             Self::Decided(Verdict::Saturated, _) => (429, "saturated", Some("rejected-saturated")),
             Self::Decided(Verdict::QueueFull, _) => (429, "queue_full", Some("rejected-saturated")),
@@ -74,6 +88,7 @@ impl Refusal {
     pub fn reply(&self, grpc: bool) -> Reply {
         let (status, code, dropped) = self.classify();
         let (kind, grpc_code) = match status {
+            400 | 408 | 415 => ("invalid_request_error", 3),
             404 => ("invalid_request_error", 5),
             413 => ("invalid_request_error", 8),
             429 => ("rate_limit_error", 8),
@@ -104,7 +119,27 @@ impl fmt::Display for Refusal {
             Self::BodyTooLarge { cap } => {
                 write!(f, "the request body is larger than {cap} bytes (maxBodyBytes)")
             }
-            Self::OverBudget => write!(f, "too many large bodies are being read at once (bodyBudgetBytes)"),
+            Self::OverBudget => write!(
+                f,
+                "too many bytes of request bodies are held at once, in all or for this connection (bodyBudgetBytes)"
+            ),
+            Self::UploadStalled { timeout_ms } => {
+                write!(f, "no more of the request body came for {timeout_ms} ms (uploadTimeoutMs)")
+            }
+            Self::ModelRequired => write!(f, "the request names no model, and there are several pools"),
+            Self::UnreadableBody => write!(
+                f,
+                "the model cannot be read: the body is not valid UTF-8 JSON, nor a form or message of its declared type"
+            ),
+            Self::UnknownEncoding(name) => {
+                write!(f, "the model cannot be read: content-encoding `{name}` is neither gzip nor deflate")
+            }
+            Self::HeadersOnly => {
+                write!(f, "the pool depends on the model, and bodies are not read (headersOnly)")
+            }
+            Self::CannotRewrite => {
+                write!(f, "a rewrite applies to this model, and gRPC messages cannot be rewritten")
+            }
             Self::Panic => write!(f, "the filter failed on this request; Envoy's log has the cause"),
             Self::Decided(verdict, pool) => {
                 let cause = match verdict {

@@ -3,9 +3,9 @@
 use std::mem;
 use std::sync::{Arc, Mutex};
 
-use podpick_core::Micros;
 use podpick_core::directory::Directory;
 use podpick_core::link::{BUSY_TICK, IDLE_AFTER, IDLE_TICK, Line, Link};
+use podpick_core::{MILLISECOND, Micros};
 use podpick_wire::config::PluginConfig;
 use podpick_wire::names::{GRPC_METHOD, GRPC_SERVICE};
 use podpick_wire::state::State;
@@ -19,14 +19,16 @@ use crate::request::Request;
 use crate::stats::Stats;
 use crate::ticker::Ticker;
 
+const UPLOAD_CHECK: Micros = 500 * MILLISECOND;
+
 /// What a request needs of the config that it began under.
 pub struct Context {
+    pub serial: u64,
     pub config: PluginConfig,
     pub gateway: Arc<Gateway>,
 }
 
 pub struct Config {
-    serial: u64,
     context: Arc<Context>,
     stats: Stats,
     waker: Arc<Waker>,
@@ -35,6 +37,7 @@ pub struct Config {
     /// only fill this and ask for a wake-up.
     stream: Mutex<Option<(u64, Inbox)>>,
     last_busy: Mutex<Option<Micros>>,
+    uploads_due: Mutex<Micros>,
 }
 
 impl Config {
@@ -45,7 +48,7 @@ impl Config {
         let ticker = (!envoy.is_validating()).then(|| Ticker::start(move || for_ticks.wake())).transpose();
         let ticker = ticker.map_err(|error| format!("cannot start a thread: {error}"))?;
         let serial = gateway.next_serial();
-        let left = gateway.directory().is_none().then(|| envoy.find_state()).flatten();
+        let left = (gateway.is_first && gateway.directory().is_none()).then(|| envoy.find_state()).flatten();
         let left = left.and_then(|bytes| Directory::new(State::decode(bytes.as_slice()).ok()?).ok());
         gateway.with(|shared, now| {
             shared.configs.push(serial);
@@ -55,13 +58,13 @@ impl Config {
             }
         });
         Ok(Self {
-            serial,
-            context: Arc::new(Context { config, gateway }),
+            context: Arc::new(Context { serial, config, gateway }),
             stats: Stats::define(envoy),
             waker,
             ticker,
             stream: Mutex::default(),
             last_busy: Mutex::default(),
+            uploads_due: Mutex::default(),
         })
     }
 
@@ -84,7 +87,7 @@ impl Config {
     pub fn handle_wake(&self, envoy: ConfigHandle) {
         let mut line = EnvoyLine { envoy, config: self, outgoing: Vec::new() };
         let picks = self.context.gateway.with(|shared, now| {
-            if shared.configs.last() != Some(&self.serial) {
+            if shared.configs.last() != Some(&self.context.serial) {
                 line.close();
                 self.set_period(IDLE_TICK);
                 return None;
@@ -92,18 +95,30 @@ impl Config {
             self.lead(shared, now, &mut line).then(|| mem::take(&mut shared.picks))
         });
         line.flush();
-        picks.into_iter().for_each(|picks| self.stats.record_picks(envoy, picks));
+        if let Some(picks) = picks {
+            self.stats.record_picks(envoy, picks);
+            self.wake_uploads();
+        }
+    }
+
+    /// Has each request whose body is still to come check that it has not stalled.
+    fn wake_uploads(&self) {
+        let (gateway, mut due) = (&self.context.gateway, lock(&self.uploads_due));
+        if gateway.now() >= *due {
+            *due = gateway.now() + UPLOAD_CHECK;
+            lock(&gateway.uploads).values().for_each(Waker::wake);
+        }
     }
 
     /// Returns true about ten times a second.
     fn lead(&self, shared: &mut Shared, now: Micros, line: &mut EnvoyLine) -> bool {
-        let Context { config, gateway } = &*self.context;
+        let Context { config, gateway, .. } = &*self.context;
         let router = &mut shared.router;
-        shared.link.take_if(|(holder, _)| *holder != self.serial);
+        shared.link.take_if(|(holder, _)| *holder != self.context.serial);
         let (_, link) = shared.link.get_or_insert_with(|| {
             line.close();
             router.set_config(now, config.clone(), gateway.directory().as_deref());
-            (self.serial, Link::new(config, gateway.id.clone(), gateway.next_serial()))
+            (self.context.serial, Link::new(config, gateway.id.clone(), gateway.next_serial()))
         });
 
         let news =
@@ -112,7 +127,9 @@ impl Config {
         for message in messages {
             if let Some(directory) = link.handle_message(now, line, router, message.as_deref()) {
                 let version = directory.state().version;
-                line.envoy.leave_state(directory.state().encode_to_vec());
+                if gateway.is_first {
+                    line.envoy.leave_state(directory.state().encode_to_vec());
+                }
                 gateway.set_directory(directory);
                 line.envoy.record(self.stats.state_version, [], version);
                 link.acknowledge(line, version);
@@ -139,8 +156,8 @@ impl Drop for Config {
     /// Envoy resets the stream itself.
     fn drop(&mut self) {
         self.context.gateway.with(|shared, _| {
-            shared.configs.retain(|&serial| serial != self.serial);
-            shared.link.take_if(|(holder, _)| *holder == self.serial);
+            shared.configs.retain(|&serial| serial != self.context.serial);
+            shared.link.take_if(|(holder, _)| *holder == self.context.serial);
         });
     }
 }

@@ -1,33 +1,39 @@
 //! What all the workers and configs of one Envoy share. It lasts from one config to the next.
 
+use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
 use std::time::Instant;
 
 use podpick_core::Micros;
+use podpick_core::budget::{Budget, ConnectionId, Limits, Reservations};
 use podpick_core::directory::Directory;
 use podpick_core::event::{Decision, Pick, RequestId, Verdict};
-use podpick_core::host::Budget;
 use podpick_core::link::Link;
 use podpick_core::router::Router;
 use podpick_wire::config::PluginConfig;
 use podpick_wire::names::NODE_VARIABLE;
 use rustc_hash::FxHashMap;
 
+use crate::config::Context;
 use crate::envoy::Waker;
 use crate::lock;
 use crate::stats::Picks;
 
-static CURRENT: Mutex<Weak<Gateway>> = Mutex::new(Weak::new());
+/// By the cluster of their controller. Listeners with different controllers share nothing.
+static GATEWAYS: Mutex<BTreeMap<String, Weak<Gateway>>> = Mutex::new(BTreeMap::new());
 
 pub struct Gateway {
     pub id: String,
     started: Instant,
     /// Gives requests, configs and epochs their numbers.
     serial: AtomicU64,
-    /// The bytes of large bodies that are held.
-    reserved: AtomicU64,
+    /// No other was there when it began, so it may take over the state that an older module has left.
+    pub is_first: bool,
+    reservations: Mutex<Reservations>,
+    /// The requests whose body is still to come, to be woken now and then. Each leaves before Envoy lets go of it.
+    pub uploads: Mutex<FxHashMap<RequestId, Waker>>,
     directory: RwLock<Option<Arc<Directory>>>,
     shared: Mutex<Shared>,
 }
@@ -49,7 +55,10 @@ impl Gateway {
     /// The one that other configs use, or a new one.
     #[expect(clippy::disallowed_methods, reason = "Envoy gives a module no clock")]
     pub fn get(config: &PluginConfig) -> Arc<Self> {
-        let mut current = lock(&CURRENT);
+        let mut gateways = lock(&GATEWAYS);
+        gateways.retain(|_, gateway| gateway.strong_count() > 0);
+        let is_first = gateways.is_empty();
+        let current = gateways.entry(config.controller.cluster.clone()).or_default();
         current.upgrade().unwrap_or_else(|| {
             let seed = RandomState::new().hash_one(0);
             // Envoy does not tell a module its node id.
@@ -59,7 +68,9 @@ impl Gateway {
                 id: format!("{}#{:08x}", node.as_deref().unwrap_or("envoy"), seed as u32),
                 started: Instant::now(),
                 serial: AtomicU64::new(1),
-                reserved: AtomicU64::new(0),
+                is_first,
+                reservations: Mutex::default(),
+                uploads: Mutex::default(),
                 directory: RwLock::default(),
                 shared: Mutex::new(Shared {
                     router: Router::new(config.clone(), seed),
@@ -93,8 +104,8 @@ impl Gateway {
             self.directory.write().unwrap_or_else(PoisonError::into_inner).replace(Arc::new(directory));
     }
 
-    pub fn budget(&self, limit: u64) -> SharedBudget<'_> {
-        SharedBudget { reserved: &self.reserved, limit }
+    pub fn budget(&self) -> SharedBudget<'_> {
+        SharedBudget(&self.reservations)
     }
 
     /// Runs `act` under the lock, and wakes the requests that it has let out of a queue.
@@ -122,12 +133,17 @@ impl Shared {
     /// `waker` is called if the request has to wait.
     pub fn pick(
         &mut self,
+        context: &Context,
         now: Micros,
         id: RequestId,
         pick: &Pick,
         waker: impl FnOnce() -> Waker,
     ) -> Decision {
-        let decision = self.router.pick(now, id, pick.clone());
+        let decision = if self.link.as_ref().is_some_and(|(leader, _)| *leader == context.serial) {
+            self.router.pick(now, id, pick.clone())
+        } else {
+            self.router.pick_under(&context.config, now, id, pick.clone())
+        };
         if decision.verdict() == Verdict::Queued {
             self.waiting.insert(id, (waker(), None));
         } else {
@@ -150,18 +166,14 @@ impl Shared {
     }
 }
 
-pub struct SharedBudget<'a> {
-    reserved: &'a AtomicU64,
-    limit: u64,
-}
+pub struct SharedBudget<'a>(&'a Mutex<Reservations>);
 
 impl Budget for SharedBudget<'_> {
-    fn reserve(&mut self, bytes: u64) -> bool {
-        let add = |reserved: u64| reserved.checked_add(bytes).filter(|&total| total <= self.limit);
-        self.reserved.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).is_ok()
+    fn reserve(&mut self, connection: ConnectionId, bytes: u64, limits: Limits) -> bool {
+        lock(self.0).reserve(connection, bytes, limits)
     }
 
-    fn release(&mut self, bytes: u64) {
-        self.reserved.fetch_sub(bytes, Ordering::Relaxed);
+    fn release(&mut self, connection: ConnectionId, bytes: u64) {
+        lock(self.0).release(connection, bytes);
     }
 }

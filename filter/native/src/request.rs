@@ -9,6 +9,7 @@ use podpick_core::host::Site;
 
 use crate::config::Context;
 use crate::envoy::{Current, Waker};
+use crate::lock;
 
 pub struct Request {
     context: Arc<Context>,
@@ -17,25 +18,43 @@ pub struct Request {
     rng: Rng,
     /// The Router has heard of it, and not of its end.
     is_open: bool,
+    /// It is among the gateway's `uploads`.
+    is_watched: bool,
 }
 
 impl Request {
     pub fn new(context: Arc<Context>) -> Self {
         let id = context.gateway.next_serial();
-        Self { context, id, exchange: Exchange::default(), rng: Rng::with_seed(id), is_open: false }
+        Self {
+            context,
+            id,
+            exchange: Exchange::default(),
+            rng: Rng::with_seed(id),
+            is_open: false,
+            is_watched: false,
+        }
     }
 
     pub fn handle_headers(&mut self, stream: &mut Current, end: bool) -> Step {
         #[cfg(feature = "faults")]
         crate::faults::obey(&self.context.gateway, stream);
-        self.step(stream, |exchange, site, stream| exchange.handle_request_headers(site, stream, end))
+        let step =
+            self.step(stream, |exchange, site, stream| exchange.handle_request_headers(site, stream, end));
+        if !end && !self.exchange.is_idle() {
+            lock(&self.context.gateway.uploads).insert(self.id, Waker::of_request(stream.handle));
+            self.is_watched = true;
+        }
+        step
     }
 
     pub fn handle_body(&mut self, stream: &mut Current, end: bool) -> Step {
         if self.exchange.is_idle() {
             return Step::Continue;
         }
-        let size = stream.request_body_size();
+        if end {
+            self.stop_being_watched();
+        }
+        let size = if self.exchange.holds_body() { stream.request_body_size() } else { stream.newest_size() };
         self.step(stream, |exchange, site, stream| exchange.handle_request_body(site, stream, size, end))
     }
 
@@ -43,8 +62,15 @@ impl Request {
         self.step(stream, |exchange, site, stream| exchange.handle_request_trailers(site, stream))
     }
 
-    /// The Router has let it out of a queue.
+    /// The Router has let it out of a queue, or it is time to check its upload.
     pub fn handle_wake(&mut self, stream: &mut Current) -> Step {
+        if self.exchange.awaits_body() {
+            let now = self.context.gateway.now();
+            return self.step(stream, |exchange, site, stream| {
+                exchange.check_upload(now, site, stream);
+                Step::Hold
+            });
+        }
         let Some(pick) = self.exchange.pick() else { return Step::Hold };
         let (decision, now) =
             self.context.gateway.with(|shared, now| (shared.take_decision(self.id, &pick.pool), now));
@@ -55,8 +81,11 @@ impl Request {
     }
 
     pub fn handle_response_headers(&mut self, stream: &mut Current, end: bool) {
-        self.exchange.handle_response_headers(&self.context.config, stream, end);
-        self.report();
+        self.stop_being_watched();
+        self.step(stream, |exchange, site, stream| {
+            exchange.handle_response_headers(site, stream, end);
+            Step::Continue
+        });
     }
 
     pub fn handle_response_body(&mut self, stream: &mut Current, end: bool) {
@@ -76,7 +105,8 @@ impl Request {
     }
 
     pub fn handle_end(&mut self, stream: &Current) {
-        self.exchange.handle_end(&mut self.context.gateway.budget(0), stream);
+        self.stop_being_watched();
+        self.exchange.handle_end(&mut self.context.gateway.budget(), stream);
         self.report();
     }
 
@@ -85,8 +115,8 @@ impl Request {
         stream: &mut Current,
         callback: impl FnOnce(&mut Exchange, &mut Site, &mut Current) -> Step,
     ) -> Step {
-        let Context { config, gateway } = &*self.context;
-        let (directory, budget) = (gateway.directory(), &mut gateway.budget(config.body_budget_bytes));
+        let Context { config, gateway, .. } = &*self.context;
+        let (directory, budget) = (gateway.directory(), &mut gateway.budget());
         let site = &mut Site { config, directory: directory.as_deref(), budget, rng: &mut self.rng };
         let mut step = callback(&mut self.exchange, site, stream);
         if let (Step::Ask | Step::DecideNow, Some(pick)) = (step, self.exchange.pick()) {
@@ -94,12 +124,18 @@ impl Request {
             let pick = impatient.as_ref().unwrap_or(pick);
             self.is_open = true;
             let (decision, now) = gateway.with(|shared, now| {
-                (shared.pick(now, self.id, pick, || Waker::of_request(stream.handle)), now)
+                (shared.pick(&self.context, now, self.id, pick, || Waker::of_request(stream.handle)), now)
             });
             step = self.exchange.handle_decision(now, stream, decision);
         }
         self.report();
         step
+    }
+
+    fn stop_being_watched(&mut self) {
+        if std::mem::take(&mut self.is_watched) {
+            lock(&self.context.gateway.uploads).remove(&self.id);
+        }
     }
 
     fn report(&mut self) {
@@ -122,7 +158,8 @@ impl Request {
 impl Drop for Request {
     /// Even after a panic, nothing stays charged to it.
     fn drop(&mut self) {
-        self.exchange.release_budget(&mut self.context.gateway.budget(0));
+        self.stop_being_watched();
+        self.exchange.release_budget(&mut self.context.gateway.budget());
         if self.is_open {
             self.tell(&Progress { finished: true, ..Progress::default() });
         }

@@ -6,6 +6,7 @@
 //! without Envoy; `envoy` holds the real host and the SDK's callbacks.
 #![deny(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
 
+mod budget;
 mod clock;
 #[cfg(target_arch = "wasm32")]
 mod envoy;

@@ -23,6 +23,9 @@ pub struct Mail {
     /// Every request that the sender has open once the notes have been applied.
     #[prost(message, optional, tag = "6")]
     pub census: Option<Census>,
+    /// The sender's, which tells whether it has the owner's plugin_config.
+    #[prost(fixed64, tag = "7")]
+    pub generation: u64,
 }
 
 /// News of one request. From the owner, no news means that the Router does not know it.
@@ -32,6 +35,9 @@ pub struct Note {
     pub context: ContextId,
     #[prost(oneof = "News", tags = "2, 3, 4, 5")]
     pub news: Option<News>,
+    /// It asks again, for a request that waited under an earlier owner.
+    #[prost(bool, tag = "6")]
+    pub has_waited: bool,
 }
 
 #[derive(Clone, PartialEq, Oneof)]
@@ -56,5 +62,11 @@ pub struct Census {
 impl Mail {
     pub fn send(&self, host: &dyn Host, queue: QueueId) {
         host.enqueue(queue, &self.encode_to_vec());
+    }
+}
+
+impl Note {
+    pub fn new(context: ContextId, news: Option<News>) -> Self {
+        Self { context, news, has_waited: false }
     }
 }

@@ -1,19 +1,24 @@
 //! The one VM in an Envoy that holds the Router and speaks to the controller.
 
-use podpick_core::Micros;
 use podpick_core::directory::Directory;
 use podpick_core::event::{Decision, Pick, RequestId};
 use podpick_core::link::{Line, Link};
 use podpick_core::local::Pressures;
 use podpick_core::router::Router;
+use podpick_core::{MILLISECOND, Micros, SECOND};
 use podpick_wire::config::{ControllerConfig, PluginConfig};
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::host::{ContextId, Host, Stat, StreamToken};
 use crate::mail::{Census, Mail, News, Note};
 use crate::roster::{Seat, VmId};
-use crate::shared::{HANDOVER, PRESSURES};
+use crate::shared::{HANDOVER, PRESSURES, find_config};
+
+/// A new owner keeps its queues shut for at most this long, while it waits to hear what is in flight.
+const LONGEST_CENSUS: Micros = SECOND;
+/// Requests that waited under the last owner get this long to join the queue again, ahead of newcomers.
+const TIME_TO_ASK_AGAIN: Micros = 20 * MILLISECOND;
 
 struct Stream {
     controller: ControllerConfig,
@@ -53,6 +58,10 @@ pub struct Owner {
     link: Link,
     stream: Stream,
     pressures: Pressures,
+    /// The plugin_configs of other listeners, by their generation.
+    other_configs: FxHashMap<u64, Option<PluginConfig>>,
+    /// The VMs that have yet to list their open requests. Until they have, a pod may look emptier than it is.
+    uncounted: FxHashSet<VmId>,
 }
 
 impl Owner {
@@ -67,7 +76,10 @@ impl Owner {
         if let Some(directory) = directory {
             router.handle_state(now, directory);
         }
+        router.open_queues_at(now + LONGEST_CENSUS);
         Self {
+            other_configs: FxHashMap::default(),
+            uncounted: seat.roster.members.iter().map(|member| member.id).collect(),
             router,
             link: Link::new(config, seat.roster.gateway.clone(), seat.roster.epoch),
             stream: Stream { controller: config.controller.clone(), token: None },
@@ -100,12 +112,24 @@ impl Owner {
     /// Applies a worker's news, and answers its questions.
     pub fn handle_mail(&mut self, host: &dyn Host, now: Micros, seat: &Seat, mail: Mail) {
         let mut reply = seat.mail_to(mail.from);
-        for Note { context, news } in mail.notes {
+        let config = if mail.generation == seat.me.generation {
+            &None
+        } else {
+            &*self.other_configs.entry(mail.generation).or_insert_with(|| find_config(host, mail.reply_queue))
+        };
+        for Note { context, news, has_waited } in mail.notes {
             let id = request_id(mail.from, context);
             match news {
-                Some(News::Ask(pick)) => reply
-                    .notes
-                    .push(Note { context, news: Some(News::Decided(self.router.pick(now, id, pick))) }),
+                Some(News::Ask(pick)) => {
+                    // A reload applies to the requests that were waiting too.
+                    let is_inherited =
+                        has_waited && seat.roster.has_just_replaced(mail.generation, host.wall_time());
+                    let decision = match config {
+                        Some(config) if !is_inherited => self.router.pick_under(config, now, id, pick),
+                        _ => self.router.pick(now, id, pick),
+                    };
+                    reply.notes.push(Note::new(context, Some(News::Decided(decision))));
+                }
                 Some(News::Live(live)) => self.router.adopt(now, id, live),
                 Some(News::Progress(progress)) => self.router.handle_progress(now, id, &progress),
                 Some(News::Decided(_)) | None => {}
@@ -113,6 +137,7 @@ impl Owner {
         }
         if let Some(census) = mail.census {
             reply.notes.extend(self.handle_census(now, mail.from, census));
+            self.count_in(now, |vm| vm == mail.from);
         }
         if !reply.notes.is_empty() {
             reply.send(host, mail.reply_queue);
@@ -143,6 +168,9 @@ impl Owner {
         if roster.version != 0 && roster.members.iter().all(|member| member.version == roster.version) {
             self.link.acknowledge(&mut self.stream.on(host), roster.version);
         }
+        self.other_configs
+            .retain(|&generation, _| roster.members.iter().any(|member| member.generation == generation));
+        self.count_in(now, |vm| roster.member(vm).is_none());
         // A trapped VM never reports the end of its requests.
         self.router.release_lost(now, |id| roster.member(vm_of(id)).is_none());
         if let Some((_, memory)) = HANDOVER.update(host, std::mem::take) {
@@ -167,11 +195,21 @@ impl Owner {
         HANDOVER.set(host, &self.router.export(now));
     }
 
+    /// Stops waiting for the census of the VMs that are `done`.
+    fn count_in(&mut self, now: Micros, done: impl Fn(VmId) -> bool) {
+        if !self.uncounted.is_empty() {
+            self.uncounted.retain(|&vm| !done(vm));
+            if self.uncounted.is_empty() {
+                self.router.open_queues_at(now + TIME_TO_ASK_AGAIN);
+            }
+        }
+    }
+
     /// Sends workers the decisions on requests that have left a queue, and other gateways our events.
     fn send_news(&mut self, host: &dyn Host, now: Micros, seat: &Seat) {
         while let Some((id, decision)) = self.router.poll_decision() {
             if let Some(queue) = seat.roster.member(vm_of(id)).and_then(|member| member.queue) {
-                let note = Note { context: id as ContextId, news: Some(News::Decided(decision)) };
+                let note = Note::new(id as ContextId, Some(News::Decided(decision)));
                 Mail { notes: vec![note], ..seat.mail_to(vm_of(id)) }.send(host, queue);
             }
         }

@@ -3,7 +3,7 @@
 //! It is one record in shared data, changed by compare-and-swap. Liveness goes by counted heartbeats and
 //! not by the clock, so a frozen process or a step in time does not make every VM look dead.
 
-use podpick_core::host::Budget;
+use podpick_core::{Micros, SECOND};
 use prost::Message;
 use rustc_hash::FxHashMap;
 
@@ -18,6 +18,8 @@ pub type VmId = u32;
 const LEASE_BEATS: u32 = 5;
 /// A VM loses its place, and with it its requests and its reserved memory, after this many.
 const MEMBER_BEATS: u32 = 15;
+/// By this long after a reload, every request that was waiting has asked the new owner.
+const RELOAD_SPAN: Micros = 3 * SECOND;
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Roster {
@@ -41,6 +43,11 @@ pub struct Roster {
     /// Grows each time the state is written. What pods serve can change without a new version.
     #[prost(uint64, tag = "8")]
     pub revision: u64,
+    /// The generation that last gave the lease to a newer one, and when.
+    #[prost(fixed64, tag = "9")]
+    replaced_generation: u64,
+    #[prost(uint64, tag = "10")]
+    replaced_at: Micros,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -54,7 +61,7 @@ pub struct Member {
     pub queue: Option<QueueId>,
     /// A hash of its plugin_config and its build.
     #[prost(fixed64, tag = "4")]
-    generation: u64,
+    pub generation: u64,
     #[prost(uint64, tag = "5")]
     pub beats: u64,
     /// The version of the state that it routes by.
@@ -74,6 +81,10 @@ impl Roster {
 
     pub fn owner(&self) -> Option<&Member> {
         self.member(self.owner)
+    }
+
+    pub fn has_just_replaced(&self, generation: u64, wall_time: Micros) -> bool {
+        generation == self.replaced_generation && wall_time < self.replaced_at + RELOAD_SPAN
     }
 }
 
@@ -100,7 +111,13 @@ impl Seat {
 
     /// Mail from this VM with nothing in it yet.
     pub fn mail_to(&self, to: VmId) -> Mail {
-        Mail { from: self.me.id, to, reply_queue: self.me.queue.unwrap_or_default(), ..Mail::default() }
+        Mail {
+            from: self.me.id,
+            to,
+            reply_queue: self.me.queue.unwrap_or_default(),
+            generation: self.me.generation,
+            ..Mail::default()
+        }
     }
 
     pub fn wake(&self, host: &dyn Host, member: &Member) {
@@ -176,7 +193,15 @@ impl Seat {
     }
 
     pub fn pass_lease(&mut self, host: &dyn Host, to: VmId) {
-        self.change_as_owner(host, |roster| (roster.owner, roster.epoch) = (to, roster.epoch + 1));
+        let generation = self.me.generation;
+        self.change_as_owner(host, |roster| {
+            roster.owner = to;
+            roster.epoch += 1;
+            if roster.owner().is_some_and(|owner| owner.generation != generation) {
+                roster.replaced_generation = generation;
+                roster.replaced_at = host.wall_time();
+            }
+        });
     }
 
     /// From now on, this VM is the one that is told of mail for the owner.
@@ -193,6 +218,24 @@ impl Seat {
             roster.version = version;
             roster.revision += 1;
         });
+    }
+
+    /// Publishes the memory that this VM has reserved, unless all VMs together would then be over `limit`.
+    pub fn set_reserved(&mut self, host: &dyn Host, reserved: u64, limit: u64) -> bool {
+        let id = self.me.id;
+        let outcome = ROSTER.update(host, |roster| {
+            let others = roster.members.iter().filter(|member| member.id != id);
+            let fits = others.fold(reserved, |sum, member| sum.saturating_add(member.reserved)) <= limit;
+            if let Some(me) = roster.members.iter_mut().find(|member| fits && member.id == id) {
+                me.reserved = reserved;
+            }
+            fits
+        });
+        let fits = outcome.is_some_and(|(_, fits)| fits);
+        if fits {
+            self.me.reserved = reserved;
+        }
+        fits
     }
 
     fn change_as_owner(&mut self, host: &dyn Host, change: impl Fn(&mut Roster)) {
@@ -227,39 +270,4 @@ impl Seat {
 fn gateway_id(host: &dyn Host) -> String {
     let nonce = xxhash_rust::xxh3::xxh3_64(&host.wall_time().to_le_bytes()) as u32;
     format!("{}#{nonce:08x}", host.node_id())
-}
-
-/// The body budget, kept in the roster so that a dead VM's share comes back by itself.
-pub struct RosterBudget<'a> {
-    pub host: &'a dyn Host,
-    pub seat: &'a mut Seat,
-    pub limit: u64,
-}
-
-impl RosterBudget<'_> {
-    fn set_reserved(&mut self, reserved: u64, limit: u64) -> bool {
-        let id = self.seat.me.id;
-        let outcome = ROSTER.update(self.host, |roster| {
-            let others = roster.members.iter().filter(|member| member.id != id);
-            let fits = others.fold(reserved, |sum, member| sum.saturating_add(member.reserved)) <= limit;
-            if let Some(me) = roster.members.iter_mut().find(|member| fits && member.id == id) {
-                me.reserved = reserved;
-            }
-            fits
-        });
-        outcome.is_some_and(|(_, fits)| fits)
-    }
-}
-
-impl Budget for RosterBudget<'_> {
-    fn reserve(&mut self, bytes: u64) -> bool {
-        let fits = self.set_reserved(self.seat.me.reserved + bytes, self.limit);
-        self.seat.me.reserved += if fits { bytes } else { 0 };
-        fits
-    }
-
-    fn release(&mut self, bytes: u64) {
-        self.seat.me.reserved = self.seat.me.reserved.saturating_sub(bytes);
-        self.set_reserved(self.seat.me.reserved, u64::MAX);
-    }
 }

@@ -4,11 +4,11 @@ use std::marker::PhantomData;
 
 use podpick_core::local::Pressures;
 use podpick_core::router::Memory;
+use podpick_wire::config::PluginConfig;
 use podpick_wire::state::State;
 use prost::Message;
 
-use crate::host::Host;
-
+use crate::host::{Host, QueueId};
 use crate::roster::Roster;
 
 pub const ROSTER: Key<Roster> = Key::new("podpick.roster");
@@ -21,7 +21,7 @@ pub const HANDOVER: Key<Memory> = Key::new("podpick.handover");
 /// Each failed swap means that another VM's succeeded, so this many allow for as many VMs.
 const ATTEMPTS: usize = 512;
 /// Envoy takes any number for a missing key, and 0 for any key. This one matches no key that exists.
-const ONLY_IF_MISSING: u32 = u32::MAX;
+pub const ONLY_IF_MISSING: u32 = u32::MAX;
 
 pub struct Key<T> {
     name: &'static str,
@@ -51,4 +51,13 @@ impl<T: Message + Default> Key<T> {
             (after == before || host.set_shared(self.name, &after, Some(cas))).then_some((value, result))
         })
     }
+}
+
+/// Each VM leaves its plugin_config under the number of its queue, for an owner that has another.
+pub fn leave_config(host: &dyn Host, queue: QueueId, config: &PluginConfig) {
+    host.set_shared(&format!("podpick.config.{queue}"), config.to_json().as_bytes(), None);
+}
+
+pub fn find_config(host: &dyn Host, queue: QueueId) -> Option<PluginConfig> {
+    PluginConfig::parse(&host.get_shared(&format!("podpick.config.{queue}"))?.0).ok()
 }

@@ -1,5 +1,6 @@
 //! One copy of the filter. It is always a worker, and the owner too while it holds the lease.
 
+use podpick_core::budget::Reservations;
 use podpick_core::directory::Directory;
 use podpick_core::exchange::{Exchange, Step};
 use podpick_core::host::{Site, Stream};
@@ -8,12 +9,13 @@ use podpick_core::{MILLISECOND, Micros};
 use podpick_wire::config::PluginConfig;
 use prost::Message;
 
+use crate::budget::RosterBudget;
 use crate::clock::{Clock, Every};
 use crate::host::{ContextId, Host, QueueId, Stat, StreamToken};
 use crate::mail::Mail;
 use crate::owner::Owner;
-use crate::roster::{RosterBudget, Seat};
-use crate::shared::STATE;
+use crate::roster::Seat;
+use crate::shared::{STATE, leave_config};
 use crate::worker::{Around, Worker};
 
 const HEARTBEAT: Micros = 200 * MILLISECOND;
@@ -30,6 +32,7 @@ pub struct Vm<H> {
     revision: u64,
     worker: Worker,
     owner: Option<Owner>,
+    reservations: Reservations,
     heartbeat: Every,
     tick_period: Micros,
     last_busy: Micros,
@@ -49,6 +52,7 @@ impl<H: Host> Vm<H> {
             directory: None,
             revision: 0,
             owner: None,
+            reservations: Reservations::default(),
             heartbeat: Every::new(HEARTBEAT),
             tick_period: MILLISECOND,
             last_busy: 0,
@@ -61,6 +65,7 @@ impl<H: Host> Vm<H> {
             self.seat.beat();
             self.sync(now);
             self.worker.record_stats(&self.host);
+            self.check_uploads(now);
         }
         // Mail that has arrived must be seen before anyone is blamed for being late.
         self.drain(self.seat.me.queue);
@@ -173,8 +178,11 @@ impl<H: Host> Vm<H> {
         match self.with_exchange(context, |exchange, site, _| callback(exchange, site, stream)) {
             None | Some(Step::Continue) => true,
             Some(Step::Hold) => false,
-            Some(Step::Ask) if self.owner.is_some() => self.decide_here(context, stream),
-            Some(Step::Ask) if self.worker.may_ask() && self.seat.roster.owner_queue.is_some() => {
+            // Envoy lets us free a body later only if we have paused the request at its end.
+            Some(Step::Ask) if self.owner.is_some() && !self.has_large_body(context) => {
+                self.decide_here(context, stream)
+            }
+            Some(Step::Ask) if self.can_ask() || self.worker.needs_admission(&self.config, context) => {
                 self.worker.ask(context);
                 self.post(false);
                 false
@@ -193,8 +201,7 @@ impl<H: Host> Vm<H> {
         context: ContextId,
         callback: impl FnOnce(&mut Exchange, &mut Site, &mut dyn FnMut() -> Micros) -> T,
     ) -> Option<T> {
-        let mut budget =
-            RosterBudget { host: &self.host, seat: &mut self.seat, limit: self.config.body_budget_bytes };
+        let mut budget = RosterBudget { host: &self.host, seat: &mut self.seat, own: &mut self.reservations };
         let mut site = Site {
             config: &self.config,
             directory: self.directory.as_ref(),
@@ -207,6 +214,33 @@ impl<H: Host> Vm<H> {
         self.worker.collect(context);
         self.post(false);
         Some(result)
+    }
+
+    fn can_ask(&self) -> bool {
+        self.worker.may_ask() && self.seat.roster.owner_queue.is_some()
+    }
+
+    fn has_large_body(&self, context: ContextId) -> bool {
+        self.worker.exchanges.get(&context).is_some_and(Exchange::has_large_body)
+    }
+
+    fn check_uploads(&mut self, now: Micros) {
+        let mut budget = RosterBudget { host: &self.host, seat: &mut self.seat, own: &mut self.reservations };
+        let mut site =
+            Site { config: &self.config, directory: None, budget: &mut budget, rng: &mut self.worker.rng };
+        let mut checked = Vec::new();
+        for (&context, exchange) in
+            self.worker.exchanges.iter_mut().filter(|(_, exchange)| exchange.awaits_body())
+        {
+            checked.push(context);
+            self.host.with_paused(context, &mut |stream| {
+                exchange.check_upload(now, &mut site, stream);
+                false
+            });
+        }
+        for context in checked {
+            self.worker.collect(context);
+        }
     }
 
     fn decide_here(&mut self, context: ContextId, stream: &mut dyn Stream) -> bool {
@@ -253,7 +287,11 @@ impl<H: Host> Vm<H> {
 
     /// Brings this VM and the roster up to date with each other.
     fn sync(&mut self, now: Micros) {
+        let old_queue = self.seat.me.queue;
         self.seat.sync(&self.host);
+        if let Some(queue) = self.seat.me.queue.filter(|&queue| Some(queue) != old_queue) {
+            leave_config(&self.host, queue, &self.config);
+        }
         if self.seat.roster.version != self.seat.me.version || self.seat.roster.revision != self.revision {
             self.revision = self.seat.roster.revision;
             self.load_state(now);

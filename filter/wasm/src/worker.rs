@@ -75,9 +75,14 @@ impl Worker {
         self.unresponsive_at.is_none()
     }
 
+    pub fn needs_admission(&self, config: &PluginConfig, context: ContextId) -> bool {
+        self.exchanges.get(&context).is_some_and(|exchange| exchange.needs_admission(config))
+    }
+
     pub fn ask(&mut self, context: ContextId) {
-        let pick = self.exchanges.get(&context).and_then(Exchange::pick).cloned();
-        self.outbox.push(Note { context, news: pick.map(News::Ask) });
+        let Some(exchange) = self.exchanges.get(&context) else { return };
+        let news = exchange.pick().cloned().map(News::Ask);
+        self.outbox.push(Note { context, news, has_waited: exchange.is_queued() });
         self.asked.push(context);
         self.is_urgent = true;
     }
@@ -99,7 +104,7 @@ impl Worker {
             || progress.outcome.is_some_and(|outcome| outcome.kind() != OutcomeKind::Delivered);
         let is_quiet = self.exchanges.is_empty() && self.asked.len() + self.asked_before <= 1;
         self.is_urgent |= went_wrong || progress.stored.is_some() || is_quiet;
-        self.outbox.push(Note { context, news: Some(News::Progress(progress)) });
+        self.outbox.push(Note::new(context, Some(News::Progress(progress))));
     }
 
     /// Returns whether the request may go on.
@@ -116,7 +121,13 @@ impl Worker {
             .is_none_or(|exchange| exchange.handle_decision(now, stream, decision) == Step::Continue)
     }
 
-    pub fn handle_reply(&mut self, around: Around, now: Micros, from: VmId, Note { context, news }: Note) {
+    pub fn handle_reply(
+        &mut self,
+        around: Around,
+        now: Micros,
+        from: VmId,
+        Note { context, news, .. }: Note,
+    ) {
         // A reply that comes late finds the request gone, or already on its way.
         let Some(exchange) = self.exchanges.get(&context).filter(|exchange| exchange.pick().is_some()) else {
             return;
@@ -196,6 +207,10 @@ impl Worker {
         else {
             return true;
         };
+        if self.needs_admission(around.config, context) {
+            // Whichever VM is the owner will answer the question, or have it asked again after its census.
+            return self.apply(now, context, stream, Verdict::Queued.into());
+        }
         let pressures = PRESSURES.get(around.host).unwrap_or_default();
         let decision = local::decide(around.config, directory, &pressures, pick, &mut self.rng);
         self.local_picks += 1;
@@ -207,13 +222,12 @@ impl Worker {
     /// Tells the owner of a request that it did not decide.
     fn announce(&mut self, context: ContextId) {
         let live = self.exchanges.get(&context).and_then(|exchange| exchange.live(true));
-        self.outbox.extend(live.map(|live| Note { context, news: Some(News::Live(live)) }));
+        self.outbox.extend(live.map(|live| Note::new(context, Some(News::Live(live)))));
     }
 
     fn take_census(&self, with_hashes: bool) -> Census {
-        let note = |(&context, exchange): (_, &Exchange)| Note {
-            context,
-            news: exchange.live(with_hashes).map(News::Live),
+        let note = |(&context, exchange): (_, &Exchange)| {
+            Note::new(context, exchange.live(with_hashes).map(News::Live))
         };
         Census { requests: self.exchanges.iter().map(note).collect() }
     }

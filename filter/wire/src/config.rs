@@ -9,7 +9,7 @@ use crate::names::CONTROLLER_CLUSTER;
 use crate::routing::{FlowControl, PolicyName, Routing, Saturation, Scorers, Selector};
 
 pub const MIB: usize = 1 << 20;
-const KEYS_AFTER_FIRST_RELEASE: [&str; 2] = ["spareAttempts", "prefillTokensPerSecond"];
+const KEYS_AFTER_FIRST_RELEASE: [&str; 3] = ["spareAttempts", "prefillTokensPerSecond", "uploadTimeoutMs"];
 
 /// The filter's settings. Every key is optional.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -32,9 +32,12 @@ pub struct PluginConfig {
     /// A larger body that the filter would have read gets 413. At most 1 GiB.
     #[serde(deserialize_with = "number::<_, _, 1, { 1 << 30 }>")]
     pub max_body_bytes: usize,
-    /// What one Envoy may hold of bodies over 1 MiB. Past it, such a request is routed by load, unread.
+    /// What one Envoy may hold of bodies over 1 MiB. Past it, such a request goes unread, or gets 503 if it must be read.
     #[serde(deserialize_with = "number::<_, _, 0, { 1 << 40 }>")]
     pub body_budget_bytes: u64,
+    /// A request gets 408 if no more of its body comes for this long.
+    #[serde(deserialize_with = "number::<_, _, 1, 3_600_000>")]
+    pub upload_timeout_ms: u64,
     /// How long a worker waits for the Router's decision before it picks by itself.
     #[serde(deserialize_with = "number::<_, _, 1, 10_000>")]
     pub pick_timeout_ms: u64,
@@ -86,6 +89,7 @@ impl Default for PluginConfig {
             failure_mode: FailureMode::FailClose,
             max_body_bytes: 32 * MIB,
             body_budget_bytes: 256 * MIB as u64,
+            upload_timeout_ms: 20_000,
             pick_timeout_ms: 100,
             headers_only: false,
             retry_on: String::new(),
@@ -252,6 +256,11 @@ impl PluginConfig {
             prefill_tokens_per_second: own.prefill_tokens_per_second.or(self.prefill_tokens_per_second),
             spare_attempts: self.spare_attempts,
         }
+    }
+
+    pub fn has_flow_control(&self, pool_id: &str) -> bool {
+        let own = self.pool(pool_id).and_then(|pool| pool.flow_control.as_ref());
+        own.or(self.flow_control.as_ref()).is_some_and(|flow| flow.enabled)
     }
 
     fn pool(&self, id: &str) -> Option<&PoolConfig> {

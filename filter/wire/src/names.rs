@@ -17,9 +17,25 @@ pub const TOKEN_VARIABLE: &str = "PODPICK_TOKEN";
 pub const NODE_VARIABLE: &str = "PODPICK_NODE";
 /// Names the pool chosen for a request to [`ANY_POOL_CLUSTER`], for a route to match on.
 pub const POOL_HEADER: &str = "x-podpick-pool";
-/// Marks a body that the memory budget does not cover, for a route with a small retry buffer to match on.
+/// Marks a body that passes through unread, for a route with a small retry buffer to match on.
 pub const UNBUFFERED_HEADER: &str = "x-podpick-unbuffered";
 
+/// Only a picker may set these, so every host removes them from a client's request. llm-d's sidecar connects to the
+/// addresses in some of them.
+pub const OWNED_HEADERS: [&str; 9] = [
+    DESTINATION_HEADER,
+    SERVED_HEADER,
+    SUBSET_KEY,
+    PREFILL_HEADER,
+    "x-encoder-hosts-ports",
+    "x-data-parallel-host-port",
+    "x-kv-cache-source-host-port",
+    POOL_HEADER,
+    UNBUFFERED_HEADER,
+];
+
+/// In place of a pool's id: the pods of all pools, among which a stored response is looked for.
+pub const ALL_POOLS: &str = "*";
 /// The cluster of routes that leave the choice of pool to the filter.
 pub const ANY_POOL_CLUSTER: &str = "podpick";
 /// Followed by a pool's id, the name of that pool's own cluster.

@@ -121,8 +121,7 @@ async fn compare_with_round_robin(podpick: &Podpick, servers: &[Server; 2], run:
 async fn believed(podpick: &Podpick, server: &Server, texts: &[String]) -> Vec<String> {
     let mut cached = Vec::new();
     for text in texts {
-        let answer =
-            send(podpick.admin, request("/explain", KEY, chat_about(text, false))).await.ok().json();
+        let answer = send(podpick.admin, request("/explain", KEY, chat_about(text, false))).await.ok().json();
         let pods = answer["pods"].as_array().unwrap();
         let row = pods.iter().find(|pod| pod["address"] == server.address.to_string()).unwrap();
         if row["cachedTokens"].as_u64() > Some(200) {

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use podpick_core::url::Url;
 use podpick_core::body::Body;
 use podpick_core::parser::{Api, select};
 use podpick_core::prompt::Prompt;

@@ -14,7 +14,7 @@ use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
-use tokio::task::JoinSet;
+use tokio::task::{JoinHandle, JoinSet};
 
 use crate::PATIENCE;
 
@@ -97,6 +97,13 @@ impl Connection {
                 sender.send_request(request).await?
             }
         })
+    }
+
+    /// Starts a request on an HTTP/2 connection, beside those that are under way.
+    pub fn spawn(&self, mut request: Request<Body>) -> JoinHandle<hyper::Result<Response<Incoming>>> {
+        let Sender::Http2(sender) = &self.sender else { panic!("only HTTP/2 has several requests at once") };
+        *request.uri_mut() = format!("http://{}{}", self.address, request.uri()).parse().unwrap();
+        tokio::spawn(sender.clone().send_request(request))
     }
 
     pub async fn send(&mut self, request: Request<Body>) -> anyhow::Result<Reply> {

@@ -27,6 +27,11 @@ pub fn program() -> PathBuf {
     func_e().or(given).unwrap_or_else(|| tool("envoy"))
 }
 
+/// Whether the tests are running on Envoy 1.36.
+pub fn is_oldest() -> bool {
+    program().file_name().is_some_and(|name| name == "envoy-oldest")
+}
+
 pub fn parse_yaml(text: &str) -> Value {
     serde_saphyr::from_str(text).unwrap()
 }

@@ -8,6 +8,7 @@ pub mod kube;
 pub mod netns;
 pub mod podpick;
 pub mod process;
+pub mod raw;
 pub mod situations;
 pub mod traffic;
 

@@ -68,6 +68,7 @@ pub enum Flavor {
 #[derive(Clone, Debug)]
 pub struct Seen {
     pub path: String,
+    pub query: Option<String>,
     pub version: http::Version,
     pub headers: HeaderMap,
     pub trailers: Option<HeaderMap>,

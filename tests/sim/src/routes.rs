@@ -98,6 +98,7 @@ async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Resu
         let mut record = server.record();
         record.last = Some(Seen {
             path: path.clone(),
+            query: head.uri.query().map(str::to_owned),
             version: head.version,
             headers: head.headers,
             trailers,
@@ -118,6 +119,9 @@ async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Resu
         Fault::Hang => std::future::pending().await,
         Fault::Reset => bail!("a simulated reset"),
         _ => {}
+    }
+    if lacks_stored_response(server, &path, &body) {
+        return Ok(error(404, "Response not found."));
     }
     let call = match Call::parse(&path, &body, format!("{}_{id}", server.options.listen.port())) {
         None => return Ok(other(server, &path)),
@@ -180,6 +184,14 @@ async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Resu
         }
     }
     bail!("the engine has stopped")
+}
+
+/// A pod has only the responses that it made itself, and their ids name its port.
+fn lacks_stored_response(server: &Server, path: &str, body: &[u8]) -> bool {
+    let Some((_, rest)) = path.split_once("/responses") else { return false };
+    let body: serde_json::Value = serde_json::from_slice(body).unwrap_or_default();
+    let id = rest.strip_prefix('/').filter(|id| !id.is_empty()).or(body["previous_response_id"].as_str());
+    id.is_some_and(|id| !id.starts_with(&format!("resp_{}_", server.options.listen.port())))
 }
 
 /// vLLM's way of tokenizing a request without running it, which `vllm-router` needs.

@@ -4,7 +4,11 @@
 {{- $host := printf "%s.%s.svc.%s" $.Release.Name $.Release.Namespace $.Values.clusterDomain }}
 {{- $config := dict "spareAttempts" 5 "failureMode" "FailOpen" "retryOn" "connect-failure,refused-stream,reset-before-request,retriable-status-codes" "controller" (dict "cluster" (printf "outbound|9002||%s" $host)) }}
 {{- $config = mergeOverwrite $config .pluginConfig }}
-{{- $values := dict
+{{- $removals := list }}
+{{- range $.Files.Get "files/owned-headers.json" | fromJsonArray }}
+{{- $removals = append $removals (dict "remove" .) }}
+{{- end }}
+{{- $values := dict "remove_owned_headers" $removals
   "name" (printf "podpick-%s" .gateway) "gateway" .gateway "namespace" .namespace "controller" $host
   "module_cluster" (printf "outbound|9090||%s" $host) "sha256" $sha256 "grpc_port" 9002
   "module_url" (.moduleUrl | default (printf "http://%s:9090/modules/%s/podpick.wasm" $host $sha256))

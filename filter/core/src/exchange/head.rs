@@ -1,12 +1,13 @@
 //! What a request's headers say, read in one pass.
 
 use podpick_wire::config::{ControlHeader, PluginConfig};
-use podpick_wire::names::{DESTINATION_HEADER, PREFILL_HEADER, SERVED_HEADER, SUBSET_KEY};
+use podpick_wire::names::{OWNED_HEADERS, POOL_HEADER};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::number;
 use crate::host::Stream;
 use crate::response::id_hash;
+use crate::url::Url;
 
 /// The newer spelling comes first, and wins.
 const CONTROL_HEADERS: [(&str, ControlHeader); 6] = [
@@ -18,27 +19,30 @@ const CONTROL_HEADERS: [(&str, ControlHeader); 6] = [
     ("x-gateway-model-name-rewrite", ControlHeader::Rewrite),
 ];
 
-/// Only a picker may set these. llm-d's sidecar connects to the addresses in some of them.
-const PICKER_HEADERS: [&str; 7] = [
-    DESTINATION_HEADER,
-    SERVED_HEADER,
-    SUBSET_KEY,
-    PREFILL_HEADER,
-    "x-encoder-hosts-ports",
-    "x-data-parallel-host-port",
-    "x-kv-cache-source-host-port",
-];
 /// These are meant for a picker, though we have no use for them.
 const UNUSED_HEADERS: [&str; 4] =
     ["x-llm-d-slo-ttft-ms", "x-llm-d-slo-tpot-ms", "x-slo-ttft-ms", "x-slo-tpot-ms"];
 
+const AGENT_HEADER: &str = "x-claude-code-agent-id";
+
 #[derive(Default)]
 pub(super) struct Head {
-    pub path: Vec<u8>,
+    pub url: Url,
     pub is_get: bool,
     pub is_post: bool,
     pub is_grpc: bool,
+    /// It asks for a WebSocket, so its body never ends.
+    pub is_upgrade: bool,
+    pub expects_continue: bool,
+    pub accepts_compression: bool,
+    /// The client sent the header with which we choose a pool's route.
+    pub named_a_pool: bool,
     pub length: Option<usize>,
+    pub content_type: String,
+    /// How the body is compressed, in lower case.
+    pub encoding: Option<String>,
+    /// A hash of the subagent that sent it.
+    pub agent: Option<u64>,
     /// A hash of its API key, or 0.
     pub credentials: u64,
     /// Its place among the configured headers, and its hash.
@@ -52,18 +56,30 @@ impl Head {
     pub fn take(config: &PluginConfig, stream: &mut dyn Stream) -> Self {
         let (mut head, mut unwanted) = (Self::default(), Vec::new());
         stream.request_headers(&mut |name, value| match name {
-            ":path" => head.path = value.to_owned(),
+            ":path" => head.url = Url::new(value),
             ":method" => (head.is_get, head.is_post) = (value == b"GET", value == b"POST"),
-            "content-type" => head.is_grpc = value.starts_with(b"application/grpc"),
+            "content-type" => head.content_type = String::from_utf8_lossy(value).into_owned(),
+            "content-encoding" => {
+                let name = String::from_utf8_lossy(value).trim().to_ascii_lowercase();
+                head.encoding = (!matches!(name.as_str(), "" | "identity")).then_some(name);
+            }
+            "upgrade" => head.is_upgrade = true,
+            "expect" => head.expects_continue = true,
+            "accept-encoding" | "grpc-accept-encoding" => head.accepts_compression = true,
             "authorization" | "x-api-key" => head.credentials ^= xxh3_64(value),
             "content-length" => {
                 head.length = number::<u64>(value).map(|length| length.try_into().unwrap_or(usize::MAX))
             }
             _ => unwanted.extend(head.read_other(config, name, value)),
         });
+        head.is_grpc = head.content_type.starts_with("application/grpc");
+        head.is_upgrade &= head.is_get;
+        head.named_a_pool = unwanted.contains(&POOL_HEADER);
         unwanted.sort_unstable();
         unwanted.dedup();
-        unwanted.into_iter().for_each(|name| stream.set_request_header(name, None));
+        for name in unwanted {
+            stream.set_request_header(name, None);
+        }
         head
     }
 
@@ -78,6 +94,9 @@ impl Head {
 
     /// Returns the header's name if it must be removed.
     fn read_other(&mut self, config: &PluginConfig, name: &str, value: &[u8]) -> Option<&'static str> {
+        if name == AGENT_HEADER {
+            self.agent = id_hash(value);
+        }
         if let Some(place) = config.session_headers.iter().position(|known| known.eq_ignore_ascii_case(name))
         {
             self.session = self.session.into_iter().chain(id_hash(value).map(|hash| (place, hash))).min();
@@ -91,6 +110,6 @@ impl Head {
             }
             return Some(name);
         }
-        PICKER_HEADERS.into_iter().chain(UNUSED_HEADERS).find(|known| *known == name)
+        OWNED_HEADERS.into_iter().chain(UNUSED_HEADERS).find(|known| *known == name)
     }
 }

@@ -4,20 +4,27 @@
 //! [`Exchange::poll_progress`] returns on to the Router.
 
 mod head;
+mod pick;
 mod request;
 mod response;
+mod rewrite;
 #[cfg(test)]
 mod tests;
+mod upload;
 
 use std::mem;
 
-use podpick_wire::names::{DESTINATION_HEADER, PREFILL_HEADER};
+use podpick_wire::config::PluginConfig;
+use podpick_wire::names::{ALL_POOLS, DESTINATION_HEADER, POOL_HEADER, PREFILL_HEADER};
 
 use self::head::Head;
+use self::request::Stake;
+use self::upload::Upload;
 
 use crate::Micros;
+use crate::budget::Budget;
 use crate::event::{Decision, Live, Pick, Progress, Verdict};
-use crate::host::{Budget, Stream};
+use crate::host::Stream;
 use crate::parser::Api;
 use crate::prompt::Prompt;
 use crate::refusal::Refusal;
@@ -76,20 +83,40 @@ pub struct Exchange {
     reader: Option<Box<Reader>>,
     /// The outcome of its last attempt is known.
     is_settled: bool,
-    /// Taken from the budget. Envoy keeps a body for retries until the request ends.
-    reserved: u64,
+    upload: Upload,
+    stake: Stake,
+    /// Its body was read and is not small, so it counts against the budget until a pod answers.
+    is_large: bool,
+    /// The list is a search for a stored response, so a pod that is passed over has not failed.
+    is_search: bool,
+    /// For a response that is not read, and must still get the client's model back.
+    renamer: Option<Box<Reader>>,
     progress: Progress,
 }
 
 impl Exchange {
     /// Whether the rest of this request's callbacks can be ignored.
     pub fn is_idle(&self) -> bool {
-        matches!(self.phase, Phase::Idle) && self.reserved == 0
+        matches!(self.phase, Phase::Idle) && !self.upload.is_charged()
     }
 
     /// What to decide on, while a decision is awaited.
     pub fn pick(&self) -> Option<&Pick> {
         matches!(self.phase, Phase::Asking | Phase::Queued).then_some(&self.pick)
+    }
+
+    /// Whether Envoy is keeping the body from the pod, on our word.
+    pub fn holds_body(&self) -> bool {
+        matches!(self.phase, Phase::Reading | Phase::Asking | Phase::Queued)
+    }
+
+    pub fn has_large_body(&self) -> bool {
+        self.is_large
+    }
+
+    /// Whether only the Router may let it go, because its pool has a queue.
+    pub fn needs_admission(&self, config: &PluginConfig) -> bool {
+        self.pick.waits_with.is_some() && !self.pick.is_uploading && config.has_flow_control(&self.pick.pool)
     }
 
     pub fn is_queued(&self) -> bool {
@@ -109,6 +136,7 @@ impl Exchange {
                 stream: *stream,
                 model: model.clone(),
                 is_auxiliary: *is_auxiliary,
+                is_uploading: self.pick.is_uploading,
                 ..Pick::default()
             }
         };
@@ -132,6 +160,17 @@ impl Exchange {
             let pool = mem::take(&mut self.pick.pool);
             return self.refuse(stream, Refusal::Decided(verdict, pool));
         }
+        if self.pick.pool.is_empty() {
+            stream.set_request_header(POOL_HEADER, Some(decision.pool.as_deref().unwrap_or(ALL_POOLS)));
+            self.pick.pool = decision.pool.unwrap_or_default();
+        }
+        self.is_search = decision.is_search;
+        if self.is_search {
+            if !self.sets_retries {
+                stream.set_request_header("x-envoy-retry-on", Some("retriable-status-codes"));
+            }
+            stream.set_request_header("x-envoy-retriable-status-codes", Some("404,503"));
+        }
         let list = decision.endpoints.join(",");
         if self.annotates {
             stream.annotate("podpick.list", &list);
@@ -142,7 +181,7 @@ impl Exchange {
         if decision.prefill.is_some() {
             stream.set_request_header(PREFILL_HEADER, decision.prefill.as_deref());
         }
-        if decision.restricted || decision.spare_attempts > 0 || self.sets_retries {
+        if decision.restricted || decision.spare_attempts > 0 || self.sets_retries || self.is_search {
             // Past the end of the list, Envoy retries on any pod of the cluster.
             let retries = decision.endpoints.len() - 1 + decision.spare_attempts as usize;
             stream.set_request_header("x-envoy-max-retries", Some(&retries.to_string()));
@@ -160,9 +199,7 @@ impl Exchange {
     }
 
     pub fn release_budget(&mut self, budget: &mut dyn Budget) {
-        if self.reserved > 0 {
-            budget.release(mem::take(&mut self.reserved));
-        }
+        self.upload.release(budget);
     }
 
     /// What the Router has not been told yet.

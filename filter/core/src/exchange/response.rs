@@ -1,21 +1,22 @@
 //! The response half of an exchange: credit the pod that served, and read what it sends.
 
-use podpick_wire::config::PluginConfig;
 use podpick_wire::names::SERVED_HEADER;
 
 use super::{Exchange, Phase, number};
 use crate::Micros;
 use crate::attribution::attribute;
 use crate::event::{Attribution, Progress};
-use crate::host::Stream;
+use crate::host::{Site, Stream};
 use crate::outcome::{Outcome, OutcomeKind};
 use crate::prompt::mix;
-use crate::response::Reader;
+use crate::response::{Format, Reader};
 
 const GRPC_STATUS: &str = "grpc-status";
 
 impl Exchange {
-    pub fn handle_response_headers(&mut self, config: &PluginConfig, stream: &mut dyn Stream, end: bool) {
+    pub fn handle_response_headers(&mut self, site: &mut Site, stream: &mut dyn Stream, end: bool) {
+        // There will be no retry now.
+        self.upload.release(site.budget);
         if !matches!(self.phase, Phase::Sent) {
             // Envoy has answered a request that we were still holding, so a decision would come too late.
             return self.finish();
@@ -23,23 +24,31 @@ impl Exchange {
         let outcome = self.outcome_at_headers(stream, end);
         let readable = if outcome.is_none() && !end { self.api } else { None };
         let served = self.attribute(stream, outcome, readable.is_some());
-        if config.expose_served {
+        if site.config.expose_served {
             stream.set_response_header(SERVED_HEADER, served.as_deref());
         }
         let (Some(served), false) = (served, end) else { return self.finish() };
         self.endpoints = vec![served];
         self.phase = Phase::Answered;
+        if self.upload.is_worth_freeing() {
+            stream.drop_request_body();
+        }
+        let model = self.client_model.as_deref();
         if let Some(api) = readable {
-            self.reader = Some(Box::new(Reader::new(api.response(), self.client_model.as_deref())));
-            if self.client_model.is_some() {
-                stream.set_response_header("content-length", None);
-            }
+            self.reader = Some(Box::new(Reader::new(api.response(), model)));
+        } else if model.is_some() && outcome.is_none() && is_json(stream) {
+            self.renamer = Some(Box::new(Reader::new(Format::Json { stored: false }, model)));
+        } else {
+            return;
+        }
+        if model.is_some() {
+            stream.set_response_header("content-length", None);
         }
     }
 
     /// Whether [`Self::handle_response_body`] needs the chunks. If not, only the body's end matters.
     pub fn wants_response_body(&self) -> bool {
-        self.reader.is_some()
+        self.reader.is_some() || self.renamer.is_some()
     }
 
     /// Returns what to send in place of `chunk`, if it must change. `now` is called at the first token only.
@@ -49,7 +58,7 @@ impl Exchange {
         end: bool,
         now: impl FnOnce() -> Micros,
     ) -> Option<Vec<u8>> {
-        let mut changed = None;
+        let mut changed = self.renamer.as_mut().and_then(|renamer| renamer.feed(chunk));
         if let Some(reader) = &mut self.reader {
             changed = reader.feed(chunk);
             if let Some(id) = reader.take_id() {
@@ -97,7 +106,7 @@ impl Exchange {
 
     /// The request is over, and its response has not come to an end.
     pub(super) fn handle_interruption(&mut self, stream: &dyn Stream) {
-        let by_envoy = || Outcome::of_details(&stream.response_details().unwrap_or_default());
+        let by_envoy = || self.outcome_of_details(&stream.response_details().unwrap_or_default());
         if matches!(self.phase, Phase::Sent) {
             self.attribute(stream, Some(by_envoy()), false);
         } else if let Some(reader) = &self.reader {
@@ -122,11 +131,22 @@ impl Exchange {
             (None, 200) if end && self.api.is_some() => OutcomeKind::Cut.into(),
             // Envoy's own replies are all errors, so a success needs no call to tell.
             (_, 101 | 200..300) => return None,
+            // A pod that lacks a stored response is not at fault.
+            (_, 404) if self.pick.continues != 0 => {
+                Outcome { status: 404, ..OutcomeKind::Inconclusive.into() }
+            }
             (_, status) => Outcome::of_error(status),
         };
         // `upstream.address` is set on Envoy's own replies too, so only the details tell them apart.
         let details = stream.response_details().unwrap_or_default();
-        Some(if details == "via_upstream" { by_pod } else { Outcome::of_details(&details) })
+        Some(if details == "via_upstream" { by_pod } else { self.outcome_of_details(&details) })
+    }
+
+    /// A pod that still waits for the body is not late.
+    fn outcome_of_details(&self, details: &str) -> Outcome {
+        let outcome = Outcome::of_details(details);
+        let is_about_time = matches!(outcome.kind(), OutcomeKind::ClientLeft | OutcomeKind::Stalled);
+        if is_about_time && self.upload.is_open { OutcomeKind::Inconclusive.into() } else { outcome }
     }
 
     /// Records the attempts, and returns the pod that served.
@@ -137,6 +157,9 @@ impl Exchange {
         awaits_token: bool,
     ) -> Option<String> {
         let last = stream.upstream_address()?;
+        if self.is_search {
+            self.endpoints = vec![last.clone()];
+        }
         let attribution = attribute(&self.endpoints, last, || stream.attempts(), outcome);
         let served = attribution.served.clone();
         self.progress.attribution =
@@ -154,4 +177,10 @@ impl Exchange {
             self.progress.outcome = Some(outcome);
         }
     }
+}
+
+/// Whether the response is JSON, whole or in events.
+fn is_json(stream: &dyn Stream) -> bool {
+    let content_type = stream.response_header("content-type").unwrap_or_default();
+    content_type.starts_with(b"application/json") || content_type.starts_with(b"text/event-stream")
 }

@@ -5,30 +5,21 @@ use podpick_wire::names::{POOL_HEADER, SERVED_HEADER, UNBUFFERED_HEADER};
 use podpick_wire::state::{Rewrite, State, Target};
 
 use super::*;
+use crate::budget::Reservations;
 use crate::directory::{Directory, test_state};
 use crate::fake::FakeStream;
-use crate::host::Budget;
 use crate::host::Site;
+use crate::outcome::OutcomeKind;
 use crate::portable_test;
 
 const A: &str = "10.0.0.1:80";
 const B: &str = "10.0.0.2:80";
 const BODY: &str = r#"{"model": "m", "stream": true, "messages": [{"role": "user", "content": "hello"}]}"#;
 
-/// The bytes that are left.
-impl Budget for u64 {
-    fn reserve(&mut self, bytes: u64) -> bool {
-        self.checked_sub(bytes).map(|left| *self = left).is_some()
-    }
-    fn release(&mut self, bytes: u64) {
-        *self += bytes;
-    }
-}
-
 struct Rig {
     config: PluginConfig,
     directory: Option<Directory>,
-    budget: u64,
+    budget: Reservations,
     stream: FakeStream,
     exchange: Exchange,
 }
@@ -43,8 +34,14 @@ impl Rig {
         let stream =
             FakeStream { cluster: "podpick".into(), request, body: BODY.into(), ..FakeStream::default() };
         let config = PluginConfig::parse(config.as_bytes()).unwrap();
-        Self { config, directory: None, budget: 10 * MIB as u64, stream, exchange: Exchange::default() }
-            .with_state(test_state(&[("p", &[A, B])]))
+        Self {
+            config,
+            directory: None,
+            budget: Reservations::default(),
+            stream,
+            exchange: Exchange::default(),
+        }
+        .with_state(test_state(&[("p", &[A, B])]))
     }
 
     fn with_state(self, state: State) -> Self {
@@ -87,7 +84,7 @@ impl Rig {
     fn respond(&mut self, status: &str, upstream: (&'static str, u32, &'static str)) {
         self.stream.response.insert(":status".into(), status.into());
         self.stream.upstream = Some((upstream.0.into(), upstream.1, upstream.2));
-        self.call(|exchange, site, stream| exchange.handle_response_headers(site.config, stream, false));
+        self.call(|exchange, site, stream| exchange.handle_response_headers(site, stream, false));
     }
 
     fn end(&mut self) -> Option<Progress> {
@@ -160,7 +157,7 @@ fn a_body_past_the_cap_is_refused_as_soon_as_that_is_known() {
 
 #[portable_test]
 fn past_the_budget_a_body_is_routed_unread_and_the_budget_comes_back() {
-    let mut rig = Rig::new("{}", &[]);
+    let mut rig = Rig::new(r#"{"bodyBudgetBytes": 8388608}"#, &[]);
     rig.headers(false);
     assert_eq!([2, 8, 9].map(|size| rig.body(size * MIB, false)), [Step::Hold, Step::Hold, Step::DecideNow]);
     assert!(
@@ -168,9 +165,31 @@ fn past_the_budget_a_body_is_routed_unread_and_the_budget_comes_back() {
             && rig.stream.request.contains_key(UNBUFFERED_HEADER)
     );
     assert_eq!([rig.decide(&[A]), rig.body(MIB, false)], [Step::Continue; 2]);
-    assert_eq!(rig.budget, 2 * MIB as u64);
+    assert_eq!(rig.budget.total(), MIB as u64);
     rig.end();
-    assert_eq!(rig.budget, 10 * MIB as u64);
+    assert_eq!(rig.budget.total(), 0);
+}
+
+#[portable_test]
+fn a_body_is_charged_for_what_has_come_and_until_a_pod_answers() {
+    let mut rig = Rig::new("{}", &[("content-length", "33554432")]);
+    rig.headers(false);
+    assert_eq!(rig.budget.total(), 0);
+    assert_eq!([rig.body(2 * MIB, false), rig.body(2 * MIB + 1, true)], [Step::Hold, Step::Ask]);
+    rig.decide(&[A]);
+    assert_eq!(rig.budget.total(), 2 * MIB as u64);
+    rig.respond("200", (A, 1, "via_upstream"));
+    assert!(rig.budget.total() == 0 && rig.stream.body.is_empty());
+}
+
+#[portable_test]
+fn a_client_that_leaves_in_mid_upload_is_no_sign_of_a_stall() {
+    let mut rig = Rig::new("{}", &[(":path", "/v1/audio/transcriptions"), ("content-length", "33554432")]);
+    rig.headers(false);
+    assert_eq!(rig.exchange.pick().unwrap().prompt.bytes, 0);
+    rig.decide(&[A]);
+    rig.stream.upstream = Some((A.into(), 1, "downstream_remote_disconnect"));
+    assert_eq!(rig.end().unwrap().outcome.unwrap().kind(), OutcomeKind::Inconclusive);
 }
 
 #[portable_test]
@@ -185,7 +204,7 @@ fn trailers_end_a_body_and_a_reply_from_envoy_ends_the_wait_for_a_decision() {
     assert_eq!([rig.headers(false), rig.body(BODY.len(), false)], [Step::Hold; 2]);
     assert_eq!(rig.call(|exchange, site, stream| exchange.handle_request_trailers(site, stream)), Step::Ask);
     assert_eq!(rig.exchange.pick().unwrap().prompt.hashes.len(), 1);
-    rig.call(|exchange, site, stream| exchange.handle_response_headers(site.config, stream, false));
+    rig.call(|exchange, site, stream| exchange.handle_response_headers(site, stream, false));
     assert!(rig.exchange.pick().is_none() && rig.exchange.poll_progress().unwrap().finished);
 }
 

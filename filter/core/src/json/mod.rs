@@ -1,6 +1,6 @@
 //! A pull reader for JSON that builds nothing and holds one window of the body at a time.
 //!
-//! It reads all valid JSON as `serde_json` does. It also lets some invalid JSON through (control
+//! It reads all the UTF-8 that Python's `json` accepts. It also lets some invalid JSON through (control
 //! characters, bad UTF-8, odd numbers and escapes), since nothing is refused on its word.
 
 #[cfg(test)]

@@ -3,11 +3,16 @@
 //! A prompt's text is not decoded. It is put in its standard spelling, with the one-letter escapes and no others.
 //! Most clients send that already, so their bytes are hashed where they lie.
 
+use std::ops::Range;
+
 use super::scan::standard_run;
 use crate::body::{Cursor, Unreadable};
 
 /// The largest chunk that a caller can ask for.
 pub(crate) const MAX_CHUNK: usize = 2048;
+
+const HIGH_SURROGATES: Range<u32> = 0xd800..0xdc00;
+const LOW_SURROGATES: Range<u32> = 0xdc00..0xe000;
 
 /// Each one-letter escape of the standard spelling, and the byte that it stands for.
 const ESCAPES: [(u8, u8); 7] =
@@ -26,19 +31,7 @@ pub(super) fn spell(cursor: &mut Cursor, mut out: impl FnMut(&[u8])) -> Result<(
         }
         match cursor.byte()? {
             b'"' => return Ok(()),
-            b'\\' => match cursor.byte()? {
-                letter @ (b'"' | b'\\' | b'b'..=b't') => out(&[b'\\', letter]),
-                b'/' => out(b"/"),
-                b'u' => {
-                    let character = code_point(cursor).ok_or(Unreadable)?;
-                    let escape = || ESCAPES.iter().find(|&&(_, byte)| char::from(byte) == character);
-                    match character.is_ascii().then(escape).flatten() {
-                        Some(&(letter, _)) => out(&[b'\\', letter]),
-                        None => out(character.encode_utf8(&mut [0; 4]).as_bytes()),
-                    }
-                }
-                _ => return Err(Unreadable),
-            },
+            b'\\' => escape(cursor, &mut out)?,
             byte => out(&[byte]),
         }
     }
@@ -56,18 +49,56 @@ pub(super) fn decode(part: &[u8]) -> impl Iterator<Item = u8> {
     })
 }
 
-/// Reads what follows `\u`.
+/// Gives `out` what follows a backslash.
 #[inline]
-fn code_point(cursor: &mut Cursor) -> Option<char> {
-    let code = hex(cursor)?;
-    if !(0xd800..0xdc00).contains(&code) {
-        return char::from_u32(code);
+fn escape(cursor: &mut Cursor, out: &mut impl FnMut(&[u8])) -> Result<(), Unreadable> {
+    match cursor.byte()? {
+        b'u' => code_units(cursor, out),
+        letter => one_letter(letter, out),
     }
-    if (cursor.byte(), cursor.byte()) != (Ok(b'\\'), Ok(b'u')) {
-        return None;
+}
+
+#[inline]
+fn one_letter(letter: u8, out: &mut impl FnMut(&[u8])) -> Result<(), Unreadable> {
+    match letter {
+        b'"' | b'\\' | b'b'..=b't' => out(&[b'\\', letter]),
+        b'/' => out(b"/"),
+        _ => return Err(Unreadable),
     }
-    let low = hex(cursor)?.checked_sub(0xdc00).filter(|&low| low < 0x400)?;
-    char::from_u32(0x10000 + ((code - 0xd800) << 10) + low)
+    Ok(())
+}
+
+/// Reads what follows `\u`. Python accepts half of a surrogate pair, and JavaScript writes one for a cut emoji.
+#[inline]
+fn code_units(cursor: &mut Cursor, out: &mut impl FnMut(&[u8])) -> Result<(), Unreadable> {
+    let mut code = hex(cursor).ok_or(Unreadable)?;
+    while HIGH_SURROGATES.contains(&code) && cursor.peek() == Some(b'\\') {
+        cursor.advance(1);
+        let letter = cursor.byte()?;
+        if letter != b'u' {
+            character(code, out);
+            return one_letter(letter, out);
+        }
+        let next = hex(cursor).ok_or(Unreadable)?;
+        if LOW_SURROGATES.contains(&next) {
+            code = 0x10000 + ((code - HIGH_SURROGATES.start) << 10) + (next - LOW_SURROGATES.start);
+        } else {
+            character(code, out);
+            code = next;
+        }
+    }
+    character(code, out);
+    Ok(())
+}
+
+#[inline]
+fn character(code: u32, out: &mut impl FnMut(&[u8])) {
+    let character = char::from_u32(code).unwrap_or(char::REPLACEMENT_CHARACTER);
+    let escape = || ESCAPES.iter().find(|&&(_, byte)| char::from(byte) == character);
+    match character.is_ascii().then(escape).flatten() {
+        Some(&(letter, _)) => out(&[b'\\', letter]),
+        None => out(character.encode_utf8(&mut [0; 4]).as_bytes()),
+    }
 }
 
 /// A table, because a jump between digits and letters would be mispredicted.

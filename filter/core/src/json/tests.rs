@@ -74,10 +74,21 @@ fn damaged_json_that_serde_json_still_accepts_is_skipped_whole() {
 
 #[portable_test]
 fn broken_escapes_and_endings_are_unreadable() {
-    for text in
-        [r#""\x""#, r#""\u12""#, r#""\ud800""#, r#""\ud800\u0041""#, r#""\udc00""#, "\"abc", "[1", "]", ""]
-    {
+    for text in [r#""\x""#, r#""\u12""#, r#""\ud800\u""#, r#""\ud800\x""#, "\"abc", "[1", "]", ""] {
         assert_eq!(Reader::new(&text.as_bytes()).skip(), Err(Unreadable), "{text}");
+    }
+}
+
+#[portable_test]
+fn half_of_a_surrogate_pair_is_read_as_the_replacement_character() {
+    for (spelt, expected) in [
+        (r"\ud800", "\u{fffd}"),
+        (r"\udc00\ud800\u0041", "\u{fffd}\u{fffd}A"),
+        (r#"\ud800\ud83d\ude00\ud800\""#, "\u{fffd}😀\u{fffd}\""),
+    ] {
+        let (body, mut text) = (format!("\"{spelt}\""), Vec::new());
+        Reader::new(&body.as_bytes()).decode(usize::MAX, |byte| text.push(byte)).unwrap();
+        assert_eq!(text, expected.as_bytes());
     }
 }
 

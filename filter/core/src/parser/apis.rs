@@ -14,6 +14,8 @@ pub(super) static OPENAI: &[&dyn Api] = &[
         fields: &[
             ("model", Model),
             ("cache_salt", Salt),
+            ("extra_key", Salt),
+            ("lora_path", Adapter),
             ("tools", Tools),
             ("documents", System),
             ("messages", Turns),
@@ -21,7 +23,18 @@ pub(super) static OPENAI: &[&dyn Api] = &[
     },
     &JsonApi {
         suffixes: &["/completions"],
-        fields: &[("model", Model), ("cache_salt", Salt), ("prompt", Batch), ("prompt_embeds", Embeddings)],
+        fields: &[
+            ("model", Model),
+            ("cache_salt", Salt),
+            ("extra_key", Salt),
+            ("lora_path", Adapter),
+            ("prompt", Batch),
+            ("prompt_embeds", Embeddings),
+        ],
+    },
+    &JsonApi {
+        suffixes: &["/inference/v1/generate"],
+        fields: &[("model", Model), ("cache_salt", Salt), ("token_ids", Batch), ("features", Media)],
     },
     &JsonApi {
         suffixes: &["/responses"],

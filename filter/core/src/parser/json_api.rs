@@ -122,7 +122,7 @@ fn read_field(
         Field::Model => {
             let start = reader.offset();
             request.model = read_name(reader)?;
-            request.model_place = request.model.is_some().then(|| ModelPlace::Value(start..reader.offset()));
+            request.model_place = Some(ModelPlace::Value(start..reader.offset()));
         }
         Field::Adapter => {
             request.adapter = read_name(reader)?;

@@ -3,6 +3,8 @@
 mod apis;
 mod grpc_api;
 mod json_api;
+mod model_only;
+mod multipart;
 #[cfg(test)]
 mod tests;
 
@@ -11,9 +13,11 @@ use std::ops::Range;
 use podpick_wire::config::ParserName;
 use podpick_wire::names::{H2C, HTTP};
 
+pub use self::model_only::{may_name_model, read_model};
 use crate::body::{Body, Unreadable};
 use crate::prompt::{Digest, Pieces, Prompt, chain, mix};
 use crate::response::Format;
+use crate::url;
 
 /// One kind of request, such as a chat completion.
 pub trait Api: Sync {
@@ -50,13 +54,30 @@ pub struct Request {
     media: Pieces,
 }
 
-/// A place in a JSON body.
+/// A place in a body.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ModelPlace {
-    /// The string, with its quotes.
+    /// A JSON value, with its quotes.
     Value(Range<usize>),
-    /// There is no model, and a member can go in at this offset.
+    /// There is no model, and a JSON member can go in at this offset, ahead of the others.
     Missing(usize),
+    /// The content of a part of a multipart form.
+    FormPart(Range<usize>),
+    /// A value in a URL-encoded form.
+    UrlEncoded(Range<usize>),
+}
+
+impl ModelPlace {
+    /// The bytes to replace so that the body names `model`, and what to put there.
+    pub fn edit(&self, model: &str) -> (Range<usize>, String) {
+        let quoted = || serde_json::Value::from(model).to_string();
+        match self {
+            Self::Value(part) => (part.clone(), quoted()),
+            Self::Missing(at) => (*at..*at, format!("\"model\":{},", quoted())),
+            Self::FormPart(part) => (part.clone(), model.to_owned()),
+            Self::UrlEncoded(part) => (part.clone(), url::escape(model)),
+        }
+    }
 }
 
 impl Request {
@@ -86,21 +107,11 @@ pub fn protocols(parser: ParserName) -> &'static [&'static str] {
     }
 }
 
-/// `path` without its query and trailing slashes.
-pub fn bare_path(path: &[u8]) -> &[u8] {
-    let mut path = path.split(|&byte| byte == b'?').next().unwrap_or_default();
-    while let [shorter @ .., b'/'] = path {
-        path = shorter;
-    }
-    path
-}
-
-/// The API with the longest suffix that `path` ends in.
-pub fn select(parsers: &[ParserName], path: &[u8]) -> Option<&'static dyn Api> {
-    let path = bare_path(path);
+/// The API with the longest suffix that the URL's path ends in.
+pub fn select(parsers: &[ParserName], url: &url::Url) -> Option<&'static dyn Api> {
     let apis = parsers.iter().flat_map(|&parser| apis(parser));
     apis.flat_map(|&api| api.suffixes().iter().map(move |suffix| (api, suffix)))
-        .filter(|(_, suffix)| path.ends_with(suffix.as_bytes()))
+        .filter(|(_, suffix)| url.path().ends_with(**suffix))
         .max_by_key(|(_, suffix)| suffix.len())
         .map(|(api, _)| api)
 }

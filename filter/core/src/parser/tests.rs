@@ -6,12 +6,13 @@ use super::*;
 use crate::body::Windowed;
 use crate::json::generate::{damage, respell, text, value};
 use crate::portable_test;
+use crate::url::Url;
 
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";
 
 fn read(path: &str, body: &dyn Body) -> Result<Prompt, Unreadable> {
-    let request = select(&[Openai, Anthropic, Sglang], path.as_bytes()).unwrap().read(body)?;
+    let request = select(&[Openai, Anthropic, Sglang], &Url::new(path.as_bytes())).unwrap().read(body)?;
     Ok(request.prompt(7, request.model.as_deref().unwrap_or_default()))
 }
 
@@ -146,7 +147,7 @@ fn embeddings_count_as_media_and_media_with_a_uuid_is_known_by_that() {
 #[portable_test]
 fn a_request_says_how_many_sequences_it_is_and_names_its_session() {
     let read = |path: &str, body: Value| {
-        select(&[Openai], path.as_bytes()).unwrap().read(&body.to_string().as_bytes()).unwrap()
+        select(&[Openai], &Url::new(path.as_bytes())).unwrap().read(&body.to_string().as_bytes()).unwrap()
     };
     let counts = |request: Request| (request.batch, request.choices);
     assert_eq!(counts(read(COMPLETIONS, json!({"prompt": ["a", "b"], "n": 16}))), (2, 16));
@@ -172,7 +173,8 @@ fn parts_that_change_on_every_request_are_left_out() {
 
 #[portable_test]
 fn paths_match_by_whole_trailing_segments() {
-    let suffix = |path: &str| select(&[Openai, Passthrough], path.as_bytes()).map(|api| api.suffixes()[0]);
+    let suffix =
+        |path: &str| select(&[Openai, Passthrough], &Url::new(path.as_bytes())).map(|api| api.suffixes()[0]);
     assert_eq!(suffix("/team/a/v1/chat/completions/?api-version=1"), Some("/chat/completions"));
     assert_eq!(suffix(COMPLETIONS), Some("/completions"));
     for path in ["/v1/autocompletions", "/v1/messages", "/v1/models?x=/completions", "", "/"] {
@@ -203,7 +205,7 @@ fn damaged_bodies_give_a_consistent_prompt_or_none() {
 }
 
 fn grpc(path: &str, body: &[u8], window: usize) -> Result<Request, Unreadable> {
-    select(&[VllmGrpc], path.as_bytes()).unwrap().read(&Windowed(body, window))
+    select(&[VllmGrpc], &Url::new(path.as_bytes())).unwrap().read(&Windowed(body, window))
 }
 
 fn frame(message: &[u8]) -> Vec<u8> {

@@ -77,7 +77,7 @@ fn list(reader: &mut Reader, pieces: &mut Pieces, depth: u32) -> Result<u32, Unr
 /// A turn or a content part: its `text`, then its `content`, then all else, such as tool calls.
 fn item(reader: &mut Reader, pieces: &mut Pieces, depth: u32) -> Result<(), Unreadable> {
     let start = pieces.mark();
-    let (mut role, mut rest) = (None, Digest::default());
+    let (mut role, mut rest, mut has_text) = (None, Digest::default(), false);
     let (mut media, mut uuid) = (Digest::default(), Digest::default());
     reader.object(|reader, key| {
         match (key, reader.kind()?) {
@@ -86,7 +86,10 @@ fn item(reader: &mut Reader, pieces: &mut Pieces, depth: u32) -> Result<(), Unre
             (b"text", Kind::String) => {
                 let from = pieces.mark();
                 text(reader, pieces, true)?;
-                pieces.move_to(from, start);
+                // Moving takes time for all the pieces passed, so a key that is repeated must not do it again.
+                if !std::mem::replace(&mut has_text, true) {
+                    pieces.move_to(from, start);
+                }
             }
             // `type` follows from the other keys. Clients move `cache_control` to the newest turn.
             (b"type" | b"cache_control", _) => reader.skip()?,

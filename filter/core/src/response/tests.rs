@@ -5,6 +5,7 @@ use super::*;
 use crate::json::generate::{damage, value};
 use crate::parser::select;
 use crate::portable_test;
+use crate::url::Url;
 
 const JSON: Format = Format::Json { stored: true };
 
@@ -155,7 +156,7 @@ fn frame(message: &[u8]) -> Vec<u8> {
 }
 
 fn grpc(path: &str) -> Format {
-    select(&[podpick_wire::config::ParserName::VllmGrpc], path.as_bytes()).unwrap().response()
+    select(&[podpick_wire::config::ParserName::VllmGrpc], &Url::new(path.as_bytes())).unwrap().response()
 }
 
 fn grpc_samples() -> [(Format, Vec<u8>); 2] {

@@ -14,8 +14,28 @@ use crate::{MILLISECOND, Micros};
 impl Router {
     /// Ranks the pool's pods and charges the request to the first. If the verdict is [`Verdict::Queued`], the
     /// decision comes later, from [`Self::poll_decision`].
-    pub fn pick(&mut self, now: Micros, id: RequestId, pick: Pick) -> Decision {
+    pub fn pick(&mut self, now: Micros, id: RequestId, mut pick: Pick) -> Decision {
         self.release(now, id);
+        let found = self.find_pool(&mut pick);
+        if pick.pool.is_empty() {
+            let pods = self.pools.values().flat_map(|pool| &pool.pods).map(|(_, pod)| pod);
+            return Decision::search(pods.filter(|pod| pod.absence(now).is_none()).map(|pod| &pod.address));
+        }
+        Decision { pool: found, ..self.admit(now, id, pick) }
+    }
+
+    /// Gives a pick without a pool the one that has its stored response, and returns that.
+    pub(super) fn find_pool(&self, pick: &mut Pick) -> Option<String> {
+        if !pick.pool.is_empty() {
+            return None;
+        }
+        let (id, _) =
+            self.pools.iter().find(|(_, pool)| self.sessions.get(pool.salt, pick.continues).is_some())?;
+        pick.pool.clone_from(id);
+        Some(id.clone())
+    }
+
+    fn admit(&mut self, now: Micros, id: RequestId, pick: Pick) -> Decision {
         let Some(pool) = self.pools.get_mut(&pick.pool) else { return Decision::default() };
         pool.count_turn(pick.is_auxiliary);
         let flow = pool.settings.flow_control.as_ref().filter(|_| pick.waits_with.is_some());
@@ -64,35 +84,51 @@ impl Router {
         if !self.has_waiting() {
             return;
         }
-        let ids: Vec<_> =
-            self.pools.iter().filter(|(_, pool)| pool.queue.len() > 0).map(|(id, _)| id.clone()).collect();
-        for pool_id in ids {
-            while let Some(pool) = self.pools.get_mut(&pool_id) {
-                let holds = pool.can_decode()
-                    || pool.settings.flow_control.as_ref().is_some_and(|flow| flow.hold_when_empty);
-                let (id, decision) =
-                    if let Some(id) = pool.queue.expire(if holds { now } else { Micros::MAX }) {
-                        (id, pool.refuse(Verdict::Expired))
-                    } else if pool.queue.len() > 0
-                        && pool.has_room(now)
-                        && let Some(Waiting { id, since, pick, .. }) = pool.queue.pop()
-                    {
-                        let waited = now.saturating_sub(since);
-                        pool.tally.add(Count::Queued, 1);
-                        pool.tally.add(Count::QueuedMicros, waited);
-                        (id, self.dispatch(now, id, pick, waited))
-                    } else {
-                        break;
-                    };
-                self.waiting.remove(&id);
-                self.decisions.push_back((id, decision));
+        let mut queues = Vec::new();
+        for (id, pool) in self.pools.iter().filter(|(_, pool)| pool.queued() > 0) {
+            queues.push((id.clone(), None));
+            queues.extend(pool.lanes.iter().map(|lane| (id.clone(), Some(lane.settings.clone()))));
+        }
+        // No listener may always come first.
+        self.rng.shuffle(&mut queues);
+        for (pool_id, lane) in queues {
+            match lane {
+                Some(settings) => {
+                    self.in_lane(&pool_id, settings, |router| router.serve_queue(now, &pool_id))
+                }
+                None => self.serve_queue(now, &pool_id),
             }
+        }
+    }
+
+    fn serve_queue(&mut self, now: Micros, pool_id: &str) {
+        while let Some(pool) = self.pools.get_mut(pool_id) {
+            let holds = pool.can_decode()
+                || pool.settings.flow_control.as_ref().is_some_and(|flow| flow.hold_when_empty);
+            let (id, decision) = if let Some(id) = pool.queue.expire(if holds { now } else { Micros::MAX }) {
+                (id, pool.refuse(Verdict::Expired))
+            } else if pool.queue.len() > 0
+                && pool.has_room(now)
+                && let Some(Waiting { id, since, pick, .. }) = pool.queue.pop()
+            {
+                let waited = now.saturating_sub(since);
+                pool.tally.add(Count::Queued, 1);
+                pool.tally.add(Count::QueuedMicros, waited);
+                (id, self.dispatch(now, id, pick, waited))
+            } else {
+                break;
+            };
+            self.waiting.remove(&id);
+            self.decisions.push_back((id, decision));
         }
     }
 
     pub(super) fn leave_queue(&mut self, id: RequestId) {
         if let Some(pool) = self.waiting.remove(&id).and_then(|pool| self.pools.get_mut(&pool)) {
             pool.queue.remove(id);
+            for lane in &mut pool.lanes {
+                lane.queue.remove(id);
+            }
         }
     }
 

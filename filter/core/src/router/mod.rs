@@ -7,6 +7,7 @@ mod explain;
 mod gauges;
 mod health;
 mod index;
+mod lanes;
 mod ledger;
 mod peers;
 mod pod;
@@ -120,7 +121,7 @@ impl Router {
         for (id, spec) in directory.pools() {
             let mut pool =
                 before.remove(id).unwrap_or_else(|| Pool::new(id, self.config.routing_of(id), &mut self.rng));
-            if pool.pods.is_empty() && pool.queue.len() > 0 {
+            if pool.pods.is_empty() && pool.queued() > 0 {
                 pool.opens_at = now + ENDPOINT_LAG;
             }
             let catalogs = directory.catalogs(id).cloned().unwrap_or_default();
@@ -169,6 +170,13 @@ impl Router {
             self.leave_queue(id);
         }
         self.serve_queues(now);
+    }
+
+    /// Lets no request out of a queue before `time`. A new Router needs that until it has heard what is in flight.
+    pub fn open_queues_at(&mut self, time: Micros) {
+        for pool in self.pools.values_mut() {
+            pool.opens_at = time;
+        }
     }
 
     pub fn knows(&self, id: RequestId) -> bool {

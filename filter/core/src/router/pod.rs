@@ -1,5 +1,7 @@
 //! One endpoint's load: what the ledger has charged to it, and what scrapes show on top of that.
 
+use std::collections::BTreeMap;
+
 use podpick_wire::routing::{Routing, Saturation};
 use podpick_wire::state::{Absence, Endpoint, Load, Scrape};
 use podpick_wire::stream::Condition;
@@ -60,6 +62,7 @@ pub(super) struct Pod {
     pub identity: u64,
     /// Tells this pod from earlier ones in the same slot.
     pub serial: u64,
+    pub labels: BTreeMap<String, String>,
     pub role: Role,
     pub catalog: Option<CatalogId>,
     pub health: Health,
@@ -95,6 +98,7 @@ impl Pod {
             address: spec.address.clone(),
             identity: Self::identity_of(spec),
             serial,
+            labels: BTreeMap::new(),
             role: Role::default(),
             catalog: None,
             health: Health::default(),

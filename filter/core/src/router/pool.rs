@@ -13,6 +13,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::health::{self, Failure, Moment, Proof, Trails, Turns};
 use super::index::Index;
+use super::lanes::Lane;
 use super::pod::{Pod, Typical};
 use super::queue::Queue;
 use super::speed;
@@ -58,6 +59,8 @@ pub(super) struct Pool {
     order: Vec<usize>,
     pub index: Index,
     pub queue: Queue,
+    /// Other settings, under which requests are waiting.
+    pub lanes: Vec<Lane>,
     /// The queue lets nothing go before this.
     pub opens_at: Micros,
     pub typical: Typical,
@@ -92,6 +95,7 @@ impl Pool {
             order: Vec::new(),
             index: Index::default(),
             queue: Queue::default(),
+            lanes: Vec::new(),
             opens_at: 0,
             typical: Typical::default(),
             waits: Waits::default(),
@@ -131,7 +135,8 @@ impl Pool {
                 .flatten();
             let slot = kept.unwrap_or_else(|| self.pods.insert(Pod::new(endpoint, rng.u64(..))));
             if let Some(pod) = self.pods.get_mut(slot) {
-                pod.role = Role::of(endpoint, &self.settings.selector);
+                pod.labels.clone_from(&endpoint.labels);
+                pod.role = Role::of(&pod.labels, &self.settings.selector);
                 pod.catalog = self.catalogs.of_endpoint(self.order.len());
             }
             self.slots.insert(endpoint.address.clone(), slot);
@@ -209,7 +214,7 @@ impl Pool {
         }
         self.judge(now);
         // Requests that wait must not keep a resting pod from its next trial.
-        if self.queue.len() > 0 {
+        if self.queued() > 0 {
             self.count_turn(false);
         }
     }
@@ -260,7 +265,7 @@ impl Pool {
 
     pub fn poll_reports(&mut self, now: Micros, id: &str, all: bool) -> Vec<Report> {
         let levels =
-            Levels { in_flight: self.queue.len() as u32, failing: self.is_saturated(now), condition: None };
+            Levels { in_flight: self.queued() as u32, failing: self.is_saturated(now), condition: None };
         let mut reports = Vec::from_iter(self.tally.poll(id, || None, levels, all));
         for (_, pod) in &mut self.pods {
             let levels = Levels {

@@ -49,7 +49,8 @@ pub(super) struct Ranking<'a> {
 impl Pool {
     pub fn decide(&self, now: Micros, pick: &Pick, homes: Homes) -> Decision {
         let mut ranking = Ranking::new(self, now, pick, homes);
-        let best = ranking.best(pick.max_endpoints as usize, |pod| ranking.may_decode(pod));
+        let is_search = pick.may_search() && homes.stored.is_none();
+        let best = ranking.best(pick.list_length(is_search), |pod| ranking.may_decode(pod));
         let Some(&first) = best.first() else { return Verdict::NoneEligible.into() };
         let verdict = if first.has_session || homes.stored == Some(first.pod.identity) {
             Verdict::Session
@@ -60,7 +61,7 @@ impl Pool {
         } else {
             Verdict::Load
         };
-        let mut decision = Decision::from(verdict);
+        let mut decision = Decision { is_search, ..verdict.into() };
         decision.endpoints = best.iter().map(|candidate| candidate.pod.address.clone()).collect();
 
         let mut has_prefill_pods = false;
@@ -75,7 +76,7 @@ impl Pool {
 
         let threshold = f64::from(self.settings.min_prefill_tokens);
         let is_long = !pick.prompt.hashes.is_empty() && first.tokens - first.cached >= threshold;
-        if has_prefill_pods && threshold > 0.0 && is_long {
+        if has_prefill_pods && threshold > 0.0 && is_long && !is_search {
             ranking.homes = Homes { by_hash: homes.by_hash, ..Homes::default() };
             let may_prefill = |pod: &Pod| {
                 pod.role.prefill

@@ -60,6 +60,7 @@ pub enum Buffer {
 #[repr(u32)]
 pub enum Attribute {
     ResponseCodeDetails = 16,
+    ConnectionId = 28,
     UpstreamAddress = 41,
     UpstreamAttemptCount = 53,
 }

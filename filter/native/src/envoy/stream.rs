@@ -5,6 +5,7 @@ use std::cell::OnceCell;
 use std::ops::Range;
 
 use podpick_core::body::Body;
+use podpick_core::budget::ConnectionId;
 use podpick_core::host::Stream;
 use podpick_core::refusal::Reply;
 use podpick_wire::names::{DESTINATION_HEADER, POOL_HEADER, SUBSET_KEY, SUBSET_NAMESPACE, UNBUFFERED_HEADER};
@@ -36,6 +37,11 @@ impl<'a> Current<'a> {
 
     pub fn request_body_size(&self) -> usize {
         self.buffers.iter().map(|&buffer| abi::http_get_body_size(self.handle, buffer)).sum()
+    }
+
+    /// The size of what has just come of the body.
+    pub fn newest_size(&self) -> usize {
+        self.buffers.last().map_or(0, |&buffer| abi::http_get_body_size(self.handle, buffer))
     }
 
     /// Calls `read` with the part of the response that has just come, in pieces, and sends what it returns instead.
@@ -137,6 +143,12 @@ impl Stream for Current<'_> {
         self.replace(self.buffers, &body);
     }
 
+    fn drop_request_body(&mut self) {
+        self.pieces.take();
+        let size = abi::http_get_body_size(self.handle, Buffer::HeldRequest);
+        abi::http_drain_body(self.handle, Buffer::HeldRequest, size);
+    }
+
     fn set_destination(&mut self, list: &str) {
         abi::http_set_dynamic_metadata_string(
             self.handle,
@@ -185,6 +197,12 @@ impl Stream for Current<'_> {
 
     fn set_response_header(&mut self, name: &str, value: Option<&str>) {
         self.set_header(Headers::Response, name, value);
+    }
+
+    fn connection(&self) -> ConnectionId {
+        let mut id = 0;
+        abi::http_filter_get_attribute_int(self.handle, Attribute::ConnectionId, &mut id);
+        id
     }
 
     fn cluster(&self) -> Option<String> {

@@ -1,6 +1,6 @@
 //! [`Host`] on the real Envoy.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -13,10 +13,41 @@ use proxy_wasm::types::MetricType;
 
 use super::stream::{Current, text_property};
 use crate::host::{ContextId, Host, QueueId, Stat, StreamToken};
+use crate::shared::ONLY_IF_MISSING;
 
-#[derive(Default)]
+/// The shared data that names the cluster of the first controller in this Envoy.
+const FIRST_CONTROLLER: &str = "podpick.controller";
+
 pub struct Envoy {
+    controller_cluster: String,
+    suffix: OnceCell<String>,
     metric_ids: RefCell<BTreeMap<Stat, u32>>,
+}
+
+impl Envoy {
+    pub fn new(controller: &ControllerConfig) -> Self {
+        Self {
+            controller_cluster: controller.cluster.clone(),
+            suffix: OnceCell::new(),
+            metric_ids: RefCell::default(),
+        }
+    }
+
+    /// Listeners with different controllers share nothing. The first keeps the plain names, under which an older
+    /// module may have left its state.
+    fn shared_name(&self, name: &str) -> String {
+        let suffix = self.suffix.get_or_init(|| {
+            let cluster = self.controller_cluster.as_bytes();
+            let _ = hostcalls::set_shared_data(FIRST_CONTROLLER, Some(cluster), Some(ONLY_IF_MISSING));
+            let first = hostcalls::get_shared_data(FIRST_CONTROLLER).ok().and_then(|(value, _)| value);
+            if first.as_deref() == Some(cluster) {
+                String::new()
+            } else {
+                format!("@{}", self.controller_cluster)
+            }
+        });
+        [name, suffix].concat()
+    }
 }
 
 impl Host for Envoy {
@@ -35,16 +66,16 @@ impl Host for Envoy {
     }
 
     fn get_shared(&self, key: &str) -> Option<(Vec<u8>, u32)> {
-        let (value, cas) = hostcalls::get_shared_data(key).ok()?;
+        let (value, cas) = hostcalls::get_shared_data(&self.shared_name(key)).ok()?;
         Some((value.unwrap_or_default(), cas?))
     }
 
     fn set_shared(&self, key: &str, value: &[u8], cas: Option<u32>) -> bool {
-        hostcalls::set_shared_data(key, Some(value), cas).is_ok()
+        hostcalls::set_shared_data(&self.shared_name(key), Some(value), cas).is_ok()
     }
 
     fn register_queue(&self, name: &str) -> QueueId {
-        hostcalls::register_shared_queue(name).unwrap_or_default()
+        hostcalls::register_shared_queue(&self.shared_name(name)).unwrap_or_default()
     }
 
     fn enqueue(&self, queue: QueueId, message: &[u8]) {

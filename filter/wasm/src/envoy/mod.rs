@@ -43,9 +43,9 @@ impl RootContext for Root {
             Ok(config) => {
                 let generation =
                     xxh3_64(format!("{} {}", env!("CARGO_PKG_VERSION"), config.to_json()).as_bytes());
+                let host = Envoy::new(&config.controller);
                 self.vm.with(Vm::handle_shutdown);
-                self.vm =
-                    SharedVm(Some(Rc::new(RefCell::new(Vm::new(Envoy::default(), config, generation)))));
+                self.vm = SharedVm(Some(Rc::new(RefCell::new(Vm::new(host, config, generation)))));
                 true
             }
             Err(cause) => {
@@ -131,7 +131,7 @@ impl HttpContext for Http {
     fn on_http_response_headers(&mut self, _: usize, end: bool) -> Action {
         let wants_body = self.vm.with(|vm| {
             vm.with_exchange(self.context, |exchange, site, _| {
-                exchange.handle_response_headers(site.config, &mut Current::default(), end);
+                exchange.handle_response_headers(site, &mut Current::default(), end);
                 exchange.wants_response_body()
             })
         });

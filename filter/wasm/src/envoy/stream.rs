@@ -7,6 +7,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use podpick_core::body::{Body, WINDOW};
+use podpick_core::budget::ConnectionId;
 use podpick_core::host::Stream;
 use podpick_core::refusal::Reply;
 use podpick_wire::names::{SUBSET_KEY, SUBSET_NAMESPACE};
@@ -31,6 +32,10 @@ pub fn property(path: &[&str]) -> Option<Vec<u8>> {
 
 pub fn text_property(path: &[&str]) -> Option<String> {
     String::from_utf8(property(path)?).ok()
+}
+
+fn number_property(path: &[&str]) -> Option<u64> {
+    Some(u64::from_le_bytes(property(path)?.try_into().ok()?))
 }
 
 /// How the host writes a map or a list: a count, two lengths for each pair, and then the texts, each with a NUL.
@@ -82,11 +87,19 @@ impl Stream for Current {
             }
         };
         if part.start <= WINDOW {
-            let _ = write(0, part.end, &[&read(part.start), with].concat());
+            let before = read(part.start);
+            let _ = write(0, part.end, with).and_then(|()| write(0, 0, &before));
         } else {
             rotate(part.start);
             let _ = write(0, part.len(), with);
             rotate(size.saturating_sub(part.end) + with.len());
+        }
+    }
+
+    fn drop_request_body(&mut self) {
+        // Unless we paused the request at the end of its body, there is no buffer, and the SDK would panic on the write.
+        if let Ok(Some(_)) = hostcalls::get_buffer(BufferType::HttpRequestBody, 0, 1) {
+            let _ = hostcalls::set_buffer(BufferType::HttpRequestBody, 0, i32::MAX as usize, &[]);
         }
     }
 
@@ -119,6 +132,10 @@ impl Stream for Current {
         let _ = hostcalls::set_map_value(MapType::HttpResponseHeaders, name, value);
     }
 
+    fn connection(&self) -> ConnectionId {
+        number_property(&["connection", "id"]).unwrap_or(0)
+    }
+
     fn cluster(&self) -> Option<String> {
         text_property(&["xds", "cluster_name"])
     }
@@ -128,8 +145,7 @@ impl Stream for Current {
     }
 
     fn attempts(&self) -> u32 {
-        let bytes = property(&["upstream", "request_attempt_count"]).and_then(|bytes| bytes.try_into().ok());
-        bytes.map_or(1, u64::from_le_bytes) as u32
+        number_property(&["upstream", "request_attempt_count"]).unwrap_or(1) as u32
     }
 
     fn response_details(&self) -> Option<String> {
@@ -142,6 +158,7 @@ impl Stream for Current {
             return;
         };
         let code = match code {
+            3 => GrpcStatusCode::InvalidArgument,
             5 => GrpcStatusCode::NotFound,
             8 => GrpcStatusCode::ResourceExhausted,
             _ => GrpcStatusCode::Unavailable,

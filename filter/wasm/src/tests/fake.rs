@@ -86,8 +86,10 @@ impl Host for Thread {
     }
     fn with_paused(&self, context: ContextId, act: &mut dyn FnMut(&mut dyn Stream) -> bool) {
         let mut request = self.0.borrow().requests[&context].clone();
-        assert!(!request.forwarded, "a request is resumed once");
-        request.forwarded = act(&mut request.stream);
+        if act(&mut request.stream) {
+            assert!(!request.forwarded, "a request is resumed once");
+            request.forwarded = true;
+        }
         self.0.borrow_mut().requests.insert(context, request);
     }
 }
@@ -133,7 +135,7 @@ impl FakeEnvoy {
         self.deliver_mail();
     }
 
-    /// Starts a completion request on a VM. With `length`, it only declares a body of that size.
+    /// Starts a completion request on a VM. With `length`, that much of its body comes, and not the end.
     pub fn start(&mut self, vm: usize, prompt: &str, length: Option<usize>) -> ContextId {
         let context = self.process.borrow().requests.len() as ContextId + 1;
         let body = format!(r#"{{"prompt": "{}"}}"#, prompt.repeat(200)).into_bytes();
@@ -142,12 +144,10 @@ impl FakeEnvoy {
             [(":method", "POST"), (":path", "/v1/completions"), ("content-length", &size.to_string())];
         let request = headers.map(|(k, v)| (k.into(), v.into())).into();
         let mut stream = FakeStream { cluster: "podpick".into(), request, body, ..FakeStream::default() };
-        let (mut forwarded, _) = self.vms[vm].handle_request_headers(context, &mut stream, false);
-        if length.is_none() {
-            forwarded = self.vms[vm].handle_request(context, &mut stream, |exchange, site, stream| {
-                exchange.handle_request_body(site, stream, size, true)
-            });
-        }
+        self.vms[vm].handle_request_headers(context, &mut stream, false);
+        let forwarded = self.vms[vm].handle_request(context, &mut stream, |exchange, site, stream| {
+            exchange.handle_request_body(site, stream, size, length.is_none())
+        });
         let request = Request { stream, forwarded };
         self.process.borrow_mut().requests.insert(context, request);
         self.deliver_mail();
@@ -163,7 +163,7 @@ impl FakeEnvoy {
         stream.response.insert(":status".into(), "200".into());
         let now = self.process.borrow().now;
         self.vms[vm].with_exchange(context, |exchange, site, _| {
-            exchange.handle_response_headers(site.config, &mut stream, false);
+            exchange.handle_response_headers(site, &mut stream, false);
             exchange.handle_response_body(br#"{"choices": [{"text": "Yes"}]}"#, true, || now);
             exchange.handle_end(site.budget, &stream);
         });

@@ -203,3 +203,16 @@ fn queued_requests_outlive_their_owner_and_are_not_picked_for_locally() {
     assert!(waiting.iter().all(|&context| envoy.request(context).forwarded));
     assert!(!envoy.process.borrow().stats.contains_key(&Stat::LocalPicks));
 }
+
+#[test]
+fn a_worker_whose_owner_is_dead_leaves_admission_to_the_next_one() {
+    let mut envoy = envoy(r#"{"flowControl": {}}"#);
+    envoy.run(SECOND);
+    envoy.stopped.insert(0);
+    let waiting = [envoy.start(1, "a", None), envoy.start(2, "b", None)];
+    envoy.run(500 * MILLISECOND);
+    assert!(waiting.iter().all(|&context| !envoy.request(context).forwarded));
+    envoy.run(3 * SECOND);
+    assert!(waiting.iter().all(|&context| envoy.request(context).forwarded));
+    assert!(!envoy.process.borrow().stats.contains_key(&Stat::LocalPicks));
+}

@@ -7,6 +7,7 @@ use podpick_core::directory::Directory;
 use podpick_core::event::{Attribution, Pick, Progress, Usage};
 use podpick_core::prompt::{Prompt, mix};
 use podpick_core::router::Router;
+use podpick_core::url::Url;
 use podpick_core::{MILLISECOND, Micros, parser};
 use podpick_harness::client::CHAT;
 use podpick_harness::process::memory_mib;
@@ -40,7 +41,8 @@ impl Driver {
         let mut router = Router::new(PluginConfig::default(), 1);
         router
             .handle_state(0, &Directory::new(State { version: 1, hash_key: 1, pools }).expect("it is valid"));
-        let api = parser::select(&[ParserName::Openai], CHAT.as_bytes()).expect("chats have a parser");
+        let api =
+            parser::select(&[ParserName::Openai], &Url::new(CHAT.as_bytes())).expect("chats have a parser");
         let sample = api.read(&body(&CASES[1]).as_bytes()).expect("it is JSON").prompt(1, "sim");
         Self { router, now: 0, sample, running: VecDeque::new(), most_running: pods * RUNNING_PER_POD }
     }

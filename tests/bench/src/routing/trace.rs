@@ -6,6 +6,7 @@ use anyhow::{Context, ensure};
 use fastrand::Rng;
 use podpick_core::parser;
 use podpick_core::prompt::{Prompt, mix};
+use podpick_core::url::Url;
 use podpick_wire::config::ParserName;
 use serde::Deserialize;
 
@@ -59,7 +60,8 @@ impl Trace {
     fn new(name: &str, rate: f64, mut requests: Vec<Request>, share: f64) -> Self {
         requests.sort_by(|a, b| a.timestamp.total_cmp(&b.timestamp));
         requests.truncate((requests.len() as f64 * share) as usize);
-        let api = parser::select(&[ParserName::Openai], PATH.as_bytes()).expect("completions have a parser");
+        let api = parser::select(&[ParserName::Openai], &Url::new(PATH.as_bytes()))
+            .expect("completions have a parser");
         let read = |request: &Request| {
             api.read(&request.body().as_bytes()).expect("the body is JSON").prompt(1, "sim")
         };

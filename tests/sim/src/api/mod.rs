@@ -28,7 +28,7 @@ const APIS: [(&str, Api, &[&str]); 8] = [
     ("/rerank", Api::Rerank, &["query", "documents"]),
     ("/score", Api::Rerank, &["text_1", "text_2"]),
     ("/messages", Api::Messages, &["tools", "system", "messages"]),
-    ("/generate", Api::Generate, &["text", "input_ids"]),
+    ("/generate", Api::Generate, &["text", "input_ids", "token_ids"]),
 ];
 
 pub struct Call {

@@ -82,6 +82,9 @@ impl Entry {
         if let Some(attribution) = &progress.attribution {
             self.attribute(now, pool, attribution, progress.outcome);
             self.remember(pool, sessions, self.live.pick.session);
+            if attribution.accepted {
+                self.remember(pool, sessions, self.live.pick.continues);
+            }
         }
         if let Some(elapsed) = progress.first_token {
             self.handle_first_token(now, pool, elapsed, progress);

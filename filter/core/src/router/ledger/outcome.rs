@@ -69,7 +69,11 @@ impl Entry {
     pub(super) fn check_overdue(&mut self, now: Micros, pool: &mut Pool) {
         let pick = &self.live.pick;
         // Until some pod has given a token, there is no telling how long one should take.
-        if self.is_overdue || pick.is_auxiliary || pool.waits.usual(pick.stream).is_none() {
+        if self.is_overdue
+            || pick.is_auxiliary
+            || pick.is_uploading
+            || pool.waits.usual(pick.stream).is_none()
+        {
             return;
         }
         let patience = if pick.stream { FOR_A_STREAM } else { FOR_A_WHOLE_RESPONSE };

@@ -207,3 +207,12 @@ fn a_router_that_takes_over_knows_at_once_that_the_pool_is_saturated() {
     new.router.import(new.now, old.router.export(old.now));
     assert_eq!(new.verdict(request(-1, 0, 1)), Verdict::Saturated);
 }
+
+#[portable_test]
+fn a_request_that_waits_under_another_config_is_served_even_once_that_config_is_the_routers() {
+    let (mut rig, config) = (Rig::new(1), PluginConfig::parse(ONE_AT_A_TIME.as_bytes()).unwrap());
+    let (running, _) = rig.decide(request(0, 0, 1));
+    assert_eq!(rig.router.pick_under(&config, rig.now, 99, request(0, 0, 1)).verdict(), Verdict::Queued);
+    rig.router.set_config(rig.now, config, None);
+    assert_eq!(rig.drain(running), [99]);
+}

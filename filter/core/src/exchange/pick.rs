@@ -1,0 +1,184 @@
+//! From a request to its [`Pick`](crate::event::Pick): read the body, find the pool, and note what bears on the pod.
+
+use podpick_wire::config::{ControlHeader, PluginConfig};
+use podpick_wire::names::POOL_HEADER;
+use podpick_wire::state::Pool;
+
+use super::request::Stake;
+use super::{Exchange, Phase, Step};
+use crate::body::{self, Body, Undecodable};
+use crate::directory::Directory;
+use crate::eligibility::Subset;
+use crate::host::{Site, Stream};
+use crate::parser::{self, Request};
+use crate::prompt::{Prompt, mix};
+use crate::refusal::Refusal;
+use crate::response::id_hash;
+
+/// A prompt that was not read counts by the bytes that have come, up to this. Larger bodies are mostly media.
+const MAX_OPAQUE_BYTES: usize = 64 << 10;
+
+/// What we have of a request's body.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Content {
+    None,
+    /// It passes through.
+    Unread,
+    Whole,
+}
+
+/// A body that has been read.
+#[derive(Default)]
+pub(super) struct Read {
+    pub request: Request,
+    /// What the places in `request` refer to, if the body came compressed.
+    pub decompressed: Option<Vec<u8>>,
+}
+
+impl Exchange {
+    pub(super) fn ask(&mut self, site: &mut Site, stream: &mut dyn Stream, content: Content) -> Step {
+        match self.make_pick(site, stream, content) {
+            Ok(()) => {
+                self.phase = Phase::Asking;
+                Step::Ask
+            }
+            Err(refusal) => self.refuse(stream, refusal),
+        }
+    }
+
+    fn make_pick(
+        &mut self,
+        site: &mut Site,
+        stream: &mut dyn Stream,
+        content: Content,
+    ) -> Result<(), Refusal> {
+        let directory = site.directory.ok_or(Refusal::NoState)?;
+        let mut read = match (content == Content::Whole).then(|| self.read(site.config, stream)) {
+            Some(Ok(read)) => read,
+            Some(Err(refusal)) if self.stake == Stake::Model => return Err(refusal),
+            // Nothing depends on it but the choice of a pod, and that pod will judge it.
+            _ => Read::default(),
+        };
+        self.hash_key = directory.state().hash_key;
+        // Servers read the body's model, if it has one.
+        let in_body = read.request.model.clone().filter(|name| !name.is_empty());
+        let asked = in_body.or_else(|| Some(self.head.url.model()?.into_owned()));
+        self.note_ties(&read.request);
+        if self.pick.pool.is_empty() {
+            self.pick.pool = self.choose_pool(site.config, directory, asked.as_deref(), content)?.to_owned();
+        }
+        let mut model = asked.clone().unwrap_or_default();
+        if !self.pick.pool.is_empty() {
+            let unknown = || Refusal::UnknownPool(self.pick.pool.clone());
+            let (_, pool) = directory.pool(&self.pick.pool).ok_or_else(unknown)?;
+            if self.any_pool {
+                stream.set_request_header(POOL_HEADER, Some(&self.pick.pool));
+            }
+            if let Some(target) = self.rewrite_model(site, stream, pool, asked, &mut read)? {
+                model = target;
+            }
+            self.note_priority(pool);
+        }
+        self.note_prompt(read.request, model);
+        let can_wait = content == Content::Whole || site.config.headers_only;
+        if can_wait && self.api.is_some() && !self.pick.pool.is_empty() {
+            self.pick.waits_with = Some(self.upload.received as u32);
+        }
+        self.pick.subset = stream.subset_hint().map(|entries| Subset::new(&entries));
+        self.pick.max_endpoints = site.config.max_endpoints_of(&self.pick.pool);
+        self.set_headers(site.config, stream);
+        Ok(())
+    }
+
+    fn read(&self, config: &PluginConfig, body: &dyn Body) -> Result<Read, Refusal> {
+        let parse = |body: &dyn Body| {
+            let request = match self.api {
+                Some(api) => api.read(body),
+                None => parser::read_model(body, &self.head.content_type),
+            };
+            request.map_err(|_| Refusal::UnreadableBody)
+        };
+        let Some(encoding) = &self.head.encoding else {
+            return Ok(Read { request: parse(body)?, decompressed: None });
+        };
+        let cap = config.max_body_bytes;
+        let plain = body::decompress(body, encoding, cap).map_err(|cause| match cause {
+            Undecodable::UnknownEncoding => Refusal::UnknownEncoding(encoding.clone()),
+            Undecodable::Corrupt => Refusal::UnreadableBody,
+            Undecodable::TooLarge => Refusal::BodyTooLarge { cap },
+        })?;
+        Ok(Read { request: parse(&plain.as_slice())?, decompressed: Some(plain) })
+    }
+
+    /// Returns "" for a request that belongs wherever its stored response is.
+    fn choose_pool<'a>(
+        &self,
+        config: &PluginConfig,
+        directory: &'a Directory,
+        model: Option<&str>,
+        content: Content,
+    ) -> Result<&'a str, Refusal> {
+        if model.is_none() && self.pick.continues != 0 {
+            return Ok("");
+        }
+        // Any pool can answer a health check, whether by HTTP or by gRPC.
+        let needs_no_model = content == Content::None || (self.head.is_grpc && self.api.is_none());
+        if model.is_some() || needs_no_model {
+            return directory.serving(model);
+        }
+        if content == Content::Unread && self.stake == Stake::Model {
+            return Err(Refusal::HeadersOnly);
+        }
+        let has_parser = |id: &str| parser::select(config.parsers_of(id), &self.head.url).is_some();
+        directory.only_choice(|id| self.api.is_none() || has_parser(id)).ok_or(Refusal::ModelRequired)
+    }
+
+    /// Notes its session, the response that it continues, and whose request it is.
+    fn note_ties(&mut self, request: &Request) {
+        let mut session = self.head.session().or(request.session);
+        // Subagents send their parent's session, and each has a conversation of its own.
+        if let (Some(parent), Some(agent)) = (session, self.head.agent) {
+            session = Some(mix(parent, agent));
+        }
+        let stored = self.head.url.stored_response().and_then(|id| id_hash(id.as_bytes()));
+        let tenant = self.head.control(ControlHeader::Fairness).and_then(|name| id_hash(name.as_bytes()));
+        let pick = &mut self.pick;
+        [pick.session, pick.continues, pick.tenant] = [session, stored.or(request.continues), tenant]
+            .map(|hash| hash.map_or(0, |hash| mix(self.hash_key, hash)));
+        if self.head.credentials != 0 || pick.tenant != 0 {
+            pick.client = u32::from(mix(self.head.credentials, pick.tenant) as u16) + 1;
+        }
+    }
+
+    fn note_priority(&mut self, pool: &Pool) {
+        let objective = self.head.control(ControlHeader::Objective);
+        self.pick.priority = objective.and_then(|name| pool.objectives.get(name)).copied().unwrap_or(0);
+    }
+
+    /// A request that no parser claims is charged no prefill.
+    fn note_prompt(&mut self, request: Request, model: String) {
+        let pick = &mut self.pick;
+        pick.is_auxiliary = self.api.is_none();
+        if !pick.is_auxiliary {
+            pick.prompt = request.prompt(self.hash_key, &model);
+            if pick.prompt.bytes == 0 {
+                pick.prompt = Prompt::opaque(self.upload.received.min(MAX_OPAQUE_BYTES));
+            }
+            (pick.batch, pick.choices, pick.stream) = (request.batch, request.choices, request.stream);
+        }
+        pick.model = request.adapter.filter(|adapter| !adapter.is_empty()).unwrap_or(model);
+    }
+
+    fn set_headers(&mut self, config: &PluginConfig, stream: &mut dyn Stream) {
+        self.sets_retries = !config.retry_on.is_empty();
+        if self.sets_retries {
+            stream.set_request_header("x-envoy-retry-on", Some(&config.retry_on));
+            stream.set_request_header("x-envoy-retriable-status-codes", Some("503"));
+        }
+        // A compressed response could be neither read nor given the client's model back.
+        if self.head.accepts_compression && (self.api.is_some() || self.client_model.is_some()) {
+            let name = if self.head.is_grpc { "grpc-accept-encoding" } else { "accept-encoding" };
+            stream.set_request_header(name, None);
+        }
+    }
+}

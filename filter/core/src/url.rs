@@ -1,0 +1,114 @@
+//! A request's path and query, read as a server reads them: with percent escapes decoded.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode, utf8_percent_encode};
+
+const MODELS_PATH: &str = "/v1/models";
+/// What must be escaped in a model's name. Names often have a slash, which is safe in both places.
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.');
+
+#[derive(Default)]
+pub struct Url {
+    /// Decoded, and without trailing slashes.
+    path: String,
+    /// As it came.
+    query: Option<Vec<u8>>,
+}
+
+impl Url {
+    pub fn new(text: &[u8]) -> Self {
+        let mut parts = text.splitn(2, |&byte| byte == b'?');
+        let path = percent_decode(parts.next().unwrap_or_default()).decode_utf8_lossy();
+        Self { path: path.trim_end_matches('/').to_owned(), query: parts.next().map(<[u8]>::to_vec) }
+    }
+
+    pub fn path(&self) -> &str {
+        &self.path
+    }
+
+    pub fn is_model_list(&self) -> bool {
+        self.path.ends_with(MODELS_PATH)
+    }
+
+    /// The id in `/responses/ID`, `/responses/ID/cancel` and the like.
+    pub fn stored_response(&self) -> Option<&str> {
+        let id = self.path.split_once("/responses/")?.1.split('/').next()?;
+        // These two are APIs of their own.
+        (!matches!(id, "input_tokens" | "compact")).then_some(id)
+    }
+
+    /// The model of `/v1/models/NAME` or of `?model=NAME`.
+    pub fn model(&self) -> Option<Cow<'_, str>> {
+        let in_path = self.split_at_model().map(|(_, name)| Cow::Borrowed(name));
+        in_path.or_else(|| Some(model_field(self.query.as_ref()?)?.0)).filter(|name| !name.is_empty())
+    }
+
+    /// The value of `:path` that asks for `target` in place of [`Self::model`].
+    pub fn with_model(&self, target: &str) -> String {
+        let mut query = self.query.clone();
+        let path = if let Some((prefix, _)) = self.split_at_model() {
+            format!("{prefix}{MODELS_PATH}/{target}")
+        } else {
+            if let Some(query) = &mut query
+                && let Some((_, place)) = model_field(query)
+            {
+                query.splice(place, escape(target).into_bytes());
+            }
+            self.path.clone()
+        };
+        match query {
+            Some(query) => format!("{}?{}", escape(&path), String::from_utf8_lossy(&query)),
+            None => escape(&path),
+        }
+    }
+
+    fn split_at_model(&self) -> Option<(&str, &str)> {
+        let (prefix, rest) = self.path.split_once(MODELS_PATH)?;
+        Some((prefix, rest.strip_prefix('/')?))
+    }
+}
+
+pub fn escape(name: &str) -> String {
+    utf8_percent_encode(name, RESERVED).to_string()
+}
+
+/// The last `model` of a query or of a URL-encoded form, and the place of its value.
+pub fn model_field(fields: &[u8]) -> Option<(Cow<'_, str>, Range<usize>)> {
+    let mut end = fields.len();
+    for field in fields.rsplit(|&byte| byte == b'&') {
+        let start = end - field.len();
+        if let Some((name, value)) = form_urlencoded::parse(field).next()
+            && let (Some(equals), "model") = (memchr::memchr(b'=', field), name.as_ref())
+        {
+            return Some((value, start + equals + 1..end));
+        }
+        end = start.saturating_sub(1);
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::portable_test;
+
+    #[portable_test]
+    fn a_model_is_found_and_replaced_in_any_spelling() {
+        for (text, model, rewritten) in [
+            ("/v1/realtime?a=%20&model=org%2Fm+1&b", "org/m 1", "/v1/realtime?a=%20&model=new/x%26y&b"),
+            ("/v1/realtime?model=first&%6dodel=last", "last", "/v1/realtime?model=first&%6dodel=new/x%26y"),
+            ("/api/v1/%6dodels/org/m/?x=1", "org/m", "/api/v1/models/new/x%26y?x=1"),
+        ] {
+            let url = Url::new(text.as_bytes());
+            assert_eq!(
+                (url.model().unwrap().as_ref(), url.with_model("new/x&y").as_str()),
+                (model, rewritten)
+            );
+        }
+        for text in ["/v1/models", "/v1/models/", "/x?model", "/x?model=", "/x?a_model=m", "/v1/modelsx/m"] {
+            assert_eq!(Url::new(text.as_bytes()).model(), None, "{text}");
+        }
+    }
+}
