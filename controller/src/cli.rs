@@ -1,15 +1,10 @@
 //! The command line.
 
 use std::ffi::OsString;
-use std::net::{SocketAddr, ToSocketAddrs};
 
 use clap::{Parser, Subcommand};
 
 use crate::{commands, controller, render, run};
-
-pub const DEFAULT_LISTEN: &str = "127.0.0.1:8080";
-pub const DEFAULT_ADMIN: &str = "127.0.0.1:9090";
-pub const DEFAULT_GRPC: &str = "127.0.0.1:9002";
 
 /// Picks the model-server pod for each LLM request, inside Envoy.
 #[derive(Parser)]
@@ -30,7 +25,7 @@ pub enum Command {
     Render(render::What),
     /// Show the pools, pods and gateways of a running controller
     Status(commands::status::Args),
-    /// Wait until every gateway holds a version of the pool state
+    /// Wait until every gateway holds a version of the pool state, or until a pod is idle
     Wait(commands::versions::WaitArgs),
     /// Send the pool state again to gateways that are behind
     Resync(commands::versions::ResyncArgs),
@@ -47,15 +42,4 @@ pub enum Command {
         #[arg(last = true, required = true)]
         command: Vec<OsString>,
     },
-}
-
-/// An address to listen on: `ip:port`, `host:port`, `:port` for every interface, or a port on loopback.
-pub fn listen_address(text: &str) -> Result<SocketAddr, String> {
-    let full = match text.strip_prefix(':') {
-        Some(port) => format!("0.0.0.0:{port}"),
-        None if text.parse::<u16>().is_ok() => format!("127.0.0.1:{text}"),
-        None => text.to_owned(),
-    };
-    let addresses = full.to_socket_addrs().map_err(|error| format!("expected IP:PORT ({error})"))?;
-    addresses.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| "the name has no address".to_owned())
 }

@@ -3,16 +3,15 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow};
-use tokio::net::TcpListener;
-use tokio::signal::unix::{SignalKind, signal};
+use anyhow::Context;
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::JoinSet;
 
 use crate::access::{self, Access};
 use crate::admin::{self, Admin, Children};
-use crate::cli::{DEFAULT_ADMIN, DEFAULT_GRPC, listen_address};
-use crate::hub::Hub;
+use crate::hub::{Hub, Role};
 use crate::lease::Candidate;
+use crate::net::{DEFAULT_ADMIN, DEFAULT_GRPC, bind, listen_address};
 use crate::{grpc, scrape, source};
 
 #[derive(clap::Args)]
@@ -35,7 +34,7 @@ pub struct CommonArgs {
     /// Where to serve /status, /readyz, /metrics and the other admin routes
     #[arg(long, value_name = "ADDR", default_value = DEFAULT_ADMIN, value_parser = listen_address)]
     admin: SocketAddr,
-    /// Seeds the hashes of prompts. Give all controllers of a pool the same one
+    /// Seeds the hashes of prompts, which does not make them secret. Give all controllers of a pool the same one
     #[arg(
         long,
         value_name = "TEXT",
@@ -55,6 +54,8 @@ pub struct Controller {
     pub access: Arc<Access>,
     pub grpc: SocketAddr,
     tasks: JoinSet<anyhow::Result<()>>,
+    interrupt: Signal,
+    terminate: Signal,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
@@ -62,8 +63,14 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         Some(lease) => Some(Candidate::new(source::kube::client().await?, lease)),
         None => None,
     };
-    let mut controller =
-        Controller::start(args.common, args.grpc, Children::default(), candidate.clone()).await?;
+    let mut controller = Controller::start(
+        args.common,
+        args.grpc,
+        Children::default(),
+        axum::Router::new(),
+        candidate.clone(),
+    )
+    .await?;
     tracing::info!("state and xDS for Envoys on {}", controller.grpc);
     let outcome = controller.wait().await;
     controller.tasks.shutdown().await;
@@ -74,50 +81,40 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 }
 
 impl Controller {
+    /// `more_routes` are served on the port that Envoys connect to.
     pub async fn start(
         args: CommonArgs,
         grpc: SocketAddr,
         children: Children,
+        more_routes: axum::Router,
         candidate: Option<Candidate>,
     ) -> anyhow::Result<Self> {
         let access = Arc::new(Access::new(args.access, [(grpc, "--grpc"), (args.admin, "--admin")])?);
         let hub = Hub::new(&args.hash_key);
         let mut tasks = JoinSet::new();
-        tasks.spawn(stop_signal()?);
+        let (interrupt, terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
         let admin = bind(args.admin, "--admin").await?;
         let grpc = bind(grpc, "--grpc").await?;
         let grpc_address = grpc.local_addr()?;
-        tasks.spawn(source::open(args.source, hub.clone()).await?);
+        tasks.spawn(source::open(args.source, args.scrape.has_token(), hub.clone()).await?);
         tasks.spawn(scrape::open(args.scrape, hub.clone())?);
         if let Some(candidate) = candidate {
-            hub.set_leading(false);
-            tasks.spawn(candidate.run(hub.clone()));
+            hub.set_role(Role::Standby(None));
+            tasks.spawn(candidate.run(hub.clone(), admin.local_addr()?));
         }
         let state = Admin { hub: hub.clone(), access: access.clone(), children };
-        tasks.spawn(grpc::serve(grpc, state.clone()));
+        tasks.spawn(grpc::serve(grpc, state.clone(), more_routes));
         tracing::info!("admin on http://{}", admin.local_addr()?);
         tasks.spawn(admin::serve(admin, state));
-        Ok(Self { hub, access, grpc: grpc_address, tasks })
+        Ok(Self { hub, access, grpc: grpc_address, tasks, interrupt, terminate })
     }
 
-    /// Returns `Ok` on a signal to stop.
+    /// Returns `Ok` on each signal to stop. The controller goes on working until it is dropped.
     pub async fn wait(&mut self) -> anyhow::Result<()> {
-        self.tasks.join_next().await.context("nothing is running")??
-    }
-}
-
-pub async fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
-    TcpListener::bind(address).await.map_err(|error| {
-        anyhow!("cannot listen on {address}: {error}. Free that address, or choose another with {flag}")
-    })
-}
-
-fn stop_signal() -> anyhow::Result<impl Future<Output = anyhow::Result<()>>> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    Ok(async move {
         tokio::select! {
-            _ = interrupt.recv() => Ok(()),
-            _ = terminate.recv() => Ok(()),
+            ended = self.tasks.join_next() => ended.context("nothing is running")??,
+            _ = self.interrupt.recv() => Ok(()),
+            _ = self.terminate.recv() => Ok(()),
         }
-    })
+    }
 }

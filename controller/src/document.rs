@@ -9,6 +9,16 @@ use podpick_wire::config::PluginConfig;
 use serde::de::DeserializeOwned;
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
+/// Enough for as many endpoints as there may be, each with some labels.
+const MAX_NODES: usize = 1 << 20;
+/// What the YAML parser says, and the same in a user's words.
+const PLAIN_WORDS: [(&str, &str); 5] = [
+    ("null is not allowed here", "a value is missing here"),
+    ("expected sequence start", "expected a list"),
+    ("expected mapping start", "expected keys with values"),
+    ("expected string scalar", "expected a single value"),
+    ("unexpected event: ", ""),
+];
 const POLL: Duration = Duration::from_millis(100);
 
 /// A file's text, from UTF-8 or, as Windows PowerShell saves it, UTF-16.
@@ -39,9 +49,16 @@ fn decode(bytes: &[u8]) -> anyhow::Result<String> {
 
 /// Parses YAML, and so JSON. An error starts with its line and column.
 pub fn parse<T: DeserializeOwned>(text: &str) -> anyhow::Result<T> {
-    serde_saphyr::from_str(&without_json_comments(text)).map_err(|error| {
+    // The limits on aliases and on what they expand to stay.
+    let options = serde_saphyr::options! {
+        budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false, max_nodes: MAX_NODES, max_events: 2 * MAX_NODES },
+    };
+    serde_saphyr::from_str_with_options(&without_json_comments(text), options).map_err(|error| {
         let error = error.without_snippet();
-        let mut message = error.to_string();
+        let mut message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+        for (theirs, ours) in PLAIN_WORDS {
+            message = message.replace(theirs, ours);
+        }
         let Some(at) = error.location() else { return anyhow!(message) };
         let (line, column) = (at.line(), at.column());
         message = message.replace(&format!(" at line {line}, column {column}"), "");
@@ -90,13 +107,18 @@ pub fn plugin_config(text: &str, defaults: &serde_json::Value) -> anyhow::Result
 pub struct Watched {
     path: PathBuf,
     current: Result<String, String>,
+    /// Where the last text that was accepted stopped short, if it did.
+    accepted_ending: Option<String>,
 }
 
 impl Watched {
     /// Also returns the file's text.
     pub fn open(path: &Path) -> anyhow::Result<(Self, String)> {
         let text = read(path)?;
-        Ok((Self { path: path.to_owned(), current: Ok(text.clone()) }, text))
+        Ok((
+            Self { path: path.to_owned(), current: Ok(text.clone()), accepted_ending: open_ending(&text) },
+            text,
+        ))
     }
 
     /// Waits for new content, and returns what `parse` makes of it. An error starts with the file's name.
@@ -109,10 +131,30 @@ impl Watched {
             if seen != self.current && candidate.as_ref() == Some(&seen) {
                 self.current = seen;
                 let text = self.current.as_ref().map_err(|error| anyhow!("{error}"))?;
-                return parse(text).with_context(|| self.path.display().to_string());
+                let (name, ending) = (self.path.display(), open_ending(text));
+                if let Some(ending) =
+                    ending.as_ref().filter(|&ending| Some(ending) != self.accepted_ending.as_ref())
+                {
+                    bail!(
+                        "{name}: the file {ending}, as if half written. For no value, write `{{}}` or `[]`"
+                    );
+                }
+                let parsed = parse(text).with_context(|| name.to_string())?;
+                self.accepted_ending = ending;
+                return Ok(parsed);
             }
             candidate = Some(seen);
         }
+    }
+}
+
+/// Says how a text stops short, if it is valid YAML only because YAML can do without a value.
+fn open_ending(text: &str) -> Option<String> {
+    let lines = text.lines().map(|line| line.split(" #").next().unwrap_or_default().trim());
+    match lines.rev().find(|line| !line.is_empty() && !line.starts_with(['#', '/']) && *line != "---") {
+        None => Some("is empty".to_owned()),
+        Some(last) if last.ends_with(':') => Some(format!("ends at `{last}`")),
+        Some(_) => None,
     }
 }
 

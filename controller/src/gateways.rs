@@ -43,9 +43,18 @@ struct Levels {
     condition: Option<Condition>,
 }
 
+struct OpenStream {
+    orders: mpsc::Sender<Order>,
+    /// It has sent more than its hello.
+    has_spoken: bool,
+}
+
 pub struct Gateway {
     epoch: u64,
-    stream: Result<StreamId, Instant>,
+    /// Those of its latest epoch. After a freeze, the streams that it has given up on arrive in any order with the
+    /// one that it is using.
+    streams: BTreeMap<StreamId, OpenStream>,
+    last_close: Instant,
     pub config: Option<PluginConfig>,
     /// The versions it has acknowledged, newest last.
     pub history: VecDeque<(u64, SystemTime)>,
@@ -53,7 +62,6 @@ pub struct Gateway {
     pub rejection: Option<Ack>,
     /// `None` while it holds the current version.
     pub behind_since: Option<Instant>,
-    orders: mpsc::Sender<Order>,
     gauges: HashMap<Key, Levels>,
     /// The counters last seen in each series, the newest few for each endpoint.
     seen: HashMap<Key, VecDeque<(u64, Counters)>>,
@@ -65,12 +73,21 @@ impl Gateway {
     }
 
     pub fn is_connected(&self) -> bool {
-        self.stream.is_ok()
+        !self.streams.is_empty()
     }
 
     /// Returns false if its stream is gone or too far behind.
     pub fn order(&self, order: Order) -> bool {
-        self.orders.try_send(order).is_ok()
+        self.live_stream().is_some_and(|(_, stream)| stream.orders.try_send(order).is_ok())
+    }
+
+    /// A stream that was given up never speaks, so this is the newest that has.
+    fn live_stream(&self) -> Option<(&StreamId, &OpenStream)> {
+        self.streams.iter().max_by_key(|(_, stream)| stream.has_spoken)
+    }
+
+    fn was_connected_within(&self, span: Duration) -> bool {
+        self.is_connected() || self.last_close.elapsed() < span
     }
 }
 
@@ -97,10 +114,9 @@ pub struct Gateways {
 impl Gateways {
     /// The gateways that are connected, or were a moment ago.
     pub fn present(&self) -> impl Iterator<Item = (&str, &Gateway)> {
-        let present = |gateway: &Gateway| gateway.stream.map_or_else(|lost| lost.elapsed() < GRACE, |_| true);
         self.by_id
             .iter()
-            .filter(move |(_, gateway)| present(gateway))
+            .filter(|(_, gateway)| gateway.was_connected_within(GRACE))
             .map(|(id, gateway)| (id.as_str(), gateway))
     }
 
@@ -163,33 +179,38 @@ impl Gateways {
 
     /// Returns `None` for a former owner, whose gateway already has a stream from a later one.
     pub fn handle_hello(&mut self, hello: &Hello) -> Option<Greeted> {
-        self.by_id.retain(|_, gateway| gateway.stream.map_or_else(|lost| lost.elapsed() < MEMORY, |_| true));
+        self.by_id.retain(|_, gateway| gateway.was_connected_within(MEMORY));
         self.last_stream += 1;
         let ((sender, orders), is_new) = (mpsc::channel(16), !self.by_id.contains_key(&hello.gateway));
         let gateway = self.by_id.entry(hello.gateway.clone()).or_insert_with(|| Gateway {
             epoch: 0,
-            stream: Err(Instant::now()),
+            streams: BTreeMap::new(),
+            last_close: Instant::now(),
             config: None,
             history: VecDeque::new(),
             rejection: None,
             behind_since: Some(Instant::now()),
-            orders: sender.clone(),
             gauges: HashMap::new(),
             seen: HashMap::new(),
         });
         if hello.epoch < gateway.epoch {
             return None;
         }
+        if hello.epoch > gateway.epoch {
+            gateway.streams.clear();
+        }
         gateway.epoch = hello.epoch;
-        gateway.stream = Ok(self.last_stream);
+        gateway.streams.insert(self.last_stream, OpenStream { orders: sender, has_spoken: false });
         gateway.config = PluginConfig::parse(hello.config.as_bytes()).ok();
-        gateway.orders = sender;
         Some(Greeted { stream: self.last_stream, orders, is_new })
     }
 
     pub fn handle_message(&mut self, id: &str, stream: StreamId, message: ToController) {
         let Some(gateway) = self.by_id.get_mut(id) else { return };
-        let is_current = gateway.stream == Ok(stream);
+        if let Some(open) = gateway.streams.get_mut(&stream) {
+            open.has_spoken = true;
+        }
+        let is_current = gateway.live_stream().is_some_and(|(&live, _)| live == stream);
         for report in message.reports {
             let key = (report.pool, report.subject);
             let seen = gateway
@@ -236,7 +257,7 @@ impl Gateways {
                 } else if gateway.behind_since.is_none() {
                     // It has gone back from the current version, which its stream would not send twice.
                     gateway.behind_since = Some(Instant::now());
-                    let _ = gateway.orders.try_send(Order::Resync);
+                    gateway.order(Order::Resync);
                 }
                 if gateway.version() != Some(ack.version) {
                     push_bounded(&mut gateway.history, (ack.version, SystemTime::now()), HISTORY);
@@ -247,8 +268,10 @@ impl Gateways {
     }
 
     pub fn handle_close(&mut self, id: &str, stream: StreamId) {
-        if let Some(gateway) = self.by_id.get_mut(id).filter(|gateway| gateway.stream == Ok(stream)) {
-            gateway.stream = Err(Instant::now());
+        if let Some(gateway) = self.by_id.get_mut(id)
+            && gateway.streams.remove(&stream).is_some()
+        {
+            gateway.last_close = Instant::now();
         }
     }
 }
@@ -309,6 +332,17 @@ mod tests {
         let traffic = gateways.traffic(&("p".into(), Some(Subject::Endpoint("a".into()))));
         assert_eq!((traffic.counters.get(Count::Served), traffic.in_flight), (17, 1));
         assert_eq!(connect(&mut gateways, 1), None);
+    }
+
+    #[test]
+    fn a_stream_that_was_given_up_does_not_displace_the_live_one() {
+        let mut gateways = Gateways::default();
+        gateways.handle_state(&state(1));
+        let [live, given_up] = [(); 2].map(|()| connect(&mut gateways, 1).unwrap());
+        let ack = Some(Ack { version: 1, rejection: String::new() });
+        gateways.handle_message("g", live, ToController { ack, ..ToController::default() });
+        gateways.handle_close("g", given_up);
+        assert!(gateways.by_id["g"].is_connected() && gateways.by_id["g"].version() == Some(1));
     }
 
     #[test]

@@ -2,7 +2,7 @@
 //! read both. Whole values go over watch channels, so a slow reader gets the newest and never a backlog.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use podpick_core::directory::Directory;
@@ -12,11 +12,14 @@ use prost::Message;
 use tokio::sync::watch;
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::acks::Acks;
 use crate::gateways::Gateways;
+use crate::quota;
 use crate::relay::Relay;
 use crate::scrape::Readings;
 use crate::scrape::models::{self, ModelLists};
 use crate::scrape::settings::Metrics;
+use crate::transport::{Tls, Transport};
 
 /// Versions have at most 15 digits, so that they stay exact as a Prometheus gauge.
 const VERSIONS: u64 = 900_000_000_000_000;
@@ -39,6 +42,14 @@ pub struct PoolSpec {
     pub metrics: Metrics,
     /// For endpoints that have a metrics port of their own, by address.
     pub metrics_ports: BTreeMap<String, u16>,
+    /// `None` if its pods are reached without TLS.
+    pub tls: Option<Tls>,
+    /// The host of each endpoint as the user wrote it, by address, for certificates to be checked against.
+    pub hosts: BTreeMap<String, String>,
+    /// For a Service that is a pool only by its annotation, which any tenant can set: when it was created.
+    pub annotated_since: Option<i64>,
+    /// It may not have the token of `--metrics-token-file`.
+    pub is_denied_token: bool,
 }
 
 impl PoolSpec {
@@ -49,6 +60,21 @@ impl PoolSpec {
     pub fn is_h2c(&self) -> bool {
         self.app_protocol() == H2C
     }
+
+    pub fn transport(&self) -> Transport {
+        Transport::new(self.is_h2c(), self.tls.clone(), self.hosts.values().cloned())
+    }
+}
+
+/// What this replica knows of the Lease.
+#[derive(Clone, PartialEq)]
+pub enum Role {
+    /// It holds the Lease, or there is none.
+    Leader,
+    /// It held the Lease, and has not been able to renew it.
+    Unconfirmed,
+    /// With the leader's admin address, if that is known.
+    Standby(Option<String>),
 }
 
 pub struct Published {
@@ -72,14 +98,14 @@ pub struct Hub {
     published: watch::Sender<Option<Arc<Published>>>,
     pub loads: watch::Sender<Arc<Loads>>,
     pub relay: Relay,
-    /// False while another replica has the Lease.
+    /// Whether gateways are served.
     leading: watch::Sender<bool>,
+    role: Mutex<Role>,
+    pub acks: Acks,
     readings: Mutex<Readings>,
     /// Held while a state is made, so that the source and the scraper do not undo each other's changes.
     model_lists: Mutex<ModelLists>,
     gateways: Mutex<Gateways>,
-    /// The clusters that each xDS stream has asked for.
-    subscriptions: Mutex<Vec<Weak<[String]>>>,
     pub started: Instant,
     /// What is wrong right now, by the part that found it.
     problems: Mutex<BTreeMap<String, String>>,
@@ -98,7 +124,8 @@ impl Hub {
             readings: Mutex::default(),
             model_lists: Mutex::default(),
             gateways: Mutex::default(),
-            subscriptions: Mutex::default(),
+            role: Mutex::new(Role::Leader),
+            acks: Acks::default(),
             started: Instant::now(),
             problems: Mutex::default(),
             warnings: Mutex::default(),
@@ -116,10 +143,22 @@ impl Hub {
         receiver
     }
 
-    pub fn set_leading(&self, leading: bool) {
-        if self.leading.send_replace(leading) != leading && leading {
+    pub fn role(&self) -> Role {
+        lock(&self.role).clone()
+    }
+
+    pub fn set_role(&self, role: Role) {
+        if role == Role::Leader && self.role() != role {
             tracing::info!("this replica leads");
         }
+        if role != Role::Unconfirmed {
+            self.set_leading(role == Role::Leader);
+        }
+        *lock(&self.role) = role;
+    }
+
+    pub fn set_leading(&self, leading: bool) {
+        self.leading.send_replace(leading);
     }
 
     pub fn until_leading(&self, wanted: bool) -> impl Future<Output = ()> + use<> {
@@ -127,8 +166,12 @@ impl Hub {
         async move { drop(leading.wait_for(|&leading| leading == wanted).await) }
     }
 
-    /// Replaces all pools, unless gateways would reject the result.
+    /// Replaces all pools, apart from those that gateways would reject.
     pub fn publish(&self, specs: Vec<PoolSpec>) {
+        let before = self.published();
+        let is_known = |id: &str| before.as_ref().is_some_and(|before| before.directory.pool(id).is_some());
+        let (specs, left_out) = quota::admit(specs, is_known);
+        self.set_problem("surplus pools", left_out);
         let lists = lock(&self.model_lists);
         let problem = self.replace_state(specs, &lists).err();
         self.set_problem("state", problem.map(|cause| format!("keeping the last good state: {cause}")));
@@ -205,19 +248,8 @@ impl Hub {
     }
 
     pub fn problems(&self) -> Vec<String> {
-        lock(&self.problems).values().cloned().collect()
-    }
-
-    /// They count for as long as `names` lives.
-    pub fn add_clusters(&self, names: &Arc<[String]>) {
-        let mut subscriptions = lock(&self.subscriptions);
-        subscriptions.retain(|names| names.strong_count() > 0);
-        subscriptions.push(Arc::downgrade(names));
-    }
-
-    /// The clusters whose endpoints some Envoy gets from us.
-    pub fn clusters(&self) -> BTreeSet<String> {
-        lock(&self.subscriptions).iter().filter_map(Weak::upgrade).flat_map(|names| names.to_vec()).collect()
+        let problems: Vec<_> = lock(&self.problems).values().cloned().collect();
+        problems.into_iter().chain(self.acks.rejections()).collect()
     }
 
     pub fn gateways(&self) -> MutexGuard<'_, Gateways> {

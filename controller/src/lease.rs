@@ -1,29 +1,44 @@
 //! Elects the one replica that gateways talk to, by a Kubernetes Lease.
 //!
-//! The leader leads until it sees another holder. While the API server is away nobody can take over, so
-//! stepping down would only leave the gateways with no controller at all.
+//! A leader that cannot renew does not know whether another has taken over. Stepping down for good would leave the
+//! gateways without a controller whenever the API server is away. So it turns them away for a moment, again and again:
+//! if another replica leads they find it and stay there, and otherwise they come back.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
+use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{ObjectMeta, PostParams};
 use kube::{Api, ResourceExt};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::hub::Hub;
+use crate::hub::{Hub, Role};
 
 const POLL: Duration = Duration::from_millis(500);
 /// A holder that has not renewed for this long, by our own clock, has gone.
 const DURATION: Duration = Duration::from_secs(4);
+/// Long enough for a gateway to try several times, and too short for its load figures to expire.
+const TURN_AWAY: Duration = Duration::from_millis(1500);
+const SERVE_UNCONFIRMED: Duration = Duration::from_secs(5);
+/// The holder's admin address.
+const ADMIN_ANNOTATION: &str = "podpick/admin";
+const POD_IP_VARIABLE: &str = "POD_IP";
+
+/// The Lease's last version, and when we first saw that.
+struct Seen {
+    version: Option<String>,
+    since: Instant,
+}
 
 #[derive(Clone)]
 pub struct Candidate {
     api: Api<Lease>,
     name: String,
     identity: String,
+    admin: Option<String>,
 }
 
 impl Candidate {
@@ -34,22 +49,36 @@ impl Candidate {
         let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "podpick".to_owned());
         let identity =
             format!("{host}_{:08x}", std::process::id() ^ Timestamp::now().subsec_nanosecond() as u32);
-        Self { api: Api::namespaced(client, namespace), name: name.to_owned(), identity }
+        Self { api: Api::namespaced(client, namespace), name: name.to_owned(), identity, admin: None }
     }
 
-    pub async fn run(self, hub: Arc<Hub>) -> anyhow::Result<()> {
+    /// `admin` is where the other replicas can reach this one.
+    pub async fn run(mut self, hub: Arc<Hub>, admin: SocketAddr) -> anyhow::Result<()> {
+        let pod_ip = std::env::var(POD_IP_VARIABLE).ok().and_then(|ip| ip.parse().ok());
+        let ip = if admin.ip().is_unspecified() { pod_ip } else { Some(admin.ip()) };
+        self.admin = ip.map(|ip| SocketAddr::new(ip, admin.port()).to_string());
         // A replica that does not know the pools would have nothing to lead with.
         hub.subscribe().wait_for(Option::is_some).await?;
-        let mut seen = (None, Instant::now());
+        tokio::select! {
+            never = self.campaign(&hub) => never,
+            never = send_gateways_looking(&hub) => never,
+        }
+    }
+
+    async fn campaign(&self, hub: &Hub) -> anyhow::Result<()> {
+        let (mut seen, mut renewed) = (Seen { version: None, since: Instant::now() }, Instant::now());
         loop {
             let cause = match timeout(DURATION / 2, self.try_to_hold(&mut seen)).await {
-                Ok(Ok(holder)) => {
-                    let leads = holder == self.identity;
-                    hub.set_leading(leads);
-                    hub.set_warning(
-                        "lease",
-                        (!leads).then(|| format!("this is a standby: gateways are with {holder}")),
-                    );
+                Ok(Ok(None)) => {
+                    renewed = Instant::now();
+                    hub.set_role(Role::Leader);
+                    hub.set_warning("lease", None);
+                    None
+                }
+                Ok(Ok(Some(lease))) => {
+                    hub.set_role(Role::Standby(lease.annotations().get(ADMIN_ANNOTATION).cloned()));
+                    let holder = holder(&lease).cloned().unwrap_or_default();
+                    hub.set_warning("lease", Some(format!("this is a standby: gateways are with {holder}")));
                     None
                 }
                 // Another replica wrote first.
@@ -59,7 +88,10 @@ impl Candidate {
             };
             if cause.is_some() {
                 // The holder may have been unable to renew for the same reason, so its time starts again.
-                seen.1 = Instant::now();
+                seen.since = Instant::now();
+                if hub.role() == Role::Leader && renewed.elapsed() >= DURATION {
+                    hub.set_role(Role::Unconfirmed);
+                }
             }
             hub.set_problem(
                 "lease",
@@ -72,44 +104,63 @@ impl Candidate {
     /// Lets a standby take over at once.
     pub async fn resign(&self) {
         let release = async {
-            let lease = self.api.get(&self.name).await?;
+            let mut lease = self.api.get(&self.name).await?;
             if holder(&lease) == Some(&self.identity) {
-                self.api
-                    .replace(
-                        &self.name,
-                        &PostParams::default(),
-                        &Lease { spec: Some(LeaseSpec::default()), ..lease },
-                    )
-                    .await?;
+                lease.spec.get_or_insert_default().holder_identity = None;
+                self.api.replace(&self.name, &PostParams::default(), &lease).await?;
             }
             kube::Result::Ok(())
         };
         let _: Result<kube::Result<()>, _> = timeout(Duration::from_secs(1), release).await;
     }
 
-    /// Returns the holder. `seen` is the Lease's last version, and when we first saw that.
-    async fn try_to_hold(&self, seen: &mut (Option<String>, Instant)) -> kube::Result<String> {
-        let spec = Some(LeaseSpec {
-            holder_identity: Some(self.identity.clone()),
-            lease_duration_seconds: Some(DURATION.as_secs() as i32),
-            renew_time: Some(MicroTime(Timestamp::now())),
-            ..LeaseSpec::default()
-        });
+    /// Returns the Lease if another replica holds it.
+    async fn try_to_hold(&self, seen: &mut Seen) -> kube::Result<Option<Lease>> {
         let Some(lease) = self.api.get_opt(&self.name).await? else {
             let metadata = ObjectMeta { name: Some(self.name.clone()), ..ObjectMeta::default() };
-            self.api.create(&PostParams::default(), &Lease { metadata, spec }).await?;
-            return Ok(self.identity.clone());
+            self.api.create(&PostParams::default(), &self.held(Lease { metadata, spec: None })).await?;
+            return Ok(None);
         };
-        if lease.resource_version() != seen.0 {
-            *seen = (lease.resource_version(), Instant::now());
+        if lease.resource_version() != seen.version {
+            *seen = Seen { version: lease.resource_version(), since: Instant::now() };
         }
-        match holder(&lease) {
-            Some(other) if *other != self.identity && seen.1.elapsed() < DURATION => Ok(other.clone()),
-            _ => self
-                .api
-                .replace(&self.name, &PostParams::default(), &Lease { spec, ..lease })
-                .await
-                .map(|_| self.identity.clone()),
+        if holder(&lease).is_some_and(|other| *other != self.identity) && seen.since.elapsed() < DURATION {
+            return Ok(Some(lease));
+        }
+        self.api.replace(&self.name, &PostParams::default(), &self.held(lease)).await?;
+        Ok(None)
+    }
+
+    /// `lease` as it is once we have taken or renewed it.
+    fn held(&self, mut lease: Lease) -> Lease {
+        let (now, is_renewal) = (Some(MicroTime(Timestamp::now())), holder(&lease) == Some(&self.identity));
+        let spec = lease.spec.get_or_insert_default();
+        if !is_renewal {
+            spec.acquire_time.clone_from(&now);
+            spec.lease_transitions = Some(spec.lease_transitions.map_or(0, |count| count.saturating_add(1)));
+        }
+        spec.holder_identity = Some(self.identity.clone());
+        spec.lease_duration_seconds = Some(DURATION.as_secs() as i32);
+        spec.renew_time = now;
+        match &self.admin {
+            Some(admin) => lease.annotations_mut().insert(ADMIN_ANNOTATION.to_owned(), admin.clone()),
+            None => lease.annotations_mut().remove(ADMIN_ANNOTATION),
+        };
+        lease
+    }
+}
+
+async fn send_gateways_looking(hub: &Hub) -> anyhow::Result<()> {
+    loop {
+        if hub.role() != Role::Unconfirmed {
+            sleep(POLL).await;
+            continue;
+        }
+        hub.set_leading(false);
+        sleep(TURN_AWAY).await;
+        if hub.role() == Role::Unconfirmed {
+            hub.set_leading(true);
+            sleep(SERVE_UNCONFIRMED).await;
         }
     }
 }

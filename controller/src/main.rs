@@ -1,6 +1,7 @@
 //! The `podpick` binary: the controller, and the commands around it.
 
 mod access;
+mod acks;
 mod admin;
 mod cli;
 mod commands;
@@ -11,12 +12,15 @@ mod grpc;
 mod hub;
 mod lease;
 mod module;
+mod net;
+mod quota;
 mod relay;
 mod render;
 mod run;
 mod scrape;
 mod source;
 mod traffic;
+mod transport;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;

@@ -30,7 +30,7 @@ async fn each_limit_gives_a_clear_refusal_and_memory_stays_under_a_cap() {
 
     let pools: Value = (0..1025).map(|n| json!({"name": format!("p{n}"), "endpoints": []})).collect();
     podpick.write("pools.yaml", json!({"pools": pools}));
-    until_error("1025 pools with 0 endpoints are over the limit").await;
+    until_error("pool p1024 is left out: there may be at most 1024 pools").await;
     let endpoints: Value = (1..=32_769).map(|port| format!("127.0.0.2:{port}")).collect();
     podpick.write("pools.yaml", json!({"pools": [{"name": "llama", "endpoints": endpoints}]}));
     until_error("32769 endpoints are over the limit").await;

@@ -9,6 +9,21 @@ use podpick_wire::names::ANY_POOL_CLUSTER;
 use podpick_wire::routing::PolicyName;
 use podpick_wire::state::Pool;
 
+/// What Envoy reads in `x-envoy-retry-on`.
+const RETRY_CONDITIONS: [&str; 11] = [
+    "5xx",
+    "gateway-error",
+    "reset",
+    "reset-before-request",
+    "connect-failure",
+    "envoy-ratelimited",
+    "retriable-4xx",
+    "refused-stream",
+    "retriable-status-codes",
+    "retriable-headers",
+    "http3-post-connect-failure",
+];
+
 /// What can be told from a plugin_config alone.
 pub fn on_config(config: &PluginConfig) -> Vec<String> {
     let is_weighted = |policy: Option<PolicyName>| policy.unwrap_or(config.policy) == PolicyName::Weighted;
@@ -16,7 +31,15 @@ pub fn on_config(config: &PluginConfig) -> Vec<String> {
     let top = (config.scorers != PluginConfig::default().scorers && !is_used).then(|| "scorers".to_owned());
     let own = config.pools.iter().filter(|(_, pool)| pool.scorers.is_some() && !is_weighted(pool.policy));
     let keys = top.into_iter().chain(own.map(|(name, _)| format!("pools.{name}.scorers")));
-    keys.map(|key| format!("{key} has no effect without `policy: weighted`")).collect()
+    let mut advice: Vec<_> =
+        keys.map(|key| format!("{key} has no effect without `policy: weighted`")).collect();
+    for condition in config.retry_on.split(',').map(str::trim) {
+        if !condition.is_empty() && !RETRY_CONDITIONS.contains(&condition) {
+            let known = RETRY_CONDITIONS.join(", ");
+            advice.push(format!("Envoy ignores `{condition}` in retryOn. It knows {known}"));
+        }
+    }
+    advice
 }
 
 /// `configs` are those of the gateways.

@@ -23,6 +23,9 @@ const CONTROLLER: &[Metric<Status>] = &[
     ("podpick_gateways_behind", Gauge, "Gateways that do not hold the current version", |status| {
         Some(status.gateways.iter().filter(|gateway| !gateway.current).count() as f64)
     }),
+    ("podpick_leader", Gauge, "1 if this replica holds the Lease, or there is none", |status| {
+        Some(status.leader.into())
+    }),
     ("podpick_errors", Gauge, "Errors now shown in /status", |status| Some(status.errors.len() as f64)),
 ];
 
@@ -92,6 +95,7 @@ const POOL: &[Metric<PoolStatus>] = &[
 const ENDPOINT: &[Metric<EndpointStatus>] = &[
     ("podpick_in_flight", Gauge, "Requests charged to the pod", |pod| Some(pod.in_flight as f64)),
     ("podpick_silent", Gauge, "1 if the pod does not answer scrapes", |pod| Some(pod.silent.into())),
+    ("podpick_cordoned", Gauge, "1 if it gets no new conversations", |pod| Some(pod.cordoned.into())),
     ("podpick_failing", Gauge, "1 if it keeps failing requests", |pod| Some(pod.failing.into())),
     ("podpick_usable", Gauge, "1 if it is neither absent nor failing", |pod| {
         Some(pod.state.is_usable().into())

@@ -1,9 +1,11 @@
 //! The admin HTTP port.
 
 pub mod advice;
+mod connections;
 pub mod explain;
 mod metrics;
 pub mod readiness;
+mod standby;
 pub mod status;
 pub mod versions;
 
@@ -21,6 +23,8 @@ use self::status::{EnvoyStatus, Status};
 use crate::access::Access;
 use crate::hub::{Hub, lock};
 use crate::module;
+
+const MAX_BODY_BYTES: usize = 64 << 20;
 
 /// The Envoys that `podpick run` supervises.
 #[derive(Clone, Default)]
@@ -44,8 +48,11 @@ impl Admin {
 pub async fn serve(listener: TcpListener, admin: Admin) -> anyhow::Result<()> {
     let routes = Router::new()
         .route("/resync", post(versions::resync))
-        .route("/explain", post(explain::handle).layer(DefaultBodyLimit::max(64 << 20)))
+        .route("/explain", post(explain::handle).layer(DefaultBodyLimit::max(MAX_BODY_BYTES)))
         .route_layer(middleware::from_fn_with_state(admin.clone(), guard))
+        .route("/behind", get(versions::behind))
+        .route("/status", get(async |State(admin): State<Admin>| Json(admin.status())))
+        .route_layer(middleware::from_fn_with_state(admin.clone(), standby::pass_on))
         .route("/", get(page))
         .route("/healthz", get(async || "ok\n"))
         .route(
@@ -54,17 +61,15 @@ pub async fn serve(listener: TcpListener, admin: Admin) -> anyhow::Result<()> {
         )
         .route(
             "/readyz/controller",
-            get(async |State(admin): State<Admin>| verdict(readiness::of_controller(&admin.status()))),
+            get(async |State(admin): State<Admin>| verdict(readiness::of_controller(&admin.hub))),
         )
         .route("/readyz/pools/{*name}", get(pool_readiness))
-        .route("/behind", get(versions::behind))
-        .route("/status", get(async |State(admin): State<Admin>| Json(admin.status())))
         .route("/metrics", get(metrics))
         .route("/podpick.wasm", get(async || ([(header::CONTENT_TYPE, "application/wasm")], module::WASM)))
         .route("/modules/{sha256}/podpick.wasm", get(module_by_hash))
         .route("/podpick.wasm.sha256", get(async || module::sha256() + "\n"))
         .with_state(admin);
-    Ok(axum::serve(listener, routes).await?)
+    connections::serve(listener, routes).await
 }
 
 async fn guard(State(admin): State<Admin>, request: Request, next: Next) -> Response {

@@ -6,15 +6,16 @@ use podpick_core::parser::protocols;
 
 use super::status::Status;
 use crate::gateways::Gateways;
-use crate::hub::PoolSpec;
+use crate::hub::{Hub, PoolSpec};
 
 /// Whether gateways can get state here. This is the Pod's probe, so no pool can fail it: that would cut
 /// the gateways off from the state of all the others.
-pub fn of_controller(status: &Status) -> Vec<String> {
-    match status.version {
-        Some(_) => Vec::new(),
-        None => ["the pools are not known yet".to_owned()].into_iter().chain(status.errors.clone()).collect(),
-    }
+pub fn of_controller(hub: &Hub) -> Vec<String> {
+    if hub.published().is_some() { Vec::new() } else { without_pools(hub.problems()) }
+}
+
+fn without_pools(errors: Vec<String>) -> Vec<String> {
+    ["the pools are not known yet".to_owned()].into_iter().chain(errors).collect()
 }
 
 /// For the pool with this id, or the pools with this name. `None` if there is no such pool.
@@ -26,12 +27,15 @@ pub fn of_pool(status: &Status, name: &str) -> Option<Vec<String>> {
 
 /// A pool without pods is no reason: it answers 503 itself, and says why.
 pub fn of_everything(status: &Status) -> Vec<String> {
-    let mut reasons = of_controller(status);
+    let mut reasons =
+        if status.version.is_some() { Vec::new() } else { without_pools(status.errors.clone()) };
     reasons.extend(status.pools.iter().flat_map(|pool| pool.errors.clone()));
     for envoy in &status.envoys {
         let mut gateways =
             status.gateways.iter().filter(|gateway| gateway.connected && gateway.id.starts_with(&envoy.node));
-        if !envoy.listening {
+        if envoy.draining {
+            reasons.push(format!("the Envoy for {} is finishing its requests, and will stop", envoy.listen));
+        } else if !envoy.listening {
             reasons.push(format!("the Envoy for {} is starting", envoy.listen));
         } else if !gateways.any(|gateway| gateway.version.is_some()) {
             reasons.push(format!("the Envoy for {} has no pool state yet", envoy.listen));

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::advice;
 use super::readiness::mismatches;
 use crate::gateways::{Gateway, Gateways, Traffic};
-use crate::hub::{Hub, PoolSpec, Published};
+use crate::hub::{Hub, PoolSpec, Published, Role};
 use crate::scrape::{Reading, Readings};
 
 /// With round robin among two pods, half of all requests are served by the other.
@@ -22,6 +22,8 @@ const IGNORED_SHARE: f64 = 0.3;
 pub struct Status {
     /// `None` until the source has been read.
     pub version: Option<String>,
+    /// This replica holds the Lease, or there is none.
+    pub leader: bool,
     pub pools: Vec<PoolStatus>,
     pub gateways: Vec<GatewayStatus>,
     pub envoys: Vec<EnvoyStatus>,
@@ -87,6 +89,8 @@ pub struct EndpointStatus {
     pub reason: Option<String>,
     /// Some gateway has it last in its lists, for some models or for all.
     pub failing: bool,
+    /// It gets no new conversations.
+    pub cordoned: bool,
     /// It does not answer scrapes.
     pub silent: bool,
     /// What it says that it serves. Empty if it has not said.
@@ -223,13 +227,15 @@ pub struct EnvoyStatus {
     /// Envoy's own admin port.
     pub admin: Option<SocketAddr>,
     pub listening: bool,
+    #[serde(default)]
+    pub draining: bool,
 }
 
 pub fn collect(hub: &Hub, envoys: Vec<EnvoyStatus>) -> Status {
     let published = hub.published();
     let version = published.as_ref().map(|published| published.version());
 
-    let (errors, mut warnings, clusters) = (hub.problems(), hub.warnings(), hub.clusters());
+    let (errors, mut warnings, clusters) = (hub.problems(), hub.warnings(), hub.acks.clusters());
     let (gateways, readings) = (hub.gateways(), hub.readings());
     let mut configs: Vec<_> = gateways.configs().collect();
     configs.dedup();
@@ -244,6 +250,7 @@ pub fn collect(hub: &Hub, envoys: Vec<EnvoyStatus>) -> Status {
     }
     Status {
         version: version.map(|version| version.to_string()),
+        leader: hub.role() == Role::Leader,
         pools,
         gateways: gateways.present().map(|(id, held)| gateway(id, held, version)).collect(),
         envoys,
@@ -316,6 +323,7 @@ fn endpoint(pool_id: &str, endpoint: &Endpoint, gateways: &Gateways, readings: &
         in_flight: traffic.in_flight,
         totals: traffic.counters.into(),
         failing: traffic.failing || !condition.refused_models.is_empty(),
+        cordoned: endpoint.cordoned,
         silent: state == EndpointState::Silent,
         load: (load.scrape() == Scrape::Fresh).then(|| LoadStatus {
             engine: reading.engine.unwrap_or_default(),

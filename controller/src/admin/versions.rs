@@ -1,5 +1,6 @@
 //! The routes behind `podpick wait` and `podpick resync`.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use axum::Json;
@@ -27,11 +28,15 @@ pub struct Behind {
     pub gateways: usize,
     /// Those that hold neither that version nor a later one.
     pub behind: Vec<GatewayStatus>,
+    /// The Envoys that have not acknowledged the current endpoints, in words.
+    #[serde(default)]
+    pub unacknowledged: BTreeSet<String>,
 }
 
 pub async fn behind(State(admin): State<Admin>, Query(query): Query<BehindQuery>) -> Json<Behind> {
     tokio::time::sleep_until((admin.hub.started + XDS_RETRY).into()).await;
-    let current = admin.hub.published().map(|published| published.version());
+    let published = admin.hub.published();
+    let current = published.as_ref().map(|published| published.version());
     let version = query.version.or(current);
     let gateways = admin.hub.gateways();
     let behind = gateways
@@ -40,6 +45,9 @@ pub async fn behind(State(admin): State<Admin>, Query(query): Query<BehindQuery>
     Json(Behind {
         version: version.map(|version| version.to_string()),
         gateways: gateways.present().count(),
+        unacknowledged: published
+            .map(|published| admin.hub.acks.behind(published.revision))
+            .unwrap_or_default(),
         behind: behind.map(|(id, gateway)| status::gateway(id, gateway, current)).collect(),
     })
 }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use serde_json::{Value, json};
 
 use super::emit;
@@ -11,7 +11,7 @@ use crate::document;
 use crate::hub::one_line;
 use crate::render::compact_config;
 use crate::scrape::engines;
-use crate::source::file;
+use crate::source::{file, listed};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -63,6 +63,14 @@ fn check(text: &str) -> anyhow::Result<(String, Option<String>)> {
         || document.get("endpoints").is_some()
     {
         let pools = file::parse(text)?;
+        if let Some(complaint) = listed::surplus(&pools) {
+            bail!(complaint);
+        }
+        for name in file::pools_without_a_list(text)? {
+            eprintln!(
+                "warning: `endpoints` of the pool {name:?} has no value. A reload needs `endpoints: []` to empty a pool"
+            );
+        }
         let endpoints: usize = pools.iter().map(|pool| pool.endpoints.len()).sum();
         return Ok((
             format!("a pools file (pools: {}, endpoints: {endpoints})", pools.len()),

@@ -1,21 +1,14 @@
 //! Requests to an admin port.
 
-use std::time::Duration;
-
 use anyhow::{Context, bail};
 use bytes::Bytes;
 use http::{Method, Request, header};
-use http_body_util::{BodyExt, Full};
-use hyper_util::rt::TokioIo;
 use serde::de::DeserializeOwned;
-use tokio::net::TcpStream;
 
 use crate::access::token_from_environment;
-use crate::cli::DEFAULT_ADMIN;
 use crate::hub::one_line;
+use crate::net::{DEFAULT_ADMIN, exchange};
 use crate::source::address::Address;
-
-const TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -54,22 +47,14 @@ impl AdminClient {
 
 /// The body of a successful response.
 pub async fn fetch(authority: &str, method: Method, path: &str, body: Vec<u8>) -> anyhow::Result<Bytes> {
-    let exchange = async {
-        let io = TokioIo::new(TcpStream::connect(authority).await?);
-        let (mut sender, connection) = hyper::client::conn::http1::handshake(io).await?;
-        tokio::spawn(connection);
-        let token = token_from_environment().filter(|_| method == Method::POST);
-        let mut request = Request::builder().method(method).uri(path).header(header::HOST, authority);
-        if let Some(token) = token {
-            request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
-        }
-        let response = sender.send_request(request.body(Full::new(Bytes::from(body)))?).await?;
-        let status = response.status();
-        let body = response.into_body().collect().await?.to_bytes();
-        if !status.is_success() {
-            bail!("{status}: {}", one_line(String::from_utf8_lossy(&body[..body.len().min(300)]).trim()));
-        }
-        Ok(body)
-    };
-    tokio::time::timeout(TIMEOUT, exchange).await.context("no answer in time")?
+    let token = token_from_environment().filter(|_| method == Method::POST);
+    let mut request = Request::builder().method(method).uri(path);
+    if let Some(token) = token {
+        request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
+    }
+    let (head, body) = exchange(authority, request.body(body.into())?).await?.into_parts();
+    if !head.status.is_success() {
+        bail!("{}: {}", head.status, one_line(String::from_utf8_lossy(&body[..body.len().min(300)]).trim()));
+    }
+    Ok(body)
 }

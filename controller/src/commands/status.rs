@@ -115,6 +115,7 @@ fn endpoint_row(pod: &EndpointStatus) -> [String; 12] {
     let state = match (&pod.reason, &pod.scrape_error) {
         (Some(reason), _) => format!("{}: {reason}", pod.state),
         _ if pod.state != EndpointState::Ok => pod.state.to_string(),
+        _ if pod.cordoned => "cordoned".to_owned(),
         (None, Some(error)) => format!("no metrics: {error}"),
         (None, None) if pod.totals.prefills > 0 => format!("ok, {} prefills", pod.totals.prefills),
         (None, None) => "ok".to_owned(),

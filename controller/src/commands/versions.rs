@@ -2,16 +2,19 @@
 
 use std::time::Duration;
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 use http::Method;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::client::AdminClient;
 use super::emit;
+use crate::admin::status::Status;
 use crate::admin::versions::Behind;
 use crate::hub::one_line;
+use crate::source::address::Server;
 
 const POLL: Duration = Duration::from_millis(25);
+const REPORT_LAG: Duration = Duration::from_millis(300);
 
 #[derive(clap::Args)]
 pub struct WaitArgs {
@@ -26,9 +29,12 @@ pub struct WaitArgs {
     /// The least number of gateways that must be connected
     #[arg(long, value_name = "N", default_value_t = 1)]
     gateways: usize,
+    /// Then wait until this endpoint, by its address or name, is cordoned and has no request
+    #[arg(long, value_name = "ENDPOINT")]
+    idle: Option<String>,
 }
 
-fn duration(text: &str) -> Result<Duration, String> {
+pub fn duration(text: &str) -> Result<Duration, String> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     let duration =
         seconds.map_or_else(|| humantime::parse_duration(text), Ok).map_err(|error| error.to_string())?;
@@ -50,9 +56,13 @@ pub async fn wait(args: WaitArgs) -> anyhow::Result<()> {
             Ok(Err(error)) => format!("{error:#}"),
             Ok(Ok(answer)) => {
                 version.clone_from(&answer.version);
-                match obstacle(&answer, args.gateways) {
-                    Some(obstacle) => obstacle,
-                    None => {
+                match (obstacle(&answer, args.gateways), &args.idle) {
+                    (Some(obstacle), _) => obstacle,
+                    (None, Some(endpoint)) => match check_idle(&args.client, endpoint).await {
+                        Ok(()) => return emit(format!("{} is idle\n", one_line(endpoint))),
+                        Err(obstacle) => format!("{obstacle:#}"),
+                    },
+                    (None, None) => {
                         return emit(format!(
                             "{0} of {0} gateways hold version {1}\n",
                             answer.gateways,
@@ -69,11 +79,42 @@ pub async fn wait(args: WaitArgs) -> anyhow::Result<()> {
     }
 }
 
+/// It looks twice, since gateways report their requests a moment after they send them.
+async fn check_idle(client: &AdminClient, wanted: &str) -> anyhow::Result<()> {
+    let address = wanted.parse::<Server>().map_or(wanted.to_owned(), |server| server.address.to_string());
+    for pause in [Duration::ZERO, REPORT_LAG] {
+        sleep(pause).await;
+        let status: Status = client.call(Method::GET, "/status").await?;
+        let endpoints = status.pools.iter().flat_map(|pool| &pool.endpoints);
+        let named: Vec<_> = endpoints
+            .filter(|pod| pod.address == address || pod.name == address || pod.name == wanted)
+            .collect();
+        ensure!(!named.is_empty(), "no pool has the endpoint {wanted:?}");
+        for pod in named {
+            ensure!(
+                pod.cordoned,
+                "{} is not cordoned, so it may get a new conversation at any time",
+                pod.address
+            );
+            let by_its_own_count =
+                pod.load.as_ref().map_or(0, |load| u64::from(load.running) + u64::from(load.waiting));
+            let requests = pod.in_flight.max(by_its_own_count);
+            ensure!(requests == 0, "{} still has {requests} requests", pod.address);
+        }
+    }
+    Ok(())
+}
+
 fn obstacle(answer: &Behind, least: usize) -> Option<String> {
     let Some(version) = &answer.version else {
         return Some("the controller does not know its pools yet".to_owned());
     };
     if answer.behind.is_empty() {
+        if !answer.unacknowledged.is_empty() {
+            return Some(
+                answer.unacknowledged.iter().map(|line| one_line(line)).collect::<Vec<_>>().join("\n"),
+            );
+        }
         return (answer.gateways < least)
             .then(|| format!("{} of {least} gateways are connected (--gateways)", answer.gateways));
     }

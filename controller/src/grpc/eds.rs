@@ -15,14 +15,16 @@ use envoy_types::pb::envoy::service::endpoint::v3::endpoint_discovery_service_se
 use envoy_types::pb::google::protobuf::Any;
 use futures::StreamExt;
 use futures::stream::BoxStream;
-use podpick_core::directory::{Directory, Route};
+use podpick_core::directory::Route;
 use podpick_wire::config::PluginConfig;
 use podpick_wire::names::ALL_POOLS;
 use prost::Message;
 use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until};
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::hub::{Hub, Published, one_line};
+use crate::acks::{LINGER, Registration};
+use crate::hub::{Hub, PoolSpec, Published, one_line};
 
 const TYPE_URL: &str = "type.googleapis.com/envoy.config.endpoint.v3.ClusterLoadAssignment";
 
@@ -40,9 +42,12 @@ impl EndpointDiscoveryService for Eds {
         let subscription = Subscription {
             requests: request.into_inner(),
             published: self.0.subscribe(),
-            hub: self.0.clone(),
-            names: Arc::default(),
+            registration: self.0.acks.register(),
+            names: Vec::new(),
             sent: Vec::new(),
+            nonce: 0,
+            is_accepted: false,
+            orphaned_since: None,
         };
         let responses = futures::stream::unfold(subscription, |mut subscription| async {
             Some((Ok(subscription.next().await?), subscription))
@@ -68,52 +73,109 @@ impl EndpointDiscoveryService for Eds {
 struct Subscription {
     requests: Streaming<DiscoveryRequest>,
     published: watch::Receiver<Option<Arc<Published>>>,
-    hub: Arc<Hub>,
-    names: Arc<[String]>,
+    registration: Registration,
+    names: Vec<String>,
+    /// The last response, and whether Envoy has accepted it.
     sent: Vec<Any>,
+    nonce: u64,
+    is_accepted: bool,
+    /// Since when a cluster that had a pool has had none.
+    orphaned_since: Option<Instant>,
 }
 
 impl Subscription {
     /// Waits until the clusters that Envoy asked for differ from what it was last sent.
     async fn next(&mut self) -> Option<DiscoveryResponse> {
         loop {
+            let lingering =
+                self.orphaned_since.map(|since| since + LINGER).filter(|&end| end > Instant::now());
             tokio::select! {
                 changed = self.published.changed() => changed.ok()?,
-                request = self.requests.message() => {
-                    let request = request.ok()??;
-                    if let Some(error) = request.error_detail {
-                        tracing::warn!("an Envoy rejected its endpoints: {}", one_line(&error.message));
-                    }
-                    self.names = request.resource_names.into();
-                    self.hub.add_clusters(&self.names);
-                }
+                request = self.requests.message() => self.handle_request(request.ok()??),
+                () = sleep_until(lingering.unwrap_or_else(Instant::now)), if lingering.is_some() => {}
             }
             let Some(published) = self.published.borrow_and_update().clone() else { continue };
-            let resources: Vec<_> =
-                self.names.iter().map(|name| assignment(&published.directory, name)).collect();
-            if resources != self.sent {
+            if self.names.is_empty() {
+                continue;
+            }
+            if let Some(resources) = self.changes(&published) {
                 self.sent.clone_from(&resources);
-                let version = published.version().to_string();
+                self.nonce += 1;
+                self.is_accepted = false;
+                self.registration.update(|subscriber| {
+                    subscriber.owes_since.get_or_insert_with(Instant::now);
+                });
                 return Some(DiscoveryResponse {
-                    nonce: version.clone(),
-                    version_info: version,
+                    nonce: self.nonce.to_string(),
+                    version_info: published.version().to_string(),
                     resources,
                     type_url: TYPE_URL.to_owned(),
                     ..DiscoveryResponse::default()
                 });
             }
+            if self.is_accepted {
+                self.registration.update(|subscriber| subscriber.revision = Some(published.revision));
+            }
+        }
+    }
+
+    fn handle_request(&mut self, request: DiscoveryRequest) {
+        let is_answer = request.response_nonce == self.nonce.to_string();
+        let rejection = request.error_detail.map(|error| error.message);
+        if is_answer {
+            self.is_accepted = rejection.is_none();
+        }
+        if let Some(cause) = &rejection {
+            tracing::error!("an Envoy rejected its endpoints: {}", one_line(cause));
+        }
+        self.names = request.resource_names;
+        self.registration.update(|subscriber| {
+            subscriber.clusters.clone_from(&self.names);
+            // Envoy may name itself in its first request only.
+            if let Some(node) = request.node {
+                subscriber.node = node.id;
+            }
+            if is_answer {
+                subscriber.owes_since = None;
+                subscriber.rejection = rejection;
+            }
+        });
+    }
+
+    /// A cluster whose pool has gone keeps its endpoints for a while, since the filter hears of that after Envoy does.
+    fn changes(&mut self, published: &Published) -> Option<Vec<Any>> {
+        let pools: Vec<_> = self.names.iter().map(|name| pools_of(published, name)).collect();
+        if pools.iter().any(|specs| !specs.is_empty()) {
+            self.orphaned_since = None;
+        } else if self.sent.len() == self.names.len()
+            && self.orphaned_since.get_or_insert_with(Instant::now).elapsed() < LINGER
+        {
+            return None;
+        }
+        let resources: Vec<_> =
+            self.names.iter().zip(pools).map(|(name, specs)| assignment(name, &specs)).collect();
+        (resources != self.sent).then_some(resources)
+    }
+}
+
+/// The pools whose endpoints a cluster has. One cluster can reach only pods that speak alike.
+fn pools_of<'a>(published: &'a Published, cluster: &str) -> Vec<&'a PoolSpec> {
+    let (Published { specs, directory, .. }, config) = (published, PluginConfig::default());
+    match Route::of(&config, cluster) {
+        Some(Route::Pool(ALL_POOLS)) => {
+            let speech = |spec: &PoolSpec| (spec.is_h2c(), spec.tls.clone());
+            specs.iter().filter(|spec| Some(speech(spec)) == specs.first().map(speech)).collect()
+        }
+        route => {
+            let id = route.and_then(|route| directory.resolve(route).ok()?);
+            id.and_then(|id| specs.get(directory.position(id)?)).into_iter().collect()
         }
     }
 }
 
-/// A name that stands for no pool gets no endpoints, so that Envoy does not wait for them.
-fn assignment(directory: &Directory, name: &str) -> Any {
-    let config = PluginConfig::default();
-    let route = Route::of(&config, name);
-    let wanted = route.and_then(|route| directory.resolve(route).ok()?);
-    let pools =
-        directory.pools().filter(|(id, _)| Some(*id) == wanted || route == Some(Route::Pool(ALL_POOLS)));
-    let endpoints = pools.flat_map(|(_, pool)| &pool.endpoints);
+/// A cluster without a pool is sent too, so that Envoy does not wait for it.
+fn assignment(name: &str, specs: &[&PoolSpec]) -> Any {
+    let endpoints = specs.iter().flat_map(|spec| &spec.pool.endpoints);
     let addresses: BTreeSet<_> = endpoints.filter_map(|endpoint| endpoint.address.parse().ok()).collect();
     let lb_endpoints = addresses.into_iter().map(lb_endpoint).collect();
     let assignment = ClusterLoadAssignment {

@@ -23,7 +23,7 @@ impl Health {
         match service {
             "liveness" => Some(Vec::new()),
             "" | "readiness" => Some(readiness::of_everything(&self.0.status())),
-            "controller" => Some(readiness::of_controller(&self.0.status())),
+            "controller" => Some(readiness::of_controller(&self.0.hub)),
             _ => readiness::of_pool(&self.0.status(), service.strip_prefix("pools/").unwrap_or(service)),
         }
     }

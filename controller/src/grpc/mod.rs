@@ -11,15 +11,16 @@ use axum::middleware::{self, Next};
 use axum::response::Response;
 use envoy_types::pb::envoy::service::endpoint::v3::endpoint_discovery_service_server::EndpointDiscoveryServiceServer;
 use podpick_wire::names::{GRPC_METHOD, GRPC_SERVICE};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use tonic::service::Routes;
 use tonic::transport::Server;
 use tonic_health::pb::health_server::HealthServer;
 
 use crate::admin::Admin;
+use crate::net::accept;
 
 /// A standby closes each connection at once. Envoy then tries another, which a Service sends elsewhere.
-pub async fn serve(listener: TcpListener, admin: Admin) -> anyhow::Result<()> {
+pub async fn serve(listener: TcpListener, admin: Admin, more: axum::Router) -> anyhow::Result<()> {
     let hub = admin.hub.clone();
     let routes = Routes::new(EndpointDiscoveryServiceServer::new(eds::Eds(hub.clone())))
         .add_service(HealthServer::new(health::Health(admin.clone())))
@@ -28,6 +29,7 @@ pub async fn serve(listener: TcpListener, admin: Admin) -> anyhow::Result<()> {
             &format!("/{GRPC_SERVICE}/{GRPC_METHOD}"),
             axum::routing::post(sync::handle).with_state(hub.clone()),
         )
+        .merge(more)
         .layer(middleware::from_fn_with_state(admin, guard));
     loop {
         let turn_away = async {
@@ -58,16 +60,6 @@ pub async fn serve(listener: TcpListener, admin: Admin) -> anyhow::Result<()> {
         tokio::select! {
             ended = server => ended?,
             () = overdue => {}
-        }
-    }
-}
-
-async fn accept(listener: &TcpListener) -> TcpStream {
-    loop {
-        match listener.accept().await {
-            Ok((stream, _)) if stream.set_nodelay(true).is_ok() => return stream,
-            // Most likely there is no file descriptor left, for now.
-            _ => tokio::time::sleep(Duration::from_millis(50)).await,
         }
     }
 }

@@ -8,11 +8,13 @@ use futures::{Stream, StreamExt};
 use podpick_wire::state::Loads;
 use podpick_wire::stream::{MAX_MESSAGE_BYTES, ToController, ToGateway};
 use tokio::sync::{mpsc, watch};
+use tokio::time::Instant;
 use tonic::server::Grpc;
 use tonic::{Status, Streaming};
 use tonic_prost::ProstCodec;
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::acks::LONGEST_WAIT;
 use crate::gateways::{Greeted, Order};
 use crate::hub::{Hub, Published, one_line};
 use crate::relay::Subscription;
@@ -46,7 +48,8 @@ async fn open(
     let origin = xxh3_64(hello.gateway.as_bytes()).max(1);
     let (published, loads, events) =
         (hub.subscribe(), hub.loads.subscribe(), hub.relay.subscribe(origin, is_new));
-    let outbound = Outbound { hub: hub.clone(), published, loads, events, orders, sent: None };
+    let outbound =
+        Outbound { hub: hub.clone(), published, loads, events, orders, sent: None, held_since: None };
     // The others must hear that they have a peer.
     hub.loads.send_modify(|_| {});
     let deposed = hub.until_leading(false);
@@ -73,14 +76,24 @@ struct Outbound {
     orders: mpsc::Receiver<Order>,
     /// The revision of the state that was last sent.
     sent: Option<u64>,
+    /// Since when a newer one has been waiting for Envoys to acknowledge its endpoints.
+    held_since: Option<Instant>,
 }
 
 impl Outbound {
     async fn next(&mut self) -> Option<ToGateway> {
+        let hub = self.hub.clone();
+        let acknowledged = async {
+            let mut acks = hub.acks.watch();
+            while !hub.published().is_some_and(|published| hub.acks.have_reached(published.revision)) {
+                let _ = acks.changed().await;
+            }
+        };
         tokio::select! {
             biased;
             changed = self.published.changed() => changed.ok()?,
             changed = self.loads.changed() => changed.ok()?,
+            () = acknowledged, if self.held_since.is_some() => {}
             Some(order) = self.orders.recv() => match order {
                 Order::Resync => self.sent = None,
                 Order::Ask(question) => {
@@ -93,8 +106,7 @@ impl Outbound {
             }
         }
         let published = self.published.borrow_and_update().clone();
-        let state =
-            published.filter(|published| self.sent.replace(published.revision) != Some(published.revision));
+        let state = published.filter(|published| self.release(published.revision));
         let loads = Loads::clone(&self.loads.borrow_and_update());
         Some(ToGateway {
             state: state.map(|published| published.directory.state().clone()),
@@ -102,5 +114,19 @@ impl Outbound {
             peers: Some(self.hub.gateways().present().count().saturating_sub(1) as u32),
             ..ToGateway::default()
         })
+    }
+
+    /// Whether to send the state of this revision now. A gateway that has none waits for nothing.
+    fn release(&mut self, revision: u64) -> bool {
+        if self.sent == Some(revision) {
+            return false;
+        }
+        let is_overdue = self.held_since.get_or_insert_with(Instant::now).elapsed() >= LONGEST_WAIT;
+        let is_released = self.sent.is_none() || is_overdue || self.hub.acks.have_reached(revision);
+        if is_released {
+            self.sent = Some(revision);
+            self.held_since = None;
+        }
+        is_released
     }
 }

@@ -1,6 +1,6 @@
 //! The bootstrap for a plain Envoy. The checked-in envoy.yaml and `podpick run` both come from it.
 
-use std::net::SocketAddr;
+use std::net::{Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
@@ -11,12 +11,14 @@ use serde_json::json;
 use super::memory::{
     BACK_PRESSURE_BYTES, HeapArgs, buffer_limit, connection_buffer_limit, retry_buffer_limit,
 };
-use super::{compact_config, fill, quoted, read_config};
-use crate::cli::{DEFAULT_GRPC, DEFAULT_LISTEN, listen_address};
+use super::tls::{self, ListenerTls};
+use super::{compact_config, fill, flow, quoted, read_config};
 use crate::document;
 use crate::module::{EnvoyVersion, Module, parse_envoy_version};
+use crate::net::{DEFAULT_GRPC, DEFAULT_LISTEN, listen_address};
 use crate::source::address::Address;
-use crate::source::file::{self, AppProtocol};
+use crate::source::file;
+use crate::transport::{Tls, Transport};
 
 const TEMPLATE: &str = include_str!("envoy.yaml.in");
 
@@ -51,18 +53,20 @@ pub struct Args {
     envoy_version: Option<EnvoyVersion>,
     #[command(flatten)]
     heap: HeapArgs,
+    #[command(flatten)]
+    listener_tls: ListenerTls,
+    #[command(flatten)]
+    endpoint_tls: Tls,
 }
 
 impl Args {
     pub fn into_bootstrap(self) -> anyhow::Result<Bootstrap> {
-        let mut pools = Vec::new();
+        let (mut pools, endpoint_tls) = (Vec::new(), self.endpoint_tls.if_set());
         if let Some(path) = &self.pools {
             let entries = file::parse(&document::read(path)?).with_context(|| path.display().to_string())?;
-            pools.extend(
-                entries
-                    .into_iter()
-                    .map(|pool| PoolCluster { h2c: pool.app_protocol == AppProtocol::H2c, id: pool.name }),
-            );
+            for pool in entries {
+                pools.push(PoolCluster { transport: pool.transport(endpoint_tls.as_ref()), id: pool.name });
+            }
         }
         let defaults =
             if self.original_dst { json!({"maxEndpoints": 1}) } else { config_defaults(self.retry_taken) };
@@ -86,6 +90,8 @@ impl Args {
             },
             envoy_version: self.envoy_version.unwrap_or_default().max(self.module.oldest_envoy()),
             heap_limit: self.heap.bytes(&config),
+            listener_tls: self.listener_tls,
+            endpoint_tls,
             config,
             pools,
             retry_taken: self.retry_taken,
@@ -97,7 +103,7 @@ impl Args {
 #[derive(Clone, PartialEq)]
 pub struct PoolCluster {
     pub id: String,
-    pub h2c: bool,
+    pub transport: Transport,
 }
 
 #[derive(Clone)]
@@ -109,6 +115,9 @@ pub struct Bootstrap {
     pub module_path: String,
     pub envoy_version: EnvoyVersion,
     pub heap_limit: u64,
+    pub listener_tls: ListenerTls,
+    /// For a pool that is not among `pools`.
+    pub endpoint_tls: Option<Tls>,
     pub config: PluginConfig,
     pub pools: Vec<PoolCluster>,
     pub retry_taken: bool,
@@ -139,7 +148,12 @@ impl Bootstrap {
             Address::Ip(address) => ("STATIC", address.ip().to_string(), address.port()),
             Address::Name(host, port) => ("STRICT_DNS", host.clone(), *port),
         };
-        let only_pool_is_h2c = matches!(self.pools.as_slice(), [PoolCluster { h2c: true, .. }]);
+        let only_pool = match self.pools.as_slice() {
+            [] => Transport::new(false, self.endpoint_tls.clone(), std::iter::empty()),
+            // A second pool may have come after the first, which Envoy must reach for as long as it lingers.
+            [first, ..] => first.transport.clone(),
+        };
+        let is_dual_stack = self.listen.ip() == Ipv6Addr::UNSPECIFIED;
         let discovery = if self.original_dst {
             include_str!("original_dst.yaml.in")
         } else {
@@ -174,7 +188,10 @@ impl Bootstrap {
             ("oldest_envoy", format!("{major}.{minor}")),
             ("module_flag", if self.module == Module::Native { " --module native" } else { "" }.to_owned()),
             ("module_file", self.module.file_name().to_owned()),
-            ("protocol", protocol(only_pool_is_h2c)),
+            ("protocol", protocol(only_pool.h2c)),
+            ("transport_socket", transport_socket("    ", tls::towards_pods(&only_pool))),
+            ("listener_tls", transport_socket("      ", self.listener_tls.transport_socket())),
+            ("ipv4_compat", if is_dual_stack { ", ipv4_compat: true" } else { "" }.to_owned()),
             ("pool_clusters", self.clusters().iter().map(cluster).collect()),
             controller_cluster,
             ("controller_type", controller_type.to_owned()),
@@ -185,11 +202,13 @@ impl Bootstrap {
     }
 
     /// One for each pool, and with several pools one more, in which a stored response is looked for.
-    fn clusters(&self) -> Vec<PoolCluster> {
+    pub fn clusters(&self) -> Vec<PoolCluster> {
         let mut clusters = self.pools.clone();
-        if clusters.len() > 1 {
-            clusters
-                .push(PoolCluster { id: ALL_POOLS.to_owned(), h2c: clusters.iter().all(|pool| pool.h2c) });
+        if let [first, _, ..] = self.pools.as_slice() {
+            let mut transport = first.transport.clone();
+            let alike = self.pools.iter().filter(|pool| pool.transport.tls == first.transport.tls);
+            transport.names.extend(alike.flat_map(|pool| pool.transport.names.clone()));
+            clusters.push(PoolCluster { id: ALL_POOLS.to_owned(), transport });
         }
         clusters
     }
@@ -198,7 +217,7 @@ impl Bootstrap {
     fn routes(&self) -> String {
         let own = self.clusters().into_iter().map(|pool| {
             let header = format!("{{name: {POOL_HEADER}, string_match: {{exact: {}}}}}", quoted(&pool.id));
-            (vec![header], quoted(&format!("{POOL_CLUSTER_PREFIX}{}", pool.id)))
+            (vec![header], quoted(&pool.cluster_name()))
         });
         let mut routes = Vec::new();
         for (headers, cluster) in own.chain([(Vec::new(), ANY_POOL_CLUSTER.to_owned())]) {
@@ -237,7 +256,22 @@ fn protocol(h2c: bool) -> String {
     }
 }
 
+/// A whole line, or nothing.
+fn transport_socket(indent: &str, socket: Option<serde_json::Value>) -> String {
+    socket.map(|socket| format!("{indent}transport_socket: {}\n", flow(&socket))).unwrap_or_default()
+}
+
 fn cluster(pool: &PoolCluster) -> String {
-    let name = quoted(&format!("{POOL_CLUSTER_PREFIX}{}", pool.id));
-    fill(include_str!("pool_cluster.yaml.in"), &[("name", name), ("protocol", protocol(pool.h2c))])
+    let values = [
+        ("name", quoted(&pool.cluster_name())),
+        ("protocol", protocol(pool.transport.h2c)),
+        ("transport_socket", transport_socket("    ", tls::towards_pods(&pool.transport))),
+    ];
+    fill(include_str!("pool_cluster.yaml.in"), &values)
+}
+
+impl PoolCluster {
+    pub fn cluster_name(&self) -> String {
+        format!("{POOL_CLUSTER_PREFIX}{}", self.id)
+    }
 }

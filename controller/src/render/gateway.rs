@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::envoy::{config_defaults, filter, retry_on};
 use super::memory::buffer_limit;
-use super::{compact_config, fill, quoted, read_config};
+use super::{compact_config, fill, flow, quoted, read_config};
 use crate::module::{self, Module};
 
 /// The Helm chart fills in the same file.
@@ -188,7 +188,7 @@ impl EnvoyGatewayArgs {
             ("namespace", quoted(&common.namespace)),
             ("code", code.to_string()),
             ("owned_headers", json!(OWNED_HEADERS).to_string()),
-            ("plugin_config", compact_config(&config)),
+            ("plugin_config", flow(&serde_json::from_str(&compact_config(&config))?)),
             ("controller_cluster", quoted(&config.controller.cluster)),
             ("controller", quoted(&common.controller)),
             ("grpc_port", common.grpc_port.to_string()),

@@ -4,6 +4,7 @@ pub mod envoy;
 mod gateway;
 pub mod memory;
 mod reference;
+pub mod tls;
 
 use std::io::IsTerminal;
 use std::path::Path;
@@ -70,8 +71,15 @@ fn quoted(text: &str) -> String {
     if text.chars().all(|c| c.is_ascii() && !c.is_ascii_control()) {
         format!("'{}'", text.replace('\'', "''"))
     } else {
-        Value::from(text).to_string()
+        flow(&text.into())
     }
+}
+
+/// JSON that is YAML too. YAML bars some characters that JSON allows, and takes others for line breaks.
+fn flow(value: &Value) -> String {
+    let escape =
+        |c: char| if matches!(c, ' '..='~') { c.to_string() } else { format!("\\U{:08x}", u32::from(c)) };
+    value.to_string().chars().map(escape).collect()
 }
 
 /// Replaces each `${name}` in `template`. Values are never searched for more names.

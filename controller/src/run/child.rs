@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::bail;
@@ -12,6 +13,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::launcher::Launcher;
+use super::setup::Setup;
 use crate::admin::Children;
 use crate::admin::status::EnvoyStatus;
 use crate::commands::client::fetch;
@@ -22,7 +24,7 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Child {
     pub launcher: Launcher,
-    pub bootstrap: PathBuf,
+    pub setup: Arc<Mutex<Setup>>,
     pub children: Children,
     pub index: usize,
 }
@@ -30,13 +32,18 @@ pub struct Child {
 impl Child {
     /// Restarts an Envoy that dies. One that never got to listen would only fail again, and is an error.
     pub async fn supervise(self, mut stopping: watch::Receiver<bool>) -> anyhow::Result<()> {
-        let admin_file = self.bootstrap.with_extension("admin");
         let (listen, node) = self.update(|status| (status.listen, status.node.clone()));
         let mut has_listened = false;
         while !*stopping.borrow() {
-            let _ = std::fs::remove_file(&admin_file);
-            let mut process =
-                self.launcher.spawn(node.trim_end_matches('#'), &self.bootstrap, &admin_file)?;
+            let (mut process, admin_file) = match self.start(node.trim_end_matches('#'), listen) {
+                Ok(started) => started,
+                Err(error) if has_listened => {
+                    tracing::error!("cannot start another Envoy for {listen}, and will try again: {error:#}");
+                    sleep(RESTART_PAUSE).await;
+                    continue;
+                }
+                Err(error) => return Err(error),
+            };
             let group = process.id().map(|pid| Pid::from_raw(pid as i32));
             let signal_group = |signal| group.map(|group| killpg(group, signal));
             self.update(|status| status.pid = process.id());
@@ -64,6 +71,7 @@ impl Child {
                 Some(exit) if !has_listened => {
                     bail!("Envoy stopped before it could listen on {listen} ({exit}). Its log is above")
                 }
+                Some(_) if self.update(|status| status.draining) => drop(stopping.changed().await),
                 Some(exit) => {
                     tracing::error!("the Envoy for {listen} stopped ({exit}); starting another");
                     sleep(RESTART_PAUSE).await;
@@ -72,6 +80,14 @@ impl Child {
             }
         }
         Ok(())
+    }
+
+    /// Also returns the file in which Envoy will write its admin address.
+    fn start(&self, node: &str, listen: SocketAddr) -> anyhow::Result<(tokio::process::Child, PathBuf)> {
+        let bootstrap = lock(&self.setup).prepare(self.index, node, listen)?;
+        let admin_file = bootstrap.with_extension("admin");
+        let _ = std::fs::remove_file(&admin_file);
+        Ok((self.launcher.spawn(node, &bootstrap, &admin_file)?, admin_file))
     }
 
     fn update<T>(&self, change: impl FnOnce(&mut EnvoyStatus) -> T) -> T {

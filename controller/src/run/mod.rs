@@ -1,30 +1,38 @@
 //! `podpick run`: the controller, and one child Envoy for each address.
 
 mod child;
-mod files;
+mod drain;
 mod launcher;
+mod setup;
+mod updates;
+mod xds;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyhow::Context;
-use podpick_wire::config::PluginConfig;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use self::child::Child;
-use self::files::Files;
 use self::launcher::Launcher;
 pub use self::launcher::exec_tethered;
+use self::setup::Setup;
+use self::updates::{follow_config, follow_pools, pool_clusters, read_config};
+use self::xds::Xds;
 use crate::admin::Children;
 use crate::admin::status::EnvoyStatus;
-use crate::cli::{DEFAULT_LISTEN, listen_address};
-use crate::controller::{CommonArgs, Controller, bind};
-use crate::document::{self, Watched};
-use crate::hub::{Hub, lock};
+use crate::commands::versions::duration;
+use crate::controller::{CommonArgs, Controller};
+use crate::document::Watched;
+use crate::hub::lock;
 use crate::module::Module;
-use crate::render::envoy::{Bootstrap, PoolCluster, config_defaults};
-use crate::render::memory::{HeapArgs, buffer_limit};
+use crate::net::{DEFAULT_LISTEN, bind, listen_address};
+use crate::render::envoy::Bootstrap;
+use crate::render::memory::HeapArgs;
+use crate::render::tls::ListenerTls;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -49,8 +57,13 @@ pub struct Args {
     /// Also retry a request that a pod took and then dropped. A prompt that crashes one pod then crashes the whole list
     #[arg(long)]
     retry_taken: bool,
+    /// After SIGTERM or SIGINT, how long open requests get to finish
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration)]
+    grace: Duration,
     #[command(flatten)]
     heap: HeapArgs,
+    #[command(flatten)]
+    listener_tls: ListenerTls,
     #[command(flatten)]
     common: CommonArgs,
 }
@@ -63,6 +76,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         }
         None => (None, read_config("{}", args.retry_taken)?),
     };
+    args.listener_tls.check()?;
     let mut launcher = Launcher::find(args.envoy, args.workers, args.module).await?;
     // Envoy would share a busy port with another Envoy, and say nothing. This also resolves port 0.
     let mut reserved = Vec::new();
@@ -73,14 +87,28 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     for listener in &reserved {
         let listen = listener.local_addr()?;
         let node = format!("podpick@{listen}#");
-        lock(&children.0).push(EnvoyStatus { listen, node, pid: None, admin: None, listening: false });
+        lock(&children.0).push(EnvoyStatus {
+            listen,
+            node,
+            pid: None,
+            admin: None,
+            listening: false,
+            draining: false,
+        });
     }
-    let mut controller = Controller::start(args.common, args.grpc, children.clone(), None).await?;
+    let xds = Arc::new(Xds::default());
+    let mut controller =
+        Controller::start(args.common, args.grpc, children.clone(), xds.routes(), None).await?;
     drop(reserved);
     launcher.token.clone_from(&controller.access.token);
 
-    let folder = tempfile::Builder::new().prefix("podpick-").tempdir()?;
-    let mut template = Bootstrap {
+    // An Envoy that starts before its pools are known would refuse its first requests.
+    let mut changes = controller.hub.subscribe();
+    let pools = tokio::select! {
+        known = changes.wait_for(Option::is_some) => known?.as_deref().map(pool_clusters).unwrap_or_default(),
+        stopped = controller.wait() => return stopped,
+    };
+    let template = Bootstrap {
         node: String::new(),
         listen: controller.grpc,
         controller: controller.grpc.to_string().parse().map_err(anyhow::Error::msg)?,
@@ -88,85 +116,57 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         module_path: String::new(),
         envoy_version: launcher.version,
         heap_limit: args.heap.bytes(&config),
+        listener_tls: args.listener_tls,
+        endpoint_tls: None,
         config,
-        pools: Vec::new(),
+        pools,
         retry_taken: args.retry_taken,
         original_dst: false,
     };
-    // An Envoy that starts before its pools are known would refuse its first requests.
-    let mut published = controller.hub.subscribe();
-    tokio::select! {
-        known = published.wait_for(Option::is_some) => drop(known?),
-        stopped = controller.wait() => return stopped,
-    }
-    template.pools = pool_clusters(&controller.hub);
-    let files = Files::create(folder.path(), &mut template)?;
+    let setup = Arc::new(Mutex::new(Setup::new(template, xds.clone())));
 
     let (stop, stopping) = watch::channel(false);
     let mut envoys = JoinSet::new();
-    for (index, status) in lock(&children.0).iter().enumerate() {
-        let bootstrap = files.write_bootstrap(&template, index, status)?;
-        let child = Child { launcher: launcher.clone(), bootstrap, children: children.clone(), index };
+    for index in 0..args.listen.len() {
+        let child =
+            Child { launcher: launcher.clone(), setup: setup.clone(), children: children.clone(), index };
         envoys.spawn(child.supervise(stopping.clone()));
     }
     let hub = controller.hub.clone();
+    let serve = async {
+        controller.wait().await?;
+        finish_requests(&mut controller, &children, args.grace).await
+    };
     let outcome = tokio::select! {
-        stopped = controller.wait() => stopped,
-        failed = keep_current(&files, template, config_file, &hub) => failed,
+        stopped = serve => stopped,
         Some(failed) = envoys.join_next() => failed?,
+        never = follow_config(&setup, config_file, &hub) => match never {},
+        never = follow_pools(&setup, &xds, &children, &hub) => match never {},
     };
     stop.send_replace(true);
     envoys.join_all().await;
     outcome
 }
 
-fn read_config(text: &str, retry_taken: bool) -> anyhow::Result<PluginConfig> {
-    let mut defaults = config_defaults(retry_taken);
-    defaults["exposeServed"] = true.into();
-    document::plugin_config(text, &defaults)
-}
-
-fn pool_clusters(hub: &Hub) -> Vec<PoolCluster> {
-    let published = hub.published();
-    let specs = published.iter().flat_map(|published| &published.specs);
-    specs.map(|spec| PoolCluster { id: spec.pool.id(), h2c: spec.is_h2c() }).collect()
-}
-
-/// Rewrites Envoy's clusters, routes and filter as the pools and plugin_config change.
-async fn keep_current(
-    files: &Files,
-    mut template: Bootstrap,
-    mut config_file: Option<Watched>,
-    hub: &Hub,
+/// Fails readiness, and waits for open requests until `grace` is over or another signal comes.
+async fn finish_requests(
+    controller: &mut Controller,
+    children: &Children,
+    grace: Duration,
 ) -> anyhow::Result<()> {
-    let (started_with, retry_taken) = (template.config.clone(), template.retry_taken);
-    let read = |text: &str| {
-        let config = read_config(text, retry_taken)?;
-        anyhow::ensure!(
-            buffer_limit(&config) <= buffer_limit(&started_with),
-            "raising maxBodyBytes needs a restart"
-        );
-        anyhow::ensure!(
-            config.controller == started_with.controller,
-            "changing `controller` needs a restart"
-        );
-        Ok(config)
-    };
-    let pools_changed = async |known: &[PoolCluster]| {
-        let mut published = hub.subscribe();
-        while published.changed().await.is_ok() && pool_clusters(hub) == known {}
-    };
-    loop {
-        tokio::select! {
-            () = pools_changed(&template.pools) => template.pools = pool_clusters(hub),
-            Some(config) = async { Some(config_file.as_mut()?.changed(read).await) } => {
-                let problem = config.as_ref().err().map(|error| format!("{error:#} (the last good config stays in force)"));
-                hub.set_problem("plugin_config", problem);
-                let Ok(config) = config else { continue };
-                tracing::info!("reloading plugin_config");
-                template.config = config;
-            }
-        }
-        files.write_resources(&template)?;
+    let mut drains = Vec::new();
+    for envoy in lock(&children.0).iter_mut() {
+        envoy.draining = true;
+        drains.extend(envoy.admin.map(drain::drain));
     }
+    tracing::info!(
+        "finishing open requests, for up to {}. Signal again to stop now",
+        humantime::format_duration(grace)
+    );
+    tokio::select! {
+        stopped = controller.wait() => return stopped,
+        _ = futures::future::join_all(drains) => {}
+        () = tokio::time::sleep(grace) => tracing::warn!("--grace is over, so the open requests are cut"),
+    }
+    Ok(())
 }

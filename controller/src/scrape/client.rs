@@ -128,6 +128,8 @@ impl Client {
     async fn connect(&self) -> Result<Connection, Failure> {
         let stream = TcpStream::connect(self.address).await.map_err(|error| match error.kind() {
             ErrorKind::ConnectionRefused => Failure::Refused(error.to_string()),
+            // We are out of file descriptors, which is no fault of the pod's.
+            _ if error.raw_os_error() == Some(nix::errno::Errno::EMFILE as i32) => Failure::unusable(error),
             _ => Failure::no_answer(error),
         })?;
         if !self.settings.uses_tls() {

@@ -59,7 +59,7 @@ pub async fn beat_forever(
                 // What comes back at this address may serve another model.
                 heart.models_due = start;
             }
-            seen.schedule.heartbeat()
+            seen.heartbeat_pause()
         };
         let due = beat::last_beat_by(start + pause);
         sleep_until(beat::after(start, CLOSES_AFTER_RESPONSE, start).min(due)).await;

@@ -36,12 +36,10 @@ use self::target::Target;
 use crate::document;
 use crate::hub::{Hub, PoolSpec, Published, one_line};
 
-/// With more endpoints than the interval allows at this rate, the interval stretches...
-const SCRAPES_PER_SECOND: u32 = 2000;
-/// ...up to this, after which a reading is of little use.
-const LONGEST_STRETCH: Duration = Duration::from_secs(4);
-/// A pool this small is never stretched.
-const FEW_ENDPOINTS: usize = 100;
+/// One connection for the page and one for the heartbeat.
+const FILES_PER_ENDPOINT: u64 = 2;
+/// For gateways and the admin port.
+const OTHER_FILES: u64 = 300;
 /// Each change to what pods serve sends the whole state again, so changes are gathered for this long.
 const GATHER_MODELS: Duration = Duration::from_millis(200);
 
@@ -57,6 +55,12 @@ pub struct Args {
     engines: Option<PathBuf>,
     #[command(flatten)]
     metrics: Metrics,
+}
+
+impl Args {
+    pub fn has_token(&self) -> bool {
+        self.metrics.token_file.is_some()
+    }
 }
 
 fn interval(text: &str) -> Result<Duration, String> {
@@ -117,10 +121,10 @@ pub fn open(args: Args, hub: Arc<Hub>) -> anyhow::Result<impl Future<Output = an
     for file in args.metrics.ca_file.iter().chain(&args.metrics.token_file) {
         document::read(file)?;
     }
-    Ok(run(args, Arc::new(engines), hub))
+    Ok(run(args, Arc::new(engines), hub, crate::net::raise_file_limit()))
 }
 
-async fn run(args: Args, engines: Arc<Engines>, hub: Arc<Hub>) -> anyhow::Result<()> {
+async fn run(args: Args, engines: Arc<Engines>, hub: Arc<Hub>, file_limit: u64) -> anyhow::Result<()> {
     let mut published = hub.subscribe();
     let mut ticks = beat::offbeats();
     let (mut reviews, mut warned) = (tokio::time::interval(Duration::from_millis(500)), HashSet::new());
@@ -138,7 +142,11 @@ async fn run(args: Args, engines: Arc<Engines>, hub: Arc<Hub>) -> anyhow::Result
                 next_models = tokio::time::Instant::now() + GATHER_MODELS;
             }
             _ = ticks.tick() => {}
-            _ = reviews.tick() => warned = log_new_warnings(&hub, &warned),
+            _ = reviews.tick() => {
+                warned = log_new_warnings(&hub, &warned);
+                reschedule(&args, &hub, &pools);
+                check_file_limit(&hub, file_limit, &pools);
+            }
             changed = published.changed() => {
                 changed?;
                 let Some(current) = published.borrow_and_update().clone() else { continue };
@@ -181,11 +189,7 @@ fn reconcile(
     models_changed: &Arc<Notify>,
 ) -> Vec<Vec<Arc<Probe>>> {
     let count: usize = published.specs.iter().map(|spec| spec.pool.endpoints.len()).sum();
-    let affordable = (Duration::from_secs(1) * count.next_multiple_of(FEW_ENDPOINTS) as u32
-        / SCRAPES_PER_SECOND)
-        .min(LONGEST_STRETCH);
-    let floor = if count > FEW_ENDPOINTS { affordable } else { Duration::ZERO };
-    let schedule = Schedule { fixed: args.scrape_interval, floor };
+    let spread = Schedule::new(args.scrape_interval, count, 0);
     let mut readings = hub.readings();
     let mut before = std::mem::take(&mut readings.probes);
     // A pod that is in several pools is scraped once.
@@ -197,20 +201,38 @@ fn reconcile(
         for endpoint in &spec.pool.endpoints {
             let target = Target::of(spec, endpoint, &args.metrics);
             let probe = running.entry(target.clone()).or_insert_with(|| {
-                Arc::new(Probe::start(target, engines.clone(), schedule, models_changed.clone()))
+                Arc::new(Probe::start(target, engines.clone(), spread, models_changed.clone()))
             });
-            probe.set_schedule(schedule);
             readings.probes.insert((spec.pool.id(), endpoint.address.clone()), probe.clone());
             probes.push(probe.clone());
         }
         pools.push(probes);
     }
+    drop(readings);
+    reschedule(args, hub, &pools);
+    pools
+}
+
+/// Spaces the requests to each endpoint by how many there are.
+fn reschedule(args: &Args, hub: &Hub, pools: &[Vec<Arc<Probe>>]) {
+    let probes = || pools.iter().flatten();
+    let present = probes().filter(|probe| probe.is_present()).count();
+    let schedule = Schedule::new(args.scrape_interval, present, probes().count() - present);
+    for probe in probes() {
+        probe.set_schedule(schedule);
+    }
     let interval = schedule.shortest_pause();
-    readings.interval = interval;
+    hub.readings().interval = interval;
     let stretched = format!("with this many endpoints, each is scraped every {interval:?}");
     hub.set_warning(
         "scraping",
         args.scrape_interval.is_some_and(|asked| interval > asked).then_some(stretched),
     );
-    pools
+}
+
+fn check_file_limit(hub: &Hub, limit: u64, pools: &[Vec<Arc<Probe>>]) {
+    let needed =
+        FILES_PER_ENDPOINT * pools.iter().flatten().filter(|probe| probe.is_present()).count() as u64;
+    let problem = format!("the hard limit of {limit} open files is too low to scrape every pod: raise it");
+    hub.set_problem("open files", (needed + OTHER_FILES > limit && needed > OTHER_FILES).then_some(problem));
 }

@@ -19,16 +19,34 @@ const DURATIONS: usize = 3;
 pub const HEARTBEAT: Duration = Duration::from_millis(600);
 pub const HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(1200);
 
+/// With more endpoints than the interval allows at this rate, the interval stretches...
+const REQUESTS_PER_SECOND: u32 = 2000;
+/// ...up to this, after which a reading is of little use.
+const LONGEST_STRETCH: Duration = Duration::from_secs(4);
+/// A pool this small is never stretched.
+const FEW_ENDPOINTS: usize = 100;
+
 /// What the flags and the number of endpoints allow.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub struct Schedule {
     /// From `--scrape-interval`.
     pub fixed: Option<Duration>,
     /// The least pause that the controller can afford for each endpoint.
     pub floor: Duration,
+    /// The same for the heartbeats of an endpoint that is absent.
+    pub absent_floor: Duration,
 }
 
 impl Schedule {
+    /// Absent endpoints have a budget of their own, so that thousands of them do not slow the readings of the rest.
+    pub fn new(fixed: Option<Duration>, present: usize, absent: usize) -> Self {
+        let stretch = |count: usize| match count {
+            ..=FEW_ENDPOINTS => Duration::ZERO,
+            _ => Duration::from_secs(1) * count.next_multiple_of(FEW_ENDPOINTS) as u32 / REQUESTS_PER_SECOND,
+        };
+        Self { fixed, floor: stretch(present).min(LONGEST_STRETCH), absent_floor: stretch(absent) }
+    }
+
     /// The pause after the cheapest page of a busy pod.
     pub fn shortest_pause(self) -> Duration {
         self.fixed.unwrap_or(WHILE_BUSY.shortest).max(self.floor)
@@ -79,7 +97,7 @@ mod tests {
             for &millis in durations {
                 cost.add(Duration::from_millis(millis));
             }
-            let schedule = Schedule { fixed: fixed.map(Duration::from_millis), floor: Duration::ZERO };
+            let schedule = Schedule { fixed: fixed.map(Duration::from_millis), ..Schedule::default() };
             [true, false].map(|is_busy| cost.pause(schedule, is_busy).as_millis())
         };
         assert_eq!(pauses(&[1, 1, 900], None), [250, 1000]);

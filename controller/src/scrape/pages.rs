@@ -81,7 +81,7 @@ impl<'a> Reader<'a> {
             // The next process may be a different server.
             self.cost = Cost::default();
             self.try_other_paths_at = now;
-            return seen.schedule.shortest_pause().max(RETRY_ABSENT);
+            return seen.schedule.shortest_pause().max(RETRY_ABSENT).max(seen.schedule.absent_floor);
         }
         seen.pause
     }

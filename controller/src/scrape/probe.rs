@@ -45,6 +45,11 @@ impl Probe {
         lock(&self.seen).load(now)
     }
 
+    /// It has answered, and has not stopped.
+    pub fn is_present(&self) -> bool {
+        lock(&self.seen).is_present()
+    }
+
     pub fn set_schedule(&self, schedule: Schedule) {
         lock(&self.seen).schedule = schedule;
     }

@@ -171,6 +171,16 @@ impl Observations {
         self.absence.as_ref()
     }
 
+    pub fn is_present(&self) -> bool {
+        self.ever_answered && self.absence.is_none()
+    }
+
+    /// An endpoint that does not answer waits longer, if there are many such.
+    pub fn heartbeat_pause(&self) -> Duration {
+        let floor = if self.is_present() { Duration::ZERO } else { self.schedule.absent_floor };
+        self.schedule.heartbeat().max(floor)
+    }
+
     pub fn is_busy(&self, now: Instant) -> bool {
         self.busy_at.is_some_and(|at| now - at < BUSY_FOR)
     }
@@ -180,6 +190,7 @@ impl Observations {
         let mut blank = Load {
             capacity_tokens: last.map_or(0, |page| page.load.capacity_tokens),
             restarts: self.restarts,
+            is_untried: !self.ever_answered,
             ..Load::default()
         };
         let is_asleep = self.page_problem.is_none() && last.is_some_and(|page| page.is_asleep);

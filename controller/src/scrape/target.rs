@@ -19,6 +19,8 @@ pub struct Target {
     pub address: SocketAddr,
     metrics_address: SocketAddr,
     h2c: bool,
+    /// For the serving port, where that is not the metrics port.
+    serving: Metrics,
     pub metrics: Metrics,
     pub hints: Hints,
     instance: u64,
@@ -26,10 +28,23 @@ pub struct Target {
 
 impl Target {
     pub fn of(spec: &PoolSpec, endpoint: &Endpoint, defaults: &Metrics) -> Self {
-        let metrics = spec.metrics.clone().or(defaults.clone());
+        let mut metrics = spec.metrics.clone().or(defaults.clone());
+        if spec.is_denied_token {
+            metrics.token_file = None;
+        }
         // No address is published that does not parse.
         let address: SocketAddr = endpoint.address.parse().unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
         let port = spec.metrics_ports.get(&endpoint.address).copied().or(metrics.port);
+        let serving = spec.tls.clone().map_or_else(Metrics::default, |tls| Metrics {
+            tls: Some(true),
+            ca_file: tls.ca_file,
+            server_name: tls.server_name.or_else(|| spec.hosts.get(&endpoint.address).cloned()),
+            insecure_skip_verify: Some(tls.insecure_skip_verify),
+            ..Metrics::default()
+        });
+        if port.is_none_or(|port| port == address.port()) {
+            metrics = metrics.or(serving.clone());
+        }
         let hints = Hints {
             engine: ENGINE_LABELS.iter().find_map(|label| endpoint.labels.get(*label)).cloned(),
             only_decodes: endpoint.labels.get(ROLE_LABEL).is_some_and(|role| role == "decode"),
@@ -38,6 +53,7 @@ impl Target {
             address,
             metrics_address: SocketAddr::new(address.ip(), port.unwrap_or(address.port())),
             h2c: spec.is_h2c(),
+            serving,
             metrics,
             hints,
             instance: endpoint.instance,
@@ -54,7 +70,7 @@ impl Target {
 
     /// A token that is meant for another port stays away from this one.
     pub fn serving_client(&self) -> Client {
-        let settings = if self.has_metrics_port() { Metrics::default() } else { self.metrics.clone() };
+        let settings = if self.has_metrics_port() { self.serving.clone() } else { self.metrics.clone() };
         Client::new(self.address, settings, self.h2c)
     }
 }

@@ -14,16 +14,70 @@ impl FromStr for Address {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        parse(text.trim()).map_err(|problem| format!("bad address {text:?}: {problem}"))
+        match text.parse()? {
+            Server { scheme: Some(Scheme::Https), .. } => {
+                Err(format!("bad address {text:?}: this port has no TLS"))
+            }
+            Server { address, .. } => Ok(address),
+        }
     }
 }
 
-fn parse(text: &str) -> Result<Address, &'static str> {
-    let (rest, default_port) = match text.split_once("://") {
-        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("http") => (rest, Some("80")),
-        Some(_) => return Err("pods are reached over plain HTTP, so only http:// URLs can be used"),
-        None => (text, None),
-    };
+impl Address {
+    pub fn host(&self) -> String {
+        match self {
+            Self::Ip(address) => address.ip().to_string(),
+            Self::Name(host, _) => host.clone(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scheme {
+    Http,
+    Https,
+}
+
+/// A model server's address, and its scheme if it was written as a URL.
+#[derive(Clone, Debug)]
+pub struct Server {
+    pub address: Address,
+    pub scheme: Option<Scheme>,
+}
+
+impl Server {
+    pub fn is_https(&self) -> bool {
+        self.scheme == Some(Scheme::Https)
+    }
+}
+
+/// `http://` says no more than an address alone.
+impl PartialEq for Server {
+    fn eq(&self, other: &Self) -> bool {
+        self.address == other.address && self.is_https() == other.is_https()
+    }
+}
+
+impl FromStr for Server {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let bad = |problem| format!("bad address {text:?}: {problem}");
+        let (scheme, rest, default_port) = match text.trim().split_once("://") {
+            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("http") => {
+                (Some(Scheme::Http), rest, Some("80"))
+            }
+            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("https") => {
+                (Some(Scheme::Https), rest, Some("443"))
+            }
+            Some(_) => return Err(bad("only http:// and https:// URLs can be used")),
+            None => (None, text.trim(), None),
+        };
+        Ok(Self { address: parse(rest, default_port).map_err(bad)?, scheme })
+    }
+}
+
+fn parse(rest: &str, default_port: Option<&str>) -> Result<Address, &'static str> {
     // `/v1` is how OpenAI clients want a base URL, so that is what people have at hand.
     let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
     if !["", "v1"].contains(&path.trim_end_matches('/')) {
@@ -66,13 +120,17 @@ impl fmt::Display for Address {
     }
 }
 
-impl serde::Serialize for Address {
+impl serde::Serialize for Server {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
+        serializer.collect_str(&format_args!(
+            "{}{}",
+            if self.is_https() { "https://" } else { "" },
+            self.address
+        ))
     }
 }
 
-impl<'de> serde::Deserialize<'de> for Address {
+impl<'de> serde::Deserialize<'de> for Server {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
     }
@@ -108,7 +166,8 @@ mod tests {
             ("a b:80", "neither"),
             (":80", "neither"),
             ("::1:80", "brackets"),
-            ("https://a:443", "plain HTTP"),
+            ("https://a:443", "no TLS"),
+            ("grpc://a:443", "http:// and https://"),
             ("http://a:80/v1/chat", "path"),
         ] {
             assert!(written.parse::<Address>().unwrap_err().contains(cause), "{written}");

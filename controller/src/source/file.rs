@@ -3,18 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt;
 
-use anyhow::bail;
-use podpick_wire::lenient::{number, some_number};
+use anyhow::{Context, bail};
+use podpick_wire::lenient::{boolean, number, some_number};
 use schemars::JsonSchema;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_saphyr::Spanned;
 
-use super::address::Address;
+use super::address::{Scheme, Server};
 use super::rewrite::Rule;
 use crate::document;
 use crate::scrape::settings::Metrics;
+use crate::transport::{Tls, Transport};
 
 /// The pools that `--pools` reads.
 #[derive(Deserialize, JsonSchema)]
@@ -50,6 +51,9 @@ pub struct PoolEntry {
     /// Where its pods' metrics are. Each key replaces the `--metrics-*` flag of that name.
     #[serde(default)]
     pub metrics: Metrics,
+    /// Reach the pods over TLS, as `https://` addresses do. It replaces the `--endpoint-*` flags.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tls: Option<Tls>,
 }
 
 /// What [`Written`] takes, for the schema.
@@ -79,9 +83,9 @@ pub enum AppProtocol {
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct EndpointEntry {
-    /// `HOST:PORT` or an `http://` URL. A host name stands for all of its addresses.
+    /// `HOST:PORT`, or an `http://` or `https://` URL. A host name stands for all of its addresses.
     #[schemars(with = "String")]
-    pub address: Address,
+    pub address: Server,
     /// Shown in status and metrics. The default is the address.
     pub name: Option<String>,
     /// As on a Kubernetes pod.
@@ -94,23 +98,74 @@ pub struct EndpointEntry {
         skip_serializing_if = "Option::is_none"
     )]
     pub metrics_port: Option<u16>,
+    /// It gets no new conversations, and keeps those that it has.
+    #[serde(default, deserialize_with = "boolean", skip_serializing_if = "std::ops::Not::not")]
+    pub cordoned: bool,
 }
 
-impl From<Address> for EndpointEntry {
-    fn from(address: Address) -> Self {
-        Self { address, name: None, labels: BTreeMap::new(), metrics_port: None }
+impl From<Server> for EndpointEntry {
+    fn from(address: Server) -> Self {
+        Self { address, name: None, labels: BTreeMap::new(), metrics_port: None, cordoned: false }
     }
 }
 
 impl PoolEntry {
     /// The pool that `--endpoint` makes.
-    pub fn of_addresses(addresses: Vec<Address>) -> Self {
+    pub fn of_addresses(addresses: Vec<Server>) -> Self {
         Self {
             name: "default".into(),
             endpoints: addresses.into_iter().map(Into::into).collect(),
             ..Self::default()
         }
     }
+
+    /// `flags` are the `--endpoint-*` flags. They do not apply to a pool that is written with `http://`.
+    pub fn tls(&self, flags: Option<&Tls>) -> Option<Tls> {
+        let from_flags = if self.has_scheme(Scheme::Http) { None } else { flags.cloned() };
+        self.tls.clone().or(from_flags).or(self.has_scheme(Scheme::Https).then(Tls::default))
+    }
+
+    pub fn transport(&self, flags: Option<&Tls>) -> Transport {
+        let hosts = self.endpoints.iter().map(|endpoint| endpoint.address.address.host());
+        Transport::new(self.app_protocol == AppProtocol::H2c, self.tls(flags), hosts)
+    }
+
+    /// A pool is one cluster to Envoy, and has TLS or not.
+    pub fn check_schemes(&self) -> anyhow::Result<()> {
+        if self.has_scheme(Scheme::Http) && self.tls(None).is_some() {
+            bail!("the pool {:?} has TLS, so none of its endpoints can be http://", self.name);
+        }
+        Ok(())
+    }
+
+    fn has_scheme(&self, scheme: Scheme) -> bool {
+        self.endpoints.iter().any(|endpoint| endpoint.address.scheme == Some(scheme))
+    }
+}
+
+/// Like [`parse`], for a file that may have been caught half written. `before` are the pools that are in force.
+pub fn parse_reloaded(text: &str, before: &[PoolEntry]) -> anyhow::Result<Vec<PoolEntry>> {
+    let pools = parse(text)?;
+    let had_endpoints = |name: &str| before.iter().any(|old| old.name == name && !old.endpoints.is_empty());
+    if let Some(name) = pools_without_a_list(text)?.into_iter().find(|name| had_endpoints(name)) {
+        bail!("`endpoints` of the pool {name:?} has no value. To empty the pool, write `endpoints: []`");
+    }
+    Ok(pools)
+}
+
+/// The names of the pools that have nothing after `endpoints:`.
+pub fn pools_without_a_list(text: &str) -> anyhow::Result<Vec<String>> {
+    #[derive(Deserialize)]
+    struct File {
+        pools: Vec<Outline>,
+    }
+    #[derive(Deserialize)]
+    struct Outline {
+        name: String,
+        endpoints: Option<de::IgnoredAny>,
+    }
+    let File { pools } = document::parse(text)?;
+    Ok(pools.into_iter().filter(|pool| pool.endpoints.is_none()).map(|pool| pool.name).collect())
 }
 
 pub fn parse(text: &str) -> anyhow::Result<Vec<PoolEntry>> {
@@ -128,11 +183,12 @@ pub fn parse(text: &str) -> anyhow::Result<Vec<PoolEntry>> {
         if !names.insert(name) {
             bail!("line {line}: there is already a pool named {name:?}");
         }
+        pool.check_schemes().with_context(|| format!("line {line}"))?;
     }
     let mut pools: Vec<_> = file.pools.into_iter().map(|pool| pool.value).collect();
     for pool in &mut pools {
         let mut seen = HashSet::new();
-        pool.endpoints.retain(|endpoint| seen.insert(endpoint.address.clone()));
+        pool.endpoints.retain(|endpoint| seen.insert(endpoint.address.address.clone()));
     }
     Ok(pools)
 }
@@ -157,7 +213,7 @@ impl<'de> Deserialize<'de> for Written {
             }
 
             fn visit_str<E: de::Error>(self, text: &str) -> Result<EndpointEntry, E> {
-                text.parse::<Address>().map(Into::into).map_err(E::custom)
+                text.parse::<Server>().map(Into::into).map_err(E::custom)
             }
 
             fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<EndpointEntry, A::Error> {

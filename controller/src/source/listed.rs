@@ -13,6 +13,8 @@ use super::address::Address;
 use super::file::{self, AppProtocol, PoolEntry};
 use crate::document::Watched;
 use crate::hub::{Hub, PoolSpec};
+use crate::quota;
+use crate::transport::Tls;
 
 const RESOLVE_EVERY: Duration = Duration::from_secs(5);
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -27,17 +29,20 @@ struct Resolved {
 pub async fn follow(
     mut pools: Vec<PoolEntry>,
     mut file: Option<Watched>,
+    tls: Option<Tls>,
     hub: Arc<Hub>,
 ) -> anyhow::Result<()> {
     let mut names = HashMap::new();
     loop {
         names = resolve_all(&pools, names).await;
-        hub.publish(pools.iter().map(|pool| spec(pool, &names)).collect());
+        hub.publish(pools.iter().map(|pool| spec(pool, tls.as_ref(), &names)).collect());
         let Some(file) = &mut file else {
             tokio::time::sleep(RESOLVE_EVERY).await;
             continue;
         };
-        match tokio::time::timeout(RESOLVE_EVERY, file.changed(file::parse)).await {
+        match tokio::time::timeout(RESOLVE_EVERY, file.changed(|text| file::parse_reloaded(text, &pools)))
+            .await
+        {
             Ok(Ok(changed)) => {
                 pools = changed;
                 hub.set_problem("pools file", None);
@@ -54,7 +59,7 @@ async fn resolve_all(
     pools: &[PoolEntry],
     mut before: HashMap<Address, Resolved>,
 ) -> HashMap<Address, Resolved> {
-    let addresses = pools.iter().flat_map(|pool| &pool.endpoints).map(|endpoint| &endpoint.address);
+    let addresses = pools.iter().flat_map(|pool| &pool.endpoints).map(|endpoint| &endpoint.address.address);
     let names: HashSet<_> = addresses.filter(|address| matches!(address, Address::Name(..))).collect();
     let lookups =
         join_all(names.into_iter().map(|name| async move { (name.clone(), resolve(name).await) })).await;
@@ -80,11 +85,16 @@ async fn resolve(name: &Address) -> Result<Vec<SocketAddr>, String> {
     Ok(addresses)
 }
 
-fn spec(entry: &PoolEntry, names: &HashMap<Address, Resolved>) -> PoolSpec {
+/// Why a controller would leave some of these pools out, as far as that shows without looking up names.
+pub fn surplus(pools: &[PoolEntry]) -> Option<String> {
+    quota::admit(pools.iter().map(|pool| spec(pool, None, &HashMap::new())).collect(), |_| false).1
+}
+
+fn spec(entry: &PoolEntry, tls: Option<&Tls>, names: &HashMap<Address, Resolved>) -> PoolSpec {
     let (mut endpoints, mut warnings, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
-    let mut metrics_ports = BTreeMap::new();
+    let (mut metrics_ports, mut hosts) = (BTreeMap::new(), BTreeMap::new());
     for endpoint in &entry.endpoints {
-        let written = &endpoint.address;
+        let written = &endpoint.address.address;
         let addresses = match (written, names.get(written)) {
             (Address::Ip(address), _) => std::slice::from_ref(address),
             (_, resolved) => resolved.map_or(&[][..], |resolved| &resolved.addresses),
@@ -92,6 +102,7 @@ fn spec(entry: &PoolEntry, names: &HashMap<Address, Resolved>) -> PoolSpec {
         if let Some(error) = names.get(written).and_then(|resolved| resolved.error.as_ref()) {
             warnings.push(format!("cannot resolve {written}: {error}"));
         }
+        hosts.extend(addresses.iter().map(|address| (address.to_string(), written.host())));
         metrics_ports.extend(
             addresses.iter().filter_map(|address| Some((address.to_string(), endpoint.metrics_port?))),
         );
@@ -100,6 +111,7 @@ fn spec(entry: &PoolEntry, names: &HashMap<Address, Resolved>) -> PoolSpec {
             name: endpoint.name.clone().unwrap_or_else(|| written.to_string()),
             labels: endpoint.labels.clone(),
             instance: 0,
+            cordoned: endpoint.cordoned,
         }));
     }
     let app_protocol = if entry.app_protocol == AppProtocol::H2c { H2C.to_owned() } else { String::new() };
@@ -113,5 +125,13 @@ fn spec(entry: &PoolEntry, names: &HashMap<Address, Resolved>) -> PoolSpec {
         objectives: entry.objectives.iter().map(|(name, priority)| (name.clone(), priority.0)).collect(),
         ..Pool::default()
     };
-    PoolSpec { pool, warnings, metrics: entry.metrics.clone(), metrics_ports, ..PoolSpec::default() }
+    PoolSpec {
+        pool,
+        warnings,
+        metrics: entry.metrics.clone(),
+        metrics_ports,
+        tls: entry.tls(tls),
+        hosts,
+        ..PoolSpec::default()
+    }
 }

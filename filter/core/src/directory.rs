@@ -76,7 +76,7 @@ impl Directory {
         let ids: Vec<String> = state.pools.iter().map(Pool::id).collect();
         let (mut by_id, mut by_model) = (BTreeMap::new(), BTreeMap::new());
         for (index, (pool, id)) in state.pools.iter().zip(&ids).enumerate() {
-            check(pool, id).map_err(|problem| format!("pool {id:?}: {problem}"))?;
+            check(pool).map_err(|problem| format!("pool {id:?}: {problem}"))?;
             if by_id.insert(id.clone(), index).is_some() {
                 return Err(format!("pool {id:?} is listed twice"));
             }
@@ -201,8 +201,8 @@ fn learned_models(state: &State) -> BTreeMap<String, usize> {
 }
 
 /// Ids and addresses go into headers as they are, so they must be fit for that.
-fn check(pool: &Pool, id: &str) -> Result<(), String> {
-    if pool.name.is_empty() || !id.bytes().all(|byte| byte.is_ascii_graphic()) {
+pub fn check(pool: &Pool) -> Result<(), String> {
+    if pool.name.is_empty() || !pool.id().bytes().all(|byte| byte.is_ascii_graphic()) {
         return Err("its name must be printable ASCII without spaces".to_owned());
     }
     let mut seen = BTreeSet::new();

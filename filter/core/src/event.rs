@@ -141,6 +141,8 @@ pub enum Verdict {
     Adapter = 9,
     /// The worker picked without the Router.
     Local = 10,
+    /// The pool had no pods when the controller was last heard. Envoy may know better, and chooses.
+    LeftToEnvoy = 11,
 }
 
 impl From<Verdict> for Decision {

@@ -123,6 +123,7 @@ impl Link {
             log::info!("podpick: connected to the controller");
             line.record_connected(true);
             router.set_peers_out_of_reach(false);
+            router.is_cut_off = false;
             (self.complained, self.acknowledged, self.report_all) = (false, None, true);
         }
         let decoded = message.ok_or_else(|| "the message is too large".to_owned());
@@ -197,6 +198,7 @@ impl Link {
 
     fn lose(&mut self, now: Micros, line: &mut dyn Line, router: &mut Router, cause: &str) {
         router.set_peers_out_of_reach(self.peers != Some(0));
+        router.is_cut_off = true;
         if !std::mem::replace(&mut self.complained, true) {
             log::warn!(
                 "podpick: no stream to the controller at cluster {:?}: {cause}; retrying",

@@ -2,7 +2,7 @@
 //! bound on load. Workers and gateways that pick this way agree without talking.
 
 use fastrand::Rng;
-use podpick_wire::config::PluginConfig;
+use podpick_wire::config::{FailureMode, PluginConfig};
 use podpick_wire::routing::Routing;
 use podpick_wire::state::Endpoint;
 use prost::Message;
@@ -20,6 +20,9 @@ pub struct Pressures {
     pub version: u64,
     #[prost(message, repeated, tag = "2")]
     pub pools: Vec<PoolPressures>,
+    /// The Router has lost the controller.
+    #[prost(bool, tag = "3")]
+    pub is_cut_off: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -51,7 +54,9 @@ pub fn decide(
         return Decision::search(endpoints.map(|endpoint| &endpoint.address));
     }
     let Some((id, pool)) = directory.pool(&pick.pool).filter(|(_, pool)| !pool.endpoints.is_empty()) else {
-        return Verdict::NoEndpoints.into();
+        let fails_open = config.failure_mode == FailureMode::FailOpen;
+        return if fails_open && pressures.is_cut_off { Verdict::LeftToEnvoy } else { Verdict::NoEndpoints }
+            .into();
     };
     let known = directory.position(id).filter(|_| pressures.version == directory.state().version);
     let known = known.and_then(|position| pressures.pools.get(position));
@@ -69,6 +74,9 @@ pub fn decide(
         if is_eligible(place, endpoint) {
             candidates.push((endpoint, requests));
         }
+    }
+    if pick.continues == 0 && candidates.iter().any(|(endpoint, _)| !endpoint.cordoned) {
+        candidates.retain(|(endpoint, _)| !endpoint.cordoned);
     }
     if candidates.is_empty() {
         return Verdict::NoneEligible.into();
@@ -118,6 +126,7 @@ mod tests {
         let pressures = Pressures {
             version: 1,
             pools: vec![PoolPressures { requests: requests.into(), saturated: false }],
+            is_cut_off: false,
         };
         let prompt = Prompt { conversation, ..Prompt::default() };
         let pick = Pick { pool: "p".into(), prompt, max_endpoints: 3, ..Pick::default() };

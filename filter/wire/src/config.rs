@@ -255,6 +255,7 @@ impl PluginConfig {
             min_prefill_tokens: own.min_prefill_tokens.unwrap_or(self.min_prefill_tokens),
             prefill_tokens_per_second: own.prefill_tokens_per_second.or(self.prefill_tokens_per_second),
             spare_attempts: self.spare_attempts,
+            fails_open: self.failure_mode == FailureMode::FailOpen,
         }
     }
 

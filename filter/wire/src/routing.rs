@@ -17,6 +17,7 @@ pub struct Routing {
     pub min_prefill_tokens: u32,
     pub prefill_tokens_per_second: Option<u32>,
     pub spare_attempts: u32,
+    pub fails_open: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]

@@ -101,6 +101,9 @@ pub struct Endpoint {
     pub instance: u64,
     #[prost(btree_map = "string, string", tag = "4")]
     pub labels: BTreeMap<String, String>,
+    /// It gets no new conversations.
+    #[prost(bool, tag = "5")]
+    pub cordoned: bool,
 }
 
 /// The latest scrapes, in the order of the pools and endpoints of the state with this version.
@@ -153,6 +156,9 @@ pub struct Load {
     /// The engine has prefix caching turned off.
     #[prost(bool, tag = "12")]
     pub lacks_prefix_cache: bool,
+    /// It has never answered, so a pod that has is a safer choice.
+    #[prost(bool, tag = "13")]
+    pub is_untried: bool,
 }
 
 /// Models are named by the xxh3 hash of their name.

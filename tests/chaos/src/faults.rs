@@ -1,8 +1,9 @@
 //! The faults. Each is brought about under load, and undone.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use fastrand::Rng;
 use futures::{StreamExt, stream};
 use http_body_util::BodyExt;
@@ -29,10 +30,12 @@ pub enum Fault {
     PodHung,
     PodFlapping,
     ControllerKilled,
-    ControllerFrozen,
+    /// For this many milliseconds.
+    ControllerFrozen(u64),
     ControllerRestarted,
     ControllerFailedOver,
-    ApiServerAway,
+    ApiServerAway(u64),
+    LeaderCutOff,
     OwnerTrapped,
     OwnerStalled,
     WorkerTrapped,
@@ -49,15 +52,20 @@ pub enum Fault {
 
 use Fault::*;
 
-pub const ALL: [(Fault, &str, Needs); 20] = [
+pub const ALL: [(Fault, &str, Needs); 25] = [
     (PodKilled, "pod killed", Needs::Nothing),
     (PodHung, "pod hung", Needs::Nothing),
     (PodFlapping, "pod flapping", Needs::Nothing),
     (ControllerKilled, "controller killed", Needs::Nothing),
-    (ControllerFrozen, "controller frozen", Needs::Nothing),
+    (ControllerFrozen(500), "controller frozen for 0.5 s", Needs::Nothing),
+    (ControllerFrozen(3000), "controller frozen for 3 s", Needs::Nothing),
+    (ControllerFrozen(8000), "controller frozen for 8 s", Needs::Nothing),
+    (ControllerFrozen(35_000), "controller frozen for 35 s", Needs::Nothing),
     (ControllerRestarted, "controller restarted", Needs::Nothing),
     (ControllerFailedOver, "controller failed over", Needs::Kubernetes),
-    (ApiServerAway, "API server away", Needs::Kubernetes),
+    (ApiServerAway(0), "API server restarted", Needs::Kubernetes),
+    (ApiServerAway(35_000), "API server away for 35 s", Needs::Kubernetes),
+    (LeaderCutOff, "only the leader loses the API server", Needs::Kubernetes),
     (OwnerTrapped, "owner trapped", Needs::Faults("FAIL_RELOAD")),
     (OwnerStalled, "owner stalled", Needs::Faults("FAIL_RELOAD")),
     (WorkerTrapped, "worker trapped", Needs::Faults("FAIL_RELOAD")),
@@ -82,15 +90,24 @@ pub const SHORT: [Fault; 7] = [
     SlowAndVanishingClients,
 ];
 
+const FLAPS: usize = 4;
+/// A Router reports this often, at the least.
+const REPORT_PERIOD: Duration = Duration::from_millis(200);
+/// By this long after a trap or a stall, another VM has the Router.
+const TAKEOVER: Duration = Duration::from_millis(1500);
+const LONGER_THAN_THE_RUN: Duration = Duration::from_secs(60);
+
 /// What a fault may cost, and how long the recovery took.
 #[derive(Default)]
 pub struct Effect {
     /// Requests that this pod had taken may fail.
     pub victim: Option<usize>,
-    /// Envoy fails requests itself.
-    pub trapped: bool,
-    /// Some requests will never be reported.
-    pub loses_a_reporter: bool,
+    /// How often that pod died or hung.
+    pub outages: usize,
+    /// When a VM trapped. Envoy fails the requests that it had.
+    pub trapped_at: Option<Instant>,
+    /// Requests that were open at some time in one of these spans may never be reported.
+    pub unreported: Vec<Range<Instant>>,
     pub recovery: Option<(&'static str, Duration)>,
 }
 
@@ -108,8 +125,8 @@ impl Fault {
     pub async fn bring_about(self, rig: &mut Rig, rng: &mut Rng) -> anyhow::Result<Effect> {
         match self {
             PodKilled | PodHung | PodFlapping => self.on_a_pod(rig, rng).await,
-            ControllerKilled | ControllerFrozen | ControllerRestarted | ControllerFailedOver
-            | ApiServerAway => self.on_the_controller(rig, rng).await,
+            ControllerKilled | ControllerFrozen(_) | ControllerRestarted | ControllerFailedOver
+            | ApiServerAway(_) | LeaderCutOff => self.on_the_controller(rig, rng).await,
             OwnerTrapped | OwnerStalled | WorkerTrapped | WorkerTrappedFailOpen => {
                 self.in_the_filter(rig).await
             }
@@ -135,7 +152,7 @@ impl Fault {
         };
         let mut left = None;
         if self == PodFlapping {
-            for _ in 0..4 {
+            for _ in 0..FLAPS {
                 rig.pods[victim].set_fault(PodFault::Status(503));
                 pause(rng, 200).await;
                 rig.pods[victim].kill().await;
@@ -157,6 +174,7 @@ impl Fault {
         until_listed(rig, true).await;
         Ok(Effect {
             victim: Some(victim),
+            outages: if self == PodFlapping { FLAPS } else { 1 },
             recovery: left.map(|time| ("left the lists", time)),
             ..Effect::default()
         })
@@ -169,13 +187,23 @@ impl Fault {
                 pause(rng, 2500).await;
                 rig.controller.restart().await;
             }
-            ControllerFrozen => {
+            ControllerFrozen(milliseconds) => {
+                let before = rig.controller.status().await.0["version"].clone();
                 rig.controller.process.signal(Signal::SIGSTOP);
-                pause(rng, 3000).await;
-                let before = rig.streams();
+                sleep(Duration::from_millis(milliseconds)).await;
+                // Only a stream that works can bring a new version.
+                rig.controller.write("pools.yaml", pool_of(rig.pods.iter().rev()));
                 rig.controller.process.signal(Signal::SIGCONT);
-                let reconnected = until(|| rig.streams() > before).await;
-                return Ok(Effect::recovered("current again", reconnected + rig.until_current().await));
+                let start = Instant::now();
+                rig.controller.until(|status| status.0["version"] != before && status.is_current()).await;
+                return Ok(Effect::recovered("current again", start.elapsed()));
+            }
+            LeaderCutOff => {
+                rig.leaders_cable.as_ref().context("no cable")?.cut();
+                let start = Instant::now();
+                std::mem::swap(&mut rig.controller, rig.standby.as_mut().context("no standby")?);
+                rig.controller.until(|status| status.0["leader"] == true && status.is_current()).await;
+                return Ok(Effect::recovered("with the new leader", start.elapsed()));
             }
             ControllerRestarted => {
                 rig.controller.process.stop();
@@ -187,14 +215,15 @@ impl Fault {
                 std::mem::swap(&mut rig.controller, rig.standby.as_mut().context("no standby")?);
                 until(|| rig.controller.process.log().contains("this replica leads")).await;
             }
-            _ => {
+            ApiServerAway(milliseconds) => {
                 let cluster = rig.cluster.as_mut().context("no cluster")?;
                 cluster.kill_api_server();
-                pause(rng, 5000).await;
+                sleep(Duration::from_millis(milliseconds)).await;
                 cluster.start_api_server(cluster.address).await;
                 rig.controller.until(|status| status.0["errors"][0].is_null()).await;
                 return Ok(Effect::default());
             }
+            _ => bail!("{self:?} is no fault of the controller"),
         }
         Ok(Effect::recovered("current again", rig.until_current().await))
     }
@@ -223,31 +252,36 @@ impl Fault {
             recovery = Some(("ownership moved", start.elapsed()));
         }
         sleep(Duration::from_secs(4).saturating_sub(start.elapsed())).await;
+        // A worker that fails open goes on serving, uncounted. Other VMs lose only what they had not yet reported.
+        let is_bypassed = self == WorkerTrappedFailOpen;
+        let end = if is_bypassed { Instant::now() + LONGER_THAN_THE_RUN } else { start + TAKEOVER };
         Ok(Effect {
-            trapped: rig.is_wasm && self != OwnerStalled,
-            loses_a_reporter: rig.is_wasm,
+            trapped_at: (rig.is_wasm && self != OwnerStalled).then_some(start),
+            unreported: if rig.is_wasm { vec![start - REPORT_PERIOD..end] } else { Vec::new() },
             recovery,
-            victim: None,
+            ..Effect::default()
         })
     }
 
     async fn reload(self, rig: &mut Rig, rng: &mut Rng) -> anyhow::Result<Effect> {
-        let mut slowest = Duration::ZERO;
+        let (mut slowest, mut unreported) = (Duration::ZERO, Vec::new());
         for number in 1..=3 {
             let streams = rig.streams();
             if self == ConfigReloaded {
                 rig.reload_config(&json!({"maxEndpoints": 1 + number})).await;
                 slowest = slowest.max(until(|| rig.streams() > streams).await);
             } else {
+                let start = Instant::now();
                 rig.reload_module(number).await?;
+                slowest = slowest.max(until(|| rig.streams() > streams).await);
+                // A new copy of the native module is a new gateway, and the old one's last report is lost.
+                if !rig.is_wasm {
+                    unreported.push(start - REPORT_PERIOD..Instant::now());
+                }
             }
             pause(rng, 500).await;
         }
-        Ok(match self {
-            ConfigReloaded => Effect::recovered("ownership moved", slowest),
-            // A new copy of the native module is a new gateway, and the old one's last tenth of a second is lost.
-            _ => Effect { loses_a_reporter: !rig.is_wasm, ..Effect::default() },
-        })
+        Ok(Effect { unreported, ..Effect::recovered("ownership moved", slowest) })
     }
 
     async fn on_the_stream(self, rig: &mut Rig, rng: &mut Rng) -> anyhow::Result<Effect> {

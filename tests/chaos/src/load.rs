@@ -1,6 +1,7 @@
 //! Steady streaming load that keeps what became of every request.
 
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -12,15 +13,22 @@ use tokio::time::{sleep, timeout};
 
 /// Envoy logs this header, which ties a failure to the pod that had the request.
 pub const ID_HEADER: &str = "x-chaos-id";
-const CLIENTS: usize = 12;
+pub const CLIENTS: usize = 12;
 /// Longer than any stall that a request should live through.
 const PATIENCE: Duration = Duration::from_secs(5);
 const LONGEST: Duration = Duration::from_secs(120);
 
 pub struct Sent {
     pub id: u64,
+    pub began: Instant,
     pub took: Duration,
     pub failure: Option<String>,
+}
+
+impl Sent {
+    pub fn was_open_in(&self, span: &Range<Instant>) -> bool {
+        self.began <= span.end && span.start <= self.began + self.took
+    }
 }
 
 pub struct Load {
@@ -52,7 +60,7 @@ async fn client(address: SocketAddr, mut rng: Rng, stop: Arc<AtomicBool>) -> Vec
             Ok(Err(error)) => Some(error.to_string()),
             Err(_) => Some("no end in time".to_owned()),
         };
-        sent.push(Sent { id, took: began.elapsed(), failure });
+        sent.push(Sent { id, began, took: began.elapsed(), failure });
         sleep(Duration::from_millis(rng.u64(5..30))).await;
     }
     sent

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use podpick_harness::cable::Cable;
 use podpick_harness::client::{CHAT, chat_body, post, try_send};
 use podpick_harness::envoy::{Envoy, MANAGER, filters, static_cluster};
 use podpick_harness::kube::{CONTROLLER, Cluster, objects};
@@ -40,6 +41,8 @@ pub struct Rig {
     pub controller: Podpick,
     pub standby: Option<Podpick>,
     pub cluster: Option<Cluster>,
+    /// Between the first leader and the API server.
+    pub leaders_cable: Option<Cable>,
     pub meddler: Option<Meddler>,
     pub is_wasm: bool,
     pub access_log: PathBuf,
@@ -51,6 +54,7 @@ impl Rig {
     pub async fn start(args: &Args, module: &str, needs: Needs) -> anyhow::Result<Self> {
         let options = Options { time_scale: 0.5, hollow: needs == Needs::Speed, ..Options::default() };
         let (setup, mut standby, mut cluster) = (|| Setup::new(&args.podpick).module(module), None, None);
+        let mut leaders_cable = None;
         let (pods, controller) = if needs == Needs::Kubernetes {
             let cluster = cluster.insert(Cluster::start_installed().await);
             cluster.apply(objects::pool("a/llama", "llama", &[8000])).await;
@@ -61,14 +65,15 @@ impl Rig {
                     .await;
                 pods.push(Pod::start(Options { listen: (ipv4(number), 8000).into(), ..options.clone() })?);
             }
-            let replica = || {
+            let replica = |address| {
                 setup()
                     .args(["--kube", "--lease=podpick/podpick"])
-                    .env("KUBECONFIG", cluster.kubeconfig(CONTROLLER).display())
+                    .env("KUBECONFIG", cluster.kubeconfig_through(address, CONTROLLER).display())
             };
-            let leader = replica().controller().await;
+            let cable = leaders_cable.insert(Cable::to(cluster.address).await);
+            let leader = replica(cable.address).controller().await;
             until(|| leader.process.log().contains("this replica leads")).await;
-            standby = Some(replica().controller().await);
+            standby = Some(replica(cluster.address).controller().await);
             (pods, leader)
         } else {
             let pods = pods_with(PODS.into(), options);
@@ -120,7 +125,19 @@ impl Rig {
                 .ok_or("no hosts".into())
         })
         .await;
-        Ok(Self { envoy, listen, pods, controller, standby, cluster, meddler, is_wasm, access_log, filter })
+        Ok(Self {
+            envoy,
+            listen,
+            pods,
+            controller,
+            standby,
+            cluster,
+            leaders_cable,
+            meddler,
+            is_wasm,
+            access_log,
+            filter,
+        })
     }
 
     /// Gives Envoy a new plugin_config, and waits until it has taken it.

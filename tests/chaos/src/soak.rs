@@ -22,6 +22,9 @@ use crate::rig::{Needs, Rig};
 
 const RELOADS: u64 = 100;
 const CLIENTS: usize = 16;
+/// The second half of a run may peak at this multiple of the first, and a little more.
+const MOST_GROWTH: f64 = 1.05;
+const NOISE_MIB: f64 = 4.0;
 
 pub async fn run(args: &Args, requests: u64) -> anyhow::Result<()> {
     println!(
@@ -34,8 +37,8 @@ pub async fn run(args: &Args, requests: u64) -> anyhow::Result<()> {
         let mut clients: JoinSet<_> =
             (0..CLIENTS).map(|_| client(rig.listen, sent.clone(), requests)).collect();
         let mut rows = [
-            ("Envoy", real_pid(rig.envoy.process.pid()), String::new()),
-            ("controller", rig.controller.process.pid(), String::new()),
+            ("Envoy", real_pid(rig.envoy.process.pid()), Vec::new()),
+            ("controller", rig.controller.process.pid(), Vec::new()),
         ];
         let mut _retired = None;
         for step in 1..=RELOADS {
@@ -51,14 +54,25 @@ pub async fn run(args: &Args, requests: u64) -> anyhow::Result<()> {
                 tokio::time::sleep(Duration::from_millis(20)).await;
             }
             for (_, pid, row) in rows.iter_mut().filter(|_| step % (RELOADS / 10) == 0) {
-                *row += &format!(" {:.0} |", memory_mib(*pid, "VmRSS"));
+                row.push(memory_mib(*pid, "VmRSS"));
             }
             progress.inc(1);
         }
         clients.join_all().await.into_iter().collect::<anyhow::Result<()>>()?;
         rig.controller.until(|status| status.total("inFlight") == 0).await;
         progress.finish_and_clear();
-        rows.iter().for_each(|(name, _, row)| println!("| {module} | {name} |{row}"));
+        for (name, _, row) in rows {
+            println!(
+                "| {module} | {name} |{}",
+                row.iter().map(|mib| format!(" {mib:.0} |")).collect::<String>()
+            );
+            // The index and the sessions fill in the first half.
+            let [filled, last] = [&row[..5], &row[5..]].map(|half| half.iter().copied().fold(0.0, f64::max));
+            ensure!(
+                last <= filled * MOST_GROWTH + NOISE_MIB,
+                "{name} grew from {filled:.0} to {last:.0} MiB"
+            );
+        }
     }
     Ok(())
 }

@@ -14,13 +14,15 @@ use tokio::time::sleep;
 
 use crate::Args;
 use crate::faults::{ALL, Effect, Fault, SHORT};
-use crate::load::Load;
+use crate::load::{CLIENTS, Load, Sent};
 use crate::rig::{Needs, Rig};
 
 /// No fault may make Envoy grow past this.
 const MEMORY_CAP_MIB: f64 = 512.0;
 /// A trapped VM's requests take the longest to be released: about three seconds.
 const SETTLING: Duration = Duration::from_secs(15);
+/// A worker that has trapped serves again within this time.
+const VM_RESTART: Duration = Duration::from_millis(500);
 
 pub async fn run(args: &Args) -> anyhow::Result<()> {
     println!(
@@ -67,11 +69,14 @@ async fn try_fault(mut rig: Rig, fault: Fault, mut rng: Rng) -> anyhow::Result<V
     let effect = fault.bring_about(&mut rig, &mut rng).await?;
     sleep(Duration::from_millis(700)).await;
     let sent = load.stop().await;
-    let failures: Vec<_> = sent.iter().filter_map(|sent| Some((sent.id, sent.failure.as_ref()?))).collect();
+    let failures: Vec<_> = sent.iter().filter_map(|sent| Some((sent, sent.failure.as_ref()?))).collect();
 
     // A pod counts a request when it makes the first token, and we when that arrives. Only a failure can come between.
     let (start, theirs) = (Instant::now(), rig.pods.iter().map(Pod::served).sum::<u64>());
-    let adds_up = |ours: u64| effect.loses_a_reporter || ours.abs_diff(theirs) <= failures.len() as u64;
+    let may_be_unreported = |sent: &&Sent| effect.unreported.iter().any(|span| sent.was_open_in(span));
+    let missing = (failures.len() + sent.iter().filter(may_be_unreported).count()) as u64;
+    let adds_up =
+        |ours: u64| (theirs.saturating_sub(missing)..=theirs + failures.len() as u64).contains(&ours);
     let (in_flight, ours) = loop {
         sleep(Duration::from_millis(300)).await;
         let status = rig.controller.status().await;
@@ -98,9 +103,9 @@ async fn try_fault(mut rig: Rig, fault: Fault, mut rng: Rng) -> anyhow::Result<V
         .filter_map(|(id, rest)| Some((id.parse().ok()?, rest)))
         .collect();
     let mut counts = [0; 3];
-    for (id, failure) in failures {
-        let ending = endings.get(&id).copied().unwrap_or("not in Envoy's log");
-        let cause = cause(&rig, &effect, ending);
+    for (sent, failure) in failures {
+        let ending = endings.get(&sent.id).copied().unwrap_or("not in Envoy's log");
+        let cause = cause(&rig, &effect, sent, ending);
         counts[cause as usize] += 1;
         problems.extend(
             (cause == Cause::Other && counts[2] <= 3)
@@ -114,6 +119,13 @@ async fn try_fault(mut rig: Rig, fault: Fault, mut rng: Rng) -> anyhow::Result<V
         .map(|(what, time)| format!("{what} in {:.2} s", time.as_secs_f64()))
         .unwrap_or_default();
     let [pod, trap, other] = counts;
+    // Each client has one request open, and may lose one more before the pod is known to be down.
+    if pod > 2 * CLIENTS * effect.outages {
+        problems.push(format!("{pod} requests failed on a pod that was down {} times", effect.outages));
+    }
+    if trap > 2 * CLIENTS {
+        problems.push(format!("{trap} requests failed after one trap"));
+    }
     println!(
         "| {} | {pod}, {trap}, {other} | {:.1} s | {recovery} | {in_flight} | {ours}, {theirs} |",
         sent.len(),
@@ -130,16 +142,17 @@ enum Cause {
 }
 
 /// `ending` is the last host and the response code details, from Envoy's access log.
-fn cause(rig: &Rig, effect: &Effect, ending: &str) -> Cause {
+fn cause(rig: &Rig, effect: &Effect, sent: &Sent, ending: &str) -> Cause {
     let was_on_victim =
         effect.victim.is_some_and(|victim| ending.starts_with(&format!("{} ", rig.pods[victim].address())));
     // A refused connection or a 503 should have been retried.
     let was_taken = !ending.contains("connection_failure") && !ending.ends_with("via_upstream");
     // Envoy neither fails nor resumes a request that a VM was holding when it trapped.
     let was_held = ending == "- downstream_remote_disconnect";
+    let was_there_for_the_trap = effect.trapped_at.is_some_and(|at| sent.was_open_in(&(at..at + VM_RESTART)));
     if was_on_victim && was_taken {
         Cause::Pod
-    } else if effect.trapped && (ending.contains("wasm_fail") || was_held) {
+    } else if was_there_for_the_trap && (ending.contains("wasm_fail") || was_held) {
         Cause::Trap
     } else {
         Cause::Other

@@ -2,10 +2,12 @@
 
 mod attached;
 mod manifests;
+mod outages;
 mod pools;
 mod replicas;
 mod resilience;
 mod services;
+mod tenants;
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};

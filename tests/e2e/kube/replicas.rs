@@ -34,19 +34,34 @@ fn gateways_gather_on_the_leader_and_follow_it_through_a_stop_and_a_freeze() {
         let until_leading = async |leader: &Podpick, members: usize| {
             leader
                 .until(|status| {
-                    status.gateways().len() == 2
+                    status.0["leader"] == true
+                        && status.gateways().len() == 2
                         && status.is_current()
                         && status.pool("llama")["ready"] == members
                 })
                 .await;
         };
         let until_standby = async |standby: &Podpick| {
+            // It gives the leader's view, and has no gateway of its own.
             standby
                 .until(|status| {
-                    status.gateways().is_empty()
+                    status.0["leader"] == false
+                        && status.gateways().len() == 2
                         && status.0["warnings"].to_string().contains("this is a standby")
                 })
                 .await;
+            podpick_harness::eventually(async || {
+                let page = send(standby.admin, get("/metrics")).await.text();
+                if page.contains("podpick_leader 0") && page.contains("podpick_gateways 0") {
+                    Ok(())
+                } else {
+                    Err(page)
+                }
+            })
+            .await;
+            standby.ask(&["wait", "--gateways=2"]).ok();
+            let question = podpick_harness::client::post("/explain", r#"{"messages": ["hello"]}"#);
+            send(standby.admin, question).await.ok();
             send(standby.admin, get("/readyz/controller")).await.ok();
         };
         until_leading(&first, 1).await;

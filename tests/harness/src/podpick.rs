@@ -33,6 +33,7 @@ pub struct Setup {
     env: Vec<(String, String)>,
     host: IpAddr,
     module: String,
+    open_files: Option<u32>,
 }
 
 impl Setup {
@@ -44,6 +45,7 @@ impl Setup {
             env: Vec::new(),
             host: Ipv4Addr::LOCALHOST.into(),
             module: module_under_test(),
+            open_files: None,
         }
     }
 
@@ -64,6 +66,11 @@ impl Setup {
 
     pub fn module(self, module: &str) -> Self {
         Self { module: module.to_owned(), ..self }
+    }
+
+    /// Starts it under this soft limit.
+    pub fn open_files(self, limit: u32) -> Self {
+        Self { open_files: Some(limit), ..self }
     }
 
     /// Writes a file into the folder that podpick runs in.
@@ -116,6 +123,10 @@ impl Setup {
 
     fn command(&self) -> Command {
         let mut command = Command::new(&self.binary);
+        if let Some(limit) = self.open_files {
+            command = Command::new("sh");
+            command.args(["-c", &format!(r#"ulimit -Sn {limit} && exec "$0" "$@""#)]).arg(&self.binary);
+        }
         command.current_dir(&self.folder).env("TMPDIR", self.folder.path()).envs(self.env.iter().cloned());
         command
     }

@@ -47,6 +47,10 @@ impl Process {
         self.signal(Signal::SIGCONT);
         let start = Instant::now();
         while self.exit_status().is_none() && start.elapsed() < Duration::from_secs(5) {
+            // `podpick run` waits for open requests until a second signal comes.
+            if start.elapsed() > Duration::from_secs(1) {
+                self.signal(Signal::SIGTERM);
+            }
             std::thread::sleep(Duration::from_millis(5));
         }
         self.signal(Signal::SIGKILL);

@@ -24,23 +24,30 @@ use tokio::time::Instant;
 use self::index::{Index, Store};
 pub use self::services::ServiceFlag;
 use self::watch::{Need, Watch};
-use crate::hub::{Hub, lock};
+use crate::hub::{Hub, PoolSpec, lock};
+use crate::transport::Tls;
 
 const INFERENCE_POOL: (&str, &str, &str) = ("inference.networking.k8s.io", "v1", "InferencePool");
 const FORMER_GROUP: &str = "inference.networking.x-k8s.io";
 const CURRENT_GROUP: &str = "llm-d.ai";
 /// Under endpoint churn, pools are rebuilt at most this often. A lone change does not wait.
 const COALESCE: Duration = Duration::from_millis(20);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Options {
     /// `None` for all.
     pub namespace: Option<String>,
     pub services: Vec<ServiceFlag>,
+    /// `None` if there is no metrics token. Otherwise the namespaces that the operator has allowed it in, if any.
+    pub token_namespaces: Option<Vec<String>>,
+    pub tls: Option<Tls>,
 }
 
 struct Cluster {
     client: kube::Client,
     namespace: Option<String>,
+    token_namespaces: Option<Vec<String>>,
+    tls: Option<Tls>,
     hub: Arc<Hub>,
     index: Mutex<Index>,
     /// Two queues, each of which coalesces, so that churn among endpoints never holds up a pool change.
@@ -49,9 +56,12 @@ struct Cluster {
 }
 
 pub async fn client() -> anyhow::Result<kube::Client> {
-    kube::Client::try_default().await.context(
+    let mut config = kube::Config::infer().await.context(
         "reaching Kubernetes needs a kubeconfig (KUBECONFIG or ~/.kube/config) or a pod's service account",
-    )
+    )?;
+    config.read_timeout = Some(watch::READ_TIMEOUT);
+    config.connect_timeout = Some(CONNECT_TIMEOUT);
+    Ok(config.try_into()?)
 }
 
 pub fn open(
@@ -65,6 +75,8 @@ pub fn open(
     Ok(Box::pin(follow(Arc::new(Cluster {
         client,
         namespace: options.namespace,
+        token_namespaces: options.token_namespaces,
+        tls: options.tls,
         hub,
         index,
         pools_changed,
@@ -73,6 +85,23 @@ pub fn open(
 }
 
 impl Cluster {
+    /// Whoever can annotate a Service can aim it at any address, so its pool gets the token only on the operator's word.
+    fn apply_flags(&self, spec: &mut PoolSpec) {
+        spec.tls.clone_from(&self.tls);
+        let Some(allowed) = &self.token_namespaces else { return };
+        spec.is_denied_token = if allowed.is_empty() {
+            spec.annotated_since.is_some()
+        } else {
+            !allowed.contains(&spec.pool.namespace)
+        };
+        if spec.is_denied_token {
+            let namespace = &spec.pool.namespace;
+            spec.warnings.push(format!(
+                "it is scraped without the token. --metrics-token-namespace {namespace} allows that"
+            ));
+        }
+    }
+
     fn built_in<K, T>(
         &self,
         convert: fn(K) -> Option<T>,
@@ -158,7 +187,10 @@ async fn follow(cluster: Arc<Cluster>) -> anyhow::Result<()> {
             }
             index.specs(cluster.hub.published().is_none())
         };
-        if let Some(specs) = specs {
+        if let Some(mut specs) = specs {
+            for spec in &mut specs {
+                cluster.apply_flags(spec);
+            }
             cluster
                 .hub
                 .set_warning("pools", specs.is_empty().then(|| no_pools(cluster.namespace.as_deref())));

@@ -66,6 +66,7 @@ pub struct Service {
     pub resource_version: String,
     pub models: Vec<String>,
     pub metrics: Metrics,
+    pub created: i64,
     pub annotated: bool,
     pub port_choice: Option<String>,
     pub ports: Vec<ServicePort>,
@@ -201,6 +202,7 @@ pub fn service(service: core::Service) -> Option<Service> {
         resource_version: service.resource_version()?,
         models: models(annotations),
         metrics: metrics(annotations),
+        created: service.creation_timestamp()?.0.as_second(),
         annotated: annotations
             .get(POOL_ANNOTATION)
             .is_some_and(|value| value.trim().eq_ignore_ascii_case("true")),

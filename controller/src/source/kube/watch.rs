@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
+use kube::api::ListParams;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
@@ -18,12 +19,20 @@ use crate::hub::lock;
 const RETRY: Duration = Duration::from_millis(500);
 /// For a kind that is not installed, or that we may not read and can do without.
 const RETRY_ABSENT: Duration = Duration::from_secs(2);
-/// A watch that resumes says nothing, so this long without an error has to mean that it works.
+/// A watch that resumes says nothing, so after this long without an error we check that the API server answers.
 const QUIET: Duration = Duration::from_secs(3);
-/// An API server that is starting can answer 404 or 403 for a while. That must not empty any pool.
-const ABSENCE_TO_FORGET: Duration = Duration::from_secs(30);
+/// An API server that is starting can answer 404 for a while. That must not empty any pool.
+const MISSING_TO_FORGET: Duration = Duration::from_secs(30);
+/// The API server ends each watch after this long, and we resume it.
+const WATCH_SECONDS: u32 = 15;
+/// So a connection that is silent for longer is dead, although no reset has said so.
+pub const READ_TIMEOUT: Duration = Duration::from_secs(WATCH_SECONDS as u64 + 3);
 /// Whole pods are large, and only one page of them is ever in memory.
 const PAGE_SIZE: u32 = 100;
+
+const FORBIDDEN: u16 = 403;
+const NOT_FOUND: u16 = 404;
+const EXPIRED: u16 = 410;
 
 /// When it is an error that a kind cannot be read.
 #[derive(Clone, Copy, PartialEq)]
@@ -49,31 +58,50 @@ pub struct Watch<K, T> {
 
 impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static, T: PartialEq> Watch<K, T> {
     pub async fn run(self, cluster: Arc<Cluster>) {
-        let config = watcher::Config::default().page_size(PAGE_SIZE);
-        let mut events = watcher::watcher(self.api.clone(), config).boxed();
+        let start = || {
+            let config = watcher::Config::default().page_size(PAGE_SIZE).timeout(WATCH_SECONDS);
+            watcher::watcher(self.api.clone(), config).boxed()
+        };
+        let mut events = start();
         // A new list takes effect only when it is complete, so nothing is ever emptied on the way.
         let mut listed = BTreeMap::new();
-        let mut absent_since = None;
+        let (mut missing_since, mut is_in_doubt) = (None, false);
         loop {
             match timeout(QUIET, events.next()).await {
                 Ok(None) => return,
-                Ok(Some(Err(error))) => sleep(self.handle_error(&cluster, &error, &mut absent_since)).await,
+                Ok(Some(Err(error))) => {
+                    let (code, cause) = describe(&error);
+                    let pause = self.handle_error(&cluster, code, &cause, &mut missing_since);
+                    // A watch that resumed would not bring back what we have forgotten, nor say that it works.
+                    if matches!(code, Some(FORBIDDEN | NOT_FOUND)) {
+                        events = start();
+                    }
+                    is_in_doubt = true;
+                    sleep(pause).await;
+                }
                 // This comes before the list is even asked for, so it proves nothing.
                 Ok(Some(Ok(Event::Init))) => listed.clear(),
                 Ok(Some(Ok(event))) => {
                     self.handle_event(&cluster, event, &mut listed);
-                    absent_since = None;
+                    (missing_since, is_in_doubt) = (None, false);
                     cluster.hub.set_problem(&self.name, None);
                     cluster.hub.set_warning(&self.name, None);
                 }
-                Err(_) if (self.store)(&mut lock(&cluster.index)).synced => {
-                    cluster.hub.set_problem(&self.name, None)
+                Err(_) if !(self.store)(&mut lock(&cluster.index)).synced => {
+                    let problem = format!("the API server is slow to list {}", self.name);
+                    cluster.hub.set_problem(&self.name, Some(problem));
                 }
-                Err(_) => cluster
-                    .hub
-                    .set_problem(&self.name, Some(format!("the API server is slow to list {}", self.name))),
+                Err(_) if is_in_doubt && self.can_list().await => {
+                    is_in_doubt = false;
+                    cluster.hub.set_problem(&self.name, None);
+                }
+                Err(_) => {}
             }
         }
+    }
+
+    async fn can_list(&self) -> bool {
+        matches!(timeout(QUIET, self.api.list(&ListParams::default().limit(1))).await, Ok(Ok(_)))
     }
 
     fn handle_event(&self, cluster: &Cluster, event: Event<K>, listed: &mut BTreeMap<Key, T>) {
@@ -113,29 +141,34 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static, T: Partial
     fn handle_error(
         &self,
         cluster: &Cluster,
-        error: &watcher::Error,
-        absent_since: &mut Option<Instant>,
+        code: Option<u16>,
+        cause: &str,
+        missing_since: &mut Option<Instant>,
     ) -> Duration {
-        let (code, cause) = describe(error);
         let name = &self.name;
+        let has_items = !(self.store)(&mut lock(&cluster.index)).items.is_empty();
+        if code != Some(NOT_FOUND) {
+            *missing_since = None;
+        }
+        let is_missing_for_long = code == Some(NOT_FOUND)
+            && missing_since.get_or_insert_with(Instant::now).elapsed() >= MISSING_TO_FORGET;
         match (code, self.need) {
-            // The watch has expired, and the watcher lists again by itself.
-            (Some(410), _) => return Duration::from_millis(10),
-            (Some(404), Need::IfInstalled | Need::IfAllowed) => cluster.hub.set_problem(name, None),
-            (Some(403), Need::IfAllowed) => {
-                cluster.hub.set_problem(name, None);
+            // The watcher lists again by itself.
+            (Some(EXPIRED), _) => return Duration::from_millis(10),
+            (Some(NOT_FOUND), Need::IfInstalled | Need::IfAllowed) if !has_items || is_missing_for_long => {
+                cluster.hub.set_warning(name, None);
+            }
+            (Some(FORBIDDEN), Need::IfAllowed) if !has_items => {
                 cluster.hub.set_warning(name, Some(format!("going on without {name}: {cause}")));
             }
             _ => {
-                cluster.hub.set_problem(name, Some(format!("cannot watch {name}: {cause}")));
-                return if code == Some(403) { RETRY_ABSENT } else { RETRY };
+                let kept = if has_items { " (those last seen stay in force)" } else { "" };
+                cluster.hub.set_problem(name, Some(format!("cannot watch {name}: {cause}{kept}")));
+                return if matches!(code, Some(FORBIDDEN | NOT_FOUND)) { RETRY_ABSENT } else { RETRY };
             }
         }
-        let never_listed = !(self.store)(&mut lock(&cluster.index)).synced;
-        if never_listed || absent_since.get_or_insert_with(Instant::now).elapsed() >= ABSENCE_TO_FORGET {
-            self.replace_all(cluster, BTreeMap::new());
-            *absent_since = None;
-        }
+        cluster.hub.set_problem(name, None);
+        self.replace_all(cluster, BTreeMap::new());
         RETRY_ABSENT
     }
 }

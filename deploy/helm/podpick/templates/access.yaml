@@ -50,6 +50,8 @@ spec:
   ingress:
   - ports: [{port: 9002}, {port: 9090}]
     from: [{namespaceSelector: {matchExpressions: [{key: kubernetes.io/metadata.name, operator: In, values: {{ toJson $gateways }}}]}}]
+  # A standby asks the leader.
+  - {ports: [{port: 9090}], from: [{podSelector: {matchLabels: {{ include "podpick.selector" . }}}}]}
   {{- with .Values.networkPolicy.adminFrom }}
   - {ports: [{port: 9090}], from: {{ toJson . }}}
   {{- end }}

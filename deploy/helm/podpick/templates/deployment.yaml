@@ -45,6 +45,7 @@ spec:
         - {{ quote . }}
         {{- end }}
         env:
+        - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
         {{- $secret := .Values.auth.existingSecret | default (printf "%s-token" .Release.Name) }}
         - {name: PODPICK_HASH_KEY, valueFrom: {secretKeyRef: {name: {{ quote $secret }}, key: hashKey, optional: true}}}
         {{- if $mesh }}

@@ -156,6 +156,10 @@ impl Exchange {
             self.phase = Phase::Queued;
             return Step::Hold;
         }
+        if verdict == Verdict::LeftToEnvoy {
+            self.finish();
+            return Step::Continue;
+        }
         if decision.endpoints.is_empty() {
             let pool = mem::take(&mut self.pick.pool);
             return self.refuse(stream, Refusal::Decided(verdict, pool));

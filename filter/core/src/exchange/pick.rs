@@ -7,7 +7,7 @@ use podpick_wire::state::Pool;
 use super::request::Stake;
 use super::{Exchange, Phase, Step};
 use crate::body::{self, Body, Undecodable};
-use crate::directory::Directory;
+use crate::directory::{Directory, Route};
 use crate::eligibility::Subset;
 use crate::host::{Site, Stream};
 use crate::parser::{self, Request};
@@ -64,6 +64,10 @@ impl Exchange {
         let in_body = read.request.model.clone().filter(|name| !name.is_empty());
         let asked = in_body.or_else(|| Some(self.head.url.model()?.into_owned()));
         self.note_ties(&read.request);
+        // The pools may have changed while the body came.
+        if self.any_pool {
+            self.pick.pool = directory.resolve(Route::AnyPool)?.unwrap_or_default().to_owned();
+        }
         if self.pick.pool.is_empty() {
             self.pick.pool = self.choose_pool(site.config, directory, asked.as_deref(), content)?.to_owned();
         }

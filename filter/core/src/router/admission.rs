@@ -37,8 +37,12 @@ impl Router {
 
     fn admit(&mut self, now: Micros, id: RequestId, pick: Pick) -> Decision {
         let Some(pool) = self.pools.get_mut(&pick.pool) else { return Decision::default() };
+        if self.is_cut_off && pool.pods.is_empty() && pool.settings.fails_open {
+            return Verdict::LeftToEnvoy.into();
+        }
         pool.count_turn(pick.is_auxiliary);
-        let flow = pool.settings.flow_control.as_ref().filter(|_| pick.waits_with.is_some());
+        let can_wait = pick.waits_with.is_some() && pool.retired_until.is_none();
+        let flow = if can_wait { pool.settings.flow_control.as_ref() } else { None };
         let Some(flow) = flow.filter(|flow| flow.hold_when_empty || pool.can_decode()) else {
             let is_shed =
                 pick.priority < 0 && pool.can_take(&pick) && pool.is_saturated_for(now, &pick.model);
@@ -226,7 +230,7 @@ impl Pool {
         let moment = self.moment(now, false);
         // For pods in doubt, and for failing ones: `None` if there are none, or else whether all are full.
         let (mut doubted, mut failing, mut has_trusted) = (None, None, false);
-        for pod in pods.filter(|pod| pod.absence(now).is_none()) {
+        for pod in pods.filter(|pod| pod.absence(now).is_none() && !pod.is_cordoned) {
             match pod.health.standing(moment, "") {
                 Standing::Good if !is_full(pod) => return false,
                 Standing::Good => has_trusted = true,

@@ -53,6 +53,8 @@ fn note(ranking: &Ranking, candidate: &Candidate) -> &'static str {
         (Standing::Absent | Standing::Asleep, _) => why_left_out(ranking, pod),
         (Standing::Full, _) => "has said that it is full",
         (Standing::FailedThis, _) => "has just failed this conversation",
+        (Standing::Cordoned, _) => "is cordoned",
+        (Standing::Doubted(0), _) => "has not answered the controller yet",
         (Standing::Doubted(_), _) => "rests after a failure",
         _ if candidate.has_session => "has the session",
         (_, Fit::Full) => "has no room for the adapter",
@@ -72,6 +74,7 @@ fn why_left_out(ranking: &Ranking, pod: &Pod) -> &'static str {
         Some(Absence::NoAnswer) => "does not answer scrapes",
         Some(Absence::NotReady) => "is not ready",
         Some(Absence::Asleep) => "is asleep",
+        None if pod.is_cordoned => "is cordoned",
         None => "is not in the subset hint",
     }
 }

@@ -44,6 +44,8 @@ use crate::{Micros, SECOND};
 const LOAD_LIFETIME: Micros = 2 * SECOND;
 /// Envoy hears of a pod by another path, and until then answers 503 for a pool that was empty.
 const ENDPOINT_LAG: Micros = SECOND;
+/// A pool that has gone is still picked from for this long, since workers hear of that after the Router does.
+const RETIREMENT: Micros = 2 * SECOND;
 /// The blocks that all the prefix indexes of a Router may hold. A few more would double the size of the hash table.
 const MAX_BLOCKS: usize = 1_750_000;
 /// Taking in this many holds up picks for some tens of milliseconds.
@@ -65,6 +67,8 @@ pub struct Memory {
 }
 
 pub struct Router {
+    /// It has lost the controller, so its pools may be out of date.
+    pub is_cut_off: bool,
     config: PluginConfig,
     version: u64,
     pools: BTreeMap<String, Pool>,
@@ -87,6 +91,7 @@ pub struct Router {
 impl Router {
     pub fn new(config: PluginConfig, seed: u64) -> Self {
         Self {
+            is_cut_off: false,
             config,
             version: 0,
             pools: BTreeMap::new(),
@@ -119,19 +124,28 @@ impl Router {
         self.endpoints = directory.pools().map(|(_, pool)| pool.endpoints.len()).sum();
         let mut before = std::mem::take(&mut self.pools);
         for (id, spec) in directory.pools() {
-            let mut pool =
-                before.remove(id).unwrap_or_else(|| Pool::new(id, self.config.routing_of(id), &mut self.rng));
+            let kept = before.remove(id).filter(|pool| pool.retired_until.is_none());
+            let mut pool = kept.unwrap_or_else(|| Pool::new(id, self.config.routing_of(id), &mut self.rng));
             if pool.pods.is_empty() && pool.queued() > 0 {
                 pool.opens_at = now + ENDPOINT_LAG;
             }
             let catalogs = directory.catalogs(id).cloned().unwrap_or_default();
             pool.set_members(&spec.endpoints, catalogs, MAX_BLOCKS / self.endpoints.max(1), &mut self.rng);
+            if self.loads.is_some() {
+                for (_, pod) in &mut pool.pods {
+                    pod.await_first_scrape();
+                }
+            }
             self.pools.insert(id.to_owned(), pool);
         }
         self.order = directory.pools().map(|(id, _)| id.to_owned()).collect();
         self.version = directory.state().version;
         let orphans = self.waiting.extract_if(|_, pool| before.contains_key(pool));
         self.decisions.extend(orphans.map(|(id, _)| (id, Decision::default())));
+        for (id, mut pool) in before {
+            pool.retire(now + RETIREMENT);
+            self.pools.insert(id, pool);
+        }
         self.serve_queues(now);
     }
 
@@ -193,6 +207,7 @@ impl Router {
 
     /// Call about ten times a second.
     pub fn handle_tick(&mut self, now: Micros) {
+        self.pools.retain(|_, pool| pool.retired_until.is_none_or(|end| now < end));
         let loads_expired = self.loads.take_if(|(_, expiry)| *expiry <= now).is_some();
         for pool in self.pools.values_mut() {
             if loads_expired {
@@ -249,7 +264,7 @@ impl Router {
     pub fn pressures(&self, now: Micros) -> Pressures {
         let pools =
             self.order.iter().filter_map(|id| self.pools.get(id)).map(|pool| pool.pressures(now)).collect();
-        Pressures { version: self.version, pools }
+        Pressures { version: self.version, pools, is_cut_off: self.is_cut_off }
     }
 
     fn own_requests(&self) -> impl Iterator<Item = RequestId> {

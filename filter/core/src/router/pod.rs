@@ -64,6 +64,9 @@ pub(super) struct Pod {
     pub serial: u64,
     pub labels: BTreeMap<String, String>,
     pub role: Role,
+    pub is_cordoned: bool,
+    /// The controller has yet to get an answer from it.
+    pub is_untried: bool,
     pub catalog: Option<CatalogId>,
     pub health: Health,
     pub cache: CacheShape,
@@ -99,6 +102,8 @@ impl Pod {
             identity: Self::identity_of(spec),
             serial,
             labels: BTreeMap::new(),
+            is_cordoned: false,
+            is_untried: false,
             role: Role::default(),
             catalog: None,
             health: Health::default(),
@@ -148,6 +153,7 @@ impl Pod {
             Some(Absence::Asleep) => Standing::Asleep,
             Some(_) => Standing::Absent,
             None if self.health.is_full(moment.now, self.requests()) => Standing::Full,
+            None if self.is_untried => Standing::Doubted(0),
             None => Standing::Good,
         };
         by_load.max(self.health.standing(moment, model))
@@ -238,6 +244,7 @@ impl Pod {
 
     /// Returns whether the pod has lost its cache.
     pub fn set_load(&mut self, now: Micros, load: &Load) -> bool {
+        self.is_untried = load.is_untried;
         let absence = (load.scrape() == Scrape::Silent).then(|| load.absence());
         if absence != self.absence.map(|(absence, _)| absence) {
             self.absence = absence.map(|absence| (absence, now));
@@ -257,8 +264,14 @@ impl Pod {
         has_restarted || absence == Some(Absence::Asleep) || !self.cache.keeps_prefixes
     }
 
+    /// Scrapes are coming, so one that has had none is new, and may not be there at all.
+    pub fn await_first_scrape(&mut self) {
+        self.is_untried |= self.restarts.is_none();
+    }
+
     /// With no scrapes to say when an absent pod is back, requests have to find that out.
     pub fn forget_load(&mut self, moment: Moment) {
+        self.is_untried = false;
         match self.absence.take() {
             Some((Absence::Asleep, _)) => self.health.presume_failing(moment, Proof::Token),
             Some(_) => self.health.presume_failing(moment, Proof::Answer),

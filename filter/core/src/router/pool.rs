@@ -63,6 +63,8 @@ pub(super) struct Pool {
     pub lanes: Vec<Lane>,
     /// The queue lets nothing go before this.
     pub opens_at: Micros,
+    /// It is no longer in the state, and goes at this time.
+    pub retired_until: Option<Micros>,
     pub typical: Typical,
     pub waits: Waits,
     /// The requests that have been sent to a pod.
@@ -97,6 +99,7 @@ impl Pool {
             queue: Queue::default(),
             lanes: Vec::new(),
             opens_at: 0,
+            retired_until: None,
             typical: Typical::default(),
             waits: Waits::default(),
             dispatches: 0,
@@ -135,6 +138,7 @@ impl Pool {
                 .flatten();
             let slot = kept.unwrap_or_else(|| self.pods.insert(Pod::new(endpoint, rng.u64(..))));
             if let Some(pod) = self.pods.get_mut(slot) {
+                pod.is_cordoned = endpoint.cordoned;
                 pod.labels.clone_from(&endpoint.labels);
                 pod.role = Role::of(&pod.labels, &self.settings.selector);
                 pod.catalog = self.catalogs.of_endpoint(self.order.len());
@@ -148,6 +152,12 @@ impl Pool {
         }
         self.index.max_blocks_per_pod = max_blocks_per_pod;
         self.refresh_slowdowns();
+    }
+
+    pub fn retire(&mut self, until: Micros) {
+        self.retired_until.get_or_insert(until);
+        self.queue = Queue::default();
+        self.lanes.clear();
     }
 
     pub fn set_loads(&mut self, now: Micros, loads: &[Load]) {
@@ -323,7 +333,11 @@ impl Pool {
 
     pub fn pressures(&self, now: Micros) -> PoolPressures {
         let pressure = |pod: &Pod| {
-            if pod.absence(now).is_some() || pod.health.is_failing() { UNHEALTHY } else { pod.requests() }
+            if pod.absence(now).is_some() || pod.health.is_failing() || pod.is_untried {
+                UNHEALTHY
+            } else {
+                pod.requests()
+            }
         };
         let requests = self.order.iter().filter_map(|&slot| self.pods.get(slot)).map(pressure).collect();
         PoolPressures { requests, saturated: self.is_saturated(now) }

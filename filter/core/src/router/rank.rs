@@ -66,7 +66,8 @@ impl Pool {
 
         let mut has_prefill_pods = false;
         for (_, pod) in &self.pods {
-            decision.restricted |= !ranking.may_decode(pod) || pod.absence(now) == Some(Absence::Asleep);
+            decision.restricted |=
+                !ranking.may_decode(pod) || pod.is_cordoned || pod.absence(now) == Some(Absence::Asleep);
             has_prefill_pods |= pod.role.prefill;
         }
         // More attempts would only add to the load of a pool that is full.
@@ -155,7 +156,7 @@ impl<'a> Ranking<'a> {
         best
     }
 
-    /// The eligible pods with their slot and standing. Those that are down are left out, unless nothing better is left.
+    /// The eligible pods with their slot and standing. Those that are down or cordoned are left out, unless nothing better is left.
     fn usable(&self, eligible: impl Fn(&Pod) -> bool) -> Vec<(usize, &'a Pod, Standing)> {
         let mut pods = Vec::with_capacity(self.pool.pods.len());
         let mut best = Standing::Asleep;
@@ -164,8 +165,8 @@ impl<'a> Ranking<'a> {
             best = best.min(standing);
             pods.push((slot, pod, standing));
         }
-        pods.retain(|(_, pod, _)| match pod.absence(self.now) {
-            None => true,
+        pods.retain(|(_, pod, standing)| match pod.absence(self.now) {
+            None => *standing != Standing::Cordoned || best >= Standing::Cordoned || self.pick.continues != 0,
             Some(Absence::Asleep) => best == Standing::Asleep,
             // No other pod can serve a stored response, so this one is worth a try.
             Some(_) => best >= Standing::Absent || self.homes.stored == Some(pod.identity),
@@ -175,7 +176,9 @@ impl<'a> Ranking<'a> {
 
     fn standing(&self, slot: usize, pod: &Pod) -> Standing {
         let standing = pod.standing(self.pool.moment(self.now, self.pick.is_auxiliary), &self.pick.model);
-        if self.avoided.contains(&pod.identity) {
+        if pod.is_cordoned && !self.has_conversation(slot, pod) {
+            standing.max(Standing::Cordoned)
+        } else if self.avoided.contains(&pod.identity) {
             standing.max(Standing::FailedThis)
         } else if matches!(standing, Standing::Doubted(_)) && self.has_conversation(slot, pod) {
             // The failure may have been another client's doing, which must not cost this one its cache.

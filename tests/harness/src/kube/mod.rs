@@ -120,13 +120,18 @@ impl Cluster {
 
     /// Writes a kubeconfig for `user`, and returns its path.
     pub fn kubeconfig(&self, user: &str) -> PathBuf {
+        self.kubeconfig_through(self.address, user)
+    }
+
+    /// The same, for a proxy in front of the API server.
+    pub fn kubeconfig_through(&self, address: SocketAddr, user: &str) -> PathBuf {
         let (path, authority) = (
-            self.folder.path().join(format!("{}-{}.json", user.replace(':', "-"), self.address.port())),
+            self.folder.path().join(format!("{}-{}.json", user.replace(':', "-"), address.port())),
             self.folder.path().join("apiserver.crt"),
         );
         let config = json!({
             "apiVersion": "v1", "kind": "Config", "current-context": "test",
-            "clusters": [{"name": "test", "cluster": {"server": format!("https://{}", self.address), "certificate-authority": authority}}],
+            "clusters": [{"name": "test", "cluster": {"server": format!("https://{address}"), "certificate-authority": authority}}],
             "users": [{"name": "test", "user": {"token": user}}],
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
         });

@@ -77,3 +77,10 @@ pub fn crd(kind: &str) -> Value {
         },
     })
 }
+
+/// A Service that is a pool by its annotation.
+pub fn annotated_service(place: &str) -> Value {
+    let mut object = service(place);
+    object["metadata"]["annotations"] = json!({"podpick/pool": "true"});
+    object
+}

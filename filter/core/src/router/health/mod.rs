@@ -35,6 +35,8 @@ pub(super) enum Standing {
     FailedThis,
     /// It would answer 503.
     Full,
+    /// The operator is taking it out, and this request is not one of its own conversations.
+    Cordoned,
     /// The controller finds it down or still loading.
     Absent,
     Failing,

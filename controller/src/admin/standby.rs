@@ -1,0 +1,56 @@
+//! A standby has no gateways, so it passes questions about them on to the leader.
+
+use axum::body::{Body, to_bytes};
+use axum::extract::{Request, State};
+use axum::http::StatusCode;
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
+
+use super::{Admin, MAX_BODY_BYTES};
+use crate::hub::Role;
+use crate::net;
+
+/// Marks a request that has been passed on, so that two replicas which disagree do not pass it back and forth.
+const PASSED_ON: &str = "x-podpick-passed-on";
+
+pub async fn pass_on(State(admin): State<Admin>, request: Request, next: Next) -> Response {
+    let (Role::Standby(Some(leader)), false) = (admin.hub.role(), request.headers().contains_key(PASSED_ON))
+    else {
+        return next.run(request).await;
+    };
+    let (mut head, body) = request.into_parts();
+    let Ok(body) = to_bytes(body, MAX_BODY_BYTES).await else {
+        return StatusCode::PAYLOAD_TOO_LARGE.into_response();
+    };
+    head.headers.insert(PASSED_ON, 1.into());
+    let is_status = head.uri.path() == "/status";
+    match net::exchange(&leader, Request::from_parts(head, body)).await {
+        Ok(answer) if is_status && answer.status().is_success() => with_own_notes(&admin, answer.body()),
+        Ok(answer) => answer.map(Body::from),
+        Err(error) => {
+            let problem = format!("this is a standby, and cannot ask the leader at {leader}: {error:#}");
+            if !is_status {
+                return (StatusCode::BAD_GATEWAY, problem + "\n").into_response();
+            }
+            let mut status = admin.status();
+            status.warnings.push(problem);
+            axum::Json(status).into_response()
+        }
+    }
+}
+
+/// The leader's status, as JSON since it may be of another release, with what this replica has to say for itself.
+fn with_own_notes(admin: &Admin, leaders: &Bytes) -> Response {
+    let Ok(mut status) = serde_json::from_slice::<serde_json::Map<_, _>>(leaders) else {
+        return (StatusCode::BAD_GATEWAY, "the leader's status is not JSON\n").into_response();
+    };
+    status.insert("leader".to_owned(), false.into());
+    for (key, notes) in [("errors", admin.hub.problems()), ("warnings", admin.hub.warnings())] {
+        if let Some(list) = status.get_mut(key).and_then(serde_json::Value::as_array_mut) {
+            let new: Vec<_> = notes.into_iter().map(Into::into).filter(|note| !list.contains(note)).collect();
+            list.extend(new);
+        }
+    }
+    axum::Json(status).into_response()
+}
