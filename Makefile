@@ -73,11 +73,10 @@ test-install: test-tools
 lint:
 	@$(TOOLS) wasm-target linters
 	cargo fmt --all --check
-	cargo fmt --manifest-path tests/fuzz/Cargo.toml --check
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
-	cargo clippy --locked --manifest-path tests/fuzz/Cargo.toml --target-dir target --no-default-features -- -D warnings
 	cargo clippy --locked --package podpick-wasm --package podpick-core --all-targets $(WASM) -- -D warnings
 	python3 scripts/check_dependencies.py
+	python3 scripts/check_imports.py
 	.tools/bin/ruff check .
 	.tools/bin/ruff format --check .
 	PYTHONPATH=.tools/bin/mypy-package python3 -m mypy --strict scripts
@@ -111,7 +110,8 @@ soak: tools
 SECONDS ?= 60
 fuzz:
 	for target in json_request grpc_request response metrics_page; do \
-	  cargo +nightly fuzz run --fuzz-dir tests/fuzz --target-dir target/fuzz --sanitizer none --debug-assertions $$target -- \
+	  cargo +nightly fuzz run --fuzz-dir tests/fuzz --target-dir target/fuzz --sanitizer none --debug-assertions \
+	    --features libfuzzer-sys,libfuzzer-sys/link_libfuzzer $$target -- \
 	    -dict=tests/fuzz/words.dict -max_total_time=$(SECONDS) -verbosity=0 -print_final_stats=1 || exit; \
 	done
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Checks the licences of what we ship, and that the filter pulls in no runtime or I/O."""
+"""Checks the licences of what we ship, and what the filter and the controller may depend on."""
 
 import re
 import subprocess
@@ -19,6 +19,8 @@ PERMISSIVE = {
     "Zlib",
 }
 NOT_IN_THE_FILTER = {"getrandom", "hyper", "libc", "mio", "rand", "tokio", "wasm-bindgen"}
+# The command line, and the modules with their need for the wasm target, belong to the binary.
+NOT_IN_THE_CONTROLLER = {"clap", "podpick-native", "podpick-wasm"}
 
 
 def dependencies(package: str, *flags: str) -> dict[str, str]:
@@ -37,6 +39,9 @@ def main() -> None:
     module = dependencies("podpick-wasm", "--target=wasm32-unknown-unknown")
     module |= dependencies("podpick-native")
     problems = [f"the filter depends on {name}" for name in NOT_IN_THE_FILTER & module.keys()]
+    controller = dependencies("podpick-controller")
+    for name in NOT_IN_THE_CONTROLLER & controller.keys():
+        problems.append(f"the controller depends on {name}")
     for name, licence in (module | dependencies("podpick")).items():
         if not is_permissive(licence):
             problems.append(f"{name} is licensed under {licence!r}")

@@ -11,25 +11,20 @@ use podpick_wire::names::{TOKEN_HEADER, TOKEN_VARIABLE};
 use subtle::ConstantTimeEq;
 
 use crate::document;
-use crate::hub::lock;
+use crate::lock::lock;
 
 /// A refusal shows in status for this long, and is logged no more often.
 const REFUSAL_SHOWN: Duration = Duration::from_secs(30);
 
-#[derive(clap::Args)]
-#[group(skip)]
-#[command(next_help_heading = "Access")]
-pub struct Args {
-    /// A file with the token that Envoys must have in PODPICK_TOKEN [default: our own $PODPICK_TOKEN]
-    #[arg(long, value_name = "FILE")]
-    token_file: Option<PathBuf>,
-    /// Listen beyond loopback without a token, as when a mesh's mutual TLS guards the ports
-    #[arg(long, env = "PODPICK_ALLOW_UNAUTHENTICATED")]
-    allow_unauthenticated: bool,
+pub struct Options {
+    /// Without one, the token is taken from the environment.
+    pub token_file: Option<PathBuf>,
+    /// Listen beyond loopback even without a token.
+    pub allow_unauthenticated: bool,
 }
 
 #[derive(Default)]
-pub struct Access {
+pub(crate) struct Access {
     pub token: Option<String>,
     last_refusal: Mutex<Option<Instant>>,
 }
@@ -40,8 +35,8 @@ pub fn token_from_environment() -> Option<String> {
 
 impl Access {
     /// Fails if one of the `listeners`, each with its flag, would be open to anyone.
-    pub fn new(args: Args, listeners: [(SocketAddr, &str); 2]) -> anyhow::Result<Self> {
-        let from_file = args.token_file.as_deref().map(document::read).transpose()?;
+    pub fn new(options: Options, listeners: [(SocketAddr, &str); 2]) -> anyhow::Result<Self> {
+        let from_file = options.token_file.as_deref().map(document::read).transpose()?;
         let token = from_file.map(|text| text.trim().to_owned()).or_else(token_from_environment);
         // For a variable that is not set, Envoy sends `-`.
         let is_fit = |token: &String| token.len() >= 8 && token.bytes().all(|byte| byte.is_ascii_graphic());
@@ -51,7 +46,7 @@ impl Access {
         );
         for (address, flag) in listeners {
             ensure!(
-                address.ip().is_loopback() || token.is_some() || args.allow_unauthenticated,
+                address.ip().is_loopback() || token.is_some() || options.allow_unauthenticated,
                 "{flag} {address} would be open to the network. Set {TOKEN_VARIABLE} or --token-file, \
                  or pass --allow-unauthenticated if something else guards it"
             );

@@ -4,13 +4,15 @@ use std::borrow::Cow;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail, ensure};
-use podpick_wire::config::PluginConfig;
+use anyhow::{Context, anyhow, bail};
 use serde::de::DeserializeOwned;
 
+/// No state may be larger, so no file need be.
 const MAX_FILE_BYTES: u64 = 16 << 20;
-/// Enough for as many endpoints as there may be, each with some labels.
+/// The YAML nodes that a file may have: enough for as many endpoints as there may be, each with some labels.
 const MAX_NODES: usize = 1 << 20;
+/// A key this similar to a known one, by Jaro-Winkler, is taken for a typo of it.
+const LIKELY_TYPO: f64 = 0.8;
 /// What the YAML parser says, and the same in a user's words.
 const PLAIN_WORDS: [(&str, &str); 5] = [
     ("null is not allowed here", "a value is missing here"),
@@ -19,9 +21,10 @@ const PLAIN_WORDS: [(&str, &str); 5] = [
     ("expected string scalar", "expected a single value"),
     ("unexpected event: ", ""),
 ];
+/// A change takes effect after two looks, and so within a quarter of a second.
 const POLL: Duration = Duration::from_millis(100);
 
-/// A file's text, from UTF-8 or, as Windows PowerShell saves it, UTF-16.
+/// A file's text, in UTF-8 or in the encoding of its byte order mark.
 pub fn read(path: &Path) -> anyhow::Result<String> {
     let read = || {
         if std::fs::metadata(path)?.len() > MAX_FILE_BYTES {
@@ -33,18 +36,13 @@ pub fn read(path: &Path) -> anyhow::Result<String> {
 }
 
 fn decode(bytes: &[u8]) -> anyhow::Result<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16(&units).context("the file is not valid UTF-16")
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).map(str::to_owned).map_err(|error| {
-            let line = rest[..error.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count() + 1;
-            anyhow!("line {line}: the text is not UTF-8")
-        }),
+    let (text, encoding, had_errors) = encoding_rs::UTF_8.decode(bytes);
+    if had_errors {
+        let line =
+            text.chars().take_while(|&c| c != char::REPLACEMENT_CHARACTER).filter(|&c| c == '\n').count() + 1;
+        bail!("line {line}: the text is not {}", encoding.name());
     }
+    Ok(text.into_owned())
 }
 
 /// Parses YAML, and so JSON. An error starts with its line and column.
@@ -75,32 +73,16 @@ fn without_json_comments(text: &str) -> Cow<'_, str> {
     text.split_inclusive('\n').map(|line| if is_comment(line) { "\n" } else { line }).collect()
 }
 
-/// Parses YAML that we rendered, which may use an anchor more often than a user's file is allowed to.
-pub fn parse_generated(text: &str) -> anyhow::Result<serde_json::Value> {
-    Ok(serde_saphyr::from_str_with_options(text, serde_saphyr::options! { budget: None })?)
-}
-
 /// For serde's "unknown field `x`, expected one of a, b", the expected name that is closest.
 fn suggestion(message: &str) -> Option<String> {
     let (unknown, expected) =
         message.strip_prefix("unknown ")?.split_once('`')?.1.split_once("`, expected")?;
     let likeness = |name: &str| strsim::jaro_winkler(&unknown.to_lowercase(), &name.to_lowercase());
     let names = expected.split([' ', ',', '`']).filter(|name| !["", "one", "of", "or"].contains(name));
-    let closest =
-        names.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).filter(|name| likeness(name) > 0.8)?;
+    let closest = names
+        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+        .filter(|name| likeness(name) > LIKELY_TYPO)?;
     Some(format!(". Did you mean `{closest}`?"))
-}
-
-/// Reads plugin_config. `defaults` has the command's own values for keys that the text leaves out.
-pub fn plugin_config(text: &str, defaults: &serde_json::Value) -> anyhow::Result<PluginConfig> {
-    let given: serde_json::Value = parse(text)?;
-    ensure!(!given["pools"].is_array(), "this is a pools file: in plugin_config, `pools` is a map by name");
-    let mut config = serde_json::json!(parse::<Option<PluginConfig>>(text)?.unwrap_or_default());
-    for (key, value) in defaults.as_object().into_iter().flatten().filter(|(key, _)| given.get(key).is_none())
-    {
-        config[key] = value.clone();
-    }
-    Ok(serde_json::from_value(config)?)
 }
 
 /// Polls a file by its content, which works through editors' renames and a ConfigMap's symlinks alike.
@@ -160,36 +142,7 @@ fn open_ending(text: &str) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
-
-    #[test]
-    fn a_misspelt_key_gets_its_line_and_a_suggestion() {
-        let error = plugin_config("{\n  \"maxEndpionts\": 2\n}", &json!({})).unwrap_err().to_string();
-        assert!(error.starts_with("line 2, column 3: unknown field `maxEndpionts`"), "{error}");
-        assert!(error.ends_with("Did you mean `maxEndpoints`?"), "{error}");
-        assert!(!plugin_config("colour: red", &json!({})).unwrap_err().to_string().contains("Did you mean"));
-    }
-
-    #[test]
-    fn expose_served_takes_the_commands_default_only_when_it_is_left_out() {
-        assert!(plugin_config("{}", &json!({"exposeServed": true})).unwrap().expose_served);
-        assert!(plugin_config("# nothing yet\n", &json!({"exposeServed": true})).unwrap().expose_served);
-        assert!(
-            !plugin_config(r#"{"exposeServed": false}"#, &json!({"exposeServed": true}))
-                .unwrap()
-                .expose_served
-        );
-    }
-
-    #[test]
-    fn json_may_have_comment_lines_and_errors_keep_their_line() {
-        let read =
-            |key| plugin_config(&format!("// ours\r\n{{\n  // why: two\n  \"{key}\": 2\n}}"), &json!({}));
-        assert_eq!(read("maxEndpoints").unwrap().max_endpoints, 2);
-        assert!(read("other").unwrap_err().to_string().starts_with("line 4,"));
-    }
 
     #[test]
     fn byte_order_marks_are_understood_and_other_encodings_are_named() {

@@ -2,10 +2,11 @@
 
 use std::cmp::Reverse;
 
-use podpick_core::directory::{self, MAX_ENDPOINTS, MAX_POOLS};
+use podpick_core::directory;
+use podpick_wire::state::{MAX_ENDPOINTS, MAX_POOLS};
 use prost::Message;
 
-use crate::hub::PoolSpec;
+use crate::model::PoolSpec;
 
 /// A message to a gateway may have 16 MiB. This leaves room for model lists and load.
 const MAX_POOL_BYTES: usize = 10 << 20;

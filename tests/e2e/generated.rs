@@ -5,12 +5,39 @@ use podpick_wire::names::OWNED_HEADERS;
 
 use crate::podpick;
 
+/// The real module's hash changes with every build.
+const SHA256: &str = "--sha256=0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a";
+const POOLS: &str = "
+pools:
+- {name: plain, endpoints: ['10.0.0.1:8000']}
+- {name: secure, appProtocol: kubernetes.io/h2c, tls: {caFile: ca.pem, serverName: pods}, endpoints: ['10.0.0.2:8000']}
+";
+
 const GENERATED: &[(&str, &[&str])] = &[
     ("envoy.yaml", &["render", "envoy"]),
     ("docs/configuration.md", &["render", "reference"]),
     ("schemas/plugin-config.json", &["render", "schema", "plugin-config"]),
     ("schemas/pools.json", &["render", "schema", "pools"]),
     ("schemas/engines.json", &["render", "schema", "engines"]),
+    ("tests/snapshots/istio.yaml", &["render", "istio", SHA256]),
+    ("tests/snapshots/istio-native.yaml", &["render", "istio", "--module=native", "--retry-taken"]),
+    ("tests/snapshots/envoy-gateway.yaml", &["render", "envoy-gateway", SHA256]),
+    (
+        "tests/snapshots/envoy-original-dst.yaml",
+        &["render", "envoy", "--original-dst", "--controller=podpick:9002", "--listen=[::]:80"],
+    ),
+    (
+        "tests/snapshots/envoy-pools.yaml",
+        &[
+            "render",
+            "envoy",
+            "--module=native",
+            "--pools=pools",
+            "--config=config",
+            "--tls-cert=c.pem",
+            "--tls-key=k.pem",
+        ],
+    ),
 ];
 
 #[test]
@@ -23,7 +50,8 @@ fn checked_in_files_are_what_the_binary_renders() {
         "--show-only=templates/rbac.yaml",
     ])
     .ok();
-    let rendered = GENERATED.iter().map(|(name, command)| (*name, podpick().output(*command).ok()));
+    let podpick = podpick().file("pools", POOLS).file("config", "accessLog: true");
+    let rendered = GENERATED.iter().map(|(name, command)| (*name, podpick.output(*command).ok()));
     let owned_headers = format!("{:#}\n", serde_json::json!(OWNED_HEADERS));
     let others =
         [("deploy/rbac.yaml", rbac), ("deploy/helm/podpick/files/owned-headers.json", owned_headers)];

@@ -4,8 +4,8 @@ use std::io::Write;
 
 use flate2::Compression;
 use flate2::write::{GzEncoder, ZlibEncoder};
-use podpick_core::parser::select;
-use podpick_core::url::Url;
+use podpick_core::request::parser::select;
+use podpick_core::request::url::Url;
 use podpick_harness::client::{Body, CHAT, Reply, chat, post, with_header};
 use podpick_harness::podpick::Finished;
 use podpick_harness::raw::{self, RawPod};

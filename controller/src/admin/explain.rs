@@ -10,14 +10,23 @@ use podpick_core::budget::Reservations;
 use podpick_core::directory::Directory;
 use podpick_core::event::Pick;
 use podpick_core::exchange::{Exchange, Step};
-use podpick_core::fake::FakeStream;
-use podpick_core::host::Site;
+use podpick_core::host::WorkerContext;
+use podpick_core::memory_stream::MemoryStream;
 use podpick_wire::config::PluginConfig;
 use podpick_wire::names::{ANY_POOL_CLUSTER, POOL_CLUSTER_PREFIX};
-use prost::Message;
 use serde::{Deserialize, Serialize};
 
-use super::Admin;
+use crate::model::States;
+use crate::sync::SharedGateways;
+
+/// A gateway answers within a tick or two, unless it is frozen.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub(crate) struct Explainer {
+    pub states: States,
+    pub gateways: SharedGateways,
+}
 
 #[derive(Deserialize)]
 pub struct Question {
@@ -51,29 +60,40 @@ pub struct Row {
     /// `None` if it is left out.
     pub cost: Option<f64>,
     pub note: String,
+    /// The parts of `cost` that are not 0.
+    #[serde(default)]
+    pub terms: Vec<Term>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Term {
+    pub name: String,
+    pub value: f64,
 }
 
 type Failure = (StatusCode, String);
 
-pub async fn handle(
-    State(admin): State<Admin>,
+pub(super) async fn handle(
+    State(explainer): State<Explainer>,
     Query(question): Query<Question>,
     body: Bytes,
 ) -> Result<Json<Answer>, Failure> {
     let unavailable = |cause: &str| (StatusCode::SERVICE_UNAVAILABLE, format!("{cause}\n"));
-    let published = admin.hub.published().ok_or_else(|| unavailable("the pools are not known yet"))?;
-    let gateway = (admin
-        .hub
-        .gateways()
-        .present()
-        .filter(|(_, gateway)| gateway.is_connected() && gateway.version().is_some()))
-    .find_map(|(id, gateway)| Some((id.to_owned(), gateway.config.clone()?)));
-    let (gateway, config) = gateway.ok_or_else(|| {
-        unavailable("no gateway is connected, and only gateways know what pods have cached")
-    })?;
+    let published = explainer.states.current().ok_or_else(|| unavailable("the pools are not known yet"))?;
+    let (gateway, config) = explainer
+        .gateways
+        .with(|gateways| {
+            let mut usable = gateways
+                .present()
+                .filter(|(_, gateway)| gateway.is_connected() && gateway.version().is_some());
+            usable.find_map(|(id, gateway)| Some((id.to_owned(), gateway.config.clone()?)))
+        })
+        .ok_or_else(|| {
+            unavailable("no gateway is connected, and only gateways know what pods have cached")
+        })?;
     let pick = read(&config, &published.directory, question, body.into())?;
-    let answer = admin.hub.gateways().ask(&gateway, pick.encode_to_vec());
-    let answer = tokio::time::timeout(Duration::from_secs(2), answer).await.ok().and_then(Result::ok);
+    let answer = explainer.gateways.with(|gateways| gateways.ask(&gateway, pick.clone().into()));
+    let answer = tokio::time::timeout(ANSWER_TIMEOUT, answer).await.ok().and_then(Result::ok);
     let answer = answer.ok_or_else(|| unavailable("the gateway did not answer"))?;
     let endpoints = published.directory.pool(&pick.pool).map_or(&[][..], |(_, pool)| &pool.endpoints);
     let pods = answer.pods.into_iter().map(|pod| Row {
@@ -88,6 +108,7 @@ pub async fn handle(
         backlog_seconds: pod.backlog_seconds,
         cost: pod.cost,
         note: pod.note,
+        terms: pod.terms.into_iter().map(|term| Term { name: term.name, value: term.value }).collect(),
     });
     Ok(Json(Answer {
         gateway,
@@ -112,25 +133,18 @@ fn read(
     let path = question.path.unwrap_or_else(|| "/v1/chat/completions".to_owned());
     let (size, request) = (body.len(), [(":method".into(), "POST".into()), (":path".into(), path)].into());
     let (mut stream, mut exchange) =
-        (FakeStream { cluster, request, body, ..FakeStream::default() }, Exchange::default());
-    let site = &mut Site {
+        (MemoryStream { cluster, request, body, ..MemoryStream::default() }, Exchange::default());
+    let worker = &mut WorkerContext {
         config,
         directory: Some(directory),
         budget: &mut Reservations::default(),
         rng: &mut fastrand::Rng::with_seed(1),
     };
-    if exchange.handle_request_headers(site, &mut stream, false) == Step::Hold {
-        exchange.handle_request_body(site, &mut stream, size, true);
+    if exchange.handle_request_headers(worker, &mut stream, false) == Step::Hold {
+        exchange.handle_request_body(worker, &mut stream, size, true);
     }
     exchange.pick().cloned().ok_or_else(|| {
-        let refusal = stream
-            .replies
-            .pop()
-            .and_then(|reply| serde_json::from_str::<serde_json::Value>(&reply.body).ok());
-        let cause = refusal.as_ref().and_then(|refusal| refusal["error"]["message"].as_str());
-        (
-            StatusCode::UNPROCESSABLE_ENTITY,
-            format!("{}\n", cause.unwrap_or("there is no such pool").trim_start_matches("podpick: ")),
-        )
+        let cause = exchange.refusal().map_or("there is no such pool".to_owned(), ToString::to_string);
+        (StatusCode::UNPROCESSABLE_ENTITY, cause + "\n")
     })
 }

@@ -1,15 +1,11 @@
 //! The admin HTTP port.
 
-pub mod advice;
 mod connections;
 pub mod explain;
-mod metrics;
-pub mod readiness;
-mod standby;
-pub mod status;
+pub(crate) mod standby;
 pub mod versions;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use axum::extract::{DefaultBodyLimit, Path, Request, State};
 use axum::http::{StatusCode, header};
@@ -17,63 +13,65 @@ use axum::middleware::{self, Next};
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
+use sha2::{Digest, Sha256};
 use tokio::net::TcpListener;
 
-use self::status::{EnvoyStatus, Status};
 use crate::access::Access;
-use crate::hub::{Hub, lock};
-use crate::module;
+use crate::status::{StatusCache, metrics, readiness};
 
+/// Twice the default of maxBodyBytes, so that any usual request can be explained.
 const MAX_BODY_BYTES: usize = 64 << 20;
 
-/// The Envoys that `podpick run` supervises.
-#[derive(Clone, Default)]
-pub struct Children(pub Arc<Mutex<Vec<EnvoyStatus>>>);
-
-#[derive(Clone)]
-pub struct Admin {
-    pub hub: Arc<Hub>,
-    pub access: Arc<Access>,
-    pub children: Children,
+/// What each group of routes works with.
+pub(crate) struct Routes {
+    pub status: StatusCache,
+    pub explain: explain::Explainer,
+    pub versions: versions::Versions,
+    pub standby: standby::Standby,
+    pub wasm_module: &'static [u8],
 }
 
-impl Admin {
-    pub fn status(&self) -> Status {
-        let mut status = status::collect(&self.hub, lock(&self.children.0).clone());
-        status.warnings.extend(self.access.warning());
-        status
-    }
-}
-
-pub async fn serve(listener: TcpListener, admin: Admin) -> anyhow::Result<()> {
-    let routes = Router::new()
-        .route("/resync", post(versions::resync))
-        .route("/explain", post(explain::handle).layer(DefaultBodyLimit::max(MAX_BODY_BYTES)))
-        .route_layer(middleware::from_fn_with_state(admin.clone(), guard))
-        .route("/behind", get(versions::behind))
-        .route("/status", get(async |State(admin): State<Admin>| Json(admin.status())))
-        .route_layer(middleware::from_fn_with_state(admin.clone(), standby::pass_on))
+pub(crate) async fn serve(listener: TcpListener, routes: Routes, access: Arc<Access>) -> anyhow::Result<()> {
+    let explain =
+        post(explain::handle).with_state(routes.explain).layer(DefaultBodyLimit::max(MAX_BODY_BYTES));
+    let router = Router::new()
+        .route("/resync", post(versions::resync).with_state(routes.versions.clone()))
+        .route("/explain", explain)
+        .route_layer(middleware::from_fn_with_state(access, guard))
+        .route("/behind", get(versions::behind).with_state(routes.versions))
+        .route("/status", get(status))
+        .route_layer(middleware::from_fn_with_state(routes.standby, standby::pass_on))
         .route("/", get(page))
         .route("/healthz", get(async || "ok\n"))
-        .route(
-            "/readyz",
-            get(async |State(admin): State<Admin>| verdict(readiness::of_everything(&admin.status()))),
-        )
-        .route(
-            "/readyz/controller",
-            get(async |State(admin): State<Admin>| verdict(readiness::of_controller(&admin.hub))),
-        )
+        .route("/readyz", get(overall_readiness))
+        .route("/readyz/controller", get(controller_readiness))
         .route("/readyz/pools/{*name}", get(pool_readiness))
-        .route("/metrics", get(metrics))
-        .route("/podpick.wasm", get(async || ([(header::CONTENT_TYPE, "application/wasm")], module::WASM)))
-        .route("/modules/{sha256}/podpick.wasm", get(module_by_hash))
-        .route("/podpick.wasm.sha256", get(async || module::sha256() + "\n"))
-        .with_state(admin);
-    connections::serve(listener, routes).await
+        .route("/metrics", get(metrics_page))
+        .with_state(routes.status)
+        .merge(module_routes(routes.wasm_module));
+    connections::serve(listener, router).await
 }
 
-async fn guard(State(admin): State<Admin>, request: Request, next: Next) -> Response {
-    if admin.access.allows(request.headers()) {
+fn module_routes(module: &'static [u8]) -> Router {
+    let download = move || ([(header::CONTENT_TYPE, "application/wasm")], module).into_response();
+    let sha256 = format!("{:x}", Sha256::digest(module));
+    let sha256_line = format!("{sha256}\n");
+    // During an upgrade, the module may be another replica's. Istio's agent tries again after a 503.
+    let by_hash = async move |Path(wanted): Path<String>| {
+        if wanted == sha256 {
+            return download();
+        }
+        let close = [(header::CONNECTION, "close")];
+        (StatusCode::SERVICE_UNAVAILABLE, close, "this controller has another module\n").into_response()
+    };
+    Router::new()
+        .route("/podpick.wasm", get(async move || download()))
+        .route("/modules/{sha256}/podpick.wasm", get(by_hash))
+        .route("/podpick.wasm.sha256", get(sha256_line))
+}
+
+async fn guard(State(access): State<Arc<Access>>, request: Request, next: Next) -> Response {
+    if access.allows(request.headers()) {
         return next.run(request).await;
     }
     let advice = "this needs the controller's token: set PODPICK_TOKEN, or send it as a bearer token\n";
@@ -86,20 +84,6 @@ async fn page() -> impl IntoResponse {
     ([(header::CONTENT_SECURITY_POLICY, policy)], Html(include_str!("page.html")))
 }
 
-/// During an upgrade, the module may be another replica's. Istio's agent tries again after a 503.
-async fn module_by_hash(Path(sha256): Path<String>) -> Response {
-    if sha256 == module::sha256() {
-        ([(header::CONTENT_TYPE, "application/wasm")], module::WASM).into_response()
-    } else {
-        (
-            StatusCode::SERVICE_UNAVAILABLE,
-            [(header::CONNECTION, "close")],
-            "this controller has another module\n",
-        )
-            .into_response()
-    }
-}
-
 /// 200, or 503 with each reason on a line.
 fn verdict(reasons: Vec<String>) -> (StatusCode, String) {
     if reasons.is_empty() {
@@ -109,12 +93,24 @@ fn verdict(reasons: Vec<String>) -> (StatusCode, String) {
     }
 }
 
-async fn pool_readiness(State(admin): State<Admin>, Path(name): Path<String>) -> (StatusCode, String) {
-    readiness::of_pool(&admin.status(), &name)
+async fn status(State(cache): State<StatusCache>) -> Response {
+    Json(&*cache.get().await).into_response()
+}
+
+async fn overall_readiness(State(cache): State<StatusCache>) -> (StatusCode, String) {
+    verdict(readiness::of_everything(&*cache.get().await))
+}
+
+async fn controller_readiness(State(cache): State<StatusCache>) -> (StatusCode, String) {
+    verdict(readiness::of_controller(&*cache.get().await))
+}
+
+async fn pool_readiness(State(cache): State<StatusCache>, Path(name): Path<String>) -> (StatusCode, String) {
+    readiness::of_pool(&*cache.get().await, &name)
         .map_or((StatusCode::NOT_FOUND, "no such pool\n".to_owned()), verdict)
 }
 
-async fn metrics(State(admin): State<Admin>) -> impl IntoResponse {
+async fn metrics_page(State(cache): State<StatusCache>) -> impl IntoResponse {
     let content_type = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-    ([(header::CONTENT_TYPE, content_type)], metrics::page(admin.status()))
+    ([(header::CONTENT_TYPE, content_type)], metrics::page(cache.get().await))
 }

@@ -7,17 +7,27 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 
-use super::{Admin, MAX_BODY_BYTES};
-use crate::hub::Role;
+use super::MAX_BODY_BYTES;
+use crate::diagnostics::Diagnostics;
+use crate::leader::{Leadership, Role};
 use crate::net;
+use crate::status::{Status, StatusCache};
 
 /// Marks a request that has been passed on, so that two replicas which disagree do not pass it back and forth.
 const PASSED_ON: &str = "x-podpick-passed-on";
 
-pub async fn pass_on(State(admin): State<Admin>, request: Request, next: Next) -> Response {
-    let (Role::Standby(Some(leader)), false) = (admin.hub.role(), request.headers().contains_key(PASSED_ON))
-    else {
-        return next.run(request).await;
+#[derive(Clone)]
+pub struct Standby {
+    pub leadership: Leadership,
+    pub diagnostics: Diagnostics,
+    /// This replica's own status, for when the leader does not answer.
+    pub status: StatusCache,
+}
+
+pub async fn pass_on(State(standby): State<Standby>, request: Request, next: Next) -> Response {
+    let leader = match standby.leadership.role() {
+        Role::Standby(Some(leader)) if !request.headers().contains_key(PASSED_ON) => leader,
+        _ => return next.run(request).await,
     };
     let (mut head, body) = request.into_parts();
     let Ok(body) = to_bytes(body, MAX_BODY_BYTES).await else {
@@ -26,14 +36,16 @@ pub async fn pass_on(State(admin): State<Admin>, request: Request, next: Next) -
     head.headers.insert(PASSED_ON, 1.into());
     let is_status = head.uri.path() == "/status";
     match net::exchange(&leader, Request::from_parts(head, body)).await {
-        Ok(answer) if is_status && answer.status().is_success() => with_own_notes(&admin, answer.body()),
+        Ok(answer) if is_status && answer.status().is_success() => {
+            with_own_notes(&standby.diagnostics, answer.body())
+        }
         Ok(answer) => answer.map(Body::from),
         Err(error) => {
             let problem = format!("this is a standby, and cannot ask the leader at {leader}: {error:#}");
             if !is_status {
                 return (StatusCode::BAD_GATEWAY, problem + "\n").into_response();
             }
-            let mut status = admin.status();
+            let mut status = Status::clone(&*standby.status.get().await);
             status.warnings.push(problem);
             axum::Json(status).into_response()
         }
@@ -41,12 +53,12 @@ pub async fn pass_on(State(admin): State<Admin>, request: Request, next: Next) -
 }
 
 /// The leader's status, as JSON since it may be of another release, with what this replica has to say for itself.
-fn with_own_notes(admin: &Admin, leaders: &Bytes) -> Response {
+fn with_own_notes(diagnostics: &Diagnostics, leaders: &Bytes) -> Response {
     let Ok(mut status) = serde_json::from_slice::<serde_json::Map<_, _>>(leaders) else {
         return (StatusCode::BAD_GATEWAY, "the leader's status is not JSON\n").into_response();
     };
     status.insert("leader".to_owned(), false.into());
-    for (key, notes) in [("errors", admin.hub.problems()), ("warnings", admin.hub.warnings())] {
+    for (key, notes) in [("errors", diagnostics.errors()), ("warnings", diagnostics.warnings())] {
         if let Some(list) = status.get_mut(key).and_then(serde_json::Value::as_array_mut) {
             let new: Vec<_> = notes.into_iter().map(Into::into).filter(|note| !list.contains(note)).collect();
             list.extend(new);

@@ -7,13 +7,29 @@ use axum::Json;
 use axum::extract::{Query, State};
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep_until};
 
-use super::Admin;
-use super::status::{self, GatewayStatus};
-use crate::gateways::Order;
+use crate::model::States;
+use crate::status::{GatewayStatus, gateway_status};
+use crate::sync::{Command, SharedGateways};
+use crate::xds::Acks;
 
 /// An Envoy that was waiting for us gets its endpoints on a stream of their own, which it retries within this time.
 const XDS_RETRY: Duration = Duration::from_millis(700);
+
+#[derive(Clone)]
+pub(crate) struct Versions {
+    states: States,
+    gateways: SharedGateways,
+    acks: Acks,
+    started: Instant,
+}
+
+impl Versions {
+    pub fn new(states: States, gateways: SharedGateways, acks: Acks) -> Self {
+        Self { states, gateways, acks, started: Instant::now() }
+    }
+}
 
 #[derive(Deserialize)]
 pub struct BehindQuery {
@@ -26,29 +42,33 @@ pub struct Behind {
     pub version: Option<String>,
     /// How many gateways there are.
     pub gateways: usize,
-    /// Those that hold neither that version nor a later one.
+    /// The gateways that hold neither that version nor a later one.
     pub behind: Vec<GatewayStatus>,
     /// The Envoys that have not acknowledged the current endpoints, in words.
     #[serde(default)]
     pub unacknowledged: BTreeSet<String>,
 }
 
-pub async fn behind(State(admin): State<Admin>, Query(query): Query<BehindQuery>) -> Json<Behind> {
-    tokio::time::sleep_until((admin.hub.started + XDS_RETRY).into()).await;
-    let published = admin.hub.published();
+pub(super) async fn behind(
+    State(versions): State<Versions>,
+    Query(query): Query<BehindQuery>,
+) -> Json<Behind> {
+    sleep_until(versions.started + XDS_RETRY).await;
+    let published = versions.states.current();
     let current = published.as_ref().map(|published| published.version());
     let version = query.version.or(current);
-    let gateways = admin.hub.gateways();
-    let behind = gateways
-        .present()
-        .filter(|(_, gateway)| version.is_none_or(|version| !gateways.has_reached(gateway, version)));
-    Json(Behind {
-        version: version.map(|version| version.to_string()),
-        gateways: gateways.present().count(),
-        unacknowledged: published
-            .map(|published| admin.hub.acks.behind(published.revision))
-            .unwrap_or_default(),
-        behind: behind.map(|(id, gateway)| status::gateway(id, gateway, current)).collect(),
+    let unacknowledged =
+        published.map(|published| versions.acks.behind(published.revision)).unwrap_or_default();
+    versions.gateways.with(|gateways| {
+        let behind = gateways
+            .present()
+            .filter(|(_, gateway)| version.is_none_or(|version| !gateways.has_reached(gateway, version)));
+        Json(Behind {
+            version: version.map(|version| version.to_string()),
+            gateways: gateways.present().count(),
+            unacknowledged,
+            behind: behind.map(|(id, gateway)| gateway_status(id, gateway, current)).collect(),
+        })
     })
 }
 
@@ -58,19 +78,20 @@ pub struct ResyncQuery {
 }
 
 /// Sends the state again to one gateway, or to all that are behind. Returns their ids.
-pub async fn resync(
-    State(admin): State<Admin>,
+pub(super) async fn resync(
+    State(versions): State<Versions>,
     Query(query): Query<ResyncQuery>,
 ) -> Result<Json<Vec<String>>, (StatusCode, String)> {
-    let current = admin.hub.published().map(|published| published.version());
+    let current = versions.states.current().map(|published| published.version());
     let mut told = Vec::new();
-    for (id, gateway) in admin.hub.gateways().present().filter(|(_, gateway)| gateway.is_connected()) {
-        if query.gateway.as_ref().map_or(gateway.version() != current, |wanted| wanted == id)
-            && gateway.order(Order::Resync)
-        {
-            told.push(id.to_owned());
+    versions.gateways.with(|gateways| {
+        for (id, gateway) in gateways.present().filter(|(_, gateway)| gateway.is_connected()) {
+            let is_meant = query.gateway.as_ref().map_or(gateway.version() != current, |wanted| wanted == id);
+            if is_meant && gateway.command(Command::Resync) {
+                told.push(id.to_owned());
+            }
         }
-    }
+    });
     match query.gateway {
         Some(wanted) if told.is_empty() => {
             Err((StatusCode::NOT_FOUND, format!("no gateway {wanted:?} is connected\n")))

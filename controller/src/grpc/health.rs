@@ -1,4 +1,4 @@
-//! `grpc.health.v1`, worked out anew each time it is asked.
+//! `grpc.health.v1`, from the status.
 
 use std::time::Duration;
 
@@ -7,24 +7,27 @@ use tonic::{Request, Response, Status};
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse, health_server};
 
-use crate::admin::{Admin, readiness};
-use crate::hub::one_line;
+use crate::status::{StatusCache, readiness};
+use crate::text::one_line;
 
 /// The protocol has no field for a reason, so reasons go in this metadata.
 const REASON: &str = "podpick-reason";
+/// Metadata is small, and a probe needs no more.
+const MOST_REASONS: usize = 8;
+/// A watch shows a change within this time.
 const WATCH_EVERY: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
-pub struct Health(pub Admin);
+pub struct Health(pub StatusCache);
 
 impl Health {
     /// Why `service` is not serving, or `None` if there is no such service.
-    fn reasons(&self, service: &str) -> Option<Vec<String>> {
+    async fn reasons(&self, service: &str) -> Option<Vec<String>> {
         match service {
             "liveness" => Some(Vec::new()),
-            "" | "readiness" => Some(readiness::of_everything(&self.0.status())),
-            "controller" => Some(readiness::of_controller(&self.0.hub)),
-            _ => readiness::of_pool(&self.0.status(), service.strip_prefix("pools/").unwrap_or(service)),
+            "" | "readiness" => Some(readiness::of_everything(&*self.0.get().await)),
+            "controller" => Some(readiness::of_controller(&*self.0.get().await)),
+            _ => readiness::of_pool(&*self.0.get().await, service.strip_prefix("pools/").unwrap_or(service)),
         }
     }
 }
@@ -48,9 +51,10 @@ impl health_server::Health for Health {
     ) -> Result<Response<HealthCheckResponse>, Status> {
         let reasons = self
             .reasons(&request.get_ref().service)
+            .await
             .ok_or_else(|| Status::not_found("no such service or pool"))?;
         let mut response = Response::new(response(Some(&reasons)));
-        for reason in reasons.iter().take(8).filter_map(|reason| one_line(reason).parse().ok()) {
+        for reason in reasons.iter().take(MOST_REASONS).filter_map(|reason| one_line(reason).parse().ok()) {
             response.metadata_mut().append(REASON, reason);
         }
         Ok(response)
@@ -63,7 +67,7 @@ impl health_server::Health for Health {
         let start = (self.clone(), request.into_inner().service, None);
         Ok(Response::new(Box::pin(futures::stream::unfold(start, async |(health, service, last)| {
             loop {
-                let now = response(health.reasons(&service).as_deref());
+                let now = response(health.reasons(&service).await.as_deref());
                 if last != Some(now) {
                     return Some((Ok(now), (health, service, Some(now))));
                 }

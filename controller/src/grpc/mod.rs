@@ -1,36 +1,53 @@
 //! The port that Envoys connect to: the state stream for the filter, endpoints over xDS, and health.
 
-mod eds;
 mod health;
-mod sync;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::{Request, State};
 use axum::middleware::{self, Next};
 use axum::response::Response;
 use envoy_types::pb::envoy::service::endpoint::v3::endpoint_discovery_service_server::EndpointDiscoveryServiceServer;
-use podpick_wire::names::{GRPC_METHOD, GRPC_SERVICE};
 use tokio::net::TcpListener;
 use tonic::service::Routes;
 use tonic::transport::Server;
 use tonic_health::pb::health_server::HealthServer;
 
-use crate::admin::Admin;
+use crate::access::Access;
+use crate::leader::Leadership;
 use crate::net::accept;
+use crate::status::StatusCache;
+use crate::sync::SyncService;
+use crate::xds::Eds;
+
+/// Pings find a gateway whose node has vanished without closing the connection.
+const PING_EVERY: Duration = Duration::from_secs(5);
+const PING_TIMEOUT: Duration = Duration::from_secs(10);
+/// A health watch or a frozen gateway would keep the server from ending, so it gets only this long.
+const SHUTDOWN_GRACE: Duration = Duration::from_millis(500);
+
+pub struct Services {
+    pub sync: SyncService,
+    pub eds: Eds,
+    /// For the health service.
+    pub status: StatusCache,
+    pub more_routes: axum::Router,
+}
 
 /// A standby closes each connection at once. Envoy then tries another, which a Service sends elsewhere.
-pub async fn serve(listener: TcpListener, admin: Admin, more: axum::Router) -> anyhow::Result<()> {
-    let hub = admin.hub.clone();
-    let routes = Routes::new(EndpointDiscoveryServiceServer::new(eds::Eds(hub.clone())))
-        .add_service(HealthServer::new(health::Health(admin.clone())))
+pub async fn serve(
+    listener: TcpListener,
+    services: Services,
+    access: Arc<Access>,
+    leadership: Leadership,
+) -> anyhow::Result<()> {
+    let routes = Routes::new(services.sync.into_server())
+        .add_service(EndpointDiscoveryServiceServer::new(services.eds))
+        .add_service(HealthServer::new(health::Health(services.status)))
         .into_axum_router()
-        .route(
-            &format!("/{GRPC_SERVICE}/{GRPC_METHOD}"),
-            axum::routing::post(sync::handle).with_state(hub.clone()),
-        )
-        .merge(more)
-        .layer(middleware::from_fn_with_state(admin, guard));
+        .merge(services.more_routes)
+        .layer(middleware::from_fn_with_state(access, guard));
     loop {
         let turn_away = async {
             loop {
@@ -39,23 +56,21 @@ pub async fn serve(listener: TcpListener, admin: Admin, more: axum::Router) -> a
         };
         tokio::select! {
             biased;
-            () = hub.until_leading(true) => {}
+            () = leadership.until_serving() => {}
             () = turn_away => {}
         }
         let incoming = futures::stream::repeat(&listener);
         let server = Server::builder()
-            // Finds a gateway whose node has vanished without closing the connection.
-            .http2_keepalive_interval(Some(Duration::from_secs(5)))
-            .http2_keepalive_timeout(Some(Duration::from_secs(10)))
+            .http2_keepalive_interval(Some(PING_EVERY))
+            .http2_keepalive_timeout(Some(PING_TIMEOUT))
             .add_routes(routes.clone().into())
             .serve_with_incoming_shutdown(
                 futures::StreamExt::then(incoming, async |listener| anyhow::Ok(accept(listener).await)),
-                hub.until_leading(false),
+                leadership.until_not_serving(),
             );
-        // A health watch or a frozen gateway would keep it from ending.
         let overdue = async {
-            hub.until_leading(false).await;
-            tokio::time::sleep(Duration::from_millis(500)).await;
+            leadership.until_not_serving().await;
+            tokio::time::sleep(SHUTDOWN_GRACE).await;
         };
         tokio::select! {
             ended = server => ended?,
@@ -65,10 +80,10 @@ pub async fn serve(listener: TcpListener, admin: Admin, more: axum::Router) -> a
 }
 
 /// Probes have no token, and health tells them no more than `/readyz` does.
-async fn guard(State(admin): State<Admin>, request: Request, next: Next) -> Response {
-    if request.uri().path().starts_with("/grpc.health.v1.Health/") || admin.access.allows(request.headers()) {
+async fn guard(State(access): State<Arc<Access>>, request: Request, next: Next) -> Response {
+    if request.uri().path().starts_with("/grpc.health.v1.Health/") || access.allows(request.headers()) {
         return next.run(request).await;
     }
-    admin.access.log_refusal();
+    access.log_refusal();
     tonic::Status::unauthenticated("the token is missing or wrong").into_http()
 }

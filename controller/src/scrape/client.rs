@@ -15,10 +15,11 @@ use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
 
-use super::settings::Metrics;
 use super::tls;
 use crate::document;
+use crate::model::Metrics;
 
+/// A hundred times the page of a vLLM.
 const MAX_BODY_BYTES: usize = 8 << 20;
 /// Pages are read as they arrive, so this is all the buffer that a connection costs.
 const READ_BUFFER_BYTES: usize = 32 << 10;

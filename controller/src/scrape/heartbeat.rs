@@ -7,17 +7,19 @@ use http::StatusCode;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
 
-use super::beat;
 use super::client::{Client, Failure};
+use super::grid;
 use super::models;
+use super::observations::Observations;
 use super::pacing::{Cost, HEARTBEAT, HEARTBEAT_TIMEOUT};
-use super::reading::Observations;
 use super::target::Target;
-use crate::hub::lock;
+use crate::lock::lock;
 
 /// An adapter that has been loaded is known within this time, unless the list is dear to make.
 const MODELS_EVERY: Duration = Duration::from_secs(2);
+/// The pause is this many times what the list costs, so asking takes a third of a percent of the pod's core.
 const MODELS_TIMES_COST: u32 = 300;
+/// Even a list that is dear is read this often.
 const MODELS_AT_LEAST_EVERY: Duration = Duration::from_secs(30);
 /// Some servers close the connection after each response, which is no sign of their death.
 const CLOSES_AFTER_RESPONSE: Duration = Duration::from_millis(50);
@@ -25,7 +27,7 @@ const CLOSES_AFTER_RESPONSE: Duration = Duration::from_millis(50);
 const RETRY_SERVING_PORT: Duration = Duration::from_secs(30);
 
 /// `models_changed` is notified when the pod's list of models has changed.
-pub async fn beat_forever(
+pub async fn ask_forever(
     target: Target,
     seen: Arc<Mutex<Observations>>,
     models_changed: Arc<Notify>,
@@ -61,8 +63,8 @@ pub async fn beat_forever(
             }
             seen.heartbeat_pause()
         };
-        let due = beat::last_beat_by(start + pause);
-        sleep_until(beat::after(start, CLOSES_AFTER_RESPONSE, start).min(due)).await;
+        let due = grid::last_point_by(start + pause);
+        sleep_until(grid::after(start, CLOSES_AFTER_RESPONSE, start).min(due)).await;
         let is_watching = pause == HEARTBEAT && heart.serving.is_connected();
         tokio::select! {
             () = sleep_until(due) => {}
@@ -105,7 +107,9 @@ impl Heartbeat<'_> {
 
     async fn ask_serving_port(&mut self) -> Result<Option<StatusCode>, Failure> {
         let (start, health_path) = (Instant::now(), lock(self.seen).health_path.clone());
-        if let (Some(path), true) = (&health_path, start < self.models_due) {
+        if start < self.models_due
+            && let Some(path) = &health_path
+        {
             return self.serving.get(path, HEARTBEAT_TIMEOUT, |_| {}).await.map(Some);
         }
         let mut body = Vec::new();

@@ -1,238 +1,223 @@
 //! Keeps one probe running for each endpoint, and publishes what they have read.
 
-mod beat;
 mod client;
 pub mod engines;
+mod grid;
 mod heartbeat;
 mod lora;
-pub mod models;
+pub(crate) mod models;
+mod observations;
 mod pacing;
-mod page;
+pub mod page;
 mod pages;
 mod probe;
-mod reading;
+mod readings;
 mod series;
-pub mod settings;
 mod target;
 mod tls;
 
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Context;
 use podpick_wire::state::{Loads, PoolLoads};
 use podpick_wire::stream::KEEPALIVE_MS;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
+use tokio::time::Instant;
 
 use self::engines::Engines;
 use self::models::ModelLists;
+pub(crate) use self::observations::Reading;
 use self::pacing::Schedule;
 use self::probe::Probe;
-pub use self::reading::Reading;
-use self::settings::Metrics;
+pub(crate) use self::readings::Readings;
 use self::target::Target;
+use crate::diagnostics::Diagnostics;
 use crate::document;
-use crate::hub::{Hub, PoolSpec, Published, one_line};
+use crate::model::{Metrics, Published, States};
+use crate::net::raise_file_limit;
+use crate::text::one_line;
 
 /// One connection for the page and one for the heartbeat.
 const FILES_PER_ENDPOINT: u64 = 2;
-/// For gateways and the admin port.
+/// The files that are kept for gateways and the admin port.
 const OTHER_FILES: u64 = 300;
 /// Each change to what pods serve sends the whole state again, so changes are gathered for this long.
 const GATHER_MODELS: Duration = Duration::from_millis(200);
+/// How often schedules and warnings are brought up to date. That looks at every probe.
+const REVIEW_EVERY: Duration = Duration::from_millis(500);
 
-#[derive(clap::Args)]
-#[group(skip)]
-#[command(next_help_heading = "Scraping")]
-pub struct Args {
-    /// How often to read each pod's metrics [default: from 250ms up, by its traffic and by what its page costs]
-    #[arg(long, value_name = "TIME", value_parser = interval)]
-    scrape_interval: Option<Duration>,
-    /// Metric names of further kinds of model server, as YAML or JSON
-    #[arg(long, value_name = "FILE")]
-    engines: Option<PathBuf>,
-    #[command(flatten)]
-    metrics: Metrics,
+pub struct Options {
+    /// `None` adapts it to each pod.
+    pub interval: Option<Duration>,
+    /// A file with the metric names of further kinds of model server.
+    pub engines: Option<PathBuf>,
+    /// For pools that do not say.
+    pub metrics: Metrics,
 }
 
-impl Args {
-    pub fn has_token(&self) -> bool {
-        self.metrics.token_file.is_some()
-    }
+/// What the scraper publishes.
+pub(crate) struct Outputs {
+    pub loads: watch::Receiver<Arc<Loads>>,
+    pub model_lists: watch::Receiver<ModelLists>,
+    pub readings: watch::Receiver<Readings>,
 }
 
-fn interval(text: &str) -> Result<Duration, String> {
-    let interval = humantime::parse_duration(text).map_err(|error| error.to_string())?;
-    let allowed = Duration::from_millis(10)..=Duration::from_secs(3600);
-    if allowed.contains(&interval) { Ok(interval) } else { Err("it must be from 10ms to 1h".to_owned()) }
+pub(crate) struct Scraper {
+    options: Options,
+    engines: Arc<Engines>,
+    file_limit: u64,
+    states: States,
+    diagnostics: Diagnostics,
+    loads: watch::Sender<Arc<Loads>>,
+    model_lists: watch::Sender<ModelLists>,
+    readings: watch::Sender<Readings>,
+    /// The version of the state that `probes` is for.
+    version: u64,
+    /// In the order of that state's pools and endpoints.
+    probes: Vec<Vec<Arc<Probe>>>,
+    /// Probes notify this when a pod's list of models has changed.
+    models_changed: Arc<Notify>,
+    /// The pools whose warning has been logged.
+    warned: HashSet<String>,
+    loads_sent_at: Instant,
 }
 
-/// The probes of the current endpoints.
-#[derive(Default)]
-pub struct Readings {
-    /// By pool and address.
-    probes: HashMap<(String, String), Arc<Probe>>,
-    /// The shortest time between two readings of a page.
-    pub interval: Duration,
-}
-
-impl Readings {
-    pub fn get(&self, pool: &str, address: &str) -> Reading {
-        self.probes
-            .get(&(pool.to_owned(), address.to_owned()))
-            .map(|probe| probe.reading())
-            .unwrap_or_default()
-    }
-
-    fn model_lists(&self) -> ModelLists {
-        let list = |((_, address), probe): (&(_, String), &Arc<Probe>)| {
-            Some((address.clone(), probe.reading().models?))
+impl Scraper {
+    /// Fails if the options name a file that is unusable.
+    pub fn new(
+        options: Options,
+        states: States,
+        diagnostics: Diagnostics,
+    ) -> anyhow::Result<(Self, Outputs)> {
+        let own_engines = match &options.engines {
+            Some(path) => {
+                engines::parse(&document::read(path)?).with_context(|| path.display().to_string())?
+            }
+            None => Vec::new(),
         };
-        self.probes.iter().filter_map(list).collect()
-    }
-
-    /// What to tell an operator when no endpoint of a pool has metrics.
-    pub fn pool_warning(&self, spec: &PoolSpec) -> Option<String> {
-        let id = spec.pool.id();
-        let readings = spec.pool.endpoints.iter().map(|pod| self.get(&id, &pod.address));
-        let problems: Vec<_> =
-            readings.map(|reading| Some((reading.problem?, reading.ever_answered))).collect::<Option<_>>()?;
-        let (pod, (problem, _)) = (&spec.pool.endpoints.first()?.address, problems.first()?);
-        let mut warning = format!(
-            "no endpoint has metrics, so routing goes by the gateways' own counts ({pod}: {problem})"
-        );
-        if problems.iter().all(|(_, ever_answered)| !ever_answered) {
-            warning += ". None has ever answered: do the pods listen on another port?";
-            if !spec.declared_ports.is_empty() {
-                warning += &format!(" Their containers declare {:?}", Vec::from_iter(&spec.declared_ports));
-            }
+        for file in options.metrics.ca_file.iter().chain(&options.metrics.token_file) {
+            document::read(file)?;
         }
-        Some(warning)
-    }
-}
-
-/// Fails if the flags name a file that is unusable. Otherwise returns the task that scrapes.
-pub fn open(args: Args, hub: Arc<Hub>) -> anyhow::Result<impl Future<Output = anyhow::Result<()>>> {
-    let own =
-        |path: &PathBuf| engines::parse(&document::read(path)?).with_context(|| path.display().to_string());
-    let engines = Engines::new(args.engines.as_ref().map(own).transpose()?.unwrap_or_default());
-    for file in args.metrics.ca_file.iter().chain(&args.metrics.token_file) {
-        document::read(file)?;
-    }
-    Ok(run(args, Arc::new(engines), hub, crate::net::raise_file_limit()))
-}
-
-async fn run(args: Args, engines: Arc<Engines>, hub: Arc<Hub>, file_limit: u64) -> anyhow::Result<()> {
-    let mut published = hub.subscribe();
-    let mut ticks = beat::offbeats();
-    let (mut reviews, mut warned) = (tokio::time::interval(Duration::from_millis(500)), HashSet::new());
-    let (mut version, mut pools, mut last_sent) = (0, Vec::new(), Instant::now());
-    let (models_changed, mut next_models) = (Arc::new(Notify::new()), tokio::time::Instant::now());
-    loop {
-        let has_new_models = async {
-            tokio::time::sleep_until(next_models).await;
-            models_changed.notified().await;
+        let scraper = Self {
+            options,
+            engines: Arc::new(Engines::new(own_engines)),
+            file_limit: raise_file_limit(),
+            states,
+            diagnostics,
+            loads: watch::Sender::default(),
+            model_lists: watch::Sender::default(),
+            readings: watch::Sender::default(),
+            version: 0,
+            probes: Vec::new(),
+            models_changed: Arc::default(),
+            warned: HashSet::new(),
+            loads_sent_at: Instant::now(),
         };
-        tokio::select! {
-            () = has_new_models => {
-                let lists = hub.readings().model_lists();
-                hub.set_model_lists(lists);
-                next_models = tokio::time::Instant::now() + GATHER_MODELS;
+        let outputs = Outputs {
+            loads: scraper.loads.subscribe(),
+            model_lists: scraper.model_lists.subscribe(),
+            readings: scraper.readings.subscribe(),
+        };
+        Ok((scraper, outputs))
+    }
+
+    pub async fn run(mut self) -> anyhow::Result<()> {
+        let mut ticks = grid::publish_ticks();
+        let mut reviews = tokio::time::interval(REVIEW_EVERY);
+        let mut next_models = Instant::now();
+        loop {
+            let has_new_models = async {
+                tokio::time::sleep_until(next_models).await;
+                self.models_changed.notified().await;
+            };
+            tokio::select! {
+                () = has_new_models => {
+                    self.model_lists.send_replace(self.readings.borrow().model_lists());
+                    next_models = Instant::now() + GATHER_MODELS;
+                }
+                _ = ticks.tick() => {}
+                _ = reviews.tick() => {
+                    self.log_new_warnings();
+                    self.reschedule();
+                }
+                published = self.states.next() => self.reconcile(&published),
             }
-            _ = ticks.tick() => {}
-            _ = reviews.tick() => {
-                warned = log_new_warnings(&hub, &warned);
-                reschedule(&args, &hub, &pools);
-                check_file_limit(&hub, file_limit, &pools);
-            }
-            changed = published.changed() => {
-                changed?;
-                let Some(current) = published.borrow_and_update().clone() else { continue };
-                version = current.version();
-                pools = reconcile(&args, &engines, &hub, &current, &models_changed);
-            }
+            self.publish_loads();
         }
-        let now = tokio::time::Instant::now();
-        let loads = |probes: &Vec<Arc<Probe>>| PoolLoads {
+    }
+
+    /// Loads go out when they have changed, and otherwise as the stream's keepalive.
+    fn publish_loads(&mut self) {
+        let now = Instant::now();
+        let of_pool = |probes: &Vec<Arc<Probe>>| PoolLoads {
             endpoints: probes.iter().map(|probe| probe.load(now)).collect(),
         };
-        let loads = Loads { version, pools: pools.iter().map(loads).collect() };
-        if **hub.loads.borrow() != loads || last_sent.elapsed() >= Duration::from_millis(KEEPALIVE_MS) {
-            hub.loads.send_replace(Arc::new(loads));
-            last_sent = Instant::now();
+        let loads = Loads { version: self.version, pools: self.probes.iter().map(of_pool).collect() };
+        if **self.loads.borrow() != loads || now - self.loads_sent_at >= Duration::from_millis(KEEPALIVE_MS) {
+            self.loads.send_replace(Arc::new(loads));
+            self.loads_sent_at = now;
         }
     }
-}
 
-/// Returns the pools that have a warning now.
-fn log_new_warnings(hub: &Hub, warned: &HashSet<String>) -> HashSet<String> {
-    let (published, readings) = (hub.published(), hub.readings());
-    let specs = published.iter().flat_map(|published| &published.specs);
-    let warnings = specs.filter_map(|spec| Some((spec.pool.id(), readings.pool_warning(spec)?)));
-    let log = |(id, warning): (String, String)| {
-        if !warned.contains(&id) {
-            tracing::warn!("pool {id}: {}", one_line(&warning));
+    fn log_new_warnings(&mut self) {
+        let Some(published) = self.states.current() else { return };
+        let before = std::mem::take(&mut self.warned);
+        for spec in &published.specs {
+            if let Some(warning) = self.readings.borrow().pool_warning(spec) {
+                let id = spec.pool.id();
+                if !before.contains(&id) {
+                    tracing::warn!("pool {id}: {}", one_line(&warning));
+                }
+                self.warned.insert(id);
+            }
         }
-        id
-    };
-    warnings.map(log).collect()
-}
+    }
 
-/// Starts and stops probes to match the endpoints, and returns them in the state's order.
-fn reconcile(
-    args: &Args,
-    engines: &Arc<Engines>,
-    hub: &Hub,
-    published: &Published,
-    models_changed: &Arc<Notify>,
-) -> Vec<Vec<Arc<Probe>>> {
-    let count: usize = published.specs.iter().map(|spec| spec.pool.endpoints.len()).sum();
-    let spread = Schedule::new(args.scrape_interval, count, 0);
-    let mut readings = hub.readings();
-    let mut before = std::mem::take(&mut readings.probes);
-    // A pod that is in several pools is scraped once.
-    let mut running: HashMap<Target, Arc<Probe>> =
-        before.drain().map(|(_, probe)| (probe.target.clone(), probe)).collect();
-    let mut pools = Vec::new();
-    for spec in &published.specs {
-        let mut probes = Vec::new();
-        for endpoint in &spec.pool.endpoints {
-            let target = Target::of(spec, endpoint, &args.metrics);
-            let probe = running.entry(target.clone()).or_insert_with(|| {
-                Arc::new(Probe::start(target, engines.clone(), spread, models_changed.clone()))
-            });
-            readings.probes.insert((spec.pool.id(), endpoint.address.clone()), probe.clone());
-            probes.push(probe.clone());
+    /// Starts and stops probes to match the endpoints.
+    fn reconcile(&mut self, published: &Published) {
+        let count: usize = published.specs.iter().map(|spec| spec.pool.endpoints.len()).sum();
+        let spread = Schedule::new(self.options.interval, count, 0);
+        // A pod that is in several pools is scraped once.
+        let mut running: HashMap<Target, Arc<Probe>> =
+            self.probes.drain(..).flatten().map(|probe| (probe.target.clone(), probe)).collect();
+        let mut by_address = HashMap::new();
+        for spec in &published.specs {
+            let mut probes = Vec::new();
+            for endpoint in &spec.pool.endpoints {
+                let target = Target::of(spec, endpoint, &self.options.metrics);
+                let probe = running.entry(target.clone()).or_insert_with(|| {
+                    Arc::new(Probe::start(target, self.engines.clone(), spread, self.models_changed.clone()))
+                });
+                by_address.insert((spec.pool.id(), endpoint.address.clone()), probe.clone());
+                probes.push(probe.clone());
+            }
+            self.probes.push(probes);
         }
-        pools.push(probes);
+        self.version = published.version();
+        self.readings.send_modify(|readings| readings.probes = Arc::new(by_address));
+        self.reschedule();
     }
-    drop(readings);
-    reschedule(args, hub, &pools);
-    pools
-}
 
-/// Spaces the requests to each endpoint by how many there are.
-fn reschedule(args: &Args, hub: &Hub, pools: &[Vec<Arc<Probe>>]) {
-    let probes = || pools.iter().flatten();
-    let present = probes().filter(|probe| probe.is_present()).count();
-    let schedule = Schedule::new(args.scrape_interval, present, probes().count() - present);
-    for probe in probes() {
-        probe.set_schedule(schedule);
+    /// Spaces the requests to each endpoint by how many there are, and says if that is too many.
+    fn reschedule(&self) {
+        let probes = || self.probes.iter().flatten();
+        let present = probes().filter(|probe| probe.is_present()).count();
+        let schedule = Schedule::new(self.options.interval, present, probes().count() - present);
+        for probe in probes() {
+            probe.set_schedule(schedule);
+        }
+        let interval = schedule.shortest_pause();
+        self.readings.send_modify(|readings| readings.interval = interval);
+
+        let is_stretched = self.options.interval.is_some_and(|asked| interval > asked);
+        let stretched = format!("with this many endpoints, each is scraped every {interval:?}");
+        self.diagnostics.set_warning("scraping", is_stretched.then_some(stretched));
+        let (needed, limit) = (FILES_PER_ENDPOINT * present as u64, self.file_limit);
+        let is_short = needed + OTHER_FILES > limit && needed > OTHER_FILES;
+        let error = format!("the hard limit of {limit} open files is too low to scrape every pod: raise it");
+        self.diagnostics.set_error("open files", is_short.then_some(error));
     }
-    let interval = schedule.shortest_pause();
-    hub.readings().interval = interval;
-    let stretched = format!("with this many endpoints, each is scraped every {interval:?}");
-    hub.set_warning(
-        "scraping",
-        args.scrape_interval.is_some_and(|asked| interval > asked).then_some(stretched),
-    );
-}
-
-fn check_file_limit(hub: &Hub, limit: u64, pools: &[Vec<Arc<Probe>>]) {
-    let needed =
-        FILES_PER_ENDPOINT * pools.iter().flatten().filter(|probe| probe.is_present()).count() as u64;
-    let problem = format!("the hard limit of {limit} open files is too low to scrape every pod: raise it");
-    hub.set_problem("open files", (needed + OTHER_FILES > limit && needed > OTHER_FILES).then_some(problem));
 }

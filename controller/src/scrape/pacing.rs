@@ -10,8 +10,11 @@ struct Budget {
     shortest: Duration,
 }
 
+/// About 3% of a core. Gateways count their own requests in between, so fresher gauges would not route better.
 const WHILE_BUSY: Budget = Budget { times_cost: 30, shortest: Duration::from_millis(250) };
+/// 1% of a core.
 const WHILE_IDLE: Budget = Budget { times_cost: 100, shortest: Duration::from_secs(1) };
+/// Even the dearest page is read this often, to see restarts and sleep.
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// The cost is the least of this many durations, since a page can be slow for reasons that cost the pod nothing.
 const DURATIONS: usize = 3;

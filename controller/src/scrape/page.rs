@@ -74,8 +74,8 @@ impl Page {
             return;
         };
         let text = String::from_utf8_lossy(line);
-        if let Some(sample) =
-            parse_sample(&text[..end], &text[end..]).filter(|_| line.len() <= MAX_LINE_BYTES)
+        if line.len() <= MAX_LINE_BYTES
+            && let Some(sample) = parse_sample(&text[..end], &text[end..])
         {
             if self.samples.len() == MAX_SAMPLES {
                 // Only LoRA series pile up like this, and the newest of them is the one that counts.

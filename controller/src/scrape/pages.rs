@@ -5,16 +5,17 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
 
-use super::beat;
 use super::client::{Client, Failure};
 use super::engines::{Engines, Gauges};
+use super::grid;
 use super::lora::LoraHistory;
+use super::observations::Observations;
 use super::pacing::Cost;
 use super::page::Page;
-use super::reading::Observations;
 use super::target::Target;
-use crate::hub::lock;
+use crate::lock::lock;
 
+/// Prometheus's own default. A busy server can take seconds over its page.
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// A path that the server did not have is tried again after this long. Each try is a line in its log.
 const RETRY_OTHER_PATHS: Duration = Duration::from_secs(60);
@@ -41,7 +42,7 @@ pub async fn read_forever(
     loop {
         sleep_until(due).await;
         let pause = reader.read().await;
-        due = beat::after(due, pause, Instant::now());
+        due = grid::after(due, pause, Instant::now());
     }
 }
 

@@ -9,11 +9,11 @@ use tokio::time::Instant;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::engines::Engines;
+use super::observations::{Observations, Reading};
 use super::pacing::Schedule;
-use super::reading::{Observations, Reading};
 use super::target::Target;
-use super::{beat, heartbeat, pages};
-use crate::hub::lock;
+use super::{grid, heartbeat, pages};
+use crate::lock::lock;
 
 pub struct Probe {
     pub target: Target,
@@ -30,9 +30,9 @@ impl Probe {
         models_changed: Arc<Notify>,
     ) -> Self {
         let seen = Arc::new(Mutex::new(Observations::new(Instant::now(), schedule)));
-        let first = beat::first(schedule.floor, xxh3_64(target.address.to_string().as_bytes()));
+        let first = grid::first(schedule.floor, xxh3_64(target.address.to_string().as_bytes()));
         let mut tasks = JoinSet::new();
-        tasks.spawn(heartbeat::beat_forever(target.clone(), seen.clone(), models_changed, first));
+        tasks.spawn(heartbeat::ask_forever(target.clone(), seen.clone(), models_changed, first));
         tasks.spawn(pages::read_forever(target.clone(), engines, seen.clone(), first));
         Self { target, seen, _tasks: tasks }
     }

@@ -7,8 +7,8 @@ use podpick_wire::state::Endpoint;
 
 use super::client::Client;
 use super::engines::Hints;
-use super::settings::Metrics;
-use crate::hub::PoolSpec;
+use crate::model::Metrics;
+use crate::model::PoolSpec;
 
 const ENGINE_LABELS: [&str; 2] = ["llm-d.ai/engine-type", "inference.networking.k8s.io/engine-type"];
 

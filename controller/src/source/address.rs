@@ -83,9 +83,9 @@ fn parse(rest: &str, default_port: Option<&str>) -> Result<Address, &'static str
     if !["", "v1"].contains(&path.trim_end_matches('/')) {
         return Err("it cannot have a path, because requests keep their own");
     }
-    let (host, port) = match authority.rsplit_once(':').filter(|_| !authority.ends_with(']')) {
-        Some(parts) => parts,
-        None => (authority, default_port.ok_or("it needs a port, as in HOST:8000")?),
+    let (host, port) = match authority.rsplit_once(':') {
+        Some(parts) if !authority.ends_with(']') => parts,
+        _ => (authority, default_port.ok_or("it needs a port, as in HOST:8000")?),
     };
     let ip = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
         Some(host) => Some(IpAddr::V6(host.parse().map_err(|_| "that is not an IPv6 address")?)),

@@ -14,8 +14,8 @@ use serde_saphyr::Spanned;
 use super::address::{Scheme, Server};
 use super::rewrite::Rule;
 use crate::document;
-use crate::scrape::settings::Metrics;
-use crate::transport::{Tls, Transport};
+use crate::model::Metrics;
+use crate::model::{Tls, Transport};
 
 /// The pools that `--pools` reads.
 #[derive(Deserialize, JsonSchema)]

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -11,12 +10,15 @@ use podpick_wire::state::{Endpoint, Pool};
 
 use super::address::Address;
 use super::file::{self, AppProtocol, PoolEntry};
+use crate::diagnostics::Diagnostics;
 use crate::document::Watched;
-use crate::hub::{Hub, PoolSpec};
+use crate::model::Tls;
+use crate::model::{PoolSpec, SpecSender};
 use crate::quota;
-use crate::transport::Tls;
 
+/// Host names are looked up again this often, as Envoy's own DNS clusters do.
 const RESOLVE_EVERY: Duration = Duration::from_secs(5);
+/// A slow resolver must not hold up a change to the file for long.
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A host name's last known addresses, and why the latest lookup failed if it did.
@@ -26,16 +28,17 @@ struct Resolved {
     error: Option<String>,
 }
 
-pub async fn follow(
+pub(super) async fn follow(
     mut pools: Vec<PoolEntry>,
     mut file: Option<Watched>,
     tls: Option<Tls>,
-    hub: Arc<Hub>,
+    specs: SpecSender,
+    diagnostics: Diagnostics,
 ) -> anyhow::Result<()> {
     let mut names = HashMap::new();
     loop {
         names = resolve_all(&pools, names).await;
-        hub.publish(pools.iter().map(|pool| spec(pool, tls.as_ref(), &names)).collect());
+        specs.send_replace(pools.iter().map(|pool| spec(pool, tls.as_ref(), &names)).collect());
         let Some(file) = &mut file else {
             tokio::time::sleep(RESOLVE_EVERY).await;
             continue;
@@ -45,11 +48,10 @@ pub async fn follow(
         {
             Ok(Ok(changed)) => {
                 pools = changed;
-                hub.set_problem("pools file", None);
+                diagnostics.set_error("pools file", None);
             }
-            Ok(Err(error)) => {
-                hub.set_problem("pools file", Some(format!("{error:#} (the last good pools stay in force)")))
-            }
+            Ok(Err(error)) => diagnostics
+                .set_error("pools file", Some(format!("{error:#} (the last good pools stay in force)"))),
             Err(_) => {}
         }
     }

@@ -1,4 +1,4 @@
-//! Where pools come from. A source publishes all of its pools to the hub whenever one changes.
+//! Where pools come from. A source sends all of its pools whenever one changes.
 
 pub mod address;
 pub mod file;
@@ -7,77 +7,52 @@ pub mod listed;
 mod rewrite;
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use sha2::{Digest, Sha256};
 
 use self::address::Server;
 use self::file::PoolEntry;
-use crate::document::Watched;
-use crate::hub::Hub;
-use crate::transport::Tls;
+use crate::diagnostics::Diagnostics;
+use crate::document::{self, Watched};
+use crate::model::{SpecSender, Tls};
 
-#[derive(clap::Args)]
-#[group(skip)]
-#[command(group = clap::ArgGroup::new("source").required(true).args(["endpoint", "pools", "kube"]))]
-pub struct Args {
-    /// A model server, as HOST:PORT or an http:// or https:// URL. Repeat it, or list several, for a pool
-    #[arg(long, value_name = "HOST:PORT", num_args = 1.., value_delimiter = ',')]
-    endpoint: Vec<Server>,
-    /// A YAML or JSON file of pools, reloaded when it changes
-    #[arg(long, value_name = "FILE")]
-    pools: Option<PathBuf>,
-    /// Follow InferencePools, and Services annotated podpick/pool: "true"
-    #[arg(long)]
-    kube: bool,
-    /// With --kube: only this namespace [default: all]
-    #[arg(long, short, value_name = "NS", conflicts_with_all = ["endpoint", "pools"])]
-    namespace: Option<String>,
-    /// With --kube: make this Service a pool, annotated or not
-    #[arg(long, value_name = "[NS/]NAME[:PORT]", conflicts_with_all = ["endpoint", "pools"])]
-    service: Vec<kube::ServiceFlag>,
-    /// With --kube: send --metrics-token-file to the pools of this namespace, and no others [default: InferencePools and --service]
-    #[arg(long, value_name = "NS", value_delimiter = ',', conflicts_with_all = ["endpoint", "pools"])]
-    metrics_token_namespace: Vec<String>,
-    #[command(flatten)]
-    tls: Tls,
+pub struct Options {
+    pub kind: Kind,
+    /// How to reach pods whose pool does not say. `None` for plain text.
+    pub tls: Option<Tls>,
+}
+
+pub enum Kind {
+    /// One pool of these servers.
+    Endpoints(Vec<Server>),
+    File(PathBuf),
+    Kube(kube::Options),
 }
 
 /// Fails if the source is unusable from the start. Otherwise returns the task that follows it.
-pub async fn open(
-    args: Args,
-    has_metrics_token: bool,
-    hub: Arc<Hub>,
+pub(crate) async fn open(
+    options: Options,
+    specs: SpecSender,
+    diagnostics: Diagnostics,
 ) -> anyhow::Result<BoxFuture<'static, anyhow::Result<()>>> {
-    if let Some(path) = &args.tls.ca_file {
-        crate::document::read(path)?;
+    let Options { kind, tls } = options;
+    if let Some(path) = tls.as_ref().and_then(|tls| tls.ca_file.as_ref()) {
+        document::read(path)?;
     }
-    let tls = args.tls.if_set();
-    if args.kube {
-        return kube::open(
-            kube::client().await?,
-            kube::Options {
-                namespace: args.namespace,
-                services: args.service,
-                token_namespaces: has_metrics_token.then_some(args.metrics_token_namespace),
-                tls,
-            },
-            hub,
-        );
-    }
-    let (pools, file) = match &args.pools {
-        Some(path) => {
-            let (file, text) = Watched::open(path)?;
+    let (pools, file) = match kind {
+        Kind::Kube(options) => return kube::open(kube::client().await?, options, tls, specs, diagnostics),
+        Kind::File(path) => {
+            let (file, text) = Watched::open(&path)?;
             (file::parse(&text).map_err(|error| error.context(path.display().to_string()))?, Some(file))
         }
-        None => {
-            let pool = PoolEntry::of_addresses(args.endpoint);
+        Kind::Endpoints(servers) => {
+            let pool = PoolEntry::of_addresses(servers);
             pool.check_schemes()?;
             (vec![pool], None)
         }
     };
-    Ok(Box::pin(listed::follow(pools, file, tls, hub)))
+    Ok(Box::pin(listed::follow(pools, file, tls, specs, diagnostics)))
 }
 
 /// The name of the Service that Istio makes for a pool. It fits 63 characters.

@@ -6,13 +6,10 @@ use std::sync::Arc;
 
 use podpick_wire::config::PluginConfig;
 use podpick_wire::names::{ANY_POOL_CLUSTER, POOL_CLUSTER_PREFIX};
-use podpick_wire::state::{Pool, State};
+use podpick_wire::state::{MAX_ENDPOINTS, MAX_POOLS, Pool, State};
 
 use crate::catalog::Catalogs;
 use crate::refusal::Refusal;
-
-pub const MAX_POOLS: usize = 1024;
-pub const MAX_ENDPOINTS: usize = 1 << 15;
 
 /// Where a route's cluster leads, if it leads to podpick at all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +44,7 @@ fn istio_service(cluster: &str) -> Option<&str> {
     let (name, namespace) = (labels.next()?, labels.next()?);
     let (_, hash) = name.rsplit_once("-ip-")?;
     let is_hash = hash.len() == 8 && hash.bytes().all(|byte| byte.is_ascii_hexdigit());
-    host.get(..name.len() + 1 + namespace.len()).filter(|_| is_hash)
+    if is_hash { host.get(..name.len() + 1 + namespace.len()) } else { None }
 }
 
 pub struct Directory {
@@ -59,7 +56,7 @@ pub struct Directory {
     /// The models that pods say they serve. They count after those that a pool lists.
     by_learned_model: BTreeMap<String, usize>,
     by_istio_service: BTreeMap<String, usize>,
-    /// Those of each pool, in the state's order.
+    /// The catalogs of each pool, in the state's order.
     catalogs: Vec<Arc<Catalogs>>,
 }
 
@@ -103,7 +100,10 @@ impl Directory {
     pub fn position(&self, name: &str) -> Option<usize> {
         self.by_id.get(name).copied().or_else(|| {
             let mut named = self.state.pools.iter().enumerate().filter(|(_, pool)| pool.name == name);
-            named.next().filter(|_| named.next().is_none()).map(|(index, _)| index)
+            match (named.next(), named.next()) {
+                (Some((index, _)), None) => Some(index),
+                _ => None,
+            }
         })
     }
 

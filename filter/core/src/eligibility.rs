@@ -4,9 +4,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use podpick_wire::routing::Selector;
-use prost::Message;
-
-use crate::directory::MAX_ENDPOINTS;
+use podpick_wire::state::MAX_ENDPOINTS;
 
 pub const ROLE_LABEL: &str = "llm-d.ai/role";
 
@@ -32,10 +30,9 @@ impl Role {
 }
 
 /// The endpoints that an earlier filter allows for a request.
-#[derive(Clone, PartialEq, Message)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Subset {
     /// Sorted, and spelt as Envoy spells them. An entry without a port stands for all ports.
-    #[prost(string, repeated, tag = "1")]
     entries: Vec<String>,
 }
 
@@ -53,6 +50,10 @@ impl Subset {
         let mut entries: Vec<_> = entries.take(MAX_ENDPOINTS).collect();
         entries.sort_unstable();
         Self { entries }
+    }
+
+    pub fn into_entries(self) -> Vec<String> {
+        self.entries
     }
 
     pub fn allows(&self, address: &str) -> bool {

@@ -5,10 +5,10 @@ use std::ops::Range;
 use fastrand::Rng;
 use podpick_wire::config::PluginConfig;
 
-use crate::body::Body;
 use crate::budget::{Budget, ConnectionId};
 use crate::directory::Directory;
 use crate::refusal::Reply;
+use crate::request::body::Body;
 
 /// One HTTP request and its response. As a [`Body`], it is the request body held so far.
 pub trait Stream: Body {
@@ -44,7 +44,7 @@ pub trait Stream: Body {
 }
 
 /// What a worker knows apart from the request at hand.
-pub struct Site<'a> {
+pub struct WorkerContext<'a> {
     pub config: &'a PluginConfig,
     /// `None` until the controller's first state arrives.
     pub directory: Option<&'a Directory>,

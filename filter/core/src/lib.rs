@@ -1,32 +1,25 @@
 //! Every decision that podpick makes. There is no I/O, clock or randomness here: callers pass them in.
 //!
 //! An [`exchange::Exchange`] follows one request on the worker that carries it. It asks the one
-//! [`router::Router`] of its Envoy for a list of pods, and tells it how the request went.
+//! [`engine::Engine`] of its gateway for a list of pods, and tells it how the request went.
 #![deny(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
 
-pub mod attribution;
-pub mod body;
 pub mod budget;
 pub mod catalog;
 pub mod directory;
 pub mod eligibility;
+pub mod engine;
 pub mod event;
 pub mod exchange;
-pub mod fake;
 #[cfg(feature = "faults")]
 pub mod faults;
 pub mod host;
-mod json;
-pub mod link;
 pub mod local;
-pub mod outcome;
-pub mod parser;
-pub mod prompt;
+pub mod memory_stream;
 pub mod refusal;
+pub mod request;
 pub mod response;
-mod rewrite;
 pub mod router;
-pub mod url;
 
 /// A point in time or a span of it, in microseconds.
 pub type Micros = u64;
@@ -41,5 +34,6 @@ pub fn seconds(span: Micros) -> f64 {
 // The same tests run natively and, under wasm-bindgen-test, on wasm32.
 #[cfg(all(test, not(target_arch = "wasm32")))]
 use std::prelude::v1::test as portable_test;
+
 #[cfg(all(test, target_arch = "wasm32"))]
 use wasm_bindgen_test::wasm_bindgen_test as portable_test;

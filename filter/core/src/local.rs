@@ -10,23 +10,23 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::directory::Directory;
 use crate::eligibility::Role;
-use crate::event::{Decision, Pick, Verdict};
-use crate::prompt::mix;
+use crate::event::{Choice, Decision, Pick, Reason, Rejection};
+use crate::request::prompt::mix;
 
 /// The Router's view of load, in the order of the pools and endpoints of the state with this version.
 #[derive(Clone, PartialEq, Message)]
-pub struct Pressures {
+pub struct LoadSummary {
     #[prost(uint64, tag = "1")]
     pub version: u64,
     #[prost(message, repeated, tag = "2")]
-    pub pools: Vec<PoolPressures>,
+    pub pools: Vec<PoolLoadSummary>,
     /// The Router has lost the controller.
     #[prost(bool, tag = "3")]
     pub is_cut_off: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub struct PoolPressures {
+pub struct PoolLoadSummary {
     /// The requests on each endpoint, or [`UNHEALTHY`].
     #[prost(uint32, repeated, tag = "1")]
     pub requests: Vec<u32>,
@@ -35,6 +35,11 @@ pub struct PoolPressures {
 }
 
 pub const UNHEALTHY: u32 = u32::MAX;
+/// A conversation stays at home until that pod has a quarter more requests than the mean, as in consistent hashing
+/// with bounded loads.
+const IMBALANCE_DIVISOR: u64 = 4;
+/// In a nearly idle pool a quarter of the mean is nothing, so a pod may have this many more besides.
+const IMBALANCE_REQUESTS: u64 = 2;
 
 /// The lower, the more `address` is the home of the conversation or session with this hash.
 pub fn distance(key: u64, address: &str) -> u64 {
@@ -45,21 +50,25 @@ pub fn distance(key: u64, address: &str) -> u64 {
 pub fn decide(
     config: &PluginConfig,
     directory: &Directory,
-    pressures: &Pressures,
+    summary: &LoadSummary,
     pick: &Pick,
     rng: &mut Rng,
 ) -> Decision {
     if pick.pool.is_empty() {
         let endpoints = directory.pools().flat_map(|(_, pool)| &pool.endpoints);
-        return Decision::search(endpoints.map(|endpoint| &endpoint.address));
+        return Decision::search(endpoints.map(|endpoint| endpoint.address.as_str()));
     }
     let Some((id, pool)) = directory.pool(&pick.pool).filter(|(_, pool)| !pool.endpoints.is_empty()) else {
         let fails_open = config.failure_mode == FailureMode::FailOpen;
-        return if fails_open && pressures.is_cut_off { Verdict::LeftToEnvoy } else { Verdict::NoEndpoints }
-            .into();
+        if fails_open && summary.is_cut_off {
+            return Decision::LeftToEnvoy;
+        }
+        return Decision::Refuse(Rejection::NoEndpoints);
     };
-    let known = directory.position(id).filter(|_| pressures.version == directory.state().version);
-    let known = known.and_then(|position| pressures.pools.get(position));
+    let known = match directory.position(id) {
+        Some(position) if summary.version == directory.state().version => summary.pools.get(position),
+        _ => None,
+    };
     let requests = known.iter().flat_map(|pool| &pool.requests).copied().chain(std::iter::repeat(0));
     let Routing { selector, spare_attempts, .. } = config.routing_of(id);
     let catalogs = directory.catalogs(id).cloned().unwrap_or_default();
@@ -75,24 +84,24 @@ pub fn decide(
             candidates.push((endpoint, requests));
         }
     }
-    if pick.continues == 0 && candidates.iter().any(|(endpoint, _)| !endpoint.cordoned) {
+    if pick.continues.is_none() && candidates.iter().any(|(endpoint, _)| !endpoint.cordoned) {
         candidates.retain(|(endpoint, _)| !endpoint.cordoned);
     }
     if candidates.is_empty() {
-        return Verdict::NoneEligible.into();
+        return Decision::Refuse(Rejection::NoneEligible);
     }
     if pick.priority < 0 && known.is_some_and(|pool| pool.saturated) {
-        return Verdict::Saturated.into();
+        return Decision::Refuse(Rejection::Saturated);
     }
-    let restricted = candidates.len() < pool.endpoints.len();
+    let is_restricted = candidates.len() < pool.endpoints.len();
     let healthy =
         candidates.iter().map(|&(_, requests)| u64::from(requests)).filter(|&n| n != u64::from(UNHEALTHY));
     let mean = healthy.clone().sum::<u64>() / (healthy.count() as u64).max(1);
     // A conversation is worth some imbalance. Any other request only avoids the busier half of the pool,
     // at random, since every worker sees the same slightly old numbers.
-    let (key, bound) = match (pick.session, pick.prompt.conversation) {
-        (0, 0) => (rng.u64(..), mean),
-        (0, key) | (key, _) => (key, mean + mean / 4 + 2),
+    let (key, bound) = match pick.session.or(pick.prompt.conversation) {
+        None => (rng.u64(..), mean),
+        Some(key) => (key, mean + mean / IMBALANCE_DIVISOR + IMBALANCE_REQUESTS),
     };
     let mut ranked: Vec<_> = candidates
         .into_iter()
@@ -105,9 +114,10 @@ pub fn decide(
     let is_search = pick.may_search();
     let endpoints =
         ranked.into_iter().take(pick.list_length(is_search)).map(|entry| entry.2.clone()).collect();
-    let mut decision = Decision { endpoints, restricted, is_search, ..Verdict::Local.into() };
-    decision.allow_spare_attempts(spare_attempts, pool.endpoints.len());
-    decision
+    let mut choice =
+        Choice { endpoints, reason: Reason::Local, is_restricted, is_search, ..Choice::default() };
+    choice.allow_spare_attempts(spare_attempts, pool.endpoints.len());
+    Decision::Send(choice)
 }
 
 #[cfg(test)]
@@ -117,20 +127,24 @@ mod tests {
     use super::*;
     use crate::directory::test_state;
     use crate::portable_test;
-    use crate::prompt::Prompt;
+    use crate::request::prompt::Prompt;
 
     const PODS: [&str; 3] = ["10.0.0.1:80", "10.0.0.2:80", "10.0.0.3:80"];
 
     fn list(conversation: u64, requests: [u32; 3], seed: u64) -> Vec<String> {
         let directory = Directory::new(test_state(&[("p", &PODS)])).unwrap();
-        let pressures = Pressures {
+        let summary = LoadSummary {
             version: 1,
-            pools: vec![PoolPressures { requests: requests.into(), saturated: false }],
+            pools: vec![PoolLoadSummary { requests: requests.into(), saturated: false }],
             is_cut_off: false,
         };
-        let prompt = Prompt { conversation, ..Prompt::default() };
+        let prompt =
+            Prompt { conversation: (conversation != 0).then_some(conversation), ..Prompt::default() };
         let pick = Pick { pool: "p".into(), prompt, max_endpoints: 3, ..Pick::default() };
-        decide(&PluginConfig::default(), &directory, &pressures, &pick, &mut Rng::with_seed(seed)).endpoints
+        decide(&PluginConfig::default(), &directory, &summary, &pick, &mut Rng::with_seed(seed))
+            .into_choice()
+            .unwrap()
+            .endpoints
     }
 
     #[portable_test]
@@ -147,9 +161,11 @@ mod tests {
     fn a_stored_response_is_searched_for_on_every_pod_that_could_have_it() {
         let directory = Directory::new(test_state(&[("p", &PODS), ("q", &["10.0.1.1:80"])])).unwrap();
         for (pool, pods) in [("p", 3), ("", 4)] {
-            let pick = Pick { pool: pool.into(), continues: 7, max_endpoints: 2, ..Pick::default() };
+            let pick = Pick { pool: pool.into(), continues: Some(7), max_endpoints: 2, ..Pick::default() };
             let rng = &mut Rng::with_seed(1);
-            let decision = decide(&PluginConfig::default(), &directory, &Pressures::default(), &pick, rng);
+            let decision = decide(&PluginConfig::default(), &directory, &LoadSummary::default(), &pick, rng)
+                .into_choice()
+                .unwrap();
             assert_eq!((decision.is_search, decision.endpoints.len()), (true, pods));
         }
     }

@@ -5,7 +5,7 @@ use std::fmt;
 use podpick_wire::names::DROPPED_HEADER;
 use serde_json::json;
 
-use crate::event::Verdict;
+use crate::event::Rejection;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Refusal {
@@ -13,8 +13,8 @@ pub enum Refusal {
     NoPools,
     UnknownPool(String),
     UnknownModel(String),
-    /// The Router's decision, for this pool.
-    Decided(Verdict, String),
+    /// The Router has no pod for the request in this pool.
+    Rejected(Rejection, String),
     BodyTooLarge {
         cap: usize,
     },
@@ -75,13 +75,13 @@ impl Refusal {
             Self::UnknownEncoding(_) => (415, "unsupported_encoding", None),
             Self::CannotRewrite => (400, "cannot_rewrite", None),
             Self::Panic => (500, "internal_error", None),
-            Self::Decided(Verdict::Saturated, _) => (429, "saturated", Some("rejected-saturated")),
-            Self::Decided(Verdict::QueueFull, _) => (429, "queue_full", Some("rejected-saturated")),
-            Self::Decided(Verdict::Expired, _) => (429, "queue_timeout", Some("rejected-ttl-expired")),
-            Self::Decided(Verdict::NoneEligible, _) => {
+            Self::Rejected(Rejection::Saturated, _) => (429, "saturated", Some("rejected-saturated")),
+            Self::Rejected(Rejection::QueueFull, _) => (429, "queue_full", Some("rejected-saturated")),
+            Self::Rejected(Rejection::Expired, _) => (429, "queue_timeout", Some("rejected-ttl-expired")),
+            Self::Rejected(Rejection::NoneEligible, _) => {
                 (503, "no_eligible_endpoints", Some("rejected-no-endpoints"))
             }
-            Self::Decided(..) => (503, "no_endpoints", Some("rejected-no-endpoints")),
+            Self::Rejected(..) => (503, "no_endpoints", Some("rejected-no-endpoints")),
         }
     }
 
@@ -103,8 +103,12 @@ impl Refusal {
                 &json!({"error": {"message": message, "type": kind, "param": null, "code": code}}),
             )
         };
-        reply.headers.extend(dropped.map(|reason| (DROPPED_HEADER, reason)));
-        reply.headers.extend((status == 429).then_some(("retry-after", "1")));
+        if let Some(reason) = dropped {
+            reply.headers.push((DROPPED_HEADER, reason));
+        }
+        if status == 429 {
+            reply.headers.push(("retry-after", "1"));
+        }
         reply
     }
 }
@@ -141,15 +145,15 @@ impl fmt::Display for Refusal {
                 write!(f, "a rewrite applies to this model, and gRPC messages cannot be rewritten")
             }
             Self::Panic => write!(f, "the filter failed on this request; Envoy's log has the cause"),
-            Self::Decided(verdict, pool) => {
-                let cause = match verdict {
-                    Verdict::Saturated => "is saturated, and this request's priority is negative",
-                    Verdict::QueueFull => "is saturated, and its queue is full",
-                    Verdict::Expired => "had no room for this request in time (flowControl.timeoutMs)",
-                    Verdict::NoneEligible => {
+            Self::Rejected(rejection, pool) => {
+                let cause = match rejection {
+                    Rejection::Saturated => "is saturated, and this request's priority is negative",
+                    Rejection::QueueFull => "is saturated, and its queue is full",
+                    Rejection::Expired => "had no room for this request in time (flowControl.timeoutMs)",
+                    Rejection::NoneEligible => {
                         "has no ready decode endpoint that the subset hint and the selector allow"
                     }
-                    _ => "has no ready endpoints",
+                    Rejection::NoEndpoints => "has no ready endpoints",
                 };
                 write!(f, "the pool `{pool}` {cause}")
             }

@@ -1,69 +1,70 @@
-//! One plugin_config. While it is the newest, it drives the Router's clock and its stream to the controller.
+//! One plugin_config. While it is the newest, it ticks the engine and carries its stream to the controller.
 
 use std::mem;
 use std::sync::{Arc, Mutex};
 
 use podpick_core::directory::Directory;
-use podpick_core::link::{BUSY_TICK, IDLE_AFTER, IDLE_TICK, Line, Link};
+use podpick_core::engine::{Closure, Effect, IDLE_TICK};
 use podpick_core::{MILLISECOND, Micros};
 use podpick_wire::config::PluginConfig;
 use podpick_wire::names::{GRPC_METHOD, GRPC_SERVICE};
 use podpick_wire::state::State;
 use prost::Message;
 
+use crate::context::Context;
 use crate::envoy::{ConfigHandle, Waker};
 use crate::gateway::{Gateway, Shared};
 use crate::inbox::{Inbox, frame};
-use crate::lock;
+use crate::lock::lock;
 use crate::request::Request;
 use crate::stats::Stats;
 use crate::ticker::Ticker;
 
+/// How often unfinished uploads are woken. A stalled one times out at most this much late.
 const UPLOAD_CHECK: Micros = 500 * MILLISECOND;
 
-/// What a request needs of the config that it began under.
-pub struct Context {
-    pub serial: u64,
-    pub config: PluginConfig,
-    pub gateway: Arc<Gateway>,
+struct OpenStream {
+    id: u64,
+    inbox: Inbox,
 }
 
 pub struct Config {
     context: Arc<Context>,
     stats: Stats,
     waker: Arc<Waker>,
+    /// `None` while Envoy is only checking its configuration.
     ticker: Option<Ticker>,
-    /// The open stream's id, and what has come on it. Its hooks can run within any call on the stream, so they
-    /// only fill this and ask for a wake-up.
-    stream: Mutex<Option<(u64, Inbox)>>,
-    last_busy: Mutex<Option<Micros>>,
+    /// The stream's hooks can run within any call on it, so they only fill its inbox and ask for a wake-up.
+    stream: Mutex<Option<OpenStream>>,
     uploads_due: Mutex<Micros>,
 }
 
 impl Config {
     pub fn new(envoy: ConfigHandle, text: &[u8]) -> Result<Self, String> {
         let config = PluginConfig::parse(text).map_err(|cause| format!("invalid plugin_config: {cause}"))?;
-        let (gateway, waker) = (Gateway::get(&config), Arc::new(Waker::of_config(envoy)));
-        let for_ticks = waker.clone();
-        let ticker = (!envoy.is_validating()).then(|| Ticker::start(move || for_ticks.wake())).transpose();
-        let ticker = ticker.map_err(|error| format!("cannot start a thread: {error}"))?;
+        let gateway = Gateway::get(&config);
+        let waker = Arc::new(Waker::of_config(envoy));
+        let mut ticker = None;
+        if !envoy.is_validating() {
+            let waker = waker.clone();
+            let started = Ticker::start(move || waker.wake());
+            ticker = Some(started.map_err(|error| format!("cannot start a thread: {error}"))?);
+        }
         let serial = gateway.next_serial();
-        let left = (gateway.is_first && gateway.directory().is_none()).then(|| envoy.find_state()).flatten();
-        let left = left.and_then(|bytes| Directory::new(State::decode(bytes.as_slice()).ok()?).ok());
-        gateway.with(|shared, now| {
-            shared.configs.push(serial);
-            if let Some(directory) = left {
-                shared.router.handle_state(now, &directory);
-                gateway.set_directory(directory);
-            }
-        });
+        gateway.with(|shared, _| shared.configs.push(serial));
+        if gateway.is_first
+            && gateway.directory().is_none()
+            && let Some(directory) = state_of_older_module(envoy)
+        {
+            gateway.with(|shared, now| shared.engine.handle_kept_state(now, directory.clone()));
+            gateway.set_directory(directory);
+        }
         Ok(Self {
             context: Arc::new(Context { serial, config, gateway }),
             stats: Stats::define(envoy),
             waker,
             ticker,
             stream: Mutex::default(),
-            last_busy: Mutex::default(),
             uploads_due: Mutex::default(),
         })
     }
@@ -72,9 +73,10 @@ impl Config {
         Request::new(self.context.clone())
     }
 
+    /// Something has come on the stream with this id.
     pub fn receive(&self, id: u64, fill: impl FnOnce(&mut Inbox)) {
         let mut stream = lock(&self.stream);
-        let Some((_, inbox)) = stream.as_mut().filter(|(open, _)| *open == id) else { return };
+        let Some(OpenStream { inbox, .. }) = stream.as_mut().filter(|open| open.id == id) else { return };
         fill(inbox);
         let has_news = !inbox.messages.is_empty() || inbox.closed.is_some();
         drop(stream);
@@ -85,101 +87,78 @@ impl Config {
 
     /// On the main thread, for a tick or for news on the stream.
     pub fn handle_wake(&self, envoy: ConfigHandle) {
-        let mut line = EnvoyLine { envoy, config: self, outgoing: Vec::new() };
-        let picks = self.context.gateway.with(|shared, now| {
-            if shared.configs.last() != Some(&self.context.serial) {
-                line.close();
-                self.set_period(IDLE_TICK);
-                return None;
-            }
-            self.lead(shared, now, &mut line).then(|| mem::take(&mut shared.picks))
-        });
-        line.flush();
-        if let Some(picks) = picks {
-            self.stats.record_picks(envoy, picks);
-            self.wake_uploads();
+        let gateway = &self.context.gateway;
+        if !gateway.with(|shared, now| self.drive_engine(envoy, shared, now)) {
+            self.close_stream(envoy);
+            self.set_period(IDLE_TICK);
+            return;
+        }
+        // Effects are carried out without the lock, so that workers can pick meanwhile.
+        while let Some(effect) = gateway.with(|shared, now| shared.engine.poll_effect(now)) {
+            self.carry_out(envoy, effect);
         }
     }
 
-    /// Has each request whose body is still to come check that it has not stalled.
-    fn wake_uploads(&self) {
-        let (gateway, mut due) = (&self.context.gateway, lock(&self.uploads_due));
-        if gateway.now() >= *due {
-            *due = gateway.now() + UPLOAD_CHECK;
-            lock(&gateway.uploads).values().for_each(Waker::wake);
+    /// Returns false, and does nothing, if a newer config has the engine.
+    fn drive_engine(&self, envoy: ConfigHandle, shared: &mut Shared, now: Micros) -> bool {
+        let Context { serial, config, gateway } = &*self.context;
+        if shared.configs.last() != Some(serial) {
+            return false;
         }
-    }
-
-    /// Returns true about ten times a second.
-    fn lead(&self, shared: &mut Shared, now: Micros, line: &mut EnvoyLine) -> bool {
-        let Context { config, gateway, .. } = &*self.context;
-        let router = &mut shared.router;
-        shared.link.take_if(|(holder, _)| *holder != self.context.serial);
-        let (_, link) = shared.link.get_or_insert_with(|| {
-            line.close();
-            router.set_config(now, config.clone(), gateway.directory().as_deref());
-            (self.context.serial, Link::new(config, gateway.id.clone(), gateway.next_serial()))
-        });
-
-        let news =
-            lock(&self.stream).as_mut().map(|(_, inbox)| (mem::take(&mut inbox.messages), inbox.closed));
-        let (messages, closed) = news.unwrap_or_default();
+        let engine = &mut shared.engine;
+        if shared.leader != Some(*serial) {
+            shared.leader = Some(*serial);
+            self.close_stream(envoy);
+            engine.handle_config(now, config, gateway.next_identity());
+        }
+        let inbox =
+            lock(&self.stream).as_mut().map(|open| (mem::take(&mut open.inbox.messages), open.inbox.closed));
+        let (messages, closed) = inbox.unwrap_or_default();
         for message in messages {
-            if let Some(directory) = link.handle_message(now, line, router, message.as_deref()) {
-                let version = directory.state().version;
-                if gateway.is_first {
-                    line.envoy.leave_state(directory.state().encode_to_vec());
-                }
-                gateway.set_directory(directory);
-                line.envoy.record(self.stats.state_version, [], version);
-                link.acknowledge(line, version);
+            engine.handle_message(now, message.as_deref());
+        }
+        if let Some(directory) = engine.poll_state() {
+            let version = directory.state().version;
+            if gateway.is_first {
+                envoy.leave_state(directory.state().encode_to_vec());
             }
+            gateway.set_directory(directory);
+            envoy.record(self.stats.state_version, [], version);
+            engine.handle_state_in_use(version);
         }
         if let Some(code) = closed {
-            link.handle_close(now, line, router, code);
+            engine.handle_stream_closed(now, Closure::GrpcStatus(code));
         }
-
-        let mut last_busy = lock(&self.last_busy);
-        *last_busy =
-            if link.is_busy(router) { Some(now) } else { last_busy.filter(|&then| now < then + IDLE_AFTER) };
-        self.set_period(if last_busy.is_some() { BUSY_TICK } else { IDLE_TICK });
-        shared.alarm = last_busy.is_none().then(|| self.waker.clone());
-        link.handle_tick(now, line, router)
+        let period = engine.tick_period(now);
+        self.set_period(period);
+        shared.alarm = (period == IDLE_TICK).then(|| self.waker.clone());
+        engine.handle_tick(now);
+        true
     }
 
-    fn set_period(&self, period: Micros) {
-        self.ticker.iter().for_each(|ticker| ticker.set_period(period));
-    }
-}
-
-impl Drop for Config {
-    /// Envoy resets the stream itself.
-    fn drop(&mut self) {
-        self.context.gateway.with(|shared, _| {
-            shared.configs.retain(|&serial| serial != self.context.serial);
-            shared.link.take_if(|(holder, _)| *holder == self.context.serial);
-        });
-    }
-}
-
-struct EnvoyLine<'a> {
-    envoy: ConfigHandle<'a>,
-    config: &'a Config,
-    /// Sent once the workers can pick again.
-    outgoing: Vec<u8>,
-}
-
-impl EnvoyLine<'_> {
-    fn flush(self) {
-        let id = lock(&self.config.stream).as_ref().map(|(id, _)| *id);
-        if let Some(id) = id.filter(|_| !self.outgoing.is_empty()) {
-            self.envoy.send_on_stream(id, &self.outgoing);
+    fn carry_out(&self, envoy: ConfigHandle, effect: Effect) {
+        match effect {
+            Effect::OpenStream => self.open_stream(envoy),
+            Effect::Send(message) => {
+                let id = lock(&self.stream).as_ref().map(|open| open.id);
+                if let Some(id) = id {
+                    envoy.send_on_stream(id, &frame(&message));
+                }
+            }
+            Effect::CloseStream => {
+                envoy.record(self.stats.controller_connected, [], 0);
+                self.close_stream(envoy);
+            }
+            Effect::Connected => envoy.record(self.stats.controller_connected, [], 1),
+            Effect::Upkeep => {
+                let picks = self.context.gateway.with(|shared, _| mem::take(&mut shared.picks));
+                self.stats.record_picks(envoy, picks);
+                self.wake_uploads();
+            }
         }
     }
-}
 
-impl Line for EnvoyLine<'_> {
-    fn open(&mut self) -> bool {
+    fn open_stream(&self, envoy: ConfigHandle) {
         let path = format!("/{GRPC_SERVICE}/{GRPC_METHOD}");
         let headers = [
             [":method", "POST"],
@@ -188,22 +167,51 @@ impl Line for EnvoyLine<'_> {
             ["content-type", "application/grpc"],
             ["te", "trailers"],
         ];
-        let id = self.envoy.open_stream(&self.config.context.config.controller.cluster, &headers);
-        *lock(&self.config.stream) = id.map(|id| (id, Inbox::default()));
-        id.is_some()
+        match envoy.open_stream(&self.context.config.controller.cluster, &headers) {
+            Some(id) => *lock(&self.stream) = Some(OpenStream { id, inbox: Inbox::default() }),
+            None => self
+                .context
+                .gateway
+                .with(|shared, now| shared.engine.handle_stream_closed(now, Closure::NoCluster)),
+        }
     }
 
-    fn send(&mut self, message: &[u8]) {
-        self.outgoing.extend(frame(message));
+    fn close_stream(&self, envoy: ConfigHandle) {
+        let open = lock(&self.stream).take();
+        if let Some(open) = open {
+            envoy.reset_stream(open.id);
+        }
     }
 
-    fn close(&mut self) {
-        self.outgoing.clear();
-        let open = lock(&self.config.stream).take();
-        open.into_iter().for_each(|(id, _)| self.envoy.reset_stream(id));
+    /// Has each request whose body is still to come check that it has not stalled.
+    fn wake_uploads(&self) {
+        let (gateway, mut due) = (&self.context.gateway, lock(&self.uploads_due));
+        if gateway.now() >= *due {
+            *due = gateway.now() + UPLOAD_CHECK;
+            for waker in lock(&gateway.uploads).values() {
+                waker.wake();
+            }
+        }
     }
 
-    fn record_connected(&mut self, connected: bool) {
-        self.envoy.record(self.config.stats.controller_connected, [], connected.into());
+    fn set_period(&self, period: Micros) {
+        if let Some(ticker) = &self.ticker {
+            ticker.set_period(period);
+        }
     }
+}
+
+impl Drop for Config {
+    /// Envoy resets the stream itself.
+    fn drop(&mut self) {
+        self.context.gateway.with(|shared, _| {
+            shared.configs.retain(|&serial| serial != self.context.serial);
+            shared.leader.take_if(|leader| *leader == self.context.serial);
+        });
+    }
+}
+
+fn state_of_older_module(envoy: ConfigHandle) -> Option<Arc<Directory>> {
+    let state = State::decode(envoy.find_state()?.as_slice()).ok()?;
+    Directory::new(state).ok().map(Arc::new)
 }

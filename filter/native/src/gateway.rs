@@ -9,27 +9,25 @@ use std::time::Instant;
 use podpick_core::Micros;
 use podpick_core::budget::{Budget, ConnectionId, Limits, Reservations};
 use podpick_core::directory::Directory;
-use podpick_core::event::{Decision, Pick, RequestId, Verdict};
-use podpick_core::link::Link;
-use podpick_core::router::Router;
+use podpick_core::engine::{Engine, Identity};
+use podpick_core::event::{Decision, RequestId};
 use podpick_wire::config::PluginConfig;
 use podpick_wire::names::NODE_VARIABLE;
 use rustc_hash::FxHashMap;
 
-use crate::config::Context;
 use crate::envoy::Waker;
-use crate::lock;
+use crate::lock::lock;
 use crate::stats::Picks;
 
-/// By the cluster of their controller. Listeners with different controllers share nothing.
+/// The gateways of this Envoy, by the cluster of their controller. Listeners with different controllers share nothing.
 static GATEWAYS: Mutex<BTreeMap<String, Weak<Gateway>>> = Mutex::new(BTreeMap::new());
 
 pub struct Gateway {
-    pub id: String,
+    id: String,
     started: Instant,
     /// Gives requests, configs and epochs their numbers.
     serial: AtomicU64,
-    /// No other was there when it began, so it may take over the state that an older module has left.
+    /// No other gateway was there when it began, so it may take over the state that an older module has left.
     pub is_first: bool,
     reservations: Mutex<Reservations>,
     /// The requests whose body is still to come, to be woken now and then. Each leaves before Envoy lets go of it.
@@ -39,16 +37,22 @@ pub struct Gateway {
 }
 
 pub struct Shared {
-    pub router: Router,
-    /// The live configs, oldest first. The last one leads.
+    pub engine: Engine<Waiter>,
+    /// The live configs, oldest first.
     pub configs: Vec<u64>,
-    /// The stream to the controller, and the config that has it.
-    pub link: Option<(u64, Link)>,
+    /// The config that the engine has. It is the newest, once that has had its first tick.
+    pub leader: Option<u64>,
     /// Wakes that config. It is here while the config ticks slowly, for whoever first needs it to hurry.
     pub alarm: Option<Arc<Waker>>,
     pub picks: Picks,
-    /// The requests in the Router's queues, and those that have yet to fetch their decision.
-    waiting: FxHashMap<RequestId, (Waker, Option<Decision>)>,
+    /// The decisions on requests that have left a queue, until their own threads fetch them.
+    pub decided: FxHashMap<RequestId, Decision>,
+}
+
+/// A request that is in a queue.
+pub struct Waiter {
+    pub id: RequestId,
+    pub waker: Waker,
 }
 
 impl Gateway {
@@ -64,8 +68,8 @@ impl Gateway {
             // Envoy does not tell a module its node id.
             let node =
                 [NODE_VARIABLE, "POD_NAME", "HOSTNAME"].into_iter().find_map(|name| std::env::var(name).ok());
+            let id = format!("{}#{:08x}", node.as_deref().unwrap_or("envoy"), seed as u32);
             let gateway = Arc::new(Self {
-                id: format!("{}#{:08x}", node.as_deref().unwrap_or("envoy"), seed as u32),
                 started: Instant::now(),
                 serial: AtomicU64::new(1),
                 is_first,
@@ -73,13 +77,14 @@ impl Gateway {
                 uploads: Mutex::default(),
                 directory: RwLock::default(),
                 shared: Mutex::new(Shared {
-                    router: Router::new(config.clone(), seed),
+                    engine: Engine::new(config, Identity { gateway: id.clone(), epoch: 0 }, seed),
                     configs: Vec::new(),
-                    link: None,
+                    leader: None,
                     alarm: None,
                     picks: Picks::default(),
-                    waiting: FxHashMap::default(),
+                    decided: FxHashMap::default(),
                 }),
+                id,
             });
             *current = Arc::downgrade(&gateway);
             gateway
@@ -94,14 +99,17 @@ impl Gateway {
         self.serial.fetch_add(1, Ordering::Relaxed)
     }
 
+    pub fn next_identity(&self) -> Identity {
+        Identity { gateway: self.id.clone(), epoch: self.next_serial() }
+    }
+
     pub fn directory(&self) -> Option<Arc<Directory>> {
         self.directory.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    pub fn set_directory(&self, directory: Directory) {
+    pub fn set_directory(&self, directory: Arc<Directory>) {
         // The old one is freed once the lock is open again.
-        let _old =
-            self.directory.write().unwrap_or_else(PoisonError::into_inner).replace(Arc::new(directory));
+        let _old = self.directory.write().unwrap_or_else(PoisonError::into_inner).replace(directory);
     }
 
     pub fn budget(&self) -> SharedBudget<'_> {
@@ -113,56 +121,18 @@ impl Gateway {
         let mut guard = lock(&self.shared);
         let shared = &mut *guard;
         let result = act(shared, self.now());
-        while let Some((id, decision)) = shared.router.poll_decision() {
-            if let Some((waker, slot)) = shared.waiting.get_mut(&id) {
-                // A request leaves `waiting` before Envoy lets go of it, so this cannot destroy it.
-                waker.wake();
-                *slot = Some(decision);
-            }
+        while let Some((waiter, decision)) = shared.engine.poll_decision() {
+            // A request tells the engine of its end, under this lock, before Envoy lets go of it. So the request is
+            // still alive, and waking it cannot destroy it.
+            waiter.waker.wake();
+            shared.decided.insert(waiter.id, decision);
         }
-        let alarm = shared
-            .alarm
-            .take_if(|_| shared.link.as_ref().is_some_and(|(_, link)| link.is_busy(&shared.router)));
+        let alarm = if shared.engine.is_busy() { shared.alarm.take() } else { None };
         drop(guard);
-        alarm.inspect(|alarm| alarm.wake());
-        result
-    }
-}
-
-impl Shared {
-    /// `waker` is called if the request has to wait.
-    pub fn pick(
-        &mut self,
-        context: &Context,
-        now: Micros,
-        id: RequestId,
-        pick: &Pick,
-        waker: impl FnOnce() -> Waker,
-    ) -> Decision {
-        let decision = if self.link.as_ref().is_some_and(|(leader, _)| *leader == context.serial) {
-            self.router.pick(now, id, pick.clone())
-        } else {
-            self.router.pick_under(&context.config, now, id, pick.clone())
-        };
-        if decision.verdict() == Verdict::Queued {
-            self.waiting.insert(id, (waker(), None));
-        } else {
-            self.stop_waiting(id);
-            self.picks.add(&pick.pool, decision.verdict());
+        if let Some(alarm) = alarm {
+            alarm.wake();
         }
-        decision
-    }
-
-    /// The decision on a request that was queued, if it has been made.
-    pub fn take_decision(&mut self, id: RequestId, pool: &str) -> Option<Decision> {
-        let decision = self.waiting.get_mut(&id)?.1.take()?;
-        self.stop_waiting(id);
-        self.picks.add(pool, decision.verdict());
-        Some(decision)
-    }
-
-    pub fn stop_waiting(&mut self, id: RequestId) {
-        self.waiting.remove(&id);
+        result
     }
 }
 

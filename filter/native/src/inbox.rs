@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 
 use podpick_wire::stream::MAX_MESSAGE_BYTES;
 
+/// gRPC status codes.
+const UNIMPLEMENTED: u32 = 12;
 const UNAVAILABLE: u32 = 14;
 /// A flag for compression, and a length.
 const PREFIX: usize = 5;
@@ -33,7 +35,9 @@ impl Inbox {
             bytes = rest;
             if has_prefix {
                 self.missing -= taken.len();
-                self.partial.iter_mut().for_each(|partial| partial.extend_from_slice(taken));
+                if let Some(partial) = &mut self.partial {
+                    partial.extend_from_slice(taken);
+                }
             } else {
                 self.prefix.extend_from_slice(taken);
                 let &[_, a, b, c, d] = self.prefix.as_slice() else { continue };
@@ -54,7 +58,7 @@ impl Inbox {
                 [b"grpc-status", code] => {
                     str::from_utf8(code).ok().and_then(|code| code.parse().ok()).or(Some(UNAVAILABLE))
                 }
-                [b":status", b"404"] => Some(12),
+                [b":status", b"404"] => Some(UNIMPLEMENTED),
                 [b":status", status] if status != b"200" => Some(UNAVAILABLE),
                 _ => self.closed,
             };

@@ -1,24 +1,25 @@
-//! One request: Envoy's hooks on one side, and its [`Exchange`] and the shared Router on the other.
+//! One request: Envoy's hooks on one side, and its [`Exchange`] and the shared engine on the other.
 
 use std::sync::Arc;
 
 use fastrand::Rng;
-use podpick_core::event::{Pick, Progress, RequestId};
+use podpick_core::event::{Progress, RequestId};
 use podpick_core::exchange::{Exchange, Step};
-use podpick_core::host::Site;
+use podpick_core::host::WorkerContext;
 
-use crate::config::Context;
-use crate::envoy::{Current, Waker};
-use crate::lock;
+use crate::context::Context;
+use crate::envoy::{HttpStream, Waker};
+use crate::gateway::Waiter;
+use crate::lock::lock;
 
 pub struct Request {
     context: Arc<Context>,
     id: RequestId,
     exchange: Exchange,
     rng: Rng,
-    /// The Router has heard of it, and not of its end.
+    /// The engine has heard of the request, and not of its end.
     is_open: bool,
-    /// It is among the gateway's `uploads`.
+    /// The request is among the gateway's `uploads`.
     is_watched: bool,
 }
 
@@ -35,11 +36,11 @@ impl Request {
         }
     }
 
-    pub fn handle_headers(&mut self, stream: &mut Current, end: bool) -> Step {
+    pub fn handle_headers(&mut self, stream: &mut HttpStream, end: bool) -> Step {
         #[cfg(feature = "faults")]
         crate::faults::obey(&self.context.gateway, stream);
-        let step =
-            self.step(stream, |exchange, site, stream| exchange.handle_request_headers(site, stream, end));
+        let step = self
+            .step(stream, |exchange, worker, stream| exchange.handle_request_headers(worker, stream, end));
         if !end && !self.exchange.is_idle() {
             lock(&self.context.gateway.uploads).insert(self.id, Waker::of_request(stream.handle));
             self.is_watched = true;
@@ -47,7 +48,7 @@ impl Request {
         step
     }
 
-    pub fn handle_body(&mut self, stream: &mut Current, end: bool) -> Step {
+    pub fn handle_body(&mut self, stream: &mut HttpStream, end: bool) -> Step {
         if self.exchange.is_idle() {
             return Step::Continue;
         }
@@ -55,40 +56,45 @@ impl Request {
             self.stop_being_watched();
         }
         let size = if self.exchange.holds_body() { stream.request_body_size() } else { stream.newest_size() };
-        self.step(stream, |exchange, site, stream| exchange.handle_request_body(site, stream, size, end))
+        self.step(stream, |exchange, worker, stream| exchange.handle_request_body(worker, stream, size, end))
     }
 
-    pub fn handle_trailers(&mut self, stream: &mut Current) -> Step {
-        self.step(stream, |exchange, site, stream| exchange.handle_request_trailers(site, stream))
+    pub fn handle_trailers(&mut self, stream: &mut HttpStream) -> Step {
+        self.step(stream, |exchange, worker, stream| exchange.handle_request_trailers(worker, stream))
     }
 
     /// The Router has let it out of a queue, or it is time to check its upload.
-    pub fn handle_wake(&mut self, stream: &mut Current) -> Step {
+    pub fn handle_wake(&mut self, stream: &mut HttpStream) -> Step {
         if self.exchange.awaits_body() {
             let now = self.context.gateway.now();
-            return self.step(stream, |exchange, site, stream| {
-                exchange.check_upload(now, site, stream);
+            return self.step(stream, |exchange, worker, stream| {
+                exchange.check_upload(now, worker, stream);
                 Step::Hold
             });
         }
         let Some(pick) = self.exchange.pick() else { return Step::Hold };
-        let (decision, now) =
-            self.context.gateway.with(|shared, now| (shared.take_decision(self.id, &pick.pool), now));
+        let (decision, now) = self.context.gateway.with(|shared, now| {
+            let decision = shared.decided.remove(&self.id);
+            if let Some(decision) = &decision {
+                shared.picks.add(&pick.pool, decision);
+            }
+            (decision, now)
+        });
         let step =
             decision.map_or(Step::Hold, |decision| self.exchange.handle_decision(now, stream, decision));
         self.report();
         step
     }
 
-    pub fn handle_response_headers(&mut self, stream: &mut Current, end: bool) {
+    pub fn handle_response_headers(&mut self, stream: &mut HttpStream, end: bool) {
         self.stop_being_watched();
-        self.step(stream, |exchange, site, stream| {
-            exchange.handle_response_headers(site, stream, end);
+        self.step(stream, |exchange, worker, stream| {
+            exchange.handle_response_headers(worker, stream, end);
             Step::Continue
         });
     }
 
-    pub fn handle_response_body(&mut self, stream: &mut Current, end: bool) {
+    pub fn handle_response_body(&mut self, stream: &mut HttpStream, end: bool) {
         let now = || self.context.gateway.now();
         if self.exchange.wants_response_body() {
             stream.filter_response(|piece| self.exchange.handle_response_body(piece, false, now));
@@ -99,12 +105,12 @@ impl Request {
         self.report();
     }
 
-    pub fn handle_response_trailers(&mut self, stream: &Current) {
+    pub fn handle_response_trailers(&mut self, stream: &HttpStream) {
         self.exchange.handle_response_trailers(stream, || self.context.gateway.now());
         self.report();
     }
 
-    pub fn handle_end(&mut self, stream: &Current) {
+    pub fn handle_end(&mut self, stream: &HttpStream) {
         self.stop_being_watched();
         self.exchange.handle_end(&mut self.context.gateway.budget(), stream);
         self.report();
@@ -112,19 +118,25 @@ impl Request {
 
     fn step(
         &mut self,
-        stream: &mut Current,
-        callback: impl FnOnce(&mut Exchange, &mut Site, &mut Current) -> Step,
+        stream: &mut HttpStream,
+        callback: impl FnOnce(&mut Exchange, &mut WorkerContext, &mut HttpStream) -> Step,
     ) -> Step {
-        let Context { config, gateway, .. } = &*self.context;
+        let Context { serial, config, gateway } = &*self.context;
         let (directory, budget) = (gateway.directory(), &mut gateway.budget());
-        let site = &mut Site { config, directory: directory.as_deref(), budget, rng: &mut self.rng };
-        let mut step = callback(&mut self.exchange, site, stream);
-        if let (Step::Ask | Step::DecideNow, Some(pick)) = (step, self.exchange.pick()) {
-            let impatient = (step == Step::DecideNow).then(|| Pick { waits_with: None, ..pick.clone() });
-            let pick = impatient.as_ref().unwrap_or(pick);
+        let worker =
+            &mut WorkerContext { config, directory: directory.as_deref(), budget, rng: &mut self.rng };
+        let mut step = callback(&mut self.exchange, worker, stream);
+        if matches!(step, Step::Ask | Step::DecideNow)
+            && let Some(pick) = self.exchange.pick()
+        {
             self.is_open = true;
             let (decision, now) = gateway.with(|shared, now| {
-                (shared.pick(&self.context, now, self.id, pick, || Waker::of_request(stream.handle)), now)
+                let other_config = (shared.leader != Some(*serial)).then_some(config);
+                let waiter = || Waiter { id: self.id, waker: Waker::of_request(stream.handle) };
+                shared.decided.remove(&self.id);
+                let decision = shared.engine.handle_pick(now, self.id, pick.clone(), other_config, waiter);
+                shared.picks.add(&pick.pool, &decision);
+                (decision, now)
             });
             step = self.exchange.handle_decision(now, stream, decision);
         }
@@ -148,9 +160,9 @@ impl Request {
         self.is_open &= !progress.finished;
         self.context.gateway.with(|shared, now| {
             if progress.finished {
-                shared.stop_waiting(self.id);
+                shared.decided.remove(&self.id);
             }
-            shared.router.handle_progress(now, self.id, progress);
+            shared.engine.handle_progress(now, self.id, progress);
         });
     }
 }
@@ -161,7 +173,7 @@ impl Drop for Request {
         self.stop_being_watched();
         self.exchange.release_budget(&mut self.context.gateway.budget());
         if self.is_open {
-            self.tell(&Progress { finished: true, ..Progress::default() });
+            self.tell(&Progress::finished());
         }
     }
 }

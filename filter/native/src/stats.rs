@@ -1,21 +1,25 @@
 //! Envoy's own stats, which outlive the controller.
 
-use podpick_core::event::Verdict;
+use podpick_core::event::Decision;
 use rustc_hash::FxHashMap;
 
 use crate::envoy::{ConfigHandle, Metric};
 
 /// The decisions since they were last recorded, by pool. A labelled stat is too slow to touch for each.
 #[derive(Default)]
-pub struct Picks(FxHashMap<String, FxHashMap<Verdict, u64>>);
+pub struct Picks(FxHashMap<String, FxHashMap<&'static str, u64>>);
 
 impl Picks {
-    pub fn add(&mut self, pool: &str, verdict: Verdict) {
+    pub fn add(&mut self, pool: &str, decision: &Decision) {
+        // Its final decision will be counted.
+        if *decision == Decision::Queued {
+            return;
+        }
         let counts = match self.0.get_mut(pool) {
             Some(counts) => counts,
             None => self.0.entry(pool.to_owned()).or_default(),
         };
-        *counts.entry(verdict).or_default() += 1;
+        *counts.entry(decision.name()).or_default() += 1;
     }
 }
 
@@ -36,8 +40,8 @@ impl Stats {
 
     pub fn record_picks(&self, envoy: ConfigHandle, picks: Picks) {
         for (pool, counts) in picks.0 {
-            for (verdict, count) in counts {
-                envoy.record(self.picks, [&pool, &format!("{verdict:?}")], count);
+            for (reason, count) in counts {
+                envoy.record(self.picks, [&pool, reason], count);
             }
         }
     }

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::thread::{self, JoinHandle, Thread};
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use podpick_core::Micros;
-use podpick_core::link::IDLE_TICK;
+use podpick_core::engine::IDLE_TICK;
 
 const STOPPED: Micros = 0;
 
@@ -30,13 +30,11 @@ impl Ticker {
     }
 
     pub fn set_period(&self, period: Micros) {
-        if self.period.swap(period, Ordering::Relaxed) > period {
-            self.thread().into_iter().for_each(Thread::unpark);
+        if self.period.swap(period, Ordering::Relaxed) > period
+            && let Some(handle) = &self.thread
+        {
+            handle.thread().unpark();
         }
-    }
-
-    fn thread(&self) -> Option<&Thread> {
-        self.thread.as_ref().map(JoinHandle::thread)
     }
 }
 

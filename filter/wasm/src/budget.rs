@@ -3,11 +3,11 @@
 use podpick_core::budget::{Budget, ConnectionId, Limits, Reservations};
 
 use crate::host::Host;
-use crate::roster::Seat;
+use crate::roster::Membership;
 
 pub struct RosterBudget<'a> {
     pub host: &'a dyn Host,
-    pub seat: &'a mut Seat,
+    pub membership: &'a mut Membership,
     pub own: &'a mut Reservations,
 }
 
@@ -16,7 +16,7 @@ impl Budget for RosterBudget<'_> {
         if !self.own.reserve(connection, bytes, limits) {
             return false;
         }
-        let fits = self.seat.set_reserved(self.host, self.own.total(), limits.in_all);
+        let fits = self.membership.set_reserved(self.host, self.own.total(), limits.in_all);
         if !fits {
             self.own.release(connection, bytes);
         }
@@ -25,6 +25,6 @@ impl Budget for RosterBudget<'_> {
 
     fn release(&mut self, connection: ConnectionId, bytes: u64) {
         self.own.release(connection, bytes);
-        self.seat.set_reserved(self.host, self.own.total(), u64::MAX);
+        self.membership.set_reserved(self.host, self.own.total(), u64::MAX);
     }
 }

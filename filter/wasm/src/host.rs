@@ -6,9 +6,18 @@ use podpick_wire::config::ControllerConfig;
 
 /// The SDK's id of an HTTP context. It is unique within a VM.
 pub type ContextId = u32;
+/// Names a VM of this Envoy. Ids are handed out in order, so a higher one started later.
+pub type VmId = u32;
 /// Names a shared queue to every VM of the process.
 pub type QueueId = u32;
 pub type StreamToken = u32;
+
+/// What Envoy is to do with a request.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Flow {
+    Continue,
+    Pause,
+}
 
 /// Envoy's own stats, which outlive the controller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,6 +51,6 @@ pub trait Host {
     /// Sets a gauge, or adds to a counter.
     fn record(&self, stat: Stat, value: u64);
 
-    /// Runs `act` on a paused request from outside its own callbacks, and resumes it if `act` returns true.
-    fn with_paused(&self, context: ContextId, act: &mut dyn FnMut(&mut dyn Stream) -> bool);
+    /// Runs `act` on a paused request from outside its own callbacks, and resumes it if `act` says so.
+    fn with_paused(&self, context: ContextId, act: &mut dyn FnMut(&mut dyn Stream) -> Flow);
 }

@@ -1,8 +1,8 @@
 //! The proxy-wasm adapter.
 //!
 //! Envoy runs the module once per thread, and the copies share no memory. Each is a [`vm::Vm`]. They find
-//! each other in a roster in shared data, elect one of them to own the Router and the stream to the
-//! controller, and talk to it over shared queues. All of that goes through [`host::Host`], so it is tested
+//! each other in a roster in shared data, elect one of them to own the
+//! engine, and talk to it over shared queues. All of that goes through [`host::Host`], so it is tested
 //! without Envoy; `envoy` holds the real host and the SDK's callbacks.
 #![deny(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
 
@@ -13,7 +13,6 @@ mod envoy;
 #[cfg(feature = "faults")]
 mod faults;
 pub mod host;
-
 mod mail;
 mod owner;
 mod roster;

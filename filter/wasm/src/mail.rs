@@ -1,10 +1,9 @@
 //! What VMs send each other over shared queues. Old and new builds of the module meet here during a reload.
 
-use podpick_core::event::{Decision, Live, Pick, Progress};
+use podpick_wire::proto::{Decision, Live, Pick, Progress};
 use prost::{Message, Oneof};
 
-use crate::host::{ContextId, Host, QueueId};
-use crate::roster::VmId;
+use crate::host::{ContextId, Host, QueueId, VmId};
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Mail {
@@ -19,29 +18,30 @@ pub struct Mail {
     #[prost(bool, tag = "4")]
     pub wake: bool,
     #[prost(message, repeated, tag = "5")]
-    pub notes: Vec<Note>,
-    /// Every request that the sender has open once the notes have been applied.
+    pub updates: Vec<Update>,
+    /// Every request that the sender has open once the updates have been applied.
     #[prost(message, optional, tag = "6")]
     pub census: Option<Census>,
-    /// The sender's, which tells whether it has the owner's plugin_config.
+    /// The sender's generation, which tells whether it has the owner's plugin_config.
     #[prost(fixed64, tag = "7")]
     pub generation: u64,
 }
 
-/// News of one request. From the owner, no news means that the Router does not know it.
+/// What one VM tells another of one request. From the owner, an update without an event means that the Router does
+/// not know the request.
 #[derive(Clone, PartialEq, Message)]
-pub struct Note {
+pub struct Update {
     #[prost(uint32, tag = "1")]
     pub context: ContextId,
-    #[prost(oneof = "News", tags = "2, 3, 4, 5")]
-    pub news: Option<News>,
-    /// It asks again, for a request that waited under an earlier owner.
+    #[prost(oneof = "RequestEvent", tags = "2, 3, 4, 5")]
+    pub event: Option<RequestEvent>,
+    /// The worker asks again, for a request that waited under an earlier owner.
     #[prost(bool, tag = "6")]
     pub has_waited: bool,
 }
 
 #[derive(Clone, PartialEq, Oneof)]
-pub enum News {
+pub enum RequestEvent {
     #[prost(message, tag = "2")]
     Ask(Pick),
     #[prost(message, tag = "3")]
@@ -54,9 +54,9 @@ pub enum News {
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Census {
-    /// [`News::Live`] for each, or no news if it awaits a decision.
+    /// [`RequestEvent::Live`] for each, or no event if it awaits a decision.
     #[prost(message, repeated, tag = "1")]
-    pub requests: Vec<Note>,
+    pub requests: Vec<Update>,
 }
 
 impl Mail {
@@ -65,8 +65,8 @@ impl Mail {
     }
 }
 
-impl Note {
-    pub fn new(context: ContextId, news: Option<News>) -> Self {
-        Self { context, news, has_waited: false }
+impl Update {
+    pub fn new(context: ContextId, event: Option<RequestEvent>) -> Self {
+        Self { context, event, has_waited: false }
     }
 }

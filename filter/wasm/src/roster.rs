@@ -7,17 +7,18 @@ use podpick_core::{Micros, SECOND};
 use prost::Message;
 use rustc_hash::FxHashMap;
 
-use crate::host::{Host, QueueId};
+use crate::host::{Host, QueueId, VmId};
 use crate::mail::Mail;
-use crate::shared::ROSTER;
+use crate::shared::Key;
 
-/// Ids are handed out in order, so a higher one started later.
-pub type VmId = u32;
+const ROSTER: Key<Roster> = Key::new("podpick.roster");
 
 /// The owner loses its lease after missing this many of another VM's heartbeats.
 const LEASE_BEATS: u32 = 5;
 /// A VM loses its place, and with it its requests and its reserved memory, after this many.
 const MEMBER_BEATS: u32 = 15;
+/// A VM that has missed this many may be dead, and is not given the lease.
+const SUCCESSOR_BEATS: u32 = 2;
 /// By this long after a reload, every request that was waiting has asked the new owner.
 const RELOAD_SPAN: Micros = 3 * SECOND;
 
@@ -89,14 +90,21 @@ impl Roster {
 }
 
 /// One VM's place in the roster, and its latest copy of it.
-pub struct Seat {
+pub struct Membership {
     pub me: Member,
     pub roster: Roster,
-    /// For each VM, its heartbeat count when we last looked, and for how many of ours it has stood still.
-    watched: FxHashMap<VmId, (u64, u32)>,
+    watched: FxHashMap<VmId, Watch>,
 }
 
-impl Seat {
+/// What this VM has seen of another's heartbeats.
+struct Watch {
+    /// The other's count when we last looked.
+    beats: u64,
+    /// For how many of our own heartbeats that count has stood still.
+    missed: u32,
+}
+
+impl Membership {
     pub fn new(generation: u64) -> Self {
         Self {
             me: Member { generation, ..Member::default() },
@@ -121,13 +129,23 @@ impl Seat {
     }
 
     pub fn wake(&self, host: &dyn Host, member: &Member) {
-        if let Some(queue) = member.queue.filter(|_| member.id != self.me.id) {
+        if member.id != self.me.id
+            && let Some(queue) = member.queue
+        {
             Mail { wake: true, ..self.mail_to(member.id) }.send(host, queue);
         }
     }
 
     pub fn wake_all(&self, host: &dyn Host) {
-        self.roster.members.iter().for_each(|member| self.wake(host, member));
+        for member in &self.roster.members {
+            self.wake(host, member);
+        }
+    }
+
+    pub fn wake_owner(&self, host: &dyn Host) {
+        if let Some(owner) = self.roster.owner() {
+            self.wake(host, owner);
+        }
     }
 
     /// Counts a heartbeat of ours against those of the others. [`Self::sync`] publishes it.
@@ -135,9 +153,11 @@ impl Seat {
         self.me.beats += 1;
         let before = std::mem::take(&mut self.watched);
         for member in &self.roster.members {
-            let still =
-                before.get(&member.id).filter(|(beats, _)| *beats == member.beats).map_or(0, |(_, n)| n + 1);
-            self.watched.insert(member.id, (member.beats, still));
+            let missed = match before.get(&member.id) {
+                Some(watch) if watch.beats == member.beats => watch.missed + 1,
+                _ => 0,
+            };
+            self.watched.insert(member.id, Watch { beats: member.beats, missed });
         }
     }
 
@@ -168,11 +188,12 @@ impl Seat {
             me
         });
         let Some((roster, me)) = updated else { return };
-        (self.roster, self.me) = (roster, me);
+        self.roster = roster;
+        self.me = me;
         if self.me.queue.is_none() {
             self.me.queue = Some(host.register_queue(&format!("podpick.inbox.{}", self.me.slot)));
             self.sync(host);
-            self.roster.owner().into_iter().for_each(|owner| self.wake(host, owner));
+            self.wake_owner(host);
         }
     }
 
@@ -185,7 +206,7 @@ impl Seat {
             .roster
             .members
             .iter()
-            .filter(|member| member.queue.is_some() && self.missed_beats(member) < 2);
+            .filter(|member| member.queue.is_some() && self.missed_beats(member) < SUCCESSOR_BEATS);
         ready
             .max_by_key(|member| merit(member))
             .filter(|best| merit(best) > merit(&self.me))
@@ -261,8 +282,10 @@ impl Seat {
     }
 
     fn missed_beats(&self, member: &Member) -> u32 {
-        let watched = self.watched.get(&member.id).filter(|(beats, _)| *beats == member.beats);
-        watched.filter(|_| member.id != self.me.id).map_or(0, |&(_, missed)| missed)
+        match self.watched.get(&member.id) {
+            Some(watch) if watch.beats == member.beats && member.id != self.me.id => watch.missed,
+            _ => 0,
+        }
     }
 }
 

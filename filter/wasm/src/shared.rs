@@ -2,21 +2,19 @@
 
 use std::marker::PhantomData;
 
-use podpick_core::local::Pressures;
-use podpick_core::router::Memory;
+use podpick_core::local::LoadSummary;
+use podpick_core::router::Snapshot;
 use podpick_wire::config::PluginConfig;
 use podpick_wire::state::State;
 use prost::Message;
 
 use crate::host::{Host, QueueId};
-use crate::roster::Roster;
 
-pub const ROSTER: Key<Roster> = Key::new("podpick.roster");
 /// The last good state, which outlives both the owner and the controller.
 pub const STATE: Key<State> = Key::new("podpick.state");
-pub const PRESSURES: Key<Pressures> = Key::new("podpick.pressures");
+pub const LOAD_SUMMARY: Key<LoadSummary> = Key::new("podpick.summary");
 /// What an owner leaves for the next.
-pub const HANDOVER: Key<Memory> = Key::new("podpick.handover");
+pub const HANDOVER: Key<Snapshot> = Key::new("podpick.handover");
 
 /// Each failed swap means that another VM's succeeded, so this many allow for as many VMs.
 const ATTEMPTS: usize = 512;
@@ -29,7 +27,7 @@ pub struct Key<T> {
 }
 
 impl<T: Message + Default> Key<T> {
-    const fn new(name: &'static str) -> Self {
+    pub const fn new(name: &'static str) -> Self {
         Self { name, value: PhantomData }
     }
 

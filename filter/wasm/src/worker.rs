@@ -5,46 +5,55 @@ use std::mem;
 
 use fastrand::Rng;
 use podpick_core::directory::Directory;
-use podpick_core::event::{Decision, Verdict};
-use podpick_core::exchange::{Exchange, Step};
+use podpick_core::event::Decision;
+use podpick_core::exchange::{Detail, Exchange, Step};
 use podpick_core::host::Stream;
-use podpick_core::outcome::OutcomeKind;
+use podpick_core::response::outcome::OutcomeKind;
 use podpick_core::{MILLISECOND, Micros, SECOND, local};
 use podpick_wire::config::PluginConfig;
 use rustc_hash::FxHashMap;
 
 use crate::clock::Every;
-use crate::host::{ContextId, Host, Stat};
-use crate::mail::{Census, Mail, News, Note};
-use crate::roster::{Seat, VmId};
-use crate::shared::PRESSURES;
+use crate::host::{ContextId, Flow, Host, Stat, VmId};
+use crate::mail::{Census, Mail, RequestEvent, Update};
+use crate::roster::Membership;
+use crate::shared::LOAD_SUMMARY;
 
+/// A worker lists its open requests this often, so a lost update misleads the owner for no longer.
 const CENSUS: Micros = SECOND;
+
+/// Which of the worker's updates must go to the owner now.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Flush {
+    IfUrgent,
+    Always,
+}
 
 /// What a worker's methods need from the rest of the VM.
 #[derive(Clone, Copy)]
-pub struct Around<'a> {
+pub struct VmContext<'a> {
     pub host: &'a dyn Host,
     pub config: &'a PluginConfig,
-    pub seat: &'a Seat,
+    pub membership: &'a Membership,
     pub directory: Option<&'a Directory>,
 }
 
 pub struct Worker {
     pub exchanges: FxHashMap<ContextId, Exchange>,
     pub rng: Rng,
-    /// That of the owner that had our last full census.
+    /// The epoch of the owner that had our last full census.
     epoch: u64,
     /// The owner's heartbeat count when it last failed to answer in time. It gets no more questions, which
     /// would pile up in its queue, until that count moves.
     unresponsive_at: Option<u64>,
-    /// News for the owner. Each mail wakes another thread, so it waits for the next question or tick unless
+    /// Updates for the owner. Each mail wakes another thread, so they wait for the next question or tick unless
     /// `is_urgent`.
-    outbox: Vec<Note>,
+    outbox: Vec<Update>,
     census: Option<Census>,
     is_urgent: bool,
-    /// The questions since the last tick, which gives them their deadline, and the number in the tick before.
+    /// The questions since the last tick. The next tick gives them their deadline.
     asked: Vec<ContextId>,
+    /// How many questions there were in the tick before.
     asked_before: usize,
     deadlines: VecDeque<(Micros, ContextId)>,
     census_due: Every,
@@ -81,8 +90,8 @@ impl Worker {
 
     pub fn ask(&mut self, context: ContextId) {
         let Some(exchange) = self.exchanges.get(&context) else { return };
-        let news = exchange.pick().cloned().map(News::Ask);
-        self.outbox.push(Note { context, news, has_waited: exchange.is_queued() });
+        let event = exchange.pick().map(|pick| RequestEvent::Ask(pick.clone().into()));
+        self.outbox.push(Update { context, event, has_waited: exchange.is_queued() });
         self.asked.push(context);
         self.is_urgent = true;
     }
@@ -101,78 +110,80 @@ impl Worker {
             .attribution
             .as_ref()
             .is_some_and(|attempts| attempts.fallback || !attempts.failed.is_empty())
-            || progress.outcome.is_some_and(|outcome| outcome.kind() != OutcomeKind::Delivered);
+            || progress.outcome.is_some_and(|outcome| outcome.kind != OutcomeKind::Delivered);
         let is_quiet = self.exchanges.is_empty() && self.asked.len() + self.asked_before <= 1;
         self.is_urgent |= went_wrong || progress.stored.is_some() || is_quiet;
-        self.outbox.push(Note::new(context, Some(News::Progress(progress))));
+        self.outbox.push(Update::new(context, Some(RequestEvent::Progress(progress.into()))));
     }
 
-    /// Returns whether the request may go on.
     pub fn apply(
         &mut self,
         now: Micros,
         context: ContextId,
         stream: &mut dyn Stream,
         decision: Decision,
-    ) -> bool {
-        self.picks += u64::from(decision.verdict() != Verdict::Queued);
-        self.exchanges
-            .get_mut(&context)
-            .is_none_or(|exchange| exchange.handle_decision(now, stream, decision) == Step::Continue)
+    ) -> Flow {
+        self.picks += u64::from(decision != Decision::Queued);
+        match self.exchanges.get_mut(&context).map(|exchange| exchange.handle_decision(now, stream, decision))
+        {
+            None | Some(Step::Continue) => Flow::Continue,
+            Some(_) => Flow::Pause,
+        }
     }
 
     pub fn handle_reply(
         &mut self,
-        around: Around,
+        vm: VmContext,
         now: Micros,
         from: VmId,
-        Note { context, news, .. }: Note,
+        Update { context, event, .. }: Update,
     ) {
         // A reply that comes late finds the request gone, or already on its way.
         let Some(exchange) = self.exchanges.get(&context).filter(|exchange| exchange.pick().is_some()) else {
             return;
         };
-        let Some(News::Decided(decision)) = news else {
-            return if exchange.is_queued() {
-                self.ask(context)
-            };
+        let Some(RequestEvent::Decided(decision)) = event else {
+            if exchange.is_queued() {
+                self.ask(context);
+            }
+            return;
         };
-        let mut decision = Some(decision);
-        around.host.with_paused(context, &mut |stream| {
-            decision.take().is_some_and(|decision| self.apply(now, context, stream, decision))
+        let mut decision = Some(Decision::from(decision));
+        vm.host.with_paused(context, &mut |stream| {
+            decision.take().map_or(Flow::Pause, |decision| self.apply(now, context, stream, decision))
         });
-        if around.seat.roster.owner().is_some_and(|owner| owner.id != from) {
+        if vm.membership.roster.owner().is_some_and(|owner| owner.id != from) {
             self.announce(context);
         }
     }
 
     /// Follows the lease. A new owner gets a census.
-    pub fn handle_roster(&mut self, seat: &Seat) {
-        let owner = seat.roster.owner();
+    pub fn handle_roster(&mut self, membership: &Membership) {
+        let owner = membership.roster.owner();
         self.unresponsive_at.take_if(|beats| owner.is_some_and(|owner| owner.beats != *beats));
-        if mem::replace(&mut self.epoch, seat.roster.epoch) != seat.roster.epoch {
-            (self.unresponsive_at, self.census, self.is_urgent) = (None, Some(self.take_census(true)), true);
+        if mem::replace(&mut self.epoch, membership.roster.epoch) != membership.roster.epoch {
+            self.unresponsive_at = None;
+            self.census = Some(self.take_census(Detail::WithHashes));
+            self.is_urgent = true;
         }
     }
 
-    pub fn handle_tick(&mut self, around: Around, now: Micros) {
+    pub fn handle_tick(&mut self, vm: VmContext, now: Micros) {
         let is_unanswered = |exchanges: &FxHashMap<_, Exchange>, context| {
             exchanges.get(&context).is_some_and(|exchange| exchange.pick().is_some() && !exchange.is_queued())
         };
         self.asked_before = self.asked.len();
         let unanswered = self.asked.drain(..).filter(|&context| is_unanswered(&self.exchanges, context));
         self.deadlines
-            .extend(unanswered.map(|context| (now + around.config.pick_timeout_ms * MILLISECOND, context)));
+            .extend(unanswered.map(|context| (now + vm.config.pick_timeout_ms * MILLISECOND, context)));
         while let Some((_, context)) = self.deadlines.pop_front_if(|(deadline, _)| *deadline <= now) {
             if is_unanswered(&self.exchanges, context) {
-                self.unresponsive_at = around.seat.roster.owner().map(|owner| owner.beats);
-                around
-                    .host
-                    .with_paused(context, &mut |stream| self.decide_locally(around, now, context, stream));
+                self.unresponsive_at = vm.membership.roster.owner().map(|owner| owner.beats);
+                vm.host.with_paused(context, &mut |stream| self.decide_locally(vm, now, context, stream));
             }
         }
         if self.census_due.is_due(now) && self.census.is_none() {
-            self.census = Some(self.take_census(false));
+            self.census = Some(self.take_census(Detail::LoadOnly));
         }
     }
 
@@ -184,51 +195,52 @@ impl Worker {
         }
     }
 
-    /// Mail for the owner, if there is any that is urgent or `all` is asked for.
-    pub fn poll_mail(&mut self, seat: &Seat, all: bool) -> Option<Mail> {
-        let is_due = mem::take(&mut self.is_urgent) || all;
+    /// Mail for the owner, if any is due.
+    pub fn poll_mail(&mut self, membership: &Membership, flush: Flush) -> Option<Mail> {
+        let is_due = mem::take(&mut self.is_urgent) || flush == Flush::Always;
         (is_due && (!self.outbox.is_empty() || self.census.is_some())).then(|| Mail {
-            notes: mem::take(&mut self.outbox),
+            updates: mem::take(&mut self.outbox),
             census: self.census.take(),
-            ..seat.mail_to(0)
+            ..membership.mail_to(0)
         })
     }
 
-    /// Returns whether the request may go on.
     pub fn decide_locally(
         &mut self,
-        around: Around,
+        vm: VmContext,
         now: Micros,
         context: ContextId,
         stream: &mut dyn Stream,
-    ) -> bool {
+    ) -> Flow {
         let (Some(pick), Some(directory)) =
-            (self.exchanges.get(&context).and_then(Exchange::pick), around.directory)
+            (self.exchanges.get(&context).and_then(Exchange::pick), vm.directory)
         else {
-            return true;
+            return Flow::Continue;
         };
-        if self.needs_admission(around.config, context) {
+        if self.needs_admission(vm.config, context) {
             // Whichever VM is the owner will answer the question, or have it asked again after its census.
-            return self.apply(now, context, stream, Verdict::Queued.into());
+            return self.apply(now, context, stream, Decision::Queued);
         }
-        let pressures = PRESSURES.get(around.host).unwrap_or_default();
-        let decision = local::decide(around.config, directory, &pressures, pick, &mut self.rng);
+        let summary = LOAD_SUMMARY.get(vm.host).unwrap_or_default();
+        let decision = local::decide(vm.config, directory, &summary, pick, &mut self.rng);
         self.local_picks += 1;
-        let go_on = self.apply(now, context, stream, decision);
+        let flow = self.apply(now, context, stream, decision);
         self.announce(context);
-        go_on
+        flow
     }
 
     /// Tells the owner of a request that it did not decide.
     fn announce(&mut self, context: ContextId) {
-        let live = self.exchanges.get(&context).and_then(|exchange| exchange.live(true));
-        self.outbox.extend(live.map(|live| Note::new(context, Some(News::Live(live)))));
+        let live = self.exchanges.get(&context).and_then(|exchange| exchange.live(Detail::WithHashes));
+        if let Some(live) = live {
+            self.outbox.push(Update::new(context, Some(RequestEvent::Live(live.into()))));
+        }
     }
 
-    fn take_census(&self, with_hashes: bool) -> Census {
-        let note = |(&context, exchange): (_, &Exchange)| {
-            Note::new(context, exchange.live(with_hashes).map(News::Live))
+    fn take_census(&self, detail: Detail) -> Census {
+        let update = |(&context, exchange): (_, &Exchange)| {
+            Update::new(context, exchange.live(detail).map(|live| RequestEvent::Live(live.into())))
         };
-        Census { requests: self.exchanges.iter().map(note).collect() }
+        Census { requests: self.exchanges.iter().map(update).collect() }
     }
 }

@@ -1,53 +1,10 @@
 //! Running totals that gateways report. Being totals, they survive a lost message.
 
-use prost::Message;
+pub use crate::proto::{Count, Counters};
 
 /// The upper bounds of the buckets for time to first token, in milliseconds. One more takes the rest.
 pub const FIRST_TOKEN_BUCKETS_MS: [u64; 12] =
     [10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10_000, 30_000, 120_000];
-
-/// A place in [`Counters`]. New ones go at the end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Count {
-    Served,
-    /// Attempts, not requests.
-    Failed,
-    /// Served in place of an earlier entry of the list.
-    Fallbacks,
-    /// Served although Envoy, had it walked the list, would have been at another pod.
-    Unexpected,
-    PromptTokens,
-    OutputTokens,
-    CachedTokens,
-    /// For requests whose response had no count.
-    EstimatedPromptTokens,
-    EstimatedOutputTokens,
-    /// What the index expected `CachedTokens` to be, over the same requests.
-    PredictedCachedTokens,
-    /// The sum of the times to first token.
-    FirstTokenMicros,
-    /// Requests that named the pod as their prefill pod.
-    Prefills,
-    /// Requests that no pod accepted.
-    Errors,
-    /// Requests that waited in the gateway and were then sent, and the sum of their waits.
-    Queued,
-    QueuedMicros,
-    RefusedNoEndpoints,
-    RefusedSaturated,
-    RefusedQueueFull,
-    RefusedExpired,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub struct Counters {
-    /// By [`Count`]. Those past the end are 0.
-    #[prost(uint64, repeated, tag = "1")]
-    values: Vec<u64>,
-    /// The requests in each of [`FIRST_TOKEN_BUCKETS_MS`], not cumulative.
-    #[prost(uint64, repeated, tag = "2")]
-    pub first_tokens: Vec<u64>,
-}
 
 impl Counters {
     pub fn get(&self, count: Count) -> u64 {

@@ -5,6 +5,11 @@ pub mod config;
 pub mod counters;
 pub mod lenient;
 pub mod names;
+/// The types that build.rs generates from `proto/`.
+pub mod proto {
+    include!(concat!(env!("OUT_DIR"), "/podpick.v1.rs"));
+}
+pub mod report;
 pub mod routing;
 pub mod state;
 pub mod stream;

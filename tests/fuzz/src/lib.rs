@@ -2,10 +2,10 @@
 
 use std::borrow::Cow;
 
-use podpick_core::url::Url;
-use podpick_core::body::Body;
-use podpick_core::parser::{Api, select};
-use podpick_core::prompt::Prompt;
+use podpick_core::request::body::Body;
+use podpick_core::request::parser::{Api, select};
+use podpick_core::request::prompt::Prompt;
+use podpick_core::request::url::Url;
 use podpick_wire::config::ParserName::{Anthropic, Openai, Sglang, VllmGrpc};
 
 pub const JSON: [&str; 8] = [
@@ -26,8 +26,11 @@ pub const GRPC: [&str; 4] = [
 ];
 
 pub fn api(paths: &[&str], choice: u8) -> &'static dyn Api {
-    select(&[Openai, Anthropic, Sglang, VllmGrpc], paths[usize::from(choice) % paths.len()].as_bytes())
-        .unwrap()
+    select(
+        &[Openai, Anthropic, Sglang, VllmGrpc],
+        &Url::new(paths[usize::from(choice) % paths.len()].as_bytes()),
+    )
+    .unwrap()
 }
 
 struct Windows<'a>(&'a [u8], usize);

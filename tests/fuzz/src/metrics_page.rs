@@ -1,22 +1,8 @@
 #![no_main]
-#![expect(dead_code, reason = "the controller is a binary, so some of its files are compiled in here")]
-
-#[path = "../../../controller/src/scrape/engines.rs"]
-mod engines;
-#[path = "../../../controller/src/scrape/lora.rs"]
-mod lora;
-#[path = "../../../controller/src/scrape/page.rs"]
-mod page;
-#[path = "../../../controller/src/scrape/series.rs"]
-mod series;
 
 use std::sync::LazyLock;
 
-mod document {
-    pub fn parse<T: serde::de::DeserializeOwned>(text: &str) -> anyhow::Result<T> {
-        Ok(serde_saphyr::from_str(text)?)
-    }
-}
+use podpick_controller::scrape::{engines, page};
 
 static ENGINES: LazyLock<engines::Engines> = LazyLock::new(|| engines::Engines::new(Vec::new()));
 

@@ -1,10 +1,8 @@
-//! What we know of the cluster, and the pools that follow from it.
+//! What we know of the cluster.
 
 use std::collections::BTreeMap;
 
 use super::objects::{Attached, InferencePool, Pod, Service, Slice};
-use super::{pools, services};
-use crate::hub::PoolSpec;
 use crate::source::rewrite::Rule;
 
 /// A namespace and a name.
@@ -56,44 +54,30 @@ impl Index {
         self.service_pools().next().is_some()
     }
 
-    pub fn selects_pod(&self, (namespace, _): &Key, pod: &Pod) -> bool {
-        self.pools
-            .within(namespace)
-            .any(|(_, pool)| pool.spec.as_ref().is_ok_and(|spec| pools::selects(spec, pod)))
-    }
-
     pub fn selects_slice(&self, (namespace, _): &Key, slice: &Slice) -> bool {
         let key = (namespace.clone(), slice.service.clone());
         self.service_flags.contains_key(&key)
             || self.services.items.get(&key).is_some_and(|service| service.annotated)
     }
 
-    /// Every pool whose endpoints are known. The `first` picture must be whole, or there is none: gateways
-    /// that outlived the last controller would lose the pools that it lacked.
-    pub fn specs(&self, first: bool) -> Option<Vec<PoolSpec>> {
-        let (have_pods, have_slices) =
-            (self.pods.synced || !self.needs_pods(), self.slices.synced || !self.needs_slices());
-        let have_attached = self.objectives.iter().all(|store| store.synced)
-            && self.rewrites.iter().all(|store| store.synced);
-        if first && !(have_attached && self.pools.synced && self.services.synced && have_pods && have_slices)
-        {
-            return None;
-        }
-        let mut specs = BTreeMap::new();
-        for key in self.service_pools().filter(|_| have_slices) {
-            specs.insert(key, services::spec(self, key));
-        }
-        for (key, pool) in self.pools.items.iter().filter(|_| have_pods) {
-            let mut spec = pools::spec(self, key, pool);
-            if specs.contains_key(key) {
-                spec.warnings.push("a Service of the same name is a pool too, and is ignored".to_owned());
-            }
-            specs.insert(key, spec);
-        }
-        Some(specs.into_values().collect())
+    /// Whether the pods that InferencePools need have been listed.
+    pub fn has_pods(&self) -> bool {
+        self.pods.synced || !self.needs_pods()
     }
 
-    fn service_pools(&self) -> impl Iterator<Item = &Key> {
+    /// Whether the EndpointSlices that Service pools need have been listed.
+    pub fn has_slices(&self) -> bool {
+        self.slices.synced || !self.needs_slices()
+    }
+
+    /// Whether everything that bears on the pools has been listed.
+    pub fn is_whole(&self) -> bool {
+        let has_attached = self.objectives.iter().all(|store| store.synced)
+            && self.rewrites.iter().all(|store| store.synced);
+        has_attached && self.pools.synced && self.services.synced && self.has_pods() && self.has_slices()
+    }
+
+    pub fn service_pools(&self) -> impl Iterator<Item = &Key> {
         let annotated =
             self.services.items.iter().filter(|(_, service)| service.annotated).map(|(key, _)| key);
         self.service_flags.keys().chain(annotated)

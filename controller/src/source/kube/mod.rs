@@ -9,6 +9,7 @@ mod pools;
 mod services;
 mod watch;
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -23,15 +24,17 @@ use tokio::time::Instant;
 
 use self::index::{Index, Store};
 pub use self::services::ServiceFlag;
-use self::watch::{Need, Watch};
-use crate::hub::{Hub, PoolSpec, lock};
-use crate::transport::Tls;
+use self::watch::{Requirement, Watch};
+use crate::diagnostics::Diagnostics;
+use crate::lock::lock;
+use crate::model::{PoolSpec, SpecSender, Tls};
 
 const INFERENCE_POOL: (&str, &str, &str) = ("inference.networking.k8s.io", "v1", "InferencePool");
 const FORMER_GROUP: &str = "inference.networking.x-k8s.io";
 const CURRENT_GROUP: &str = "llm-d.ai";
 /// Under endpoint churn, pools are rebuilt at most this often. A lone change does not wait.
 const COALESCE: Duration = Duration::from_millis(20);
+/// An API server that takes longer is treated as away, so that status says so.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Options {
@@ -40,7 +43,6 @@ pub struct Options {
     pub services: Vec<ServiceFlag>,
     /// `None` if there is no metrics token. Otherwise the namespaces that the operator has allowed it in, if any.
     pub token_namespaces: Option<Vec<String>>,
-    pub tls: Option<Tls>,
 }
 
 struct Cluster {
@@ -48,7 +50,8 @@ struct Cluster {
     namespace: Option<String>,
     token_namespaces: Option<Vec<String>>,
     tls: Option<Tls>,
-    hub: Arc<Hub>,
+    specs: SpecSender,
+    diagnostics: Diagnostics,
     index: Mutex<Index>,
     /// Two queues, each of which coalesces, so that churn among endpoints never holds up a pool change.
     pools_changed: Notify,
@@ -64,10 +67,12 @@ pub async fn client() -> anyhow::Result<kube::Client> {
     Ok(config.try_into()?)
 }
 
-pub fn open(
+pub(super) fn open(
     client: kube::Client,
     options: Options,
-    hub: Arc<Hub>,
+    tls: Option<Tls>,
+    specs: SpecSender,
+    diagnostics: Diagnostics,
 ) -> anyhow::Result<BoxFuture<'static, anyhow::Result<()>>> {
     let flags = options.services.into_iter().map(|flag| flag.within(options.namespace.as_deref()));
     let index = Mutex::new(Index::new(flags.collect::<anyhow::Result<_>>()?));
@@ -76,8 +81,9 @@ pub fn open(
         client,
         namespace: options.namespace,
         token_namespaces: options.token_namespaces,
-        tls: options.tls,
-        hub,
+        tls,
+        specs,
+        diagnostics,
         index,
         pools_changed,
         endpoints_changed,
@@ -115,7 +121,14 @@ impl Cluster {
             Some(namespace) => Api::namespaced(client, namespace),
             None => Api::all(client),
         };
-        Watch { api, name: K::plural(&()).into_owned(), need: Need::Always, convert, store, selects: None }
+        Watch {
+            api,
+            name: K::plural(&()).into_owned(),
+            requirement: Requirement::Always,
+            convert,
+            store,
+            selects: None,
+        }
     }
 
     fn custom<T>(
@@ -132,7 +145,7 @@ impl Cluster {
         Watch {
             api,
             name: format!("{}.{group}", resource.plural),
-            need: Need::IfInstalled,
+            requirement: Requirement::IfInstalled,
             convert,
             store,
             selects: None,
@@ -146,28 +159,33 @@ async fn follow(cluster: Arc<Cluster>) -> anyhow::Result<()> {
         .spawn(cluster.custom(INFERENCE_POOL, objects::pool, |index| &mut index.pools).run(cluster.clone()));
     let mut watch_objectives = |group, store| {
         let watch = cluster.custom((group, "v1alpha2", "InferenceObjective"), objects::objective, store);
-        watches.spawn(Watch { need: Need::IfAllowed, ..watch }.run(cluster.clone()));
+        watches.spawn(Watch { requirement: Requirement::IfAllowed, ..watch }.run(cluster.clone()));
     };
     watch_objectives(FORMER_GROUP, |index| &mut index.objectives[0]);
     watch_objectives(CURRENT_GROUP, |index| &mut index.objectives[1]);
     let mut watch_rewrites = |group, store| {
         let watch = cluster.custom((group, "v1alpha2", "InferenceModelRewrite"), objects::rewrite, store);
-        watches.spawn(Watch { need: Need::IfAllowed, ..watch }.run(cluster.clone()));
+        watches.spawn(Watch { requirement: Requirement::IfAllowed, ..watch }.run(cluster.clone()));
     };
     watch_rewrites(FORMER_GROUP, |index| &mut index.rewrites[0]);
     watch_rewrites(CURRENT_GROUP, |index| &mut index.rewrites[1]);
-    let need = if lock(&cluster.index).service_flags.is_empty() { Need::IfAllowed } else { Need::Always };
+    let requirement = if lock(&cluster.index).service_flags.is_empty() {
+        Requirement::IfAllowed
+    } else {
+        Requirement::Always
+    };
     watches.spawn(
-        Watch { need, ..cluster.built_in(objects::service, |index| &mut index.services) }
+        Watch { requirement, ..cluster.built_in(objects::service, |index| &mut index.services) }
             .run(cluster.clone()),
     );
 
     // Pods and slices are the bulk of a cluster, so each is watched only once some pool needs it.
     let pods = cluster.built_in(objects::pod, |index| &mut index.pods);
-    let mut pods = Some(Watch { selects: Some(Index::selects_pod), ..pods });
+    let mut pods = Some(Watch { selects: Some(pools::selects_pod), ..pods });
     let slices = cluster.built_in(objects::slice, |index| &mut index.slices);
     let mut slices = Some(Watch { selects: Some(Index::selects_slice), ..slices });
     let mut next_rebuild = Instant::now();
+    let mut has_published = false;
     loop {
         tokio::select! {
             () = cluster.pools_changed.notified() => {}
@@ -179,25 +197,50 @@ async fn follow(cluster: Arc<Cluster>) -> anyhow::Result<()> {
         }
         let specs = {
             let index = lock(&cluster.index);
-            if let Some(pods) = pods.take_if(|_| index.needs_pods()) {
+            if index.needs_pods()
+                && let Some(pods) = pods.take()
+            {
                 watches.spawn(pods.run(cluster.clone()));
             }
-            if let Some(slices) = slices.take_if(|_| index.needs_slices()) {
+            if index.needs_slices()
+                && let Some(slices) = slices.take()
+            {
                 watches.spawn(slices.run(cluster.clone()));
             }
-            index.specs(cluster.hub.published().is_none())
+            // The first picture must be whole, or there is none: gateways that outlived the last controller would lose
+            // the pools that it lacked.
+            (has_published || index.is_whole()).then(|| specs_of(&index))
         };
         if let Some(mut specs) = specs {
             for spec in &mut specs {
                 cluster.apply_flags(spec);
             }
             cluster
-                .hub
+                .diagnostics
                 .set_warning("pools", specs.is_empty().then(|| no_pools(cluster.namespace.as_deref())));
-            cluster.hub.publish(specs);
+            cluster.specs.send_replace(specs);
+            has_published = true;
         }
         next_rebuild = Instant::now() + COALESCE;
     }
+}
+
+/// Every pool whose endpoints are known.
+fn specs_of(index: &Index) -> Vec<PoolSpec> {
+    let mut specs = BTreeMap::new();
+    if index.has_slices() {
+        specs.extend(index.service_pools().map(|key| (key, services::spec(index, key))));
+    }
+    if index.has_pods() {
+        for (key, pool) in &index.pools.items {
+            let mut spec = pools::spec(index, key, pool);
+            if specs.contains_key(key) {
+                spec.warnings.push("a Service of the same name is a pool too, and is ignored".to_owned());
+            }
+            specs.insert(key, spec);
+        }
+    }
+    specs.into_values().collect()
 }
 
 fn no_pools(namespace: Option<&str>) -> String {

@@ -10,7 +10,7 @@ use kube::api::DynamicObject;
 use serde::Deserialize;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::scrape::settings::Metrics;
+use crate::model::Metrics;
 use crate::source::rewrite::Rule;
 
 /// On a Service: `"true"` makes it a pool.
@@ -31,11 +31,11 @@ pub struct InferencePool {
     pub models: Vec<String>,
     pub metrics: Metrics,
     /// A CRD without validation can let anything in. That is one pool's problem, not the watch's.
-    pub spec: Result<PoolSpec, String>,
+    pub spec: Result<InferencePoolSpec, String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct PoolSpec {
+pub struct InferencePoolSpec {
     pub selector: Labels,
     pub ports: Vec<u16>,
     pub app_protocol: String,
@@ -128,7 +128,7 @@ pub fn pool(object: DynamicObject) -> Option<InferencePool> {
         if spec.selector.match_labels.is_empty() || !(1..=8).contains(&ports.len()) {
             return Err("it needs at least one label in its selector, and 1 to 8 target ports".to_owned());
         }
-        Ok(PoolSpec {
+        Ok(InferencePoolSpec {
             selector: spec.selector.match_labels,
             ports,
             app_protocol: protocol(spec.app_protocol),
@@ -156,9 +156,11 @@ fn attached<T: serde::de::DeserializeOwned + Default>(
 ) -> Option<Attached<T>> {
     let spec = &object.data["spec"];
     let is = |key: &str, default: &str| spec["poolRef"][key].as_str().is_none_or(|given| given == default);
-    let pool = spec["poolRef"]["name"]
-        .as_str()
-        .filter(|_| is("group", super::INFERENCE_POOL.0) && is("kind", super::INFERENCE_POOL.2))?;
+    let (group, _, kind) = super::INFERENCE_POOL;
+    if !is("group", group) || !is("kind", kind) {
+        return None;
+    }
+    let pool = spec["poolRef"]["name"].as_str()?;
     Some(Attached {
         pool: pool.to_owned(),
         created: object.creation_timestamp()?.0.as_second(),
@@ -174,7 +176,7 @@ pub fn pod(pod: core::Pod) -> Option<Pod> {
         active_ports.map(|list| list.split(',').filter_map(|port| port.trim().parse().ok()).collect());
     let status = pod.status.unwrap_or_default();
     let is_ready = status.conditions.iter().flatten().any(|is| is.type_ == "Ready" && is.status == "True");
-    let ip = status.pod_ip.filter(|_| is_ready && pod.metadata.deletion_timestamp.is_none());
+    let ip = if is_ready && pod.metadata.deletion_timestamp.is_none() { status.pod_ip } else { None };
     let containers = pod.spec.into_iter().flat_map(|spec| spec.containers);
     let ports = containers.flat_map(|container| container.ports.unwrap_or_default());
     Some(Pod {

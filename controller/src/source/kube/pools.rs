@@ -7,10 +7,15 @@ use podpick_wire::state::{Endpoint, Pool};
 
 use super::index::{Index, Key, Store};
 use super::objects::{self, Attached, InferencePool, Pod};
-use crate::hub::PoolSpec;
+use crate::model::PoolSpec;
 use crate::source::istio_service;
 
-pub fn selects(spec: &objects::PoolSpec, pod: &Pod) -> bool {
+/// Whether some InferencePool selects this pod.
+pub fn selects_pod(index: &Index, (namespace, _): &Key, pod: &Pod) -> bool {
+    index.pools.within(namespace).any(|(_, pool)| pool.spec.as_ref().is_ok_and(|spec| selects(spec, pod)))
+}
+
+fn selects(spec: &objects::InferencePoolSpec, pod: &Pod) -> bool {
     spec.selector.iter().all(|(name, value)| pod.labels.get(name) == Some(value))
 }
 
@@ -62,13 +67,15 @@ pub fn spec(index: &Index, key @ (namespace, name): &Key, object: &InferencePool
         }
     }
     result.pool.app_protocol.clone_from(&spec.app_protocol);
-    result.warnings.extend(result.pool.endpoints.is_empty().then(|| why_empty(spec, namespace, &pods)));
+    if result.pool.endpoints.is_empty() {
+        result.warnings.push(why_empty(spec, namespace, &pods));
+    }
     result.declared_ports =
         pods.iter().flat_map(|(_, pod)| &pod.container_ports).copied().collect::<BTreeSet<_>>();
     result
 }
 
-fn why_empty(spec: &objects::PoolSpec, namespace: &str, pods: &[(&str, &Pod)]) -> String {
+fn why_empty(spec: &objects::InferencePoolSpec, namespace: &str, pods: &[(&str, &Pod)]) -> String {
     let selector =
         spec.selector.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(",");
     if pods.is_empty() {
@@ -80,7 +87,7 @@ fn why_empty(spec: &objects::PoolSpec, namespace: &str, pods: &[(&str, &Pod)]) -
     }
 }
 
-/// The names and specs of the objects that refer to a pool, oldest first. Of two with one name, that in the
+/// The names and specs of the objects that refer to a pool, oldest first. Of two with one name, the one in the
 /// current API group counts.
 fn attached<'a, T>(
     stores: &'a [Store<Attached<T>>; 2],

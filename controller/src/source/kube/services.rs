@@ -9,7 +9,7 @@ use podpick_wire::state::{Endpoint, Pool};
 
 use super::index::{Index, Key};
 use super::objects::{Condition, PORT_ANNOTATION, Service, ServicePort, Slice, SliceEndpoint};
-use crate::hub::PoolSpec;
+use crate::model::PoolSpec;
 
 /// `[NAMESPACE/]NAME[:PORT]`
 #[derive(Clone)]

@@ -14,10 +14,11 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::Cluster;
 use super::index::{Index, Key, Store};
-use crate::hub::lock;
+use crate::lock::lock;
 
+/// The pause after an error. It does not grow, so that pools are current soon after the API server is back.
 const RETRY: Duration = Duration::from_millis(500);
-/// For a kind that is not installed, or that we may not read and can do without.
+/// The pause for a kind that is not installed, or that we may not read and can do without.
 const RETRY_ABSENT: Duration = Duration::from_secs(2);
 /// A watch that resumes says nothing, so after this long without an error we check that the API server answers.
 const QUIET: Duration = Duration::from_secs(3);
@@ -36,7 +37,7 @@ const EXPIRED: u16 = 410;
 
 /// When it is an error that a kind cannot be read.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Need {
+pub enum Requirement {
     Always,
     /// Its CRD may come later, or never.
     IfInstalled,
@@ -48,7 +49,7 @@ pub struct Watch<K, T> {
     pub api: Api<K>,
     /// The kind as RBAC names it.
     pub name: String,
-    pub need: Need,
+    pub requirement: Requirement,
     /// `None` for an object that cannot matter.
     pub convert: fn(K) -> Option<T>,
     pub store: fn(&mut Index) -> &mut Store<T>,
@@ -84,16 +85,16 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static, T: Partial
                 Ok(Some(Ok(event))) => {
                     self.handle_event(&cluster, event, &mut listed);
                     (missing_since, is_in_doubt) = (None, false);
-                    cluster.hub.set_problem(&self.name, None);
-                    cluster.hub.set_warning(&self.name, None);
+                    cluster.diagnostics.set_error(&self.name, None);
+                    cluster.diagnostics.set_warning(&self.name, None);
                 }
                 Err(_) if !(self.store)(&mut lock(&cluster.index)).synced => {
                     let problem = format!("the API server is slow to list {}", self.name);
-                    cluster.hub.set_problem(&self.name, Some(problem));
+                    cluster.diagnostics.set_error(&self.name, Some(problem));
                 }
                 Err(_) if is_in_doubt && self.can_list().await => {
                     is_in_doubt = false;
-                    cluster.hub.set_problem(&self.name, None);
+                    cluster.diagnostics.set_error(&self.name, None);
                 }
                 Err(_) => {}
             }
@@ -152,22 +153,24 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static, T: Partial
         }
         let is_missing_for_long = code == Some(NOT_FOUND)
             && missing_since.get_or_insert_with(Instant::now).elapsed() >= MISSING_TO_FORGET;
-        match (code, self.need) {
+        match (code, self.requirement) {
             // The watcher lists again by itself.
-            (Some(EXPIRED), _) => return Duration::from_millis(10),
-            (Some(NOT_FOUND), Need::IfInstalled | Need::IfAllowed) if !has_items || is_missing_for_long => {
-                cluster.hub.set_warning(name, None);
+            (Some(EXPIRED), _) => return Duration::ZERO,
+            (Some(NOT_FOUND), Requirement::IfInstalled | Requirement::IfAllowed)
+                if !has_items || is_missing_for_long =>
+            {
+                cluster.diagnostics.set_warning(name, None);
             }
-            (Some(FORBIDDEN), Need::IfAllowed) if !has_items => {
-                cluster.hub.set_warning(name, Some(format!("going on without {name}: {cause}")));
+            (Some(FORBIDDEN), Requirement::IfAllowed) if !has_items => {
+                cluster.diagnostics.set_warning(name, Some(format!("going on without {name}: {cause}")));
             }
             _ => {
                 let kept = if has_items { " (those last seen stay in force)" } else { "" };
-                cluster.hub.set_problem(name, Some(format!("cannot watch {name}: {cause}{kept}")));
+                cluster.diagnostics.set_error(name, Some(format!("cannot watch {name}: {cause}{kept}")));
                 return if matches!(code, Some(FORBIDDEN | NOT_FOUND)) { RETRY_ABSENT } else { RETRY };
             }
         }
-        cluster.hub.set_problem(name, None);
+        cluster.diagnostics.set_error(name, None);
         self.replace_all(cluster, BTreeMap::new());
         RETRY_ABSENT
     }

@@ -4,19 +4,126 @@
 {{- $host := printf "%s.%s.svc.%s" $.Release.Name $.Release.Namespace $.Values.clusterDomain }}
 {{- $config := dict "spareAttempts" 5 "failureMode" "FailOpen" "retryOn" "connect-failure,refused-stream,reset-before-request,retriable-status-codes" "controller" (dict "cluster" (printf "outbound|9002||%s" $host)) }}
 {{- $config = mergeOverwrite $config .pluginConfig }}
-{{- $removals := list }}
-{{- range $.Files.Get "files/owned-headers.json" | fromJsonArray }}
-{{- $removals = append $removals (dict "remove" .) }}
-{{- end }}
-{{- $values := dict "remove_owned_headers" $removals
-  "name" (printf "podpick-%s" .gateway) "gateway" .gateway "namespace" .namespace "controller" $host
-  "module_cluster" (printf "outbound|9090||%s" $host) "sha256" $sha256 "grpc_port" 9002
-  "module_url" (.moduleUrl | default (printf "http://%s:9090/modules/%s/podpick.wasm" $host $sha256))
-  "plugin_config" (toJson $config) "buffer_limit" (add ($config.maxBodyBytes | default 33554432) 4194304) }}
-{{- $text := $.Files.Get "files/envoyfilter.yaml.in" }}
-{{- range $key, $value := $values }}
-{{- $text = replace (printf "${%s}" $key) (toJson $value) $text }}
-{{- end }}
-{{ $text }}
+{{- $url := .moduleUrl | default (printf "http://%s:9090/modules/%s/podpick.wasm" $host $sha256) }}
+{{- $bufferLimit := add ($config.maxBodyBytes | default 33554432) 4194304 }}
+# Puts podpick in place of the EPP for every InferencePool on one Gateway. Delete it to go back.
+apiVersion: networking.istio.io/v1alpha3
+kind: EnvoyFilter
+metadata:
+  name: {{ printf "podpick-%s" .gateway | quote }}
+  namespace: {{ .namespace | quote }}
+  annotations:
+    # Keeps the controller's cluster on the gateway under PILOT_FILTER_GATEWAY_CLUSTER_CONFIG.
+    envoyfilter.istio.io/referenced-services: {{ $host | quote }}
+spec:
+  targetRefs: [{group: gateway.networking.k8s.io, kind: Gateway, name: {{ .gateway | quote }}}]
+  configPatches:
+  - applyTo: EXTENSION_CONFIG
+    patch:
+      operation: ADD
+      value:
+        name: podpick
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.filters.http.wasm.v3.Wasm
+          config:
+            name: podpick
+            configuration:
+              "@type": type.googleapis.com/google.protobuf.StringValue
+              value: {{ toJson $config | toJson }}
+            allow_on_headers_stop_iteration: true
+            # With any other policy, Istio denies every route when it cannot fetch the module.
+            failure_policy: FAIL_OPEN
+            vm_config:
+              vm_id: podpick
+              runtime: envoy.wasm.runtime.v8
+              code:
+                remote:
+                  http_uri: {uri: {{ $url | quote }}, cluster: {{ printf "outbound|9090||%s" $host | quote }}, timeout: 10s}
+                  sha256: {{ $sha256 | quote }}
+  # A client must not choose its pod, even while the filter is bypassed.
+  - applyTo: HTTP_FILTER
+    match: &ext_proc
+      context: GATEWAY
+      listener:
+        filterChain:
+          filter:
+            name: envoy.filters.network.http_connection_manager
+            subFilter: {name: envoy.filters.http.ext_proc}
+    patch:
+      operation: INSERT_BEFORE
+      value:
+        name: podpick.strip
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
+          mutations:
+            request_mutations:
+            {{- range $.Files.Get "files/owned-headers.json" | fromJsonArray }}
+            - remove: {{ . }}
+            {{- end }}
+  # The filter, whose module Istio fetches.
+  - applyTo: HTTP_FILTER
+    match: *ext_proc
+    patch:
+      operation: INSERT_BEFORE
+      value:
+        name: podpick
+        config_discovery:
+          config_source: {ads: {}, initial_fetch_timeout: 0s}
+          type_urls:
+          - type.googleapis.com/envoy.extensions.filters.http.wasm.v3.Wasm
+          - type.googleapis.com/envoy.extensions.filters.http.rbac.v3.RBAC
+  # Istio's clusters read the list from metadata, which wasm cannot write.
+  - applyTo: HTTP_FILTER
+    match: *ext_proc
+    patch:
+      operation: INSERT_BEFORE
+      value:
+        name: podpick.destination
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.filters.http.header_to_metadata.v3.Config
+          request_rules:
+          - header: x-gateway-destination-endpoint
+            on_header_present: {metadata_namespace: envoy.lb, key: x-gateway-destination-endpoint, type: STRING}
+            remove: true
+          - header: x-podpick-unbuffered
+            on_header_present: {metadata_namespace: podpick, key: unbuffered, type: STRING}
+            remove: true
+  # The EPP is no longer asked.
+  - applyTo: HTTP_FILTER
+    match: *ext_proc
+    patch: {operation: REMOVE}
+  # A body is held while it is read, so both limits must be above maxBodyBytes.
+  - applyTo: LISTENER
+    match: {context: GATEWAY}
+    patch:
+      operation: MERGE
+      value: {per_connection_buffer_limit_bytes: {{ $bufferLimit }}}
+  - applyTo: NETWORK_FILTER
+    match:
+      context: GATEWAY
+      listener: {filterChain: {filter: {name: envoy.filters.network.http_connection_manager}}}
+    patch:
+      operation: MERGE
+      value:
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
+          http2_protocol_options: {initial_stream_window_size: {{ $bufferLimit }}, initial_connection_window_size: {{ $bufferLimit }}}
+  - applyTo: CLUSTER
+    match: {context: GATEWAY, cluster: {service: {{ $host | quote }}, portNumber: 9002}}
+    patch:
+      operation: MERGE
+      value:
+        typed_extension_protocol_options:
+          envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+            "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+            explicit_http_config: {http2_protocol_options: {connection_keepalive: {interval: 2s, timeout: 3s}}}
+            # The token comes from Envoy's environment, so that no configuration holds it.
+            http_filters:
+            - name: podpick.token
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
+                mutations: {request_mutations: [{append: {header: {key: x-podpick-token, value: '%ENVIRONMENT(PODPICK_TOKEN)%'}}}]}
+            - name: envoy.filters.http.upstream_codec
+              typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec}
 {{- end }}
 {{- end }}

@@ -6,8 +6,8 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::number;
 use crate::host::Stream;
+use crate::request::url::Url;
 use crate::response::id_hash;
-use crate::url::Url;
 
 /// The newer spelling comes first, and wins.
 const CONTROL_HEADERS: [(&str, ControlHeader); 6] = [
@@ -45,7 +45,7 @@ pub(super) struct Head {
     pub agent: Option<u64>,
     /// A hash of its API key, or 0.
     pub credentials: u64,
-    /// Its place among the configured headers, and its hash.
+    /// The session header's place among the configured ones, and the hash of its value.
     session: Option<(usize, u64)>,
     /// In the order of [`CONTROL_HEADERS`].
     control: [Option<String>; 6],
@@ -57,7 +57,10 @@ impl Head {
         let (mut head, mut unwanted) = (Self::default(), Vec::new());
         stream.request_headers(&mut |name, value| match name {
             ":path" => head.url = Url::new(value),
-            ":method" => (head.is_get, head.is_post) = (value == b"GET", value == b"POST"),
+            ":method" => {
+                head.is_get = value == b"GET";
+                head.is_post = value == b"POST";
+            }
             "content-type" => head.content_type = String::from_utf8_lossy(value).into_owned(),
             "content-encoding" => {
                 let name = String::from_utf8_lossy(value).trim().to_ascii_lowercase();

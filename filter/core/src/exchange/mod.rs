@@ -1,7 +1,7 @@
 //! One request, from its headers to its end, on the worker that carries it.
 //!
 //! The host calls the `handle_*` methods as Envoy's callbacks arrive, and passes what
-//! [`Exchange::poll_progress`] returns on to the Router.
+//! [`Exchange::poll_progress`] returns on to the engine.
 
 mod head;
 mod pick;
@@ -18,16 +18,14 @@ use podpick_wire::config::PluginConfig;
 use podpick_wire::names::{ALL_POOLS, DESTINATION_HEADER, POOL_HEADER, PREFILL_HEADER};
 
 use self::head::Head;
-use self::request::Stake;
 use self::upload::Upload;
-
 use crate::Micros;
 use crate::budget::Budget;
-use crate::event::{Decision, Live, Pick, Progress, Verdict};
+use crate::event::{Choice, Decision, Live, Pick, Progress};
 use crate::host::Stream;
-use crate::parser::Api;
-use crate::prompt::Prompt;
 use crate::refusal::Refusal;
+use crate::request::parser::Api;
+use crate::request::prompt::Prompt;
 use crate::response::Reader;
 
 /// What the host must do with the request next.
@@ -42,6 +40,14 @@ pub enum Step {
     /// Get a decision without leaving this callback. The body is still arriving, and Envoy loses bytes if
     /// a request is resumed from elsewhere in mid-body.
     DecideNow,
+}
+
+/// How much [`Exchange::live`] tells of a request.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Detail {
+    /// Enough to count its load. That is a few dozen bytes.
+    LoadOnly,
+    WithHashes,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -59,6 +65,19 @@ enum Phase {
     Answered,
     /// So has the first token.
     Decoding,
+}
+
+/// What depends on reading a body, from least to most.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum BodyUse {
+    #[default]
+    Nothing,
+    /// The choice of a good pod.
+    Pod,
+    /// Its place in the queue, where only a whole body can wait.
+    Admission,
+    /// Its pool or its rewrite.
+    Model,
 }
 
 #[derive(Default)]
@@ -84,7 +103,7 @@ pub struct Exchange {
     /// The outcome of its last attempt is known.
     is_settled: bool,
     upload: Upload,
-    stake: Stake,
+    body_use: BodyUse,
     /// Its body was read and is not small, so it counts against the budget until a pod answers.
     is_large: bool,
     /// The list is a search for a stored response, so a pod that is passed over has not failed.
@@ -92,6 +111,7 @@ pub struct Exchange {
     /// For a response that is not read, and must still get the client's model back.
     renamer: Option<Box<Reader>>,
     progress: Progress,
+    refusal: Option<Refusal>,
 }
 
 impl Exchange {
@@ -116,18 +136,23 @@ impl Exchange {
 
     /// Whether only the Router may let it go, because its pool has a queue.
     pub fn needs_admission(&self, config: &PluginConfig) -> bool {
-        self.pick.waits_with.is_some() && !self.pick.is_uploading && config.has_flow_control(&self.pick.pool)
+        self.pick.may_wait && !self.pick.is_uploading && config.has_flow_control(&self.pick.pool)
     }
 
     pub fn is_queued(&self) -> bool {
         matches!(self.phase, Phase::Queued)
     }
 
+    /// Why podpick has answered the request itself, if it has refused it.
+    pub fn refusal(&self) -> Option<&Refusal> {
+        self.refusal.as_ref()
+    }
+
     /// What a Router that does not know this request needs in order to count it.
-    pub fn live(&self, with_hashes: bool) -> Option<Live> {
+    pub fn live(&self, detail: Detail) -> Option<Live> {
         let address = self.endpoints.first()?.clone();
         let Pick { pool, prompt, stream, model, is_auxiliary, .. } = &self.pick;
-        let pick = if with_hashes {
+        let pick = if detail == Detail::WithHashes {
             self.pick.clone()
         } else {
             Pick {
@@ -151,48 +176,58 @@ impl Exchange {
 
     /// Returns [`Step::Continue`], or [`Step::Hold`] if the request was refused or must wait.
     pub fn handle_decision(&mut self, now: Micros, stream: &mut dyn Stream, decision: Decision) -> Step {
-        let verdict = decision.verdict();
-        if verdict == Verdict::Queued {
-            self.phase = Phase::Queued;
-            return Step::Hold;
+        match decision {
+            Decision::Send(choice) => {
+                self.send_to(now, stream, choice);
+                Step::Continue
+            }
+            Decision::Queued => {
+                self.phase = Phase::Queued;
+                Step::Hold
+            }
+            Decision::Refuse(rejection) => {
+                let pool = mem::take(&mut self.pick.pool);
+                self.refuse(stream, Refusal::Rejected(rejection, pool))
+            }
+            Decision::LeftToEnvoy => {
+                self.finish();
+                Step::Continue
+            }
         }
-        if verdict == Verdict::LeftToEnvoy {
-            self.finish();
-            return Step::Continue;
-        }
-        if decision.endpoints.is_empty() {
-            let pool = mem::take(&mut self.pick.pool);
-            return self.refuse(stream, Refusal::Decided(verdict, pool));
-        }
+    }
+
+    /// Sets the headers that make Envoy walk the list.
+    fn send_to(&mut self, now: Micros, stream: &mut dyn Stream, choice: Choice) {
         if self.pick.pool.is_empty() {
-            stream.set_request_header(POOL_HEADER, Some(decision.pool.as_deref().unwrap_or(ALL_POOLS)));
-            self.pick.pool = decision.pool.unwrap_or_default();
+            stream.set_request_header(POOL_HEADER, Some(choice.pool.as_deref().unwrap_or(ALL_POOLS)));
+            self.pick.pool = choice.pool.unwrap_or_default();
         }
-        self.is_search = decision.is_search;
+        self.is_search = choice.is_search;
         if self.is_search {
             if !self.sets_retries {
                 stream.set_request_header("x-envoy-retry-on", Some("retriable-status-codes"));
             }
             stream.set_request_header("x-envoy-retriable-status-codes", Some("404,503"));
         }
-        let list = decision.endpoints.join(",");
+        let list = choice.endpoints.join(",");
         if self.annotates {
             stream.annotate("podpick.list", &list);
-            stream.annotate("podpick.reason", &format!("{verdict:?}"));
+            stream.annotate("podpick.reason", choice.reason.name());
         }
         stream.set_request_header(DESTINATION_HEADER, Some(&list));
         stream.set_destination(&list);
-        if decision.prefill.is_some() {
-            stream.set_request_header(PREFILL_HEADER, decision.prefill.as_deref());
+        if choice.prefill.is_some() {
+            stream.set_request_header(PREFILL_HEADER, choice.prefill.as_deref());
         }
-        if decision.restricted || decision.spare_attempts > 0 || self.sets_retries || self.is_search {
+        if choice.is_restricted || choice.spare_attempts > 0 || self.sets_retries || self.is_search {
             // Past the end of the list, Envoy retries on any pod of the cluster.
-            let retries = decision.endpoints.len() - 1 + decision.spare_attempts as usize;
+            let retries = choice.endpoints.len() - 1 + choice.spare_attempts as usize;
             stream.set_request_header("x-envoy-max-retries", Some(&retries.to_string()));
         }
-        (self.endpoints, self.prefill, self.sent_at) = (decision.endpoints, decision.prefill, now);
+        self.endpoints = choice.endpoints;
+        self.prefill = choice.prefill;
+        self.sent_at = now;
         self.phase = Phase::Sent;
-        Step::Continue
     }
 
     /// The request is over, however that came about. Calling this again does nothing.
@@ -229,6 +264,7 @@ impl Exchange {
         stream.reply(refusal.reply(self.head.is_grpc));
         self.finish();
         self.phase = Phase::Refused;
+        self.refusal = Some(refusal);
         Step::Hold
     }
 }

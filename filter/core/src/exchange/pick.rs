@@ -4,15 +4,14 @@ use podpick_wire::config::{ControlHeader, PluginConfig};
 use podpick_wire::names::POOL_HEADER;
 use podpick_wire::state::Pool;
 
-use super::request::Stake;
-use super::{Exchange, Phase, Step};
-use crate::body::{self, Body, Undecodable};
+use super::{BodyUse, Exchange, Phase, Step};
 use crate::directory::{Directory, Route};
 use crate::eligibility::Subset;
-use crate::host::{Site, Stream};
-use crate::parser::{self, Request};
-use crate::prompt::{Prompt, mix};
+use crate::host::{Stream, WorkerContext};
 use crate::refusal::Refusal;
+use crate::request::body::{self, Body, Undecodable};
+use crate::request::parser::{self, Request};
+use crate::request::prompt::{Prompt, mix};
 use crate::response::id_hash;
 
 /// A prompt that was not read counts by the bytes that have come, up to this. Larger bodies are mostly media.
@@ -36,8 +35,13 @@ pub(super) struct Read {
 }
 
 impl Exchange {
-    pub(super) fn ask(&mut self, site: &mut Site, stream: &mut dyn Stream, content: Content) -> Step {
-        match self.make_pick(site, stream, content) {
+    pub(super) fn ask(
+        &mut self,
+        worker: &mut WorkerContext,
+        stream: &mut dyn Stream,
+        content: Content,
+    ) -> Step {
+        match self.make_pick(worker, stream, content) {
             Ok(()) => {
                 self.phase = Phase::Asking;
                 Step::Ask
@@ -48,14 +52,14 @@ impl Exchange {
 
     fn make_pick(
         &mut self,
-        site: &mut Site,
+        worker: &mut WorkerContext,
         stream: &mut dyn Stream,
         content: Content,
     ) -> Result<(), Refusal> {
-        let directory = site.directory.ok_or(Refusal::NoState)?;
-        let mut read = match (content == Content::Whole).then(|| self.read(site.config, stream)) {
+        let directory = worker.directory.ok_or(Refusal::NoState)?;
+        let mut read = match (content == Content::Whole).then(|| self.read(worker.config, stream)) {
             Some(Ok(read)) => read,
-            Some(Err(refusal)) if self.stake == Stake::Model => return Err(refusal),
+            Some(Err(refusal)) if self.body_use == BodyUse::Model => return Err(refusal),
             // Nothing depends on it but the choice of a pod, and that pod will judge it.
             _ => Read::default(),
         };
@@ -63,13 +67,14 @@ impl Exchange {
         // Servers read the body's model, if it has one.
         let in_body = read.request.model.clone().filter(|name| !name.is_empty());
         let asked = in_body.or_else(|| Some(self.head.url.model()?.into_owned()));
-        self.note_ties(&read.request);
+        self.note_affinity(&read.request);
         // The pools may have changed while the body came.
         if self.any_pool {
             self.pick.pool = directory.resolve(Route::AnyPool)?.unwrap_or_default().to_owned();
         }
         if self.pick.pool.is_empty() {
-            self.pick.pool = self.choose_pool(site.config, directory, asked.as_deref(), content)?.to_owned();
+            self.pick.pool =
+                self.choose_pool(worker.config, directory, asked.as_deref(), content)?.to_owned();
         }
         let mut model = asked.clone().unwrap_or_default();
         if !self.pick.pool.is_empty() {
@@ -78,19 +83,20 @@ impl Exchange {
             if self.any_pool {
                 stream.set_request_header(POOL_HEADER, Some(&self.pick.pool));
             }
-            if let Some(target) = self.rewrite_model(site, stream, pool, asked, &mut read)? {
+            if let Some(target) = self.rewrite_model(worker, stream, pool, asked, &mut read)? {
                 model = target;
             }
             self.note_priority(pool);
         }
         self.note_prompt(read.request, model);
-        let can_wait = content == Content::Whole || site.config.headers_only;
+        let can_wait = content == Content::Whole || worker.config.headers_only;
         if can_wait && self.api.is_some() && !self.pick.pool.is_empty() {
-            self.pick.waits_with = Some(self.upload.received as u32);
+            self.pick.may_wait = true;
+            self.pick.body_bytes = self.upload.received as u32;
         }
         self.pick.subset = stream.subset_hint().map(|entries| Subset::new(&entries));
-        self.pick.max_endpoints = site.config.max_endpoints_of(&self.pick.pool);
-        self.set_headers(site.config, stream);
+        self.pick.max_endpoints = worker.config.max_endpoints_of(&self.pick.pool);
+        self.set_headers(worker.config, stream);
         Ok(())
     }
 
@@ -122,7 +128,7 @@ impl Exchange {
         model: Option<&str>,
         content: Content,
     ) -> Result<&'a str, Refusal> {
-        if model.is_none() && self.pick.continues != 0 {
+        if model.is_none() && self.pick.continues.is_some() {
             return Ok("");
         }
         // Any pool can answer a health check, whether by HTTP or by gRPC.
@@ -130,7 +136,7 @@ impl Exchange {
         if model.is_some() || needs_no_model {
             return directory.serving(model);
         }
-        if content == Content::Unread && self.stake == Stake::Model {
+        if content == Content::Unread && self.body_use == BodyUse::Model {
             return Err(Refusal::HeadersOnly);
         }
         let has_parser = |id: &str| parser::select(config.parsers_of(id), &self.head.url).is_some();
@@ -138,7 +144,7 @@ impl Exchange {
     }
 
     /// Notes its session, the response that it continues, and whose request it is.
-    fn note_ties(&mut self, request: &Request) {
+    fn note_affinity(&mut self, request: &Request) {
         let mut session = self.head.session().or(request.session);
         // Subagents send their parent's session, and each has a conversation of its own.
         if let (Some(parent), Some(agent)) = (session, self.head.agent) {
@@ -147,10 +153,13 @@ impl Exchange {
         let stored = self.head.url.stored_response().and_then(|id| id_hash(id.as_bytes()));
         let tenant = self.head.control(ControlHeader::Fairness).and_then(|name| id_hash(name.as_bytes()));
         let pick = &mut self.pick;
-        [pick.session, pick.continues, pick.tenant] = [session, stored.or(request.continues), tenant]
-            .map(|hash| hash.map_or(0, |hash| mix(self.hash_key, hash)));
-        if self.head.credentials != 0 || pick.tenant != 0 {
-            pick.client = u32::from(mix(self.head.credentials, pick.tenant) as u16) + 1;
+        let keyed = |hash| mix(self.hash_key, hash);
+        pick.session = session.map(keyed);
+        pick.continues = stored.or(request.continues).map(keyed);
+        pick.tenant = tenant.map(keyed);
+        if self.head.credentials != 0 || pick.tenant.is_some() {
+            let hash = mix(self.head.credentials, pick.tenant.unwrap_or(0));
+            pick.client = Some(u32::from(hash as u16) + 1);
         }
     }
 
@@ -168,7 +177,9 @@ impl Exchange {
             if pick.prompt.bytes == 0 {
                 pick.prompt = Prompt::opaque(self.upload.received.min(MAX_OPAQUE_BYTES));
             }
-            (pick.batch, pick.choices, pick.stream) = (request.batch, request.choices, request.stream);
+            pick.batch = request.batch;
+            pick.choices = request.choices;
+            pick.stream = request.stream;
         }
         pick.model = request.adapter.filter(|adapter| !adapter.is_empty()).unwrap_or(model);
     }

@@ -4,65 +4,58 @@ use podpick_wire::config::{ControlHeader, FailureMode, PluginConfig};
 use podpick_wire::names::UNBUFFERED_HEADER;
 use serde_json::{Value, json};
 
+use super::head::Head;
 use super::pick::Content;
-use super::{Exchange, Head, Phase, Step};
+use super::{BodyUse, Exchange, Phase, Step};
 use crate::budget::SMALL_BYTES;
 use crate::directory::{Directory, Route};
-use crate::host::{Site, Stream};
-use crate::parser::{self, Api};
+use crate::host::{Stream, WorkerContext};
 use crate::refusal::{Refusal, Reply};
+use crate::request::parser::{self, Api};
 use crate::{MILLISECOND, Micros};
 
-/// What depends on reading a body, from least to most.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Stake {
-    #[default]
-    Nothing,
-    /// The choice of a good pod.
-    Pod,
-    /// Its place in the queue, where only a whole body can wait.
-    Admission,
-    /// Its pool or its rewrite.
-    Model,
-}
-
 impl Exchange {
-    pub fn handle_request_headers(&mut self, site: &mut Site, stream: &mut dyn Stream, end: bool) -> Step {
+    pub fn handle_request_headers(
+        &mut self,
+        worker: &mut WorkerContext,
+        stream: &mut dyn Stream,
+        end: bool,
+    ) -> Step {
         let cluster = stream.cluster();
-        let Some(mut route) = cluster.as_deref().and_then(|cluster| Route::of(site.config, cluster)) else {
+        let Some(mut route) = cluster.as_deref().and_then(|cluster| Route::of(worker.config, cluster)) else {
             return Step::Continue;
         };
-        self.annotates = site.config.access_log;
-        self.head = Head::take(site.config, stream);
+        self.annotates = worker.config.access_log;
+        self.head = Head::take(worker.config, stream);
         // Envoy matched the route before we could remove the client's own pool header.
         if matches!(route, Route::Pool(_)) && self.head.named_a_pool {
             route = Route::AnyPool;
         }
         self.any_pool = route == Route::AnyPool;
-        match site.directory.ok_or(Refusal::NoState).and_then(|directory| directory.resolve(route)) {
+        match worker.directory.ok_or(Refusal::NoState).and_then(|directory| directory.resolve(route)) {
             Ok(pool) => self.pick.pool = pool.unwrap_or_default().to_owned(),
-            Err(_) if site.config.failure_mode == FailureMode::FailOpen => return Step::Continue,
+            Err(_) if worker.config.failure_mode == FailureMode::FailOpen => return Step::Continue,
             Err(refusal) => return self.refuse(stream, refusal),
         }
-        let Some(directory) = site.directory else { return Step::Continue };
+        let Some(directory) = worker.directory else { return Step::Continue };
         if end {
             let Some(models) = self.model_list(directory) else {
-                return self.ask(site, stream, Content::None);
+                return self.ask(worker, stream, Content::None);
             };
             stream.reply(Reply::json(200, &models));
             self.phase = Phase::Refused;
             return Step::Hold;
         }
         self.upload.is_open = !self.head.is_upgrade;
-        self.api = self.choose_api(site.config, directory);
-        self.stake = self.stake(site.config, directory);
+        self.api = self.choose_api(worker.config, directory);
+        self.body_use = self.body_use(worker.config, directory);
         // Where Envoy leaves `100 Continue` to the pod, the client sends no body while we hold its headers.
-        let would_stall = self.head.expects_continue && self.stake == Stake::Pod;
-        if self.stake == Stake::Nothing || site.config.headers_only || would_stall {
-            return self.send_unread(site, stream);
+        let would_stall = self.head.expects_continue && self.body_use == BodyUse::Pod;
+        if self.body_use == BodyUse::Nothing || worker.config.headers_only || would_stall {
+            return self.send_unread(worker, stream);
         }
-        if self.head.length.is_some_and(|length| length > site.config.max_body_bytes) {
-            return self.handle_oversize(site, stream);
+        if self.head.length.is_some_and(|length| length > worker.config.max_body_bytes) {
+            return self.handle_oversize(worker, stream);
         }
         self.phase = Phase::Reading;
         Step::Hold
@@ -71,7 +64,7 @@ impl Exchange {
     /// While [`Self::holds_body`], `size` counts all the bytes so far. After that it counts the newest.
     pub fn handle_request_body(
         &mut self,
-        site: &mut Site,
+        worker: &mut WorkerContext,
         stream: &mut dyn Stream,
         size: usize,
         end: bool,
@@ -81,31 +74,35 @@ impl Exchange {
         let was_open = self.upload.is_open;
         self.upload.is_open &= !end;
         let step = match self.phase {
-            Phase::Reading => self.continue_reading(site, stream, end),
+            Phase::Reading => self.continue_reading(worker, stream, end),
             Phase::Sent if was_open && !end => {
                 let kept = self.upload.received.min(SMALL_BYTES);
-                if self.upload.cover(site, stream, kept) {
+                if self.upload.cover(worker, stream, kept) {
                     Step::Continue
                 } else {
                     self.refuse(stream, Refusal::OverBudget)
                 }
             }
-            Phase::Asking | Phase::Queued if !end => Step::DecideNow,
+            Phase::Asking | Phase::Queued if !end => Step::Ask,
             Phase::Asking | Phase::Queued | Phase::Refused => Step::Hold,
             _ => Step::Continue,
         };
         // A small body that has come whole is on its way out, or counts against the queue's own limit.
         if matches!(self.phase, Phase::Refused) || (end && !self.is_large) {
-            self.upload.release(site.budget);
+            self.upload.release(worker.budget);
         }
         // Envoy loses bytes if a request is resumed from elsewhere in mid-body.
-        if step == Step::Ask && !end { Step::DecideNow } else { step }
+        if step == Step::Ask && !end {
+            self.pick.may_wait = false;
+            return Step::DecideNow;
+        }
+        step
     }
 
     /// With trailers, no body callback says that the body has ended.
-    pub fn handle_request_trailers(&mut self, site: &mut Site, stream: &mut dyn Stream) -> Step {
+    pub fn handle_request_trailers(&mut self, worker: &mut WorkerContext, stream: &mut dyn Stream) -> Step {
         let size = if self.holds_body() { self.upload.received } else { 0 };
-        self.handle_request_body(site, stream, size, true)
+        self.handle_request_body(worker, stream, size, true)
     }
 
     /// Whether the body is still to come, so that [`Self::check_upload`] is needed.
@@ -119,61 +116,61 @@ impl Exchange {
     }
 
     /// Refuses the request if its body has stopped coming. Call about once a second.
-    pub fn check_upload(&mut self, now: Micros, site: &mut Site, stream: &mut dyn Stream) {
-        let timeout_ms = site.config.upload_timeout_ms;
+    pub fn check_upload(&mut self, now: Micros, worker: &mut WorkerContext, stream: &mut dyn Stream) {
+        let timeout_ms = worker.config.upload_timeout_ms;
         if self.awaits_body() && self.upload.stalled_for(now) >= timeout_ms * MILLISECOND {
             self.refuse(stream, Refusal::UploadStalled { timeout_ms });
-            self.upload.release(site.budget);
+            self.upload.release(worker.budget);
         }
     }
 
-    fn continue_reading(&mut self, site: &mut Site, stream: &mut dyn Stream, end: bool) -> Step {
+    fn continue_reading(&mut self, worker: &mut WorkerContext, stream: &mut dyn Stream, end: bool) -> Step {
         let size = self.upload.received;
-        if size > site.config.max_body_bytes {
-            return self.handle_oversize(site, stream);
+        if size > worker.config.max_body_bytes {
+            return self.handle_oversize(worker, stream);
         }
         if end {
             self.is_large = size > SMALL_BYTES;
             let content = if size == 0 { Content::None } else { Content::Whole };
-            self.ask(site, stream, content)
-        } else if self.upload.cover(site, stream, size) {
+            self.ask(worker, stream, content)
+        } else if self.upload.cover(worker, stream, size) {
             Step::Hold
-        } else if self.stake == Stake::Pod && size > SMALL_BYTES {
-            self.send_unread(site, stream)
+        } else if self.body_use == BodyUse::Pod && size > SMALL_BYTES {
+            self.send_unread(worker, stream)
         } else {
             self.refuse(stream, Refusal::OverBudget)
         }
     }
 
-    fn handle_oversize(&mut self, site: &mut Site, stream: &mut dyn Stream) -> Step {
-        if self.api.is_none() && self.stake == Stake::Pod {
-            self.send_unread(site, stream)
+    fn handle_oversize(&mut self, worker: &mut WorkerContext, stream: &mut dyn Stream) -> Step {
+        if self.api.is_none() && self.body_use == BodyUse::Pod {
+            self.send_unread(worker, stream)
         } else {
-            self.refuse(stream, Refusal::BodyTooLarge { cap: site.config.max_body_bytes })
+            self.refuse(stream, Refusal::BodyTooLarge { cap: worker.config.max_body_bytes })
         }
     }
 
-    fn send_unread(&mut self, site: &mut Site, stream: &mut dyn Stream) -> Step {
+    fn send_unread(&mut self, worker: &mut WorkerContext, stream: &mut dyn Stream) -> Step {
         stream.set_request_header(UNBUFFERED_HEADER, Some("1"));
-        self.upload.shrink_to_small(site.budget);
+        self.upload.shrink_to_small(worker.budget);
         self.pick.is_uploading = true;
-        self.ask(site, stream, Content::Unread)
+        self.ask(worker, stream, Content::Unread)
     }
 
-    fn stake(&self, config: &PluginConfig, directory: &Directory) -> Stake {
+    fn body_use(&self, config: &PluginConfig, directory: &Directory) -> BodyUse {
         let is_readable = self.api.is_some() || parser::may_name_model(&self.head.content_type);
         if self.head.is_upgrade || !is_readable {
-            return Stake::Nothing;
+            return BodyUse::Nothing;
         }
-        let Some((id, pool)) = directory.pool(&self.pick.pool) else { return Stake::Model };
+        let Some((id, pool)) = directory.pool(&self.pick.pool) else { return BodyUse::Model };
         if !pool.rewrites.is_empty() || self.head.control(ControlHeader::Rewrite).is_some() {
-            Stake::Model
+            BodyUse::Model
         } else if self.api.is_some() && config.has_flow_control(id) {
-            Stake::Admission
+            BodyUse::Admission
         } else if self.api.is_some() || pool.catalogs.len() > 1 {
-            Stake::Pod
+            BodyUse::Pod
         } else {
-            Stake::Nothing
+            BodyUse::Nothing
         }
     }
 

@@ -4,19 +4,24 @@ use podpick_wire::names::SERVED_HEADER;
 
 use super::{Exchange, Phase, number};
 use crate::Micros;
-use crate::attribution::attribute;
 use crate::event::{Attribution, Progress};
-use crate::host::{Site, Stream};
-use crate::outcome::{Outcome, OutcomeKind};
-use crate::prompt::mix;
+use crate::host::{Stream, WorkerContext};
+use crate::request::prompt::mix;
+use crate::response::attribution::attribute;
+use crate::response::outcome::{Outcome, OutcomeKind};
 use crate::response::{Format, Reader};
 
 const GRPC_STATUS: &str = "grpc-status";
 
 impl Exchange {
-    pub fn handle_response_headers(&mut self, site: &mut Site, stream: &mut dyn Stream, end: bool) {
+    pub fn handle_response_headers(
+        &mut self,
+        worker: &mut WorkerContext,
+        stream: &mut dyn Stream,
+        end: bool,
+    ) {
         // There will be no retry now.
-        self.upload.release(site.budget);
+        self.upload.release(worker.budget);
         if !matches!(self.phase, Phase::Sent) {
             // Envoy has answered a request that we were still holding, so a decision would come too late.
             return self.finish();
@@ -24,7 +29,7 @@ impl Exchange {
         let outcome = self.outcome_at_headers(stream, end);
         let readable = if outcome.is_none() && !end { self.api } else { None };
         let served = self.attribute(stream, outcome, readable.is_some());
-        if site.config.expose_served {
+        if worker.config.expose_served {
             stream.set_response_header(SERVED_HEADER, served.as_deref());
         }
         let (Some(served), false) = (served, end) else { return self.finish() };
@@ -65,7 +70,7 @@ impl Exchange {
                 self.progress.stored = Some(mix(self.hash_key, id));
             }
             let outcome = if end { Some(reader.outcome_at_end()) } else { reader.error() };
-            let is_delivered = outcome.is_some_and(|outcome| outcome.kind() == OutcomeKind::Delivered);
+            let is_delivered = outcome.is_some_and(|outcome| outcome.kind == OutcomeKind::Delivered);
             if matches!(self.phase, Phase::Answered) && (reader.has_token() || is_delivered) {
                 self.progress.first_token = Some(now().saturating_sub(self.sent_at));
                 self.phase = Phase::Decoding;
@@ -111,7 +116,7 @@ impl Exchange {
             self.attribute(stream, Some(by_envoy()), false);
         } else if let Some(reader) = &self.reader {
             let outcome = by_envoy();
-            self.settle(match outcome.kind() {
+            self.settle(match outcome.kind {
                 // Many clients hang up as soon as they have the last event.
                 _ if reader.has_ended() => reader.outcome_at_end(),
                 // The route's timeout was too short for a pod that was giving tokens.
@@ -132,8 +137,8 @@ impl Exchange {
             // Envoy's own replies are all errors, so a success needs no call to tell.
             (_, 101 | 200..300) => return None,
             // A pod that lacks a stored response is not at fault.
-            (_, 404) if self.pick.continues != 0 => {
-                Outcome { status: 404, ..OutcomeKind::Inconclusive.into() }
+            (_, 404) if self.pick.continues.is_some() => {
+                Outcome { kind: OutcomeKind::Inconclusive, status: Some(404) }
             }
             (_, status) => Outcome::of_error(status),
         };
@@ -145,7 +150,7 @@ impl Exchange {
     /// A pod that still waits for the body is not late.
     fn outcome_of_details(&self, details: &str) -> Outcome {
         let outcome = Outcome::of_details(details);
-        let is_about_time = matches!(outcome.kind(), OutcomeKind::ClientLeft | OutcomeKind::Stalled);
+        let is_about_time = matches!(outcome.kind, OutcomeKind::ClientLeft | OutcomeKind::Stalled);
         if is_about_time && self.upload.is_open { OutcomeKind::Inconclusive.into() } else { outcome }
     }
 

@@ -6,16 +6,16 @@ use podpick_wire::state::Pool;
 use super::Exchange;
 use super::pick::Read;
 use crate::budget::SMALL_BYTES;
-use crate::host::{Site, Stream};
-use crate::parser::ModelPlace;
+use crate::host::{Stream, WorkerContext};
 use crate::refusal::Refusal;
-use crate::rewrite;
+use crate::request::parser::ModelPlace;
+use crate::request::rewrite;
 
 impl Exchange {
     /// Returns the model that the pod is asked for, if that is not the one that the client `asked` for.
     pub(super) fn rewrite_model(
         &mut self,
-        site: &mut Site,
+        worker: &mut WorkerContext,
         stream: &mut dyn Stream,
         pool: &Pool,
         asked: Option<String>,
@@ -25,13 +25,13 @@ impl Exchange {
         if asked.is_none() && place.is_none() {
             return Ok(None);
         }
-        let by_rule = rewrite::target(&pool.rewrites, asked.as_deref(), site.rng);
+        let by_rule = rewrite::target(&pool.rewrites, asked.as_deref(), worker.rng);
         let target = match by_rule.or(self.head.control(ControlHeader::Rewrite)) {
             Some(target) if Some(target) != asked.as_deref() => target.to_owned(),
             _ => return Ok(None),
         };
         if let Some(place) = place {
-            self.rewrite_body(site, stream, &place, read.decompressed.take(), &target)?;
+            self.rewrite_body(worker, stream, &place, read.decompressed.take(), &target)?;
         } else if read.request.model.is_some() {
             return Err(Refusal::CannotRewrite);
         }
@@ -45,7 +45,7 @@ impl Exchange {
     /// A body that came compressed goes on plain.
     fn rewrite_body(
         &mut self,
-        site: &mut Site,
+        worker: &mut WorkerContext,
         stream: &mut dyn Stream,
         place: &ModelPlace,
         decompressed: Option<Vec<u8>>,
@@ -54,7 +54,7 @@ impl Exchange {
         let (size, (part, text)) = (self.upload.received, place.edit(target));
         if let Some(mut plain) = decompressed {
             plain.splice(part, text.into_bytes());
-            if !self.upload.cover(site, stream, plain.len()) {
+            if !self.upload.cover(worker, stream, plain.len()) {
                 return Err(Refusal::OverBudget);
             }
             stream.set_request_header("content-encoding", None);

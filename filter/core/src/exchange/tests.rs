@@ -1,5 +1,4 @@
 use fastrand::Rng;
-
 use podpick_wire::config::{MIB, PluginConfig};
 use podpick_wire::names::{POOL_HEADER, SERVED_HEADER, UNBUFFERED_HEADER};
 use podpick_wire::state::{Rewrite, State, Target};
@@ -7,10 +6,10 @@ use podpick_wire::state::{Rewrite, State, Target};
 use super::*;
 use crate::budget::Reservations;
 use crate::directory::{Directory, test_state};
-use crate::fake::FakeStream;
-use crate::host::Site;
-use crate::outcome::OutcomeKind;
+use crate::host::WorkerContext;
+use crate::memory_stream::MemoryStream;
 use crate::portable_test;
+use crate::response::outcome::OutcomeKind;
 
 const A: &str = "10.0.0.1:80";
 const B: &str = "10.0.0.2:80";
@@ -20,7 +19,7 @@ struct Rig {
     config: PluginConfig,
     directory: Option<Directory>,
     budget: Reservations,
-    stream: FakeStream,
+    stream: MemoryStream,
     exchange: Exchange,
 }
 
@@ -32,7 +31,7 @@ impl Rig {
         let request =
             standard.iter().chain(headers).map(|&(name, value)| (name.into(), value.into())).collect();
         let stream =
-            FakeStream { cluster: "podpick".into(), request, body: BODY.into(), ..FakeStream::default() };
+            MemoryStream { cluster: "podpick".into(), request, body: BODY.into(), ..MemoryStream::default() };
         let config = PluginConfig::parse(config.as_bytes()).unwrap();
         Self {
             config,
@@ -48,28 +47,28 @@ impl Rig {
         Self { directory: Some(Directory::new(state).unwrap()), ..self }
     }
 
-    fn call<T>(&mut self, call: impl FnOnce(&mut Exchange, &mut Site, &mut FakeStream) -> T) -> T {
-        let site = &mut Site {
+    fn call<T>(&mut self, call: impl FnOnce(&mut Exchange, &mut WorkerContext, &mut MemoryStream) -> T) -> T {
+        let worker = &mut WorkerContext {
             config: &self.config,
             directory: self.directory.as_ref(),
             budget: &mut self.budget,
             rng: &mut Rng::with_seed(1),
         };
-        call(&mut self.exchange, site, &mut self.stream)
+        call(&mut self.exchange, worker, &mut self.stream)
     }
 
     fn headers(&mut self, end: bool) -> Step {
-        self.call(|exchange, site, stream| exchange.handle_request_headers(site, stream, end))
+        self.call(|exchange, worker, stream| exchange.handle_request_headers(worker, stream, end))
     }
 
     fn body(&mut self, size: usize, end: bool) -> Step {
-        self.call(|exchange, site, stream| exchange.handle_request_body(site, stream, size, end))
+        self.call(|exchange, worker, stream| exchange.handle_request_body(worker, stream, size, end))
     }
 
     fn decide(&mut self, endpoints: &[&str]) -> Step {
         let endpoints = endpoints.iter().map(|&address| address.into()).collect();
         self.call(|exchange, _, stream| {
-            exchange.handle_decision(0, stream, Decision { endpoints, ..Decision::default() })
+            exchange.handle_decision(0, stream, Decision::Send(Choice { endpoints, ..Choice::default() }))
         })
     }
 
@@ -84,11 +83,11 @@ impl Rig {
     fn respond(&mut self, status: &str, upstream: (&'static str, u32, &'static str)) {
         self.stream.response.insert(":status".into(), status.into());
         self.stream.upstream = Some((upstream.0.into(), upstream.1, upstream.2));
-        self.call(|exchange, site, stream| exchange.handle_response_headers(site, stream, false));
+        self.call(|exchange, worker, stream| exchange.handle_response_headers(worker, stream, false));
     }
 
     fn end(&mut self) -> Option<Progress> {
-        self.call(|exchange, site, stream| exchange.handle_end(site.budget, stream));
+        self.call(|exchange, worker, stream| exchange.handle_end(worker.budget, stream));
         self.exchange.poll_progress()
     }
 
@@ -104,10 +103,10 @@ fn the_list_replaces_the_clients_header_and_only_the_serving_pod_is_live_afterwa
     let mut rig = Rig::new(r#"{"exposeServed": true}"#, &[]);
     rig.send();
     assert_eq!(rig.stream.request[DESTINATION_HEADER], format!("{A},{B}"));
-    assert_eq!(rig.exchange.live(false).unwrap().address, A);
+    assert_eq!(rig.exchange.live(Detail::LoadOnly).unwrap().address, A);
     rig.respond("200", (B, 2, "via_upstream"));
     assert_eq!(rig.stream.response[SERVED_HEADER], B);
-    assert_eq!(rig.exchange.live(false).unwrap().address, B);
+    assert_eq!(rig.exchange.live(Detail::LoadOnly).unwrap().address, B);
     assert_eq!(rig.exchange.poll_progress().unwrap().attribution.unwrap().failed, [A]);
     assert!(rig.end().unwrap().finished);
     assert_eq!(rig.end(), None);
@@ -189,7 +188,7 @@ fn a_client_that_leaves_in_mid_upload_is_no_sign_of_a_stall() {
     assert_eq!(rig.exchange.pick().unwrap().prompt.bytes, 0);
     rig.decide(&[A]);
     rig.stream.upstream = Some((A.into(), 1, "downstream_remote_disconnect"));
-    assert_eq!(rig.end().unwrap().outcome.unwrap().kind(), OutcomeKind::Inconclusive);
+    assert_eq!(rig.end().unwrap().outcome.unwrap().kind, OutcomeKind::Inconclusive);
 }
 
 #[portable_test]
@@ -202,9 +201,12 @@ fn an_unclaimed_path_is_not_held_while_its_body_arrives() {
 fn trailers_end_a_body_and_a_reply_from_envoy_ends_the_wait_for_a_decision() {
     let mut rig = Rig::new("{}", &[]);
     assert_eq!([rig.headers(false), rig.body(BODY.len(), false)], [Step::Hold; 2]);
-    assert_eq!(rig.call(|exchange, site, stream| exchange.handle_request_trailers(site, stream)), Step::Ask);
+    assert_eq!(
+        rig.call(|exchange, worker, stream| exchange.handle_request_trailers(worker, stream)),
+        Step::Ask
+    );
     assert_eq!(rig.exchange.pick().unwrap().prompt.hashes.len(), 1);
-    rig.call(|exchange, site, stream| exchange.handle_response_headers(site, stream, false));
+    rig.call(|exchange, worker, stream| exchange.handle_response_headers(worker, stream, false));
     assert!(rig.exchange.pick().is_none() && rig.exchange.poll_progress().unwrap().finished);
 }
 
@@ -270,7 +272,7 @@ fn control_headers_are_read_in_their_newer_spelling_unless_ignored_and_never_for
         let mut rig = with_rules(Rig::new(config, sent), &["other"], "x");
         rig.headers(true);
         let pick = rig.exchange.pick().unwrap();
-        assert_eq!((pick.priority, pick.tenant != 0), expected);
+        assert_eq!((pick.priority, pick.tenant.is_some()), expected);
         assert!(headers.iter().all(|(name, _)| !rig.stream.request.contains_key(*name)));
     }
 }
@@ -280,7 +282,7 @@ fn a_queued_request_is_held_and_one_that_leaves_frees_its_place() {
     let mut rig = Rig::new("{}", &[]);
     assert_eq!([rig.headers(false), rig.body(BODY.len(), true)], [Step::Hold, Step::Ask]);
     assert_eq!(
-        rig.call(|exchange, _, stream| exchange.handle_decision(0, stream, Verdict::Queued.into())),
+        rig.call(|exchange, _, stream| exchange.handle_decision(0, stream, Decision::Queued)),
         Step::Hold
     );
     assert!(rig.exchange.is_queued() && rig.stream.replies.is_empty() && rig.end().unwrap().finished);

@@ -4,7 +4,7 @@ use std::mem;
 
 use crate::Micros;
 use crate::budget::{Budget, ConnectionId, Limits, SMALL_BYTES};
-use crate::host::{Site, Stream};
+use crate::host::{Stream, WorkerContext};
 
 /// Most bodies are no longer than this, and are spared the bookkeeping.
 const FREE_BYTES: usize = 64 << 10;
@@ -25,13 +25,13 @@ pub(super) struct Upload {
 
 impl Upload {
     /// Makes sure that the budget covers `size` bytes of it.
-    pub fn cover(&mut self, site: &mut Site, stream: &dyn Stream, size: usize) -> bool {
+    pub fn cover(&mut self, worker: &mut WorkerContext, stream: &dyn Stream, size: usize) -> bool {
         let more = (size.next_multiple_of(STEP) as u64).saturating_sub(self.reserved);
         if size <= FREE_BYTES || more == 0 {
             return true;
         }
         let connection = *self.connection.get_or_insert_with(|| stream.connection());
-        let is_covered = site.budget.reserve(connection, more, Limits::of(site.config, size));
+        let is_covered = worker.budget.reserve(connection, more, Limits::of(worker.config, size));
         if is_covered {
             self.reserved += more;
         }

@@ -1,6 +1,6 @@
 //! Finds token counts in gRPC messages that arrive in pieces. Offsets are 64 bits wide on wasm32 too.
 
-use super::{Found, Number};
+use super::findings::{Findings, Number};
 
 /// Each number by the field numbers that lead to it.
 pub type ProtoTable = &'static [(&'static [u64], Number)];
@@ -44,7 +44,7 @@ impl Frames {
         }
     }
 
-    pub fn feed(&mut self, mut chunk: &[u8], found: &mut Found) {
+    pub fn feed(&mut self, mut chunk: &[u8], found: &mut Findings) {
         while let [byte, rest @ ..] = chunk {
             if let Expect::Skip(until) = self.expect {
                 let count = until.saturating_sub(self.offset).min(chunk.len() as u64);
@@ -59,7 +59,7 @@ impl Frames {
         }
     }
 
-    fn take(&mut self, byte: u8, found: &mut Found) {
+    fn take(&mut self, byte: u8, found: &mut Findings) {
         let is_header = self.expect == Expect::Header;
         self.value = if is_header {
             self.value << 8 | u64::from(byte)

@@ -4,8 +4,8 @@
 
 use memchr::memchr2;
 
+use super::findings::{Findings, ID_BYTES, id_hash};
 use super::keys::{self, Meaning, Scope};
-use super::{Found, ID_BYTES, id_hash};
 
 /// What the next string, number or object is.
 #[derive(Clone, Copy, PartialEq)]
@@ -73,7 +73,7 @@ impl Scanner {
     }
 
     /// Reads `bytes` from `at` on.
-    pub fn feed(&mut self, bytes: &[u8], mut at: usize, found: &mut Found) {
+    pub fn feed(&mut self, bytes: &[u8], mut at: usize, found: &mut Findings) {
         while let Some(rest @ &[byte, ..]) = bytes.get(at..) {
             match (self.within, byte) {
                 (Within::String, _) => {
@@ -128,7 +128,7 @@ impl Scanner {
         }
     }
 
-    fn open(&mut self, bracket: u8, found: &mut Found) {
+    fn open(&mut self, bracket: u8, found: &mut Findings) {
         let is_object = bracket == b'{';
         let scope = match self.next {
             // An event is an object, so this is `[DONE]`.
@@ -157,7 +157,7 @@ impl Scanner {
         }
     }
 
-    fn close(&mut self, found: &mut Found) {
+    fn close(&mut self, found: &mut Findings) {
         self.next = OTHER;
         if self.skipping > 0 {
             self.skipping -= 1;
@@ -170,7 +170,7 @@ impl Scanner {
         }
     }
 
-    fn end_event(&mut self, found: &mut Found) {
+    fn end_event(&mut self, found: &mut Findings) {
         let event = std::mem::take(&mut self.event);
         found.objects = found.objects.saturating_add(1);
         if event.is_error {
@@ -184,7 +184,7 @@ impl Scanner {
 
     /// The first `length` bytes of `rest`, which starts at `at` in the chunk, are part of a string or number.
     #[inline]
-    fn keep(&mut self, rest: &[u8], at: usize, length: usize, found: &mut Found) {
+    fn keep(&mut self, rest: &[u8], at: usize, length: usize, found: &mut Findings) {
         match self.next {
             Next::Value(Meaning::Other | Meaning::Object(_)) => {}
             Next::Value(Meaning::Model) => found.names.push((at..at + length, false)),
@@ -195,7 +195,7 @@ impl Scanner {
         }
     }
 
-    fn end_text(&mut self, found: &mut Found) {
+    fn end_text(&mut self, found: &mut Findings) {
         self.within = Within::Structure;
         match std::mem::replace(&mut self.next, OTHER) {
             Next::Key => self.next = Next::Value(self.read_key()),
@@ -220,7 +220,7 @@ impl Scanner {
         }
     }
 
-    fn read_value(&mut self, meaning: Meaning, found: &mut Found) {
+    fn read_value(&mut self, meaning: Meaning, found: &mut Findings) {
         let text = self.text.as_slice();
         let number = || str::from_utf8(text).ok()?.trim().parse::<f64>().ok();
         match (meaning, text) {

@@ -2,7 +2,7 @@
 
 use memchr::memchr2;
 
-use super::Found;
+use super::findings::Findings;
 use super::json::Scanner;
 
 const DATA: &[u8] = b"data:";
@@ -34,7 +34,7 @@ impl Lines {
         self.has_events
     }
 
-    pub fn feed(&mut self, chunk: &[u8], mut at: usize, json: &mut Scanner, found: &mut Found) {
+    pub fn feed(&mut self, chunk: &[u8], mut at: usize, json: &mut Scanner, found: &mut Findings) {
         while let Some(rest @ &[byte, ..]) = chunk.get(at..) {
             let after_return = std::mem::replace(&mut self.after_return, byte == b'\r');
             match (self.place, byte) {

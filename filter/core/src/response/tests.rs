@@ -1,11 +1,13 @@
 use fastrand::Rng;
 use serde_json::json;
 
+use super::outcome::{Outcome, OutcomeKind};
 use super::*;
-use crate::json::generate::{damage, value};
-use crate::parser::select;
+use crate::event::Usage;
 use crate::portable_test;
-use crate::url::Url;
+use crate::request::json::generate::{damage, value};
+use crate::request::parser::select;
+use crate::request::url::Url;
 
 const JSON: Format = Format::Json { stored: true };
 
@@ -13,19 +15,19 @@ const JSON: Format = Format::Json { stored: true };
 type Counts = (Option<u32>, Option<u32>, Option<u32>, u32);
 
 #[derive(Debug, PartialEq)]
-struct Outcome {
+struct Findings {
     output: Vec<u8>,
     usage: Counts,
     id: Option<u64>,
     has_token: bool,
-    ending: crate::outcome::Outcome,
+    ending: Outcome,
 }
 
-fn read<'a>(format: Format, model: Option<&str>, chunks: impl IntoIterator<Item = &'a [u8]>) -> Outcome {
+fn read<'a>(format: Format, model: Option<&str>, chunks: impl IntoIterator<Item = &'a [u8]>) -> Findings {
     let mut reader = Reader::new(format, model);
     let output = chunks.into_iter().flat_map(|chunk| reader.feed(chunk).unwrap_or(chunk.to_vec())).collect();
     let Usage { prompt, output: counted, cached, estimated_output } = reader.usage();
-    Outcome {
+    Findings {
         output,
         usage: (prompt, counted, cached, estimated_output),
         id: reader.take_id(),
@@ -35,7 +37,7 @@ fn read<'a>(format: Format, model: Option<&str>, chunks: impl IntoIterator<Item 
 }
 
 /// Reads `bytes` whole, a byte at a time, and cut at each byte, and checks that all give the same.
-fn read_every_way(format: Format, model: Option<&str>, bytes: &[u8]) -> Outcome {
+fn read_every_way(format: Format, model: Option<&str>, bytes: &[u8]) -> Findings {
     let whole = read(format, model, [bytes]);
     assert_eq!(read(format, model, bytes.chunks(1)), whole);
     for (head, tail) in (0..bytes.len()).step_by(1 + bytes.len() / 1000).map(|cut| bytes.split_at(cut)) {
@@ -129,7 +131,7 @@ fn a_response_is_judged_by_its_errors_and_its_ending() {
         (events(&[abort]), Full),
         (events(&[r#"{"object":"error","code":"400"}"#]), Refused),
     ] {
-        assert_eq!(read_every_way(JSON, None, response.as_bytes()).ending.kind(), expected, "{response}");
+        assert_eq!(read_every_way(JSON, None, response.as_bytes()).ending.kind, expected, "{response}");
     }
 }
 

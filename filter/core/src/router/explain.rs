@@ -1,51 +1,53 @@
 //! Shows how a pool's pods rank for a request, and why. It changes nothing.
 
 use podpick_wire::state::Absence;
-use podpick_wire::stream::{Explanation, Ranked};
+use podpick_wire::stream::{CostTerm, Explanation, Ranked};
 
 use super::adapters::Fit;
 use super::health::Standing;
 use super::pod::Pod;
-use super::policy::Candidate;
+use super::policy::{self, Candidate, Term};
 use super::pool::Pool;
-use super::rank::{Homes, Ranking};
+use super::rank::{Affinity, Ranking};
 use crate::Micros;
 use crate::event::Pick;
 
-impl Pool {
-    pub fn explain(&self, now: Micros, pick: &Pick, homes: Homes) -> Explanation {
-        let ranking = Ranking::new(self, now, pick, homes);
-        let ranked = ranking.best(self.pods.len(), |pod| ranking.may_decode(pod));
-        let row = |slot, pod: &Pod, cost, note: &str| Ranked {
-            address: pod.address.clone(),
-            cached_tokens: self.tokens(ranking.found.sure_bytes(slot)) as u32,
-            requests: pod.requests(),
-            backlog_seconds: pod.backlog(now, self.typical),
-            cost,
-            note: note.to_owned(),
-        };
-        let mut pods = Vec::new();
-        for candidate in &ranked {
-            pods.push(row(candidate.slot, candidate.pod, Some(candidate.cost), note(&ranking, candidate)));
+pub(super) fn explain(pool: &Pool, now: Micros, pick: &Pick, affinity: Affinity) -> Explanation {
+    let ranking = Ranking::new(pool, now, pick, affinity);
+    let mut ranked = ranking.best(pool.pods.len(), |pod| ranking.may_decode(pod));
+    let row = |slot, pod: &Pod, cost, note: &str| Ranked {
+        address: pod.address().to_owned(),
+        cached_tokens: pool.tokens(ranking.matches.sure_bytes(slot)) as u32,
+        requests: pod.requests(),
+        backlog_seconds: pod.backlog(now, pool.typical()),
+        cost,
+        note: note.to_owned(),
+        terms: Vec::new(),
+    };
+    let mut pods = Vec::new();
+    for candidate in &ranked {
+        pods.push(row(candidate.slot, candidate.pod, Some(candidate.cost), note(&ranking, candidate)));
+    }
+    policy::price_and_show(pool.settings(), &mut ranked, |place, Term { name, value }| {
+        if value != 0.0
+            && let Some(row) = pods.get_mut(place)
+        {
+            row.terms.push(CostTerm { name: name.to_owned(), value });
         }
-        for (slot, pod) in &self.pods {
-            if ranked.iter().all(|candidate| candidate.slot != slot) {
-                pods.push(row(slot, pod, None, why_left_out(&ranking, pod)));
-            }
-        }
-        Explanation {
-            id: 0,
-            pods,
-            prompt_tokens: self.tokens(pick.prompt.bytes) as u32,
-            saturated: self.is_saturated(now),
+    });
+    for (slot, pod) in &pool.pods {
+        if ranked.iter().all(|candidate| candidate.slot != slot) {
+            pods.push(row(slot, pod, None, why_left_out(&ranking, pod)));
         }
     }
+    let prompt_tokens = pool.tokens(pick.prompt.bytes) as u32;
+    Explanation { id: 0, pods, prompt_tokens, saturated: pool.is_saturated(now) }
 }
 
 /// What moved a pod up or down, besides its cache and load.
 fn note(ranking: &Ranking, candidate: &Candidate) -> &'static str {
     let (pod, slot) = (candidate.pod, candidate.slot);
-    if ranking.homes.stored == Some(pod.identity) {
+    if ranking.affinity.stored == Some(pod.identity()) {
         return "has the stored response";
     }
     match (candidate.standing, candidate.fit) {
@@ -60,21 +62,23 @@ fn note(ranking: &Ranking, candidate: &Candidate) -> &'static str {
         (_, Fit::Full) => "has no room for the adapter",
         (_, Fit::Room) => "would have to load the adapter",
         _ if candidate.copies => "is idle, and takes a copy of a popular prefix",
-        _ if pod.is_full(ranking.now, &ranking.pool.settings.saturation) => "is full",
-        _ if ranking.found.sure_bytes(slot) < ranking.found.cached_bytes(slot) => "may have lost its cache",
+        _ if pod.is_full(ranking.now, &ranking.pool.settings().saturation) => "is full",
+        _ if ranking.matches.sure_bytes(slot) < ranking.matches.cached_bytes(slot) => {
+            "may have lost its cache"
+        }
         _ => "",
     }
 }
 
 fn why_left_out(ranking: &Ranking, pod: &Pod) -> &'static str {
     match pod.absence(ranking.now) {
-        _ if !pod.role.decode && pod.role.prefill => "is a prefill pod",
-        _ if !pod.role.decode => "is left out by the selector or its role",
-        _ if !ranking.servers.include(pod.catalog) => "does not serve the model",
+        _ if !pod.role().decode && pod.role().prefill => "is a prefill pod",
+        _ if !pod.role().decode => "is left out by the selector or its role",
+        _ if !ranking.servers.include(pod.catalog()) => "does not serve the model",
         Some(Absence::NoAnswer) => "does not answer scrapes",
         Some(Absence::NotReady) => "is not ready",
         Some(Absence::Asleep) => "is asleep",
-        None if pod.is_cordoned => "is cordoned",
+        None if pod.is_cordoned() => "is cordoned",
         None => "is not in the subset hint",
     }
 }

@@ -1,13 +1,13 @@
-//! The one place in an Envoy that knows every pod's load and cache, and so the one that picks.
+//! The one place in a gateway that knows every pod's load and cache, and so the one that picks.
 
 mod adapters;
 mod admission;
-mod charge;
+mod calibration;
+mod estimate;
 mod explain;
 mod gauges;
 mod health;
 mod index;
-mod lanes;
 mod ledger;
 mod peers;
 mod pod;
@@ -15,9 +15,10 @@ mod policy;
 mod pool;
 mod queue;
 mod rank;
+mod reach;
+mod series;
 mod sessions;
 mod speed;
-mod tally;
 #[cfg(test)]
 mod tests;
 mod waits;
@@ -26,18 +27,23 @@ use std::collections::{BTreeMap, VecDeque};
 
 use fastrand::Rng;
 use podpick_wire::config::PluginConfig;
+use podpick_wire::proto;
+use podpick_wire::report::Report;
 use podpick_wire::state::Loads;
-use podpick_wire::stream::{Explanation, Report};
+use podpick_wire::stream::Explanation;
 use prost::Message;
 use rustc_hash::FxHashMap;
 
-use self::ledger::{Entry, Via};
-use self::peers::{Event, Origin, Peers};
+use self::ledger::{Key, Ledger, Origin, Via};
+use self::peers::Peers;
 use self::pool::{PodCache, Pool};
+use self::rank::Affinity;
+pub use self::reach::Reach;
+pub use self::series::ReportScope;
 use self::sessions::{Session, Sessions};
 use crate::directory::Directory;
-use crate::event::{Decision, Live, Pick, Progress, RequestId};
-use crate::local::Pressures;
+use crate::event::{Decision, Live, Pick, Progress, Rejection, RequestId};
+use crate::local::LoadSummary;
 use crate::{Micros, SECOND};
 
 /// Scraped load older than this is forgotten, and picks go by the ledger alone.
@@ -50,33 +56,29 @@ const RETIREMENT: Micros = 2 * SECOND;
 const MAX_BLOCKS: usize = 1_750_000;
 /// Taking in this many holds up picks for some tens of milliseconds.
 const MAX_EXPORTED_BLOCKS: usize = 250_000;
-/// The origin of this gateway's own requests.
-const LOCAL: Origin = 0;
 
 /// What a Router has learned and counted, for another to start from.
 #[derive(Clone, PartialEq, Message)]
-pub struct Memory {
+pub struct Snapshot {
     #[prost(message, repeated, tag = "1")]
     caches: Vec<PodCache>,
     #[prost(message, repeated, tag = "2")]
     sessions: Vec<Session>,
     #[prost(message, repeated, tag = "3")]
-    reports: Vec<Report>,
+    reports: Vec<proto::Report>,
     #[prost(message, optional, tag = "4")]
     loads: Option<Loads>,
 }
 
 pub struct Router {
-    /// It has lost the controller, so its pools may be out of date.
-    pub is_cut_off: bool,
+    reach: Reach,
     config: PluginConfig,
     version: u64,
     pools: BTreeMap<String, Pool>,
-    /// The pools' ids in the state's order, which [`Loads`] and [`Pressures`] follow.
+    /// The pools' ids in the state's order, which [`Loads`] and [`LoadSummary`] follow.
     order: Vec<String>,
     endpoints: usize,
-    /// The requests that have been sent, by this gateway or another.
-    ledger: FxHashMap<(Origin, RequestId), Entry>,
+    ledger: Ledger,
     /// The pool of each request that waits in a queue.
     waiting: FxHashMap<RequestId, String>,
     /// For requests that have left a queue.
@@ -91,13 +93,13 @@ pub struct Router {
 impl Router {
     pub fn new(config: PluginConfig, seed: u64) -> Self {
         Self {
-            is_cut_off: false,
+            reach: Reach::default(),
             config,
             version: 0,
             pools: BTreeMap::new(),
             order: Vec::new(),
             endpoints: 0,
-            ledger: FxHashMap::default(),
+            ledger: Ledger::default(),
             waiting: FxHashMap::default(),
             decisions: VecDeque::new(),
             sessions: Sessions::default(),
@@ -109,14 +111,23 @@ impl Router {
 
     /// Everything that it has learned and counted stays. `directory` is the state that it last had.
     pub fn set_config(&mut self, now: Micros, config: PluginConfig, directory: Option<&Directory>) {
-        self.pools.iter_mut().for_each(|(id, pool)| pool.settings = config.routing_of(id));
+        for (id, pool) in &mut self.pools {
+            pool.set_settings(config.routing_of(id));
+        }
         self.config = config;
-        directory.into_iter().for_each(|directory| self.handle_state(now, directory));
-        self.pools.values_mut().for_each(|pool| {
-            let evicted = pool.evict_over_limits();
-            evicted.iter().for_each(|(id, _)| drop(self.waiting.remove(id)));
-            self.decisions.extend(evicted);
-        });
+        if let Some(directory) = directory {
+            self.handle_state(now, directory);
+        }
+        for pool in self.pools.values_mut() {
+            while let Some((id, refusal)) = pool.evict_over_limits() {
+                self.waiting.remove(&id);
+                self.decisions.push_back((id, refusal));
+            }
+        }
+    }
+
+    pub fn set_reach(&mut self, reach: Reach) {
+        self.reach = reach;
     }
 
     /// Pods that stay keep their load, cache and counters.
@@ -124,10 +135,10 @@ impl Router {
         self.endpoints = directory.pools().map(|(_, pool)| pool.endpoints.len()).sum();
         let mut before = std::mem::take(&mut self.pools);
         for (id, spec) in directory.pools() {
-            let kept = before.remove(id).filter(|pool| pool.retired_until.is_none());
+            let kept = before.remove(id).filter(|pool| !pool.is_retired());
             let mut pool = kept.unwrap_or_else(|| Pool::new(id, self.config.routing_of(id), &mut self.rng));
             if pool.pods.is_empty() && pool.queued() > 0 {
-                pool.opens_at = now + ENDPOINT_LAG;
+                pool.open_at(now + ENDPOINT_LAG);
             }
             let catalogs = directory.catalogs(id).cloned().unwrap_or_default();
             pool.set_members(&spec.endpoints, catalogs, MAX_BLOCKS / self.endpoints.max(1), &mut self.rng);
@@ -141,7 +152,7 @@ impl Router {
         self.order = directory.pools().map(|(id, _)| id.to_owned()).collect();
         self.version = directory.state().version;
         let orphans = self.waiting.extract_if(|_, pool| before.contains_key(pool));
-        self.decisions.extend(orphans.map(|(id, _)| (id, Decision::default())));
+        self.decisions.extend(orphans.map(|(id, _)| (id, Decision::Refuse(Rejection::NoEndpoints))));
         for (id, mut pool) in before {
             pool.retire(now + RETIREMENT);
             self.pools.insert(id, pool);
@@ -172,14 +183,14 @@ impl Router {
     }
 
     pub fn handle_progress(&mut self, now: Micros, id: RequestId, progress: &Progress) {
-        if let Some(attribution) =
-            progress.attribution.as_ref().filter(|_| !self.ledger.contains_key(&(LOCAL, id)))
+        if let Some(attribution) = &progress.attribution
+            && !self.ledger.contains(Key::local(id))
         {
             let pick = Pick { pool: attribution.pool.clone(), ..Pick::default() };
             self.adopt(now, id, Live { pick, ..Live::default() });
         }
-        if self.advance(now, (LOCAL, id), progress) {
-            self.peers.tell(&Event { id, progress: Some(progress.clone()), ..Event::default() });
+        if self.advance(now, Key::local(id), progress) {
+            self.peers.tell_progress(id, progress);
         } else if progress.finished {
             self.leave_queue(id);
         }
@@ -189,17 +200,17 @@ impl Router {
     /// Lets no request out of a queue before `time`. A new Router needs that until it has heard what is in flight.
     pub fn open_queues_at(&mut self, time: Micros) {
         for pool in self.pools.values_mut() {
-            pool.opens_at = time;
+            pool.open_at(time);
         }
     }
 
     pub fn knows(&self, id: RequestId) -> bool {
-        self.ledger.contains_key(&(LOCAL, id)) || self.waiting.contains_key(&id)
+        self.ledger.contains(Key::local(id)) || self.waiting.contains_key(&id)
     }
 
     /// Releases the requests that `lost` picks out: those whose end will never be reported.
     pub fn release_lost(&mut self, now: Micros, lost: impl Fn(RequestId) -> bool) {
-        let ids = self.own_requests().chain(self.waiting.keys().copied());
+        let ids = self.ledger.requests_of(Origin::Local).chain(self.waiting.keys().copied());
         for id in ids.filter(|&id| lost(id)).collect::<Vec<_>>() {
             self.release(now, id);
         }
@@ -207,7 +218,7 @@ impl Router {
 
     /// Call about ten times a second.
     pub fn handle_tick(&mut self, now: Micros) {
-        self.pools.retain(|_, pool| pool.retired_until.is_none_or(|end| now < end));
+        self.pools.retain(|_, pool| !pool.has_expired(now));
         let loads_expired = self.loads.take_if(|(_, expiry)| *expiry <= now).is_some();
         for pool in self.pools.values_mut() {
             if loads_expired {
@@ -215,94 +226,77 @@ impl Router {
             }
             pool.refresh(now);
         }
-        for entry in self.ledger.values_mut().filter(|entry| entry.is_waiting_for_token()) {
-            if let Some(pool) = self.pools.get_mut(&entry.live.pick.pool) {
-                entry.handle_tick(now, pool);
-            }
-        }
-        self.tend_peers(now);
+        self.ledger.handle_tick(now, &mut self.pools);
+        self.tick_peers(now);
         self.serve_queues(now);
     }
 
     /// How `pick` would be routed. It changes nothing.
     pub fn explain(&self, now: Micros, pick: &Pick) -> Explanation {
-        let explain = |pool: &Pool| pool.explain(now, pick, self.homes(pool, pick));
-        self.pools.get(&pick.pool).map(explain).unwrap_or_default()
+        let Some(pool) = self.pools.get(&pick.pool) else { return Explanation::default() };
+        explain::explain(pool, now, pick, Affinity::of(pool, pick, &self.sessions, self.reach))
     }
 
-    /// The numbers of every pool, endpoint and model, or of those whose numbers changed since the last call.
-    pub fn poll_reports(&mut self, now: Micros, all: bool) -> Vec<Report> {
-        self.pools.iter_mut().flat_map(|(id, pool)| pool.poll_reports(now, id, all)).collect()
+    /// The numbers of pools, endpoints and models.
+    pub fn poll_reports(&mut self, now: Micros, scope: ReportScope) -> Vec<Report> {
+        self.pools.iter_mut().flat_map(|(id, pool)| pool.poll_reports(now, id, scope)).collect()
     }
 
-    /// Of the prefix index, it has the most recently used part.
-    pub fn export(&mut self, now: Micros) -> Memory {
+    /// A snapshot has only the most recently used part of the prefix index.
+    pub fn export(&mut self, now: Micros) -> Snapshot {
         let blocks_per_pod = MAX_EXPORTED_BLOCKS / self.endpoints.max(1);
         let caches =
             self.pools.iter().flat_map(|(id, pool)| pool.export_caches(id, blocks_per_pod)).collect();
         let loads = self.loads.as_ref().map(|(loads, _)| loads.clone());
-        Memory { caches, loads, sessions: self.sessions.export(), reports: self.poll_reports(now, true) }
+        let reports = self.poll_reports(now, ReportScope::All).into_iter().map(Into::into).collect();
+        Snapshot { caches, loads, sessions: self.sessions.export(), reports }
     }
 
-    pub fn import(&mut self, now: Micros, memory: Memory) {
-        if let Some(loads) = memory.loads.filter(|_| self.loads.is_none()) {
+    pub fn import(&mut self, now: Micros, snapshot: Snapshot) {
+        if self.loads.is_none()
+            && let Some(loads) = snapshot.loads
+        {
             self.handle_loads(now, &loads);
         }
-        self.sessions.import(memory.sessions);
-        for report in memory.reports {
+        self.sessions.import(snapshot.sessions);
+        for report in snapshot.reports.into_iter().map(Report::from) {
             if let Some(pool) = self.pools.get_mut(&report.pool) {
-                pool.import_report(now, report);
+                pool.import_report(now, &report);
             }
         }
-        for cache in memory.caches {
+        for cache in snapshot.caches {
             if let Some(pool) = self.pools.get_mut(&cache.pool) {
                 pool.import_cache(cache);
             }
         }
     }
 
-    pub fn pressures(&self, now: Micros) -> Pressures {
-        let pools =
-            self.order.iter().filter_map(|id| self.pools.get(id)).map(|pool| pool.pressures(now)).collect();
-        Pressures { version: self.version, pools, is_cut_off: self.is_cut_off }
-    }
-
-    fn own_requests(&self) -> impl Iterator<Item = RequestId> {
-        self.ledger.keys().filter(|(origin, _)| *origin == LOCAL).map(|&(_, id)| id)
+    pub fn load_summary(&self, now: Micros) -> LoadSummary {
+        let pools = self
+            .order
+            .iter()
+            .filter_map(|id| self.pools.get(id))
+            .map(|pool| pool.load_summary(now))
+            .collect();
+        LoadSummary { version: self.version, pools, is_cut_off: self.reach.is_cut_off() }
     }
 
     /// Enters one of our own requests in the ledger, and tells the other gateways.
     fn open(&mut self, now: Micros, id: RequestId, live: Live, waited: Micros) {
         let Some(pool) = self.pools.get_mut(&live.pick.pool) else { return };
-        let identity = pool.pod(&live.address).map_or(0, |pod| pod.identity);
-        let mut event = Event { id, live: Some(live), identity, ..Event::default() };
-        self.peers.tell(&event);
-        if let Some(live) = event.live.take() {
-            self.ledger
-                .insert((LOCAL, id), Entry::open(now, pool, &mut self.sessions, live, Via::Local { waited }));
-        }
+        self.peers.tell_live(id, &live, pool.pod(&live.address).map_or(0, |pod| pod.identity()));
+        self.ledger.open(now, pool, &mut self.sessions, Key::local(id), live, Via::Local { waited });
     }
 
     /// Returns whether the request was in the ledger.
-    fn advance(&mut self, now: Micros, key: (Origin, RequestId), progress: &Progress) -> bool {
-        let Some(entry) = self.ledger.get_mut(&key) else { return false };
-        if let Some(pool) = self.pools.get_mut(&entry.live.pick.pool) {
-            entry.advance(now, pool, &mut self.sessions, progress);
-        }
-        if progress.finished {
-            self.ledger.remove(&key);
-        }
-        true
+    fn advance(&mut self, now: Micros, key: Key, progress: &Progress) -> bool {
+        self.ledger.advance(now, &mut self.pools, &mut self.sessions, key, progress)
     }
 
     fn release(&mut self, now: Micros, id: RequestId) {
-        if self.advance(now, (LOCAL, id), &finished()) {
-            self.peers.tell(&Event { id, progress: Some(finished()), ..Event::default() });
+        if self.advance(now, Key::local(id), &Progress::finished()) {
+            self.peers.tell_progress(id, &Progress::finished());
         }
         self.leave_queue(id);
     }
-}
-
-fn finished() -> Progress {
-    Progress { finished: true, ..Progress::default() }
 }

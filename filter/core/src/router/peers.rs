@@ -3,57 +3,43 @@
 //! Another gateway's request goes into the ledger like one of our own. Any message may be lost: each gateway
 //! lists its open requests every second, and one that falls silent has them all released.
 
+use podpick_wire::proto::{OpenRequests, PeerEvent};
 use prost::Message;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::ledger::{Entry, Via};
-use super::{LOCAL, Router, finished};
+use super::Router;
+use super::ledger::{Key, Origin, Via};
 use crate::event::{Live, Progress, RequestId};
 use crate::{Micros, SECOND};
 
-/// Names a gateway.
-pub(super) type Origin = u64;
-
-const CENSUS: Micros = SECOND;
-const SILENCE: Micros = 3 * SECOND;
+/// A gateway lists its open requests this often, so a lost event misleads the others for no longer.
+const LIST_EVERY: Micros = SECOND;
+/// A gateway that has missed three lists has gone.
+const SILENCE: Micros = 3 * LIST_EVERY;
 /// Events that nobody collects are dropped past this size.
 const MAX_OUTBOX_BYTES: usize = 1 << 20;
 /// Past this many requests in the ledger, other gateways' are known by scrapes alone.
 const MAX_ENTRIES: usize = 1 << 18;
 
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct Event {
-    #[prost(uint64, tag = "1")]
-    pub id: RequestId,
-    #[prost(message, optional, tag = "2")]
-    pub live: Option<Live>,
-    /// That of the pod in `live`. An event can outlive its pod, whose address another then takes.
-    #[prost(fixed64, tag = "3")]
-    pub identity: u64,
-    #[prost(message, optional, tag = "4")]
-    pub progress: Option<Progress>,
-    #[prost(message, optional, tag = "5")]
-    pub census: Option<Census>,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct Census {
-    #[prost(uint64, repeated, tag = "1")]
-    open: Vec<RequestId>,
-}
-
 #[derive(Default)]
 pub(super) struct Peers {
     /// Events, each with its length before it.
     outbox: Vec<u8>,
-    last_heard: FxHashMap<Origin, Micros>,
-    next_census: Micros,
-    /// There may be other gateways, and we hear nothing of them.
-    pub are_out_of_reach: bool,
+    last_heard: FxHashMap<u64, Micros>,
+    next_list: Micros,
 }
 
 impl Peers {
-    pub fn tell(&mut self, event: &Event) {
+    /// `identity` is that of the request's pod.
+    pub fn tell_live(&mut self, id: RequestId, live: &Live, identity: u64) {
+        self.tell(PeerEvent { id, live: Some(live.clone().into()), identity, ..PeerEvent::default() });
+    }
+
+    pub fn tell_progress(&mut self, id: RequestId, progress: &Progress) {
+        self.tell(PeerEvent { id, progress: Some(progress.clone().into()), ..PeerEvent::default() });
+    }
+
+    fn tell(&mut self, event: PeerEvent) {
         if self.outbox.len() < MAX_OUTBOX_BYTES {
             // A Vec has room for anything.
             let _ = event.encode_length_delimited(&mut self.outbox);
@@ -62,32 +48,20 @@ impl Peers {
 }
 
 impl Router {
-    /// Takes what [`Self::poll_events`] gave on the gateway `origin`.
-    pub fn handle_events(&mut self, now: Micros, origin: u64, mut events: &[u8]) {
-        if origin == LOCAL {
-            return;
-        }
-        self.peers.last_heard.insert(origin, now);
-        while let Ok(Event { id, live, identity, progress, census }) =
-            Event::decode_length_delimited(&mut events)
-        {
-            if let Some(live) = live {
-                self.advance(now, (origin, id), &finished());
-                let pool = self.pools.get_mut(&live.pick.pool).filter(|_| self.ledger.len() < MAX_ENTRIES);
-                if let Some(pool) =
-                    pool.filter(|pool| pool.pod(&live.address).is_some_and(|pod| pod.identity == identity))
-                {
-                    pool.count_turn(live.pick.is_auxiliary);
-                    let entry = Entry::open(now, pool, &mut self.sessions, live, Via::Peer);
-                    self.ledger.insert((origin, id), entry);
-                }
+    /// Takes what [`Self::poll_events`] gave on the gateway `peer`.
+    pub fn handle_events(&mut self, now: Micros, peer: u64, mut events: &[u8]) {
+        self.peers.last_heard.insert(peer, now);
+        while let Ok(event) = PeerEvent::decode_length_delimited(&mut events) {
+            let key = Key { origin: Origin::Peer(peer), id: event.id };
+            if let Some(live) = event.live {
+                self.open_for_peer(now, key, live.into(), event.identity);
             }
-            if let Some(progress) = progress {
-                self.advance(now, (origin, id), &progress);
+            if let Some(progress) = event.progress {
+                self.advance(now, key, &progress.into());
             }
-            if let Some(census) = census {
-                let open: FxHashSet<_> = census.open.into_iter().collect();
-                self.release_of(now, origin, |id| !open.contains(&id));
+            if let Some(OpenRequests { ids }) = event.open_requests {
+                let open: FxHashSet<_> = ids.into_iter().collect();
+                self.release_of_peer(now, peer, |id| !open.contains(&id));
             }
         }
         self.serve_queues(now);
@@ -103,28 +77,38 @@ impl Router {
         !self.peers.outbox.is_empty()
     }
 
-    /// While gateways cannot hear each other, they place new conversations by hash, and so still agree.
-    pub fn set_peers_out_of_reach(&mut self, out_of_reach: bool) {
-        self.peers.are_out_of_reach = out_of_reach;
-    }
-
-    pub(super) fn tend_peers(&mut self, now: Micros) {
-        if now >= self.peers.next_census {
-            self.peers.next_census = now + CENSUS;
-            let open: Vec<_> = self.own_requests().collect();
-            if !open.is_empty() {
-                self.peers.tell(&Event { census: Some(Census { open }), ..Event::default() });
+    /// Lists our open requests when that is due, and releases those of gateways that have gone.
+    pub(super) fn tick_peers(&mut self, now: Micros) {
+        if now >= self.peers.next_list {
+            self.peers.next_list = now + LIST_EVERY;
+            let ids: Vec<_> = self.ledger.requests_of(Origin::Local).collect();
+            if !ids.is_empty() {
+                self.peers
+                    .tell(PeerEvent { open_requests: Some(OpenRequests { ids }), ..PeerEvent::default() });
             }
         }
         let silent: Vec<_> = self.peers.last_heard.extract_if(|_, heard| now >= *heard + SILENCE).collect();
-        silent.into_iter().for_each(|(origin, _)| self.release_of(now, origin, |_| true));
+        for (peer, _) in silent {
+            self.release_of_peer(now, peer, |_| true);
+        }
     }
 
-    fn release_of(&mut self, now: Micros, origin: Origin, lost: impl Fn(RequestId) -> bool) {
-        for key in
-            self.ledger.keys().copied().filter(|&(from, id)| from == origin && lost(id)).collect::<Vec<_>>()
+    fn open_for_peer(&mut self, now: Micros, key: Key, live: Live, identity: u64) {
+        self.advance(now, key, &Progress::finished());
+        if self.ledger.len() < MAX_ENTRIES
+            && let Some(pool) = self.pools.get_mut(&live.pick.pool)
+            && pool.pod(&live.address).is_some_and(|pod| pod.identity() == identity)
         {
-            self.advance(now, key, &finished());
+            pool.count_turn(live.pick.is_auxiliary);
+            self.ledger.open(now, pool, &mut self.sessions, key, live, Via::Peer);
+        }
+    }
+
+    fn release_of_peer(&mut self, now: Micros, peer: u64, is_lost: impl Fn(RequestId) -> bool) {
+        let origin = Origin::Peer(peer);
+        let lost: Vec<_> = self.ledger.requests_of(origin).filter(|&id| is_lost(id)).collect();
+        for id in lost {
+            self.advance(now, Key { origin, id }, &Progress::finished());
         }
     }
 }

@@ -34,7 +34,8 @@ struct Tenant {
 struct Band {
     /// What the tenant that went last had spent. Nobody starts below it, so being idle earns nothing.
     clock: u64,
-    tenants: FxHashMap<u64, Tenant>,
+    /// Requests without a fairness id are one tenant.
+    tenants: FxHashMap<Option<u64>, Tenant>,
     len: usize,
 }
 
@@ -68,7 +69,7 @@ impl Queue {
         tenant.spent = tenant.spent.max(band.clock);
         tenant.tickets.insert(self.last_ticket, request.tokens);
         band.len += 1;
-        self.bytes += u64::from(request.pick.waits_with.unwrap_or(0));
+        self.bytes += u64::from(request.pick.body_bytes);
         self.tickets.insert(request.id, self.last_ticket);
         self.waiting.insert(self.last_ticket, request);
     }
@@ -135,7 +136,7 @@ impl Queue {
     fn take(&mut self, ticket: Ticket) -> Option<Waiting> {
         let request = self.waiting.remove(&ticket)?;
         self.tickets.remove(&request.id);
-        self.bytes -= u64::from(request.pick.waits_with.unwrap_or(0));
+        self.bytes -= u64::from(request.pick.body_bytes);
         let band = self.bands.get_mut(&request.pick.priority)?;
         band.len -= 1;
         band.tenants.get_mut(&request.pick.tenant)?.tickets.remove(&ticket);

@@ -3,7 +3,7 @@
 use prost::Message;
 use rustc_hash::FxHashMap;
 
-use crate::prompt::mix;
+use crate::request::prompt::mix;
 
 /// At least this many are remembered, and at most twice as many.
 const GENERATION: usize = 100_000;
@@ -16,7 +16,7 @@ pub(super) struct Session {
     pod: u64,
 }
 
-/// From a key within a pool to a pod's identity. The key 0 stands for none.
+/// From a key within a pool to a pod's identity.
 #[derive(Default)]
 pub(super) struct Sessions {
     recent: FxHashMap<u64, u64>,
@@ -24,15 +24,12 @@ pub(super) struct Sessions {
 }
 
 impl Sessions {
-    pub fn get(&self, pool_salt: u64, key: u64) -> Option<u64> {
-        let key = (key != 0).then(|| mix(pool_salt, key))?;
+    pub fn get(&self, pool_salt: u64, key: Option<u64>) -> Option<u64> {
+        let key = mix(pool_salt, key?);
         self.recent.get(&key).or_else(|| self.older.get(&key)).copied()
     }
 
     pub fn set(&mut self, pool_salt: u64, key: u64, pod: u64) {
-        if key == 0 {
-            return;
-        }
         if self.recent.len() >= GENERATION {
             std::mem::swap(&mut self.recent, &mut self.older);
             self.recent.clear();

@@ -81,7 +81,7 @@ macro_rules! callbacks {
     };
 }
 
-// What a getter returns is good until the next change to the request, which `Current` sees to. The `unsafe` ones
+// What a getter returns is good until the next change to the request, which `HttpStream` sees to. The `unsafe` ones
 // take an array or a scheduler by pointer, or can call back into the module.
 callbacks! {
     safe fn log(u32, Text);

@@ -1,11 +1,10 @@
 //! Envoy's C interface, and safe types over it.
 
-mod abi;
+pub mod abi;
 mod config;
-mod hooks;
 mod stream;
 mod upgrade;
 
 pub use self::abi::ConfigHandle;
-pub use self::config::{Metric, Waker};
-pub use self::stream::Current;
+pub use self::config::{Log, Metric, Waker};
+pub use self::stream::HttpStream;

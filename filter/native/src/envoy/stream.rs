@@ -4,31 +4,31 @@ use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::ops::Range;
 
-use podpick_core::body::Body;
 use podpick_core::budget::ConnectionId;
 use podpick_core::host::Stream;
 use podpick_core::refusal::Reply;
+use podpick_core::request::body::Body;
 use podpick_wire::names::{DESTINATION_HEADER, POOL_HEADER, SUBSET_KEY, SUBSET_NAMESPACE, UNBUFFERED_HEADER};
 
 use super::abi::{self, Attribute, Buffer, FilterHandle, Headers, Metadata, Text};
 
-pub struct Current<'a> {
+pub struct HttpStream<'a> {
     pub handle: FilterHandle<'a>,
     /// Where the request body is, in order.
     buffers: &'static [Buffer],
     /// Each piece of the body with its offset. Forgotten when the body changes.
     pieces: OnceCell<Vec<(usize, Text<'a>)>>,
     /// Sending a reply calls this request's hooks, so it waits until this hook has let go of the request.
-    pub(super) reply: Option<Reply>,
+    pub reply: Option<Reply>,
 }
 
-impl<'a> Current<'a> {
-    pub(super) fn new(handle: FilterHandle<'a>) -> Self {
+impl<'a> HttpStream<'a> {
+    pub fn new(handle: FilterHandle<'a>) -> Self {
         Self { handle, buffers: &[Buffer::HeldRequest], pieces: OnceCell::new(), reply: None }
     }
 
     /// In the request body hook, the newest bytes are apart from those that are held.
-    pub(super) fn with_received_body(handle: FilterHandle<'a>) -> Self {
+    pub fn with_received_body(handle: FilterHandle<'a>) -> Self {
         let is_held = abi::http_received_buffered_request_body(handle);
         let buffers: &[_] =
             if is_held { &[Buffer::HeldRequest] } else { &[Buffer::HeldRequest, Buffer::ReceivedRequest] };
@@ -64,9 +64,10 @@ impl<'a> Current<'a> {
 
     fn pieces_of(&self, buffer: Buffer) -> Vec<Text<'a>> {
         let mut pieces = vec![Text::default(); abi::http_get_body_chunks_size(self.handle, buffer)];
-        // SAFETY: there is room for as many as Envoy has just counted.
-        let _ = !pieces.is_empty()
-            && unsafe { abi::http_get_body_chunks(self.handle, buffer, pieces.as_mut_ptr()) };
+        if !pieces.is_empty() {
+            // SAFETY: there is room for as many as Envoy has just counted.
+            unsafe { abi::http_get_body_chunks(self.handle, buffer, pieces.as_mut_ptr()) };
+        }
         pieces
     }
 
@@ -107,7 +108,7 @@ fn got<'a>(get: impl FnOnce(&mut Text<'a>) -> bool) -> Option<Text<'a>> {
     get(&mut text).then_some(text)
 }
 
-impl Body for Current<'_> {
+impl Body for HttpStream<'_> {
     fn window(&self, start: usize) -> Cow<'_, [u8]> {
         let pieces = self.pieces();
         let found =
@@ -118,7 +119,7 @@ impl Body for Current<'_> {
     }
 }
 
-impl Stream for Current<'_> {
+impl Stream for HttpStream<'_> {
     fn request_headers(&self, visit: &mut dyn FnMut(&str, &[u8])) {
         let mut headers =
             vec![[Text::default(); 2]; abi::http_get_headers_size(self.handle, Headers::Request)];
@@ -138,7 +139,9 @@ impl Stream for Current<'_> {
 
     fn splice_request_body(&mut self, size: usize, part: Range<usize>, with: &[u8]) {
         let mut body = Vec::with_capacity(size + with.len());
-        self.pieces().iter().for_each(|(_, piece)| body.extend_from_slice(piece.bytes()));
+        for (_, piece) in self.pieces() {
+            body.extend_from_slice(piece.bytes());
+        }
         body.splice(part, with.iter().copied());
         self.replace(self.buffers, &body);
     }
@@ -168,11 +171,11 @@ impl Stream for Current<'_> {
             (self.handle, SUBSET_NAMESPACE.into(), SUBSET_KEY.into(), 0);
         let mut keys =
             vec![Text::default(); abi::http_get_metadata_keys_count(handle, Metadata::Dynamic, namespace)];
+        if keys.is_empty() {
+            return None;
+        }
         // SAFETY: there is room for as many as Envoy has just counted.
-        let _ = !keys.is_empty()
-            && unsafe {
-                abi::http_get_metadata_keys(handle, Metadata::Dynamic, namespace, keys.as_mut_ptr())
-            };
+        unsafe { abi::http_get_metadata_keys(handle, Metadata::Dynamic, namespace, keys.as_mut_ptr()) };
         keys.iter().find(|key| key.bytes() == SUBSET_KEY.as_bytes())?;
         if abi::http_get_metadata_list_size(handle, Metadata::Dynamic, namespace, key, &mut count) {
             let entry = |index| {

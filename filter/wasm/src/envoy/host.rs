@@ -11,8 +11,8 @@ use podpick_wire::names::{GRPC_METHOD, GRPC_SERVICE};
 use proxy_wasm::hostcalls;
 use proxy_wasm::types::MetricType;
 
-use super::stream::{Current, text_property};
-use crate::host::{ContextId, Host, QueueId, Stat, StreamToken};
+use super::stream::{HttpStream, text_property};
+use crate::host::{ContextId, Flow, Host, QueueId, Stat, StreamToken};
 use crate::shared::ONLY_IF_MISSING;
 
 /// The shared data that names the cluster of the first controller in this Envoy.
@@ -110,8 +110,10 @@ impl Host for Envoy {
         let _ = hostcalls::record_metric(id, value);
     }
 
-    fn with_paused(&self, context: ContextId, act: &mut dyn FnMut(&mut dyn Stream) -> bool) {
-        if hostcalls::set_effective_context(context).is_ok() && act(&mut Current::default()) {
+    fn with_paused(&self, context: ContextId, act: &mut dyn FnMut(&mut dyn Stream) -> Flow) {
+        if hostcalls::set_effective_context(context).is_ok()
+            && act(&mut HttpStream::default()) == Flow::Continue
+        {
             let _ = hostcalls::resume_http_request();
         }
     }

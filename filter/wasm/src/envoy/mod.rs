@@ -6,6 +6,9 @@ mod stream;
 use std::cell::RefCell;
 use std::rc::Rc;
 
+use podpick_core::Micros;
+use podpick_core::exchange::Exchange;
+use podpick_core::host::WorkerContext;
 use podpick_wire::config::PluginConfig;
 use podpick_wire::stream::MAX_MESSAGE_BYTES;
 use proxy_wasm::traits::{Context, HttpContext, RootContext};
@@ -13,8 +16,8 @@ use proxy_wasm::types::{Action, ContextType, LogLevel};
 use xxhash_rust::xxh3::xxh3_64;
 
 use self::host::Envoy;
-use self::stream::Current;
-use crate::host::ContextId;
+use self::stream::HttpStream;
+use crate::host::{ContextId, Flow};
 use crate::vm::Vm;
 
 proxy_wasm::main! {{
@@ -98,57 +101,65 @@ struct Http {
     wants_response_body: bool,
 }
 
-fn action(go_on: Option<bool>) -> Action {
-    if go_on.unwrap_or(true) { Action::Continue } else { Action::Pause }
+fn action(flow: Option<Flow>) -> Action {
+    if flow == Some(Flow::Pause) { Action::Pause } else { Action::Continue }
+}
+
+impl Http {
+    /// Runs `act` with a clock, if the request is still followed.
+    fn with_exchange<T>(
+        &self,
+        act: impl FnOnce(&mut Exchange, &mut WorkerContext, &mut dyn FnMut() -> Micros) -> T,
+    ) -> Option<T> {
+        self.vm.with(|vm| vm.with_exchange(self.context, act))?
+    }
 }
 
 impl HttpContext for Http {
     fn on_http_request_headers(&mut self, _: usize, end: bool) -> Action {
-        let outcome =
-            self.vm.with(|vm| vm.handle_request_headers(self.context, &mut Current::default(), end));
-        if let Some((_, false)) = outcome {
+        let flow =
+            self.vm.with(|vm| vm.handle_request_headers(self.context, &mut HttpStream::default(), end));
+        if self.vm.with(|vm| vm.follows(self.context)) == Some(false) {
             self.vm = SharedVm(None);
         }
-        action(outcome.map(|(go_on, _)| go_on))
+        action(flow)
     }
 
     fn on_http_request_body(&mut self, size: usize, end: bool) -> Action {
         action(self.vm.with(|vm| {
-            vm.handle_request(self.context, &mut Current::with_body(size), |exchange, site, stream| {
-                exchange.handle_request_body(site, stream, size, end)
+            vm.handle_request(self.context, &mut HttpStream::with_body(size), |exchange, worker, stream| {
+                exchange.handle_request_body(worker, stream, size, end)
             })
         }))
     }
 
     fn on_http_request_trailers(&mut self, _: usize) -> Action {
         action(self.vm.with(|vm| {
-            vm.handle_request(self.context, &mut Current::with_body(usize::MAX), |exchange, site, stream| {
-                exchange.handle_request_trailers(site, stream)
-            })
+            vm.handle_request(
+                self.context,
+                &mut HttpStream::with_body(usize::MAX),
+                |exchange, worker, stream| exchange.handle_request_trailers(worker, stream),
+            )
         }))
     }
 
     fn on_http_response_headers(&mut self, _: usize, end: bool) -> Action {
-        let wants_body = self.vm.with(|vm| {
-            vm.with_exchange(self.context, |exchange, site, _| {
-                exchange.handle_response_headers(site, &mut Current::default(), end);
-                exchange.wants_response_body()
-            })
+        let wants_body = self.with_exchange(|exchange, worker, _| {
+            exchange.handle_response_headers(worker, &mut HttpStream::default(), end);
+            exchange.wants_response_body()
         });
-        self.wants_response_body = wants_body == Some(Some(true));
+        self.wants_response_body = wants_body == Some(true);
         Action::Continue
     }
 
     fn on_http_response_body(&mut self, size: usize, end: bool) -> Action {
         let chunk =
-            (self.wants_response_body && size > 0).then(|| self.get_http_response_body(0, size)).flatten();
+            if self.wants_response_body && size > 0 { self.get_http_response_body(0, size) } else { None };
         if chunk.is_some() || end {
-            let changed = self.vm.with(|vm| {
-                vm.with_exchange(self.context, |exchange, _, now| {
-                    exchange.handle_response_body(&chunk.unwrap_or_default(), end, now)
-                })
-            });
-            if let Some(Some(Some(changed))) = changed {
+            let chunk = chunk.unwrap_or_default();
+            let changed =
+                self.with_exchange(|exchange, _, now| exchange.handle_response_body(&chunk, end, now));
+            if let Some(changed) = changed.flatten() {
                 self.set_http_response_body(0, size, &changed);
             }
         }
@@ -156,22 +167,14 @@ impl HttpContext for Http {
     }
 
     fn on_http_response_trailers(&mut self, _: usize) -> Action {
-        self.vm.with(|vm| {
-            vm.with_exchange(self.context, |exchange, _, now| {
-                exchange.handle_response_trailers(&Current::default(), now)
-            })
-        });
+        self.with_exchange(|exchange, _, now| exchange.handle_response_trailers(&HttpStream::default(), now));
         Action::Continue
     }
 }
 
 impl Context for Http {
     fn on_done(&mut self) -> bool {
-        self.vm.with(|vm| {
-            vm.with_exchange(self.context, |exchange, site, _| {
-                exchange.handle_end(site.budget, &Current::default())
-            })
-        });
+        self.with_exchange(|exchange, worker, _| exchange.handle_end(worker.budget, &HttpStream::default()));
         true
     }
 }

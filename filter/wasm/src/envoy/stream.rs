@@ -6,21 +6,21 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use podpick_core::body::{Body, WINDOW};
 use podpick_core::budget::ConnectionId;
 use podpick_core::host::Stream;
 use podpick_core::refusal::Reply;
+use podpick_core::request::body::{Body, WINDOW};
 use podpick_wire::names::{SUBSET_KEY, SUBSET_NAMESPACE};
 use proxy_wasm::hostcalls;
 use proxy_wasm::types::{BufferType, GrpcStatusCode, MapType};
 
 #[derive(Default)]
-pub struct Current {
+pub struct HttpStream {
     /// No body can be read past this.
     body_size: usize,
 }
 
-impl Current {
+impl HttpStream {
     pub fn with_body(body_size: usize) -> Self {
         Self { body_size }
     }
@@ -51,7 +51,7 @@ fn pairs(bytes: &[u8]) -> Option<Vec<(&[u8], &[u8])>> {
     lengths.as_chunks().0.as_chunks().0.iter().map(|[key, value]| Some((text(key)?, text(value)?))).collect()
 }
 
-impl Body for Current {
+impl Body for HttpStream {
     fn window(&self, start: usize) -> Cow<'_, [u8]> {
         if start >= self.body_size {
             return Cow::Borrowed(&[]);
@@ -65,10 +65,12 @@ impl Body for Current {
     }
 }
 
-impl Stream for Current {
+impl Stream for HttpStream {
     fn request_headers(&self, visit: &mut dyn FnMut(&str, &[u8])) {
         let headers = hostcalls::get_map_bytes(MapType::HttpRequestHeaders).unwrap_or_default();
-        headers.iter().for_each(|(name, value)| visit(name, value));
+        for (name, value) in &headers {
+            visit(name, value);
+        }
     }
 
     /// Envoy can only change the start of a body or add to its end. So a part that lies far in is reached by

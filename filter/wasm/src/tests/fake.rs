@@ -4,15 +4,15 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
 
-use podpick_core::fake::FakeStream;
 use podpick_core::host::Stream;
+use podpick_core::memory_stream::MemoryStream;
 use podpick_core::{MILLISECOND, Micros};
 use podpick_wire::config::{ControllerConfig, PluginConfig};
 use podpick_wire::names::DESTINATION_HEADER;
 use podpick_wire::stream::{ToController, ToGateway};
 use prost::Message;
 
-use crate::host::{ContextId, Host, QueueId, Stat, StreamToken};
+use crate::host::{ContextId, Flow, Host, QueueId, Stat, StreamToken};
 use crate::vm::Vm;
 
 #[derive(Default)]
@@ -30,7 +30,7 @@ pub struct Process {
 
 #[derive(Clone, Default)]
 pub struct Request {
-    pub stream: FakeStream,
+    pub stream: MemoryStream,
     pub forwarded: bool,
 }
 
@@ -84,9 +84,9 @@ impl Host for Thread {
     fn record(&self, stat: Stat, value: u64) {
         *self.0.borrow_mut().stats.entry(stat).or_default() += value;
     }
-    fn with_paused(&self, context: ContextId, act: &mut dyn FnMut(&mut dyn Stream) -> bool) {
+    fn with_paused(&self, context: ContextId, act: &mut dyn FnMut(&mut dyn Stream) -> Flow) {
         let mut request = self.0.borrow().requests[&context].clone();
-        if act(&mut request.stream) {
+        if act(&mut request.stream) == Flow::Continue {
             assert!(!request.forwarded, "a request is resumed once");
             request.forwarded = true;
         }
@@ -143,12 +143,12 @@ impl FakeEnvoy {
         let headers =
             [(":method", "POST"), (":path", "/v1/completions"), ("content-length", &size.to_string())];
         let request = headers.map(|(k, v)| (k.into(), v.into())).into();
-        let mut stream = FakeStream { cluster: "podpick".into(), request, body, ..FakeStream::default() };
+        let mut stream = MemoryStream { cluster: "podpick".into(), request, body, ..MemoryStream::default() };
         self.vms[vm].handle_request_headers(context, &mut stream, false);
-        let forwarded = self.vms[vm].handle_request(context, &mut stream, |exchange, site, stream| {
-            exchange.handle_request_body(site, stream, size, length.is_none())
+        let flow = self.vms[vm].handle_request(context, &mut stream, |exchange, worker, stream| {
+            exchange.handle_request_body(worker, stream, size, length.is_none())
         });
-        let request = Request { stream, forwarded };
+        let request = Request { stream, forwarded: flow == Flow::Continue };
         self.process.borrow_mut().requests.insert(context, request);
         self.deliver_mail();
         context
@@ -162,10 +162,10 @@ impl FakeEnvoy {
         stream.upstream = Some((first.clone(), 1, "via_upstream"));
         stream.response.insert(":status".into(), "200".into());
         let now = self.process.borrow().now;
-        self.vms[vm].with_exchange(context, |exchange, site, _| {
-            exchange.handle_response_headers(site, &mut stream, false);
+        self.vms[vm].with_exchange(context, |exchange, worker, _| {
+            exchange.handle_response_headers(worker, &mut stream, false);
             exchange.handle_response_body(br#"{"choices": [{"text": "Yes"}]}"#, true, || now);
-            exchange.handle_end(site.budget, &stream);
+            exchange.handle_end(worker.budget, &stream);
         });
         self.vms[vm].handle_tick();
         self.deliver_mail();

@@ -2,13 +2,14 @@ mod fake;
 
 use std::collections::BTreeMap;
 
-use podpick_core::fake::FakeStream;
+use podpick_core::memory_stream::MemoryStream;
 use podpick_core::{MILLISECOND, SECOND};
 use podpick_wire::config::MIB;
 use podpick_wire::counters::Count;
 use podpick_wire::names::UNBUFFERED_HEADER;
+use podpick_wire::report::{Report, Subject};
 use podpick_wire::state::{Endpoint, Pool, State};
-use podpick_wire::stream::{Ack, Report, Subject, ToGateway};
+use podpick_wire::stream::{Ack, ToGateway};
 use prost::Message;
 
 use self::fake::FakeEnvoy;
@@ -30,7 +31,7 @@ fn envoy(config: &str) -> FakeEnvoy {
     envoy.add_vms(3, config, 1);
     envoy.run(20 * MILLISECOND);
     envoy.push(&state(1, &PODS));
-    envoy.vms[0].handle_request_headers(0, &mut FakeStream::default(), true);
+    envoy.vms[0].handle_request_headers(0, &mut MemoryStream::default(), true);
     envoy.run(200 * MILLISECOND);
     envoy
 }
@@ -47,12 +48,12 @@ fn owners(envoy: &FakeEnvoy) -> Vec<usize> {
 fn totals(envoy: &FakeEnvoy) -> (u32, u64) {
     let (mut in_flight, mut served) = (BTreeMap::new(), BTreeMap::new());
     for message in &envoy.process.borrow().received {
-        let is_pod = |report: &&Report| matches!(report.subject, Some(Subject::Endpoint(_)));
-        in_flight.extend(
-            message.reports.iter().filter(is_pod).map(|report| (report.subject.clone(), report.in_flight)),
-        );
-        let reports = message.reports.iter().filter(is_pod);
-        served.extend(reports.map(|report| (report.series, report.counters.get(Count::Served))));
+        for report in message.reports.iter().cloned().map(Report::from) {
+            if matches!(report.subject, Subject::Endpoint(_)) {
+                served.insert(report.series, report.counters.get(Count::Served));
+                in_flight.insert(report.subject, report.levels.in_flight);
+            }
+        }
     }
     (in_flight.values().sum(), served.values().sum())
 }

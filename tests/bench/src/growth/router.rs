@@ -5,10 +5,11 @@ use std::time::Instant;
 
 use podpick_core::directory::Directory;
 use podpick_core::event::{Attribution, Pick, Progress, Usage};
-use podpick_core::prompt::{Prompt, mix};
-use podpick_core::router::Router;
-use podpick_core::url::Url;
-use podpick_core::{MILLISECOND, Micros, parser};
+use podpick_core::request::parser;
+use podpick_core::request::prompt::{Prompt, mix};
+use podpick_core::request::url::Url;
+use podpick_core::router::{ReportScope, Router};
+use podpick_core::{MILLISECOND, Micros};
 use podpick_harness::client::CHAT;
 use podpick_harness::process::memory_mib;
 use podpick_wire::config::{ParserName, PluginConfig};
@@ -64,7 +65,8 @@ impl Driver {
         self.now += STEP;
 
         let (router, now, start) = (&mut self.router, self.now, Instant::now());
-        let served = router.pick(now, id, pick).endpoints.into_iter().next();
+        let served =
+            router.pick(now, id, pick).into_choice().and_then(|choice| choice.endpoints.into_iter().next());
         let picked = start.elapsed();
         let attribution = Some(Attribution { served, accepted: true, ..Attribution::default() });
         router.handle_progress(now, id, &Progress { attribution, ..Progress::default() });
@@ -77,7 +79,7 @@ impl Driver {
         }
         if now.is_multiple_of(100 * MILLISECOND) {
             router.handle_tick(now);
-            router.poll_reports(now, false);
+            router.poll_reports(now, ReportScope::Changed);
         }
         (picked.as_secs_f64() * 1e6, start.elapsed().as_secs_f64() * 1e6)
     }

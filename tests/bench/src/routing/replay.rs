@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use podpick_core::directory::Directory;
-use podpick_core::event::{Attribution, Decision, Pick, Progress, Usage, Verdict};
-use podpick_core::outcome::OutcomeKind;
+use podpick_core::event::{Attribution, Decision, Pick, Progress, Usage};
+use podpick_core::response::outcome::OutcomeKind;
 use podpick_core::router::Router;
 use podpick_core::{MILLISECOND, Micros, SECOND};
 use podpick_sim::engine::{Engine, Job, Token};
@@ -210,12 +210,13 @@ impl Replay<'_> {
             (self.setup.trace.prompts[id].clone(), self.outcomes[id].class.unwrap_or_default());
         let pick = Pick {
             pool: "p".into(),
-            waits_with: Some(prompt.bytes),
+            may_wait: true,
+            body_bytes: prompt.bytes,
             prompt,
             stream: self.setup.streams,
             max_endpoints: 1,
             priority,
-            tenant,
+            tenant: (tenant != 0).then_some(tenant),
             ..Pick::default()
         };
         let decision = self.routers[gateway].pick(self.now, id as u64, pick);
@@ -223,9 +224,13 @@ impl Replay<'_> {
     }
 
     fn follow(&mut self, id: usize, decision: &Decision) {
-        match decision.endpoints.first().and_then(|first| (0..PODS).find(|&pod| address(pod) == *first)) {
-            Some(pod) => self.send(id, pod),
-            None => self.unfinished -= usize::from(decision.verdict() != Verdict::Queued),
+        match decision {
+            Decision::Send(choice) => {
+                let pod = (0..PODS).find(|&pod| address(pod) == choice.endpoints[0]);
+                self.send(id, pod.expect("the Router chooses among its pods"));
+            }
+            Decision::Queued => {}
+            Decision::Refuse(_) | Decision::LeftToEnvoy => self.unfinished -= 1,
         }
     }
 
@@ -263,8 +268,12 @@ impl Replay<'_> {
         (outcome.end, outcome.cached_tokens) = (seconds, token.cached_tokens);
         self.unfinished -= usize::from(token.last);
         if let Some(peer) = self.peers.get_mut(gateway) {
-            first.then(|| peer.handle_first_token(id));
-            token.last.then(|| peer.handle_end(id));
+            if first {
+                peer.handle_first_token(id);
+            }
+            if token.last {
+                peer.handle_end(id);
+            }
             return;
         }
         let begins = if self.setup.streams { first } else { token.last };

@@ -4,9 +4,9 @@ use std::path::Path;
 
 use anyhow::{Context, ensure};
 use fastrand::Rng;
-use podpick_core::parser;
-use podpick_core::prompt::{Prompt, mix};
-use podpick_core::url::Url;
+use podpick_core::request::parser;
+use podpick_core::request::prompt::{Prompt, mix};
+use podpick_core::request::url::Url;
 use podpick_wire::config::ParserName;
 use serde::Deserialize;
 

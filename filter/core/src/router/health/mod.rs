@@ -8,14 +8,14 @@ mod limit;
 mod source;
 mod streak;
 
-use podpick_wire::stream::Condition;
+use podpick_wire::report::Condition;
 
-pub(super) use self::judge::judge;
+pub(super) use self::judge::{Peer, judge};
 use self::limit::QueueLimit;
-pub(super) use self::source::{Source, Trails};
+pub(super) use self::source::{FailureHistory, Source};
 use self::streak::Streak;
 pub(super) use self::streak::{Failure, Moment, Proof, Turns};
-use crate::outcome::{Outcome, OutcomeKind};
+use crate::response::outcome::{Outcome, OutcomeKind};
 use crate::{Micros, SECOND};
 
 /// This many failures in a row can make a pod failing.
@@ -118,7 +118,7 @@ impl Health {
     /// `requests` are those that the pod has besides the one that failed.
     pub fn handle_failure(&mut self, moment: Moment, model: &str, failure: Failure, requests: u32) {
         let Outcome { status, .. } = failure.outcome;
-        let kind = failure.outcome.kind();
+        let kind = failure.outcome.kind;
         if kind == OutcomeKind::Refused {
             self.record.refused = Some(failure.at);
         } else {
@@ -128,7 +128,7 @@ impl Health {
         if may_be_full {
             self.limit.handle_refusal(moment.now, requests);
         }
-        let is_about_model = kind == OutcomeKind::Refused && !matches!(status, 401 | 403);
+        let is_about_model = kind == OutcomeKind::Refused && !matches!(status, Some(401 | 403));
         let streak = if is_about_model { self.streak_of(model) } else { Some(&mut self.streak) };
         let Some(streak) = streak else { return };
         // A busy pod that says 503 is full. An idle one that does so is broken.

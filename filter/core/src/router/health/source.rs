@@ -3,31 +3,33 @@
 use rustc_hash::FxHashMap;
 
 use crate::event::Pick;
-use crate::outcome::{Outcome, OutcomeKind};
-use crate::prompt::mix;
+use crate::request::prompt::mix;
+use crate::response::outcome::{Outcome, OutcomeKind};
 use crate::{Micros, SECOND};
 
 /// A trail is forgotten this long after its last failure. Clients retry sooner.
 const TRAIL_LIFETIME: Micros = 60 * SECOND;
+/// Clients can make up conversations, so only this many are followed.
 const MAX_TRAILS: usize = 4096;
+/// No list is longer, so a request cannot fail on more pods in one go.
 const MAX_STEPS: usize = 16;
 
-/// Where a request came from. Each key is 0 if it is not known.
+/// Where a request came from, as far as that is known.
 #[derive(Clone, Copy, Default)]
 pub(in crate::router) struct Source {
     /// Its session or conversation, which a retry shares.
-    request: u64,
-    client: u64,
+    request: Option<u64>,
+    client: Option<u64>,
 }
 
 impl Source {
     pub fn of(pick: &Pick) -> Self {
-        let request = if pick.session == 0 { pick.prompt.conversation } else { pick.session };
-        Self { request, client: if pick.client == 0 { 0 } else { mix(1, pick.client.into()) } }
+        let request = pick.session.or(pick.prompt.conversation);
+        Self { request, client: pick.client.map(|client| mix(1, client.into())) }
     }
 
     fn keys(self) -> impl Iterator<Item = u64> {
-        [self.request, self.client].into_iter().filter(|&key| key != 0)
+        self.request.into_iter().chain(self.client)
     }
 }
 
@@ -45,9 +47,9 @@ struct Step {
 }
 
 #[derive(Default)]
-pub(in crate::router) struct Trails(FxHashMap<u64, Trail>);
+pub(in crate::router) struct FailureHistory(FxHashMap<u64, Trail>);
 
-impl Trails {
+impl FailureHistory {
     pub fn handle_failure(&mut self, now: Micros, source: Source, pod: u64, outcome: Outcome) {
         for key in source.keys() {
             if self.0.len() >= MAX_TRAILS && !self.0.contains_key(&key) {
@@ -58,7 +60,7 @@ impl Trails {
             if let Some(step) = trail.steps.iter_mut().find(|step| step.pod == pod) {
                 step.is_avoided = true;
             } else if trail.steps.len() < MAX_STEPS {
-                trail.steps.push(Step { pod, is_avoided: outcome.kind() != OutcomeKind::Refused });
+                trail.steps.push(Step { pod, is_avoided: outcome.kind != OutcomeKind::Refused });
             }
         }
     }
@@ -72,7 +74,8 @@ impl Trails {
 
     /// The pods that a retry of this request should not go back to.
     pub fn avoided_by(&self, source: Source) -> Vec<u64> {
-        let steps = self.0.get(&source.request).into_iter().flat_map(|trail| &trail.steps);
+        let steps =
+            source.request.and_then(|key| self.0.get(&key)).into_iter().flat_map(|trail| &trail.steps);
         steps.filter(|step| step.is_avoided).map(|step| step.pod).collect()
     }
 

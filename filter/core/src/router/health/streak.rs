@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::source::Source;
-use crate::outcome::Outcome;
+use crate::response::outcome::Outcome;
 use crate::{Micros, SECOND};
 
 /// Only the latest failures are kept.

@@ -14,7 +14,7 @@ use rustc_hash::FxHashMap;
 use self::cache::{BlockId, Cache};
 use self::node::Node;
 use crate::Micros;
-use crate::prompt::{BYTES_PER_TOKEN, Prompt};
+use crate::request::prompt::{BYTES_PER_TOKEN, Prompt};
 
 /// A prefix is popular, and worth a copy on one more pod, once each pod that holds it has seen this many
 /// different continuations of it...
@@ -22,9 +22,9 @@ const FORKS_PER_HOLDER: u32 = 2;
 /// ...and one more for each of these many bytes that a copy would have to compute.
 const BYTES_PER_FORK: u32 = 512 * BYTES_PER_TOKEN;
 
-/// So is one that this many running requests share on each pod that holds it.
+/// A prefix is popular too if this many running requests share it on each pod that holds it.
 const SHARERS_PER_HOLDER: u32 = 4;
-/// These stand for all the holders. Each look is a miss in the processor's cache.
+/// This many holders stand for all of them. Each look is a miss in the processor's cache.
 const HOLDERS_ASKED: usize = 32;
 
 /// The blocks of one request on one pod. They cannot be evicted until they are unpinned.
@@ -46,7 +46,7 @@ pub(super) struct Hit {
 }
 
 /// How much of one prompt each pod has.
-pub(super) struct Found {
+pub(super) struct Matches {
     by_slot: Vec<u32>,
     /// For pods that may have lost some of their cache: the slot, and the bytes that are not in doubt.
     sure: Vec<(usize, u32)>,
@@ -56,7 +56,7 @@ pub(super) struct Found {
     pub popular_bytes: u32,
 }
 
-impl Found {
+impl Matches {
     pub fn cached_bytes(&self, slot: usize) -> u32 {
         self.by_slot.get(slot).copied().unwrap_or(0)
     }
@@ -77,16 +77,47 @@ pub(super) struct Index {
     caches: Vec<Cache>,
     /// The slots whose cache has blocks in doubt.
     doubted: BTreeSet<usize>,
-    pub max_blocks_per_pod: usize,
+    max_blocks_per_pod: usize,
+    /// The age at which evicting a block is taken to lose nothing.
+    stale_age: Micros,
+    /// Some response has counted more than 0 cached tokens. Some servers always say 0.
+    has_seen_hit: bool,
 }
 
 impl Index {
+    pub fn set_max_blocks_per_pod(&mut self, blocks: usize) {
+        self.max_blocks_per_pod = blocks;
+    }
+
+    /// Updates what is too slow to work out on every pick.
+    pub fn refresh(&mut self, now: Micros) {
+        let mut ages: Vec<_> =
+            (0..self.caches.len()).filter_map(|slot| self.eviction_age(now, slot)).collect();
+        ages.sort_unstable();
+        // One pod with an ancient block should not make all the others look fresh.
+        let cap = ages.get(ages.len() / 2).map_or(0, |median| median.saturating_mul(2));
+        self.stale_age = ages.last().map_or(0, |&oldest| oldest.min(cap));
+    }
+
+    /// From 0, if the pod has room or would evict the pool's stalest block, to 1 if it would evict a fresh one.
+    pub fn eviction_loss(&self, now: Micros, slot: usize) -> f64 {
+        match self.eviction_age(now, slot) {
+            Some(age) if age < self.stale_age => 1.0 - age as f64 / self.stale_age as f64,
+            _ => 0.0,
+        }
+    }
+
+    /// A response has counted this many cached tokens.
+    pub fn observe_cached_tokens(&mut self, tokens: u32) {
+        self.has_seen_hit |= tokens > 0;
+    }
+
     /// `slots` is one more than the highest pod slot.
-    pub fn find(&self, prompt: &Prompt, slots: usize) -> Found {
+    pub fn find(&self, prompt: &Prompt, slots: usize) -> Matches {
         let blocks = prompt.hashes.iter().zip(&prompt.ends);
         let path: Vec<(&Node, u32)> =
             blocks.map_while(|(hash, &end)| Some((self.nodes.get(hash)?, end))).collect();
-        let mut found = Found { by_slot: Vec::new(), sure: Vec::new(), known_bytes: 0, popular_bytes: 0 };
+        let mut found = Matches { by_slot: Vec::new(), sure: Vec::new(), known_bytes: 0, popular_bytes: 0 };
         let Some(&(deepest, end)) = path.last() else { return found };
         found.known_bytes = end;
         let forks_wanted = deepest.holders() as u64 * u64::from(FORKS_PER_HOLDER + end / BYTES_PER_FORK);
@@ -158,8 +189,8 @@ impl Index {
             start = end;
         }
         let last_known = known.checked_sub(1).and_then(|index| prompt.hashes.get(index));
-        if let Some(node) =
-            last_known.filter(|_| forks_at(prompt, known)).and_then(|hash| self.nodes.get_mut(hash))
+        if forks_at(prompt, known)
+            && let Some(node) = last_known.and_then(|hash| self.nodes.get_mut(hash))
         {
             node.add_fork();
         }
@@ -171,7 +202,9 @@ impl Index {
         let Some(cache) = self.caches.get_mut(pins.slot).filter(|cache| cache.epoch == pins.epoch) else {
             return;
         };
-        pins.blocks.iter().for_each(|&block| cache.confirm(block));
+        for &block in &pins.blocks {
+            cache.confirm(block);
+        }
         while let Some(hash) = cache.evict_over(capacity_bytes, self.max_blocks_per_pod) {
             remove_holder(&mut self.nodes, hash, pins.slot);
         }
@@ -224,7 +257,11 @@ impl Index {
     }
 
     /// A pod has lost a block that it released at `time`. Engines evict the oldest first, so older ones are gone too.
-    pub fn evict_released_until(&mut self, slot: usize, time: Micros) {
+    /// In a pool whose servers have never reported a hit, a miss proves nothing.
+    pub fn handle_lost_block(&mut self, slot: usize, time: Micros) {
+        if !self.has_seen_hit {
+            return;
+        }
         while let Some(hash) = self.caches.get_mut(slot).and_then(|cache| cache.evict_released_until(time)) {
             remove_holder(&mut self.nodes, hash, slot);
         }
@@ -239,7 +276,7 @@ impl Index {
     }
 
     /// The age of the block that the pod would evict next, if its cache has ever been full.
-    pub fn eviction_age(&self, now: Micros, slot: usize) -> Option<Micros> {
+    fn eviction_age(&self, now: Micros, slot: usize) -> Option<Micros> {
         self.caches.get(slot)?.next_victim_released().map(|released| now.saturating_sub(released))
     }
 

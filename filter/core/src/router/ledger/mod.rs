@@ -1,223 +1,94 @@
-//! One request that has been sent. It is charged to one decode pod at a time, and released exactly once.
+//! The requests that have been sent to pods, by this gateway or another, and have not ended.
 
-mod outcome;
-mod usage;
+mod charge;
+mod entry;
 
-use podpick_wire::counters::{Count, Counters};
+use std::collections::BTreeMap;
 
-use super::charge::{Charge, Prefill};
-use super::health::Proof;
+use rustc_hash::FxHashMap;
+
+use self::entry::Entry;
+
+pub(super) use self::entry::Via;
 use super::pool::Pool;
 use super::sessions::Sessions;
-use super::speed::Sample;
 use crate::Micros;
-use crate::event::{Attribution, Live, Progress, Usage};
-use crate::outcome::Outcome;
+use crate::event::{Live, Progress, RequestId};
 
 /// The gateway that a request came through.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Via {
-    /// This one, where it waited in the queue for this long.
-    Local { waited: Micros },
-    /// Another, which does the counting.
-    Peer,
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Origin {
+    Local,
+    Peer(u64),
 }
 
-pub(super) struct Entry {
-    pub live: Live,
-    via: Via,
-    charge: Option<Charge>,
-    /// On the prefill pod, until the first token.
-    prefill: Option<Charge>,
-    sent_at: Micros,
-    /// How long its first token should take.
-    expected_wait: Micros,
-    first_token_at: Option<Micros>,
-    /// It has been held against its pod as a stall, while its client still waits.
-    is_overdue: bool,
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Key {
+    pub origin: Origin,
+    pub id: RequestId,
 }
 
-impl Entry {
-    pub fn open(now: Micros, pool: &mut Pool, sessions: &mut Sessions, live: Live, via: Via) -> Self {
-        let is_own = via != Via::Peer;
-        let prefill = live
-            .prefill
-            .as_ref()
-            .and_then(|address| Charge::open(now, pool, address, &live.pick, is_own, Prefill::ThisPod));
-        let computed_by = if prefill.is_some() { Prefill::Elsewhere } else { Prefill::ThisPod };
-        let charge = Charge::open(now, pool, &live.address, &live.pick, is_own, computed_by);
-        let mut entry = Self {
-            expected_wait: charge.as_ref().map_or(0, |charge| charge.first_token_due - now),
-            first_token_at: live.decoding.then_some(now),
-            live,
-            via,
-            charge,
-            prefill,
-            sent_at: now,
-            is_overdue: false,
-        };
-        entry.remember(pool, sessions, entry.live.pick.session);
-        if entry.live.decoding {
-            entry.end_prefill(now, pool);
-        }
-        entry
+impl Key {
+    pub fn local(id: RequestId) -> Self {
+        Self { origin: Origin::Local, id }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    entries: FxHashMap<Key, Entry>,
+}
+
+impl Ledger {
+    pub fn len(&self) -> usize {
+        self.entries.len()
     }
 
-    pub fn handle_tick(&mut self, now: Micros, pool: &mut Pool) {
-        // A response that does not stream shows no first token, so we go by when that should have been ready.
-        let prefilling = self.prefill.as_ref().or(self.charge.as_ref());
-        let is_due = prefilling.is_some_and(|charge| charge.is_prefilling() && charge.first_token_due <= now);
-        if is_due && !self.live.pick.stream {
-            self.end_prefill(now, pool);
-        }
-        self.check_overdue(now, pool);
+    pub fn contains(&self, key: Key) -> bool {
+        self.entries.contains_key(&key)
     }
 
-    /// Whether [`Self::handle_tick`] has anything to look at.
-    pub fn is_waiting_for_token(&self) -> bool {
-        self.first_token_at.is_none()
+    pub fn requests_of(&self, origin: Origin) -> impl Iterator<Item = RequestId> {
+        self.entries.keys().filter(move |key| key.origin == origin).map(|key| key.id)
     }
 
-    pub fn advance(&mut self, now: Micros, pool: &mut Pool, sessions: &mut Sessions, progress: &Progress) {
-        if let Some(attribution) = &progress.attribution {
-            self.attribute(now, pool, attribution, progress.outcome);
-            self.remember(pool, sessions, self.live.pick.session);
-            if attribution.accepted {
-                self.remember(pool, sessions, self.live.pick.continues);
-            }
-        }
-        if let Some(elapsed) = progress.first_token {
-            self.handle_first_token(now, pool, elapsed, progress);
-        }
-        self.remember(pool, sessions, progress.stored.unwrap_or(0));
-        if let Some(usage) = progress.usage {
-            self.handle_usage(now, pool, usage);
-        }
-        // An outcome that came with the headers has been settled along with the attempts before it.
-        let is_settled = progress.attribution.as_ref().is_some_and(|attempts| !attempts.accepted);
-        if let (Some(outcome), false) = (progress.outcome, is_settled) {
-            self.settle_response(now, pool, outcome);
+    /// Charges a request to its pod. The ledger must not have `key` already.
+    pub fn open(
+        &mut self,
+        now: Micros,
+        pool: &mut Pool,
+        sessions: &mut Sessions,
+        key: Key,
+        live: Live,
+        via: Via,
+    ) {
+        self.entries.insert(key, Entry::open(now, pool, sessions, live, via));
+    }
+
+    /// Returns whether the request was in the ledger.
+    pub fn advance(
+        &mut self,
+        now: Micros,
+        pools: &mut BTreeMap<String, Pool>,
+        sessions: &mut Sessions,
+        key: Key,
+        progress: &Progress,
+    ) -> bool {
+        let Some(entry) = self.entries.get_mut(&key) else { return false };
+        if let Some(pool) = pools.get_mut(entry.pool_id()) {
+            entry.advance(now, pool, sessions, progress);
         }
         if progress.finished {
-            self.release(now, pool);
+            self.entries.remove(&key);
         }
+        true
     }
 
-    /// Moves the charge to the pod that served, if one did, and settles the attempts that are over.
-    fn attribute(&mut self, now: Micros, pool: &mut Pool, attempts: &Attribution, outcome: Option<Outcome>) {
-        let served = attempts.served.as_deref();
-        let has_moved = |charge: &mut Charge| {
-            served.is_none() || charge.pod(pool).map(|pod| pod.address.as_str()) != served
-        };
-        if let Some(charge) = self.charge.take_if(has_moved) {
-            charge.release(now, pool);
-        }
-        if let Some(charge) = self.prefill.take_if(|_| !attempts.accepted) {
-            charge.release(now, pool);
-        }
-        if let (Some(address), None) = (served, &self.charge) {
-            let computed_by = if self.live.prefill.is_some() { Prefill::Elsewhere } else { Prefill::ThisPod };
-            self.charge = Charge::open(now, pool, address, &self.live.pick, self.is_own(), computed_by);
-            if let Some(charge) = &mut self.charge {
-                // Its time to the first token includes the attempts before this one.
-                charge.nominal_seconds = None;
-                self.expected_wait = charge.first_token_due.saturating_sub(self.sent_at);
+    pub fn handle_tick(&mut self, now: Micros, pools: &mut BTreeMap<String, Pool>) {
+        for entry in self.entries.values_mut().filter(|entry| entry.is_waiting_for_token()) {
+            if let Some(pool) = pools.get_mut(entry.pool_id()) {
+                entry.handle_tick(now, pool);
             }
-        }
-        self.settle_attempts(now, pool, attempts, outcome);
-
-        self.live.awaits_token = attempts.accepted && attempts.awaits_token;
-        let is_served = served.is_some() && !self.live.awaits_token;
-        if attempts.accepted && is_served {
-            // Its response is not read, so this is all that we shall hear of it.
-            self.confirm(now, pool, if self.live.pick.is_auxiliary { Proof::Answer } else { Proof::End });
-        }
-        let is_error = !attempts.accepted && (served.is_some() || !attempts.failed.is_empty());
-        self.count(pool, attempts.accepted, |counters| {
-            counters.add(Count::Served, is_served.into());
-            counters.add(Count::Fallbacks, attempts.fallback.into());
-            counters.add(Count::Unexpected, attempts.unexpected.into());
-            counters.add(Count::Errors, is_error.into());
-        });
-    }
-
-    fn handle_first_token(&mut self, now: Micros, pool: &mut Pool, elapsed: Micros, progress: &Progress) {
-        let is_served = std::mem::take(&mut self.live.awaits_token);
-        self.confirm(now, pool, Proof::Token);
-        pool.waits.observe(self.live.pick.stream, elapsed);
-
-        // A response that does not stream times the prefill only if it has next to no output, as with embeddings.
-        let is_brief = |usage: Usage| usage.output.unwrap_or(usage.estimated_output) <= 1;
-        let times_prefill = self.live.pick.stream || progress.usage.is_some_and(is_brief);
-        if let Some(charge) = self.prefill.as_ref().or(self.charge.as_ref())
-            && let (Some(nominal_seconds), Some(pod), true) =
-                (charge.nominal_seconds, charge.pod(pool), times_prefill)
-        {
-            pod.speed
-                .observe_prefill(now, &Sample { nominal_seconds, elapsed, ran_alone: charge.runs_alone });
-        }
-
-        let waited = if let Via::Local { waited } = self.via { waited } else { 0 };
-        self.count(pool, false, |counters| {
-            counters.add(Count::Served, is_served.into());
-            counters.add_first_token(elapsed.saturating_add(waited));
-        });
-        self.end_prefill(now, pool);
-    }
-
-    /// The pod has run the request as far as `proof`, so it works, and has the prompt cached.
-    fn confirm(&mut self, now: Micros, pool: &mut Pool, proof: Proof) {
-        self.first_token_at.get_or_insert(now);
-        let Some(charge) = &self.charge else { return };
-        charge.confirm_prefix(pool);
-        if let Some(pod) = charge.pod(pool) {
-            pod.health.handle_admission();
-            pod.health.handle_success(now, &self.live.pick.model, proof);
-        }
-    }
-
-    fn end_prefill(&mut self, now: Micros, pool: &mut Pool) {
-        if let Some(charge) = &mut self.charge {
-            charge.end_prefill(now, pool);
-        }
-        if let Some(charge) = self.prefill.take() {
-            charge.confirm_prefix(pool);
-            if let Some(pod) = charge.pod(pool) {
-                pod.tally.add(Count::Prefills, self.is_own().into());
-            }
-            charge.release(now, pool);
-        }
-    }
-
-    fn release(&mut self, now: Micros, pool: &mut Pool) {
-        for charge in [self.charge.take(), self.prefill.take()].into_iter().flatten() {
-            charge.release(now, pool);
-        }
-    }
-
-    fn is_own(&self) -> bool {
-        self.via != Via::Peer
-    }
-
-    /// Adds to the counters of the pool, the serving pod and the model.
-    fn count(&self, pool: &mut Pool, accepted: bool, add: impl Fn(&mut Counters)) {
-        if !self.is_own() {
-            return;
-        }
-        add(pool.tally.counters());
-        if let Some(pod) = self.charge.as_ref().and_then(|charge| charge.pod(pool)) {
-            add(pod.tally.counters());
-        }
-        if let Some(tally) = pool.model_tally(&self.live.pick.model, accepted) {
-            add(tally.counters());
-        }
-    }
-
-    /// Makes its pod the one for later requests with this key.
-    fn remember(&self, pool: &mut Pool, sessions: &mut Sessions, key: u64) {
-        let salt = pool.salt;
-        if let Some(pod) = self.charge.as_ref().and_then(|charge| charge.pod(pool)) {
-            sessions.set(salt, key, pod.identity);
         }
     }
 }

@@ -1,51 +1,68 @@
 //! What it costs, in seconds, to send a request to a pod. docs/routing.md has the reason for each term.
 
-use super::{Candidate, Policy};
+use super::{Candidate, Policy, Term};
 use crate::router::adapters::Fit;
-use crate::router::speed::nominal_seconds;
 
-/// Recomputing a prefix also delays other requests and evicts their cache.
+/// Recomputing a prefix also delays other requests and evicts their cache, so it costs several times its own length.
 const PREFILL_WEIGHT: f64 = 5.0;
+/// Each request on the pod has its next token delayed by a prefill.
 const PREFILL_WEIGHT_PER_REQUEST: f64 = 0.05;
+/// A prefill that evicts fresh blocks makes some other conversation pay for them again.
 const EVICTION_WEIGHT: f64 = 0.5;
-/// Enough to agree on a home, and too little to overload it.
+/// What a conversation's home is let off its prefill weight: enough to agree on a home, and too little to overload it.
 const HOME_DISCOUNT: f64 = 1.25;
+/// The same in seconds, for prompts that are too short for the discount to decide.
 const HOME_SECONDS: f64 = 0.05;
+/// Every token in a batch slows each step of it a little.
 const SECONDS_PER_RESIDENT_TOKEN: f64 = 0.3 / 100_000.0;
 /// A request that does not fit waits for others to end. All of them do in about this time.
 const SECONDS_TO_FREE_KV: f64 = 30.0;
 /// A slow pod shows mostly in its backlog. Shunning it any more would overload the fast ones.
 const SLOWNESS_WEIGHT: f64 = 1.0 / 3.0;
+/// About the time that it takes to copy an adapter to the GPU.
 const LOAD_ADAPTER_SECONDS: f64 = 0.5;
+/// A slot is free only once every request for its adapter has ended.
 const AWAIT_ADAPTER_SLOT_SECONDS: f64 = 3.0;
 /// A session leaves its pod only when that costs this much more than another.
 const SESSION_SECONDS: f64 = 5.0;
 
-pub(super) struct Seconds;
+pub(super) struct Seconds {
+    /// The slowdown of the fastest candidate. It scales the weights to the pool's hardware.
+    fastest: f64,
+}
+
+impl Seconds {
+    pub fn new(candidates: &[Candidate]) -> Self {
+        Self { fastest: candidates.iter().map(|candidate| candidate.pod.slowdown()).fold(f64::MAX, f64::min) }
+    }
+}
 
 impl Policy for Seconds {
-    fn price(&self, candidates: &mut [Candidate]) {
-        let only_if = |condition: bool, value: f64| if condition { value } else { 0.0 };
-        let fastest = candidates.iter().map(|candidate| candidate.pod.slowdown).fold(f64::MAX, f64::min);
-        for candidate in candidates {
-            let weight = PREFILL_WEIGHT
-                + PREFILL_WEIGHT_PER_REQUEST * f64::from(candidate.pod.requests())
-                + EVICTION_WEIGHT * candidate.eviction_loss
-                - only_if(candidate.is_home, HOME_DISCOUNT);
-            let prefill = nominal_seconds(candidate.tokens, candidate.uncached, candidate.batch);
-            let slowness = prefill * (candidate.pod.slowdown - fastest) * SLOWNESS_WEIGHT;
-            let work = prefill * weight
-                + candidate.overflow * SECONDS_TO_FREE_KV
-                + candidate.resident_tokens * SECONDS_PER_RESIDENT_TOKEN;
-            let adapter = match candidate.fit {
-                Fit::Ready => 0.0,
-                Fit::Room => LOAD_ADAPTER_SECONDS,
-                Fit::Full => AWAIT_ADAPTER_SLOT_SECONDS,
-            };
-            let session = only_if(candidate.has_session, SESSION_SECONDS * fastest.max(1.0));
-            candidate.cost = candidate.backlog + work * fastest + slowness + adapter
-                - session
-                - only_if(candidate.is_home, HOME_SECONDS);
-        }
+    fn terms(&self, candidate: &Candidate) -> impl IntoIterator<Item = Term> {
+        let Candidate { pod, estimate, .. } = candidate;
+        let prefill = estimate.nominal_prefill * self.fastest;
+        let prefill_weight = PREFILL_WEIGHT + PREFILL_WEIGHT_PER_REQUEST * f64::from(pod.requests());
+        let slowness = estimate.nominal_prefill * (pod.slowdown() - self.fastest);
+        let adapter = match candidate.fit {
+            Fit::Ready => 0.0,
+            Fit::Room => LOAD_ADAPTER_SECONDS,
+            Fit::Full => AWAIT_ADAPTER_SLOT_SECONDS,
+        };
+        let session = if candidate.has_session { SESSION_SECONDS * self.fastest.max(1.0) } else { 0.0 };
+        let home = if candidate.is_home { prefill * HOME_DISCOUNT + HOME_SECONDS } else { 0.0 };
+        [
+            Term { name: "backlog", value: estimate.backlog },
+            Term { name: "prefill", value: prefill * prefill_weight },
+            Term { name: "eviction", value: prefill * EVICTION_WEIGHT * candidate.eviction_loss },
+            Term { name: "overflow", value: candidate.overflow * SECONDS_TO_FREE_KV * self.fastest },
+            Term {
+                name: "batch",
+                value: estimate.resident_tokens * SECONDS_PER_RESIDENT_TOKEN * self.fastest,
+            },
+            Term { name: "slowness", value: slowness * SLOWNESS_WEIGHT },
+            Term { name: "adapter", value: adapter },
+            Term { name: "session", value: -session },
+            Term { name: "home", value: -home },
+        ]
     }
 }

@@ -1,4 +1,4 @@
-//! Policies. Each is one file that puts a cost on every candidate.
+//! Policies. Each is one file that puts a cost on a candidate, as a sum of named terms.
 //!
 //! What holds for all of them is decided outside: roles, subsets, failing pods, stored responses and ties.
 
@@ -8,6 +8,7 @@ mod weighted;
 use podpick_wire::routing::{PolicyName, Routing};
 
 use super::adapters::Fit;
+use super::estimate::Estimate;
 use super::health::Standing;
 use super::pod::Pod;
 
@@ -17,16 +18,9 @@ pub(super) struct Candidate<'a> {
     pub slot: usize,
     pub pod: &'a Pod,
     pub standing: Standing,
-    /// The number of prompts, if the request is a batch.
-    pub batch: u32,
-    /// The tokens of the prompt, those that the pod has, and those to count as work for it.
-    pub tokens: f64,
+    pub estimate: Estimate,
+    /// The tokens of the prompt that the pod has.
     pub cached: f64,
-    pub uncached: f64,
-    /// Seconds of prefill ahead of a new request.
-    pub backlog: f64,
-    /// The prompt tokens of its requests.
-    pub resident_tokens: f64,
     /// From 0, if the pod has room or would evict the pool's stalest block, to 1 for a fresh one.
     pub eviction_loss: f64,
     /// By how much of its KV cache it would be over, with this request and those that wait.
@@ -43,14 +37,43 @@ pub(super) struct Candidate<'a> {
     pub cost: f64,
 }
 
-trait Policy {
-    fn price(&self, candidates: &mut [Candidate]);
+/// One part of a cost. `podpick explain` shows it by its name.
+pub(super) struct Term {
+    pub name: &'static str,
+    pub value: f64,
 }
 
+/// A policy is made for one set of candidates, so that it can compare each with the rest.
+trait Policy {
+    fn terms(&self, candidate: &Candidate) -> impl IntoIterator<Item = Term>;
+}
+
+/// Sets the cost of each candidate.
 pub(super) fn price(settings: &Routing, candidates: &mut [Candidate]) {
-    let policy: &dyn Policy = match settings.policy {
-        PolicyName::Default => &default::Seconds,
-        PolicyName::Weighted => &settings.scorers,
-    };
-    policy.price(candidates);
+    price_and_show(settings, candidates, |_, _| {});
+}
+
+/// Like [`price`], and calls `show` with each term and the place of its candidate.
+pub(super) fn price_and_show(
+    settings: &Routing,
+    candidates: &mut [Candidate],
+    show: impl FnMut(usize, Term),
+) {
+    match settings.policy {
+        PolicyName::Default => sum_terms(default::Seconds::new(candidates), candidates, show),
+        PolicyName::Weighted => {
+            sum_terms(weighted::Weighted::new(&settings.scorers, candidates), candidates, show)
+        }
+    }
+}
+
+fn sum_terms(policy: impl Policy, candidates: &mut [Candidate], mut show: impl FnMut(usize, Term)) {
+    for (place, candidate) in candidates.iter_mut().enumerate() {
+        let mut cost = 0.0;
+        for term in policy.terms(candidate) {
+            cost += term.value;
+            show(place, term);
+        }
+        candidate.cost = cost;
+    }
 }

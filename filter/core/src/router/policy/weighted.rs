@@ -2,35 +2,53 @@
 
 use podpick_wire::routing::Scorers;
 
-use super::{Candidate, Policy};
+use super::{Candidate, Policy, Term};
 use crate::router::adapters::Fit;
 
-impl Policy for Scorers {
-    fn price(&self, candidates: &mut [Candidate]) {
-        let queues = || candidates.iter().map(|candidate| candidate.pod.gauges.waiting());
-        let (shortest, longest) = (queues().min().unwrap_or(0), queues().max().unwrap_or(0));
-        let busiest = candidates.iter().map(|candidate| candidate.pod.requests()).max().unwrap_or(0);
-        let share = |part: u32, whole: u32| f64::from(part) / f64::from(whole.max(1));
-        for candidate in candidates {
-            let pod = candidate.pod;
-            let lora = match candidate.fit {
-                Fit::Ready => 1.0,
-                Fit::Room => 0.8,
-                Fit::Full => 0.0,
-            };
-            let scores = [
-                (self.queue, 1.0 - share(pod.gauges.waiting() - shortest, longest - shortest)),
-                (self.kv, 1.0 - pod.gauges.kv_usage()),
-                (
-                    self.prefix,
-                    if candidate.is_home { 1.0 } else { (candidate.cached / candidate.tokens).min(1.0) },
-                ),
-                (self.lora, lora),
-                (self.active_requests, 1.0 - share(pod.requests(), busiest)),
-                (self.session, f64::from(candidate.has_session)),
-            ];
-            // The cost is what the score falls short of a perfect one.
-            candidate.cost = scores.iter().map(|(weight, score)| weight * (1.0 - score)).sum();
+/// The EPP's score for a pod that has room for the adapter, and has not loaded it.
+const ROOM_FOR_ADAPTER: f64 = 0.8;
+
+pub(super) struct Weighted<'a> {
+    weights: &'a Scorers,
+    shortest_queue: u32,
+    longest_queue: u32,
+    most_requests: u32,
+}
+
+impl<'a> Weighted<'a> {
+    pub fn new(weights: &'a Scorers, candidates: &[Candidate]) -> Self {
+        let queues = || candidates.iter().map(|candidate| candidate.pod.gauges().waiting());
+        Self {
+            weights,
+            shortest_queue: queues().min().unwrap_or(0),
+            longest_queue: queues().max().unwrap_or(0),
+            most_requests: candidates.iter().map(|candidate| candidate.pod.requests()).max().unwrap_or(0),
         }
+    }
+}
+
+impl Policy for Weighted<'_> {
+    /// Each term is what one score falls short of a perfect one, times its weight.
+    fn terms(&self, candidate: &Candidate) -> impl IntoIterator<Item = Term> {
+        let (pod, weights) = (candidate.pod, self.weights);
+        let share = |part: u32, whole: u32| f64::from(part) / f64::from(whole.max(1));
+        let queue =
+            share(pod.gauges().waiting() - self.shortest_queue, self.longest_queue - self.shortest_queue);
+        let prefix =
+            if candidate.is_home { 1.0 } else { (candidate.cached / candidate.estimate.tokens).min(1.0) };
+        let lora = match candidate.fit {
+            Fit::Ready => 1.0,
+            Fit::Room => ROOM_FOR_ADAPTER,
+            Fit::Full => 0.0,
+        };
+        let term = |name, weight: f64, score: f64| Term { name, value: weight * (1.0 - score) };
+        [
+            term("queue", weights.queue, 1.0 - queue),
+            term("kv", weights.kv, 1.0 - pod.gauges().kv_usage()),
+            term("prefix", weights.prefix, prefix),
+            term("lora", weights.lora, lora),
+            term("activeRequests", weights.active_requests, 1.0 - share(pod.requests(), self.most_requests)),
+            term("session", weights.session, candidate.has_session.into()),
+        ]
     }
 }

@@ -5,24 +5,24 @@ use super::*;
 const ONE_AT_A_TIME: &str = r#"{"saturation": {"maxRequests": 1}, "flowControl": {"maxRequests": 40, "maxBytes": 5000, "timeoutMs": 1000}}"#;
 
 fn request(priority: i32, tenant: u64, blocks: u64) -> Pick {
-    Pick { priority, tenant, waits_with: Some(100), ..pick(0..blocks) }
+    Pick { priority, tenant: Some(tenant), may_wait: true, body_bytes: 100, ..pick(0..blocks) }
 }
 
 impl Rig {
-    fn verdict(&mut self, pick: Pick) -> Verdict {
-        self.decide(pick).1.verdict()
+    fn verdict(&mut self, pick: Pick) -> &'static str {
+        self.decide(pick).1.name()
     }
 
-    fn decisions(&mut self) -> Vec<(RequestId, Verdict)> {
+    fn decisions(&mut self) -> Vec<(RequestId, &'static str)> {
         std::iter::from_fn(|| self.router.poll_decision())
-            .map(|(id, decision)| (id, decision.verdict()))
+            .map(|(id, decision)| (id, decision.name()))
             .collect()
     }
 
     /// Ends `running`, and then each request that this lets go. Returns their order.
     fn drain(&mut self, running: RequestId) -> Vec<RequestId> {
         let next = |&id: &RequestId| {
-            self.tell(id, finished());
+            self.tell(id, Progress::finished());
             self.router.poll_decision().map(|(id, _)| id)
         };
         std::iter::successors(Some(running), next).skip(1).collect()
@@ -42,15 +42,15 @@ fn negative_priority_is_shed_only_while_fresh_metrics_say_that_every_pod_is_full
     ] {
         rig.set_loads(loads.into());
         assert_eq!(
-            [-1, 0].map(|priority| rig.verdict(request(priority, 0, 1)) == Verdict::Saturated),
+            [-1, 0].map(|priority| rig.verdict(request(priority, 0, 1)) == "Saturated"),
             [is_shed, false]
         );
     }
     rig.set_loads(full.into());
     rig.wait(LOAD_LIFETIME);
-    assert_ne!(rig.verdict(request(-1, 0, 1)), Verdict::Saturated);
+    assert_ne!(rig.verdict(request(-1, 0, 1)), "Saturated");
     rig.set_pods(&[]);
-    assert_eq!(rig.verdict(request(-1, 0, 1)), Verdict::NoEndpoints);
+    assert_eq!(rig.verdict(request(-1, 0, 1)), "NoEndpoints");
 }
 
 #[portable_test]
@@ -58,7 +58,7 @@ fn higher_priority_goes_first_and_a_client_that_leaves_is_passed_over() {
     let mut rig = Rig::with_config(1, ONE_AT_A_TIME);
     let [running, low, first, left, high, second] =
         [0, -1, 0, 5, 5, 0].map(|priority| rig.decide(request(priority, 0, 1)).0);
-    rig.tell(left, finished());
+    rig.tell(left, Progress::finished());
     assert_eq!(rig.drain(running), [high, first, second, low]);
 }
 
@@ -77,12 +77,9 @@ fn a_full_queue_gives_up_its_lowest_priority_and_then_its_heaviest_tenant() {
     rig.decide(request(0, 0, 1));
     let (low, _) = rig.decide(request(-1, 1, 1));
     let flood: Vec<_> = (0..40).map(|_| rig.decide(request(0, 2, 1)).0).collect();
-    assert_eq!(
-        [rig.verdict(request(0, 2, 1)), rig.verdict(request(0, 3, 1))],
-        [Verdict::QueueFull, Verdict::Queued]
-    );
-    assert_eq!(rig.decisions(), [(low, Verdict::QueueFull), (flood[39], Verdict::QueueFull)]);
-    assert_eq!(rig.verdict(Pick { waits_with: Some(4000), ..request(1, 0, 1) }), Verdict::Queued);
+    assert_eq!([rig.verdict(request(0, 2, 1)), rig.verdict(request(0, 3, 1))], ["QueueFull", "Queued"]);
+    assert_eq!(rig.decisions(), [(low, "QueueFull"), (flood[39], "QueueFull")]);
+    assert_eq!(rig.verdict(Pick { may_wait: true, body_bytes: 4000, ..request(1, 0, 1) }), "Queued");
     assert_eq!(rig.decisions().len(), 30, "the limit on bytes holds too");
 }
 
@@ -92,21 +89,21 @@ fn an_empty_pool_holds_requests_and_their_timeout_is_never_a_429() {
     let (early, _) = rig.decide(request(0, 0, 1));
     rig.wait(2 * SECOND);
     let [served, late] = [(); 2].map(|()| rig.decide(request(0, 0, 1)).0);
-    assert_eq!(rig.router.poll_reports(rig.now, true)[0].in_flight, 3);
+    assert_eq!(rig.router.poll_reports(rig.now, ReportScope::All)[0].levels.queued, 3);
     rig.wait(SECOND);
     rig.set_pods(&PODS[..1]);
-    assert_eq!(rig.decisions(), [(early, Verdict::NoEndpoints)], "Envoy may not know the pod yet");
+    assert_eq!(rig.decisions(), [(early, "NoEndpoints")], "Envoy may not know the pod yet");
     (0..2).for_each(|_| rig.wait(ENDPOINT_LAG));
-    assert_eq!(rig.decisions(), [(served, Verdict::Load), (late, Verdict::Expired)]);
+    assert_eq!(rig.decisions(), [(served, "Load"), (late, "Expired")]);
     let mut unwilling = Rig::with_config(0, r#"{"flowControl": {"holdWhenEmpty": false}}"#);
-    assert_eq!(unwilling.verdict(request(0, 0, 1)), Verdict::NoEndpoints);
+    assert_eq!(unwilling.verdict(request(0, 0, 1)), "NoEndpoints");
 }
 
 #[portable_test]
 fn one_good_scrape_does_not_let_the_whole_queue_go() {
     let mut rig = Rig::with_config(1, r#"{"flowControl": {}}"#);
     rig.set_loads(vec![fresh(9, 0)]);
-    assert!((0..50).all(|_| rig.verdict(request(0, 0, 1)) == Verdict::Queued));
+    assert!((0..50).all(|_| rig.verdict(request(0, 0, 1)) == "Queued"));
     rig.set_loads(vec![fresh(0, 0)]);
     assert_eq!(rig.decisions().len(), 5);
 }
@@ -116,22 +113,25 @@ fn a_long_uncached_prompt_gets_a_prefill_pod_and_both_are_released_after_a_fallb
     let mut rig = Rig::new(0);
     rig.set_roles(&["prefill", "decode", "", "encode"]);
     let (id, decision) = rig.decide(pick(0..9));
-    assert!(decision.restricted && decision.endpoints.iter().all(|pod| PODS[1..3].contains(&pod.as_str())));
+    let decision = decision.into_choice().unwrap();
+    assert!(
+        decision.is_restricted && decision.endpoints.iter().all(|pod| PODS[1..3].contains(&pod.as_str()))
+    );
     assert_eq!((decision.prefill.as_deref(), rig.in_flight().iter().sum()), (Some(PODS[0]), 2));
     let attribution = Some(served_by(&decision.endpoints[1], &decision.endpoints[..1]));
     rig.tell(id, Progress { attribution, first_token: Some(1), ..Progress::default() });
     assert_eq!(
-        [PODS[0], &decision.endpoints[0], &decision.endpoints[1]].map(|pod| rig.report(pod).in_flight),
+        [PODS[0], &decision.endpoints[0], &decision.endpoints[1]].map(|pod| rig.report(pod).levels.in_flight),
         [0, 0, 1]
     );
-    rig.tell(id, finished());
+    rig.tell(id, Progress::finished());
     assert_eq!((rig.in_flight(), rig.report(PODS[0]).counters.get(Count::Prefills)), (vec![0; 4], 1));
 
-    assert_eq!(rig.decide(pick(0..10)).1.prefill, None, "most of it is cached");
+    assert_eq!(rig.decide(pick(0..10)).1.into_choice().unwrap().prefill, None, "most of it is cached");
     rig.set_roles(&["decode"]);
-    assert_eq!(rig.decide(pick(50..59)).1.prefill, None);
+    assert_eq!(rig.decide(pick(50..59)).1.into_choice().unwrap().prefill, None);
     rig.set_roles(&["prefill"]);
-    assert_eq!(rig.verdict(pick(0..9)), Verdict::NoneEligible);
+    assert_eq!(rig.verdict(pick(0..9)), "NoneEligible");
 }
 
 #[portable_test]
@@ -145,15 +145,19 @@ fn every_request_gets_exactly_one_outcome_and_nothing_leaks() {
             match rng.u32(..40) {
                 _ if step == 600 => rig.wait(2 * SECOND),
                 0..28 => {
-                    let waits_with = (rng.u32(..9) > 0).then(|| rng.u32(..400));
-                    let (id, decision) =
-                        rig.decide(Pick { waits_with, ..request(rng.i32(-1..2), rng.u64(..), rng.u64(..5)) });
+                    let body_bytes = (rng.u32(..9) > 0).then(|| rng.u32(..400));
+                    let (id, decision) = rig.decide(Pick {
+                        may_wait: body_bytes.is_some(),
+                        body_bytes: body_bytes.unwrap_or(0),
+                        ..request(rng.i32(-1..2), rng.u64(..), rng.u64(..5))
+                    });
                     waiting.insert(id);
                     decided.push((id, decision));
                 }
-                28..30 => {
-                    waiting.take(&rng.u64(..=rig.next_id)).into_iter().for_each(|id| rig.tell(id, finished()))
-                }
+                28..30 => waiting
+                    .take(&rng.u64(..=rig.next_id))
+                    .into_iter()
+                    .for_each(|id| rig.tell(id, Progress::finished())),
                 30..36 => rng
                     .choice(0..running.len())
                     .into_iter()
@@ -169,23 +173,28 @@ fn every_request_gets_exactly_one_outcome_and_nothing_leaks() {
             }
             for (id, decision) in decided.into_iter().chain(std::iter::from_fn(|| rig.router.poll_decision()))
             {
-                seen.insert(decision.verdict);
+                seen.insert(decision.name());
                 assert!(
-                    decision.verdict() == Verdict::Queued || waiting.remove(&id),
+                    decision.name() == "Queued" || waiting.remove(&id),
                     "seed {seed}: a second outcome for {id}"
                 );
-                running.extend((!decision.endpoints.is_empty()).then_some(id));
+                running.extend(matches!(decision, Decision::Send(_)).then_some(id));
             }
             assert_eq!(rig.router.waiting.keys().copied().collect::<BTreeSet<_>>(), waiting, "seed {seed}");
         }
-        running.into_iter().for_each(|id| rig.tell(id, finished()));
-        assert!(waiting.is_empty() && rig.router.ledger.is_empty(), "seed {seed}");
+        running.into_iter().for_each(|id| rig.tell(id, Progress::finished()));
+        assert!(waiting.is_empty() && rig.router.ledger.len() == 0, "seed {seed}");
         assert!(
-            rig.router.poll_reports(rig.now, true).iter().all(|report| report.in_flight == 0),
+            rig.router
+                .poll_reports(rig.now, ReportScope::All)
+                .iter()
+                .all(|report| report.levels.in_flight + report.levels.queued == 0),
             "seed {seed}"
         );
     }
-    assert!((0..=7).all(|verdict| seen.contains(&verdict)), "{seen:?}");
+    let expected =
+        ["NoEndpoints", "NoneEligible", "Saturated", "QueueFull", "Expired", "Queued", "Load", "Prefix"];
+    assert!(expected.iter().all(|name| seen.contains(name)), "{seen:?}");
 }
 
 #[portable_test]
@@ -194,7 +203,7 @@ fn tenant_names_cannot_grow_memory_without_bound() {
     let mut running = rig.decide(request(0, 0, 1)).0;
     for tenant in 0..3000 {
         let (next, _) = rig.decide(request(0, tenant, 1));
-        rig.tell(std::mem::replace(&mut running, next), finished());
+        rig.tell(std::mem::replace(&mut running, next), Progress::finished());
     }
     rig.wait(MILLISECOND);
     assert!(rig.router.pools["p"].queue.tenants() <= 1024);
@@ -205,14 +214,14 @@ fn a_router_that_takes_over_knows_at_once_that_the_pool_is_saturated() {
     let (mut old, mut new) = (Rig::new(1), Rig::new(1));
     old.set_loads(vec![fresh(9, 0)]);
     new.router.import(new.now, old.router.export(old.now));
-    assert_eq!(new.verdict(request(-1, 0, 1)), Verdict::Saturated);
+    assert_eq!(new.verdict(request(-1, 0, 1)), "Saturated");
 }
 
 #[portable_test]
 fn a_request_that_waits_under_another_config_is_served_even_once_that_config_is_the_routers() {
     let (mut rig, config) = (Rig::new(1), PluginConfig::parse(ONE_AT_A_TIME.as_bytes()).unwrap());
     let (running, _) = rig.decide(request(0, 0, 1));
-    assert_eq!(rig.router.pick_under(&config, rig.now, 99, request(0, 0, 1)).verdict(), Verdict::Queued);
+    assert_eq!(rig.router.pick_under(&config, rig.now, 99, request(0, 0, 1)).name(), "Queued");
     rig.router.set_config(rig.now, config, None);
     assert_eq!(rig.drain(running), [99]);
 }

@@ -9,7 +9,7 @@ use crate::eligibility::Subset;
 #[portable_test]
 fn a_session_stays_on_its_pod_unless_that_is_swamped_and_a_stored_response_always_does() {
     let mut rig = Rig::new(4);
-    let in_session = |n| Pick { session: 5, ..pick([n]) };
+    let in_session = |n| Pick { session: Some(5), ..pick([n]) };
     let (id, list) = rig.start(in_session(0));
     rig.end(id, served_by(&list[1], &list[..1]));
     assert!((1..9).all(|n| rig.serve(in_session(n)) == list[1]));
@@ -17,7 +17,7 @@ fn a_session_stays_on_its_pod_unless_that_is_swamped_and_a_stored_response_alway
     let (id, _) = rig.start(in_session(9));
     rig.tell(id, Progress { stored: Some(77), finished: true, ..Progress::default() });
     rig.set_loads(PODS.iter().map(|pod| fresh(if *pod == list[1] { 500 } else { 0 }, 0)).collect());
-    assert_eq!(rig.peek(Pick { continues: 77, ..pick([10]) })[0], list[1]);
+    assert_eq!(rig.peek(Pick { continues: Some(77), ..pick([10]) })[0], list[1]);
     assert_ne!(rig.peek(in_session(11))[0], list[1]);
 }
 
@@ -70,11 +70,11 @@ fn a_subset_limits_the_list_and_one_with_no_pod_in_it_is_refused() {
     let mut rig = Rig::new(4);
     let mut within =
         |entries: &str| rig.decide(Pick { subset: Some(Subset::new(&[entries.into()])), ..pick([1]) }).1;
-    let decision = within("10.0.0.2, 10.0.0.3:81");
-    assert!(decision.endpoints == [PODS[1]] && decision.restricted);
+    let decision = within("10.0.0.2, 10.0.0.3:81").into_choice().unwrap();
+    assert!(decision.endpoints == [PODS[1]] && decision.is_restricted);
     assert_eq!(
         [within(""), within("10.9.9.9")],
-        [Verdict::NoneEligible.into(), Verdict::NoneEligible.into()]
+        [Decision::Refuse(Rejection::NoneEligible), Decision::Refuse(Rejection::NoneEligible)]
     );
 }
 
@@ -113,9 +113,9 @@ fn counts_calibrate_bytes_per_token_and_estimates_stay_apart_from_them() {
 fn model_names_cannot_grow_the_reports_without_bound() {
     let mut rig = Rig::new(1);
     rig.peek(Pick { model: "never accepted".into(), ..pick([]) });
-    assert_eq!(rig.router.poll_reports(rig.now, true).len(), 2);
+    assert_eq!(rig.router.poll_reports(rig.now, ReportScope::All).len(), 2);
     (0..500).for_each(|n| drop(rig.serve(Pick { model: format!("m{n}"), ..pick([]) })));
-    assert_eq!(rig.router.poll_reports(rig.now, true).len(), 2 + 101);
+    assert_eq!(rig.router.poll_reports(rig.now, ReportScope::All).len(), 2 + 101);
 }
 
 #[portable_test]

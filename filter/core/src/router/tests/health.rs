@@ -8,13 +8,13 @@ impl Rig {
         self.now += MILLISECOND;
         let (id, mut list) = self.start(pick);
         let outcome = outcome_on(&list[0]);
-        self.conclude(id, &list[0], outcome.kind() == OutcomeKind::Delivered, outcome);
+        self.conclude(id, &list[0], outcome.kind == OutcomeKind::Delivered, outcome);
         list.remove(0)
     }
 
     fn failing(&mut self) -> Vec<&'static str> {
         let count = self.router.pools["p"].pods.len();
-        PODS[..count].iter().copied().filter(|pod| self.report(pod).failing).collect()
+        PODS[..count].iter().copied().filter(|pod| self.report(pod).levels.failing).collect()
     }
 }
 
@@ -55,7 +55,7 @@ fn a_client_that_fails_everywhere_condemns_no_pod_however_long_it_goes_on() {
         let mut rig = Rig::new(4);
         let home = rig.try_on(conversation(0), delivered);
         for n in 1..200 {
-            rig.try_on(Pick { client: 7, ..conversation(n) }, |_| Outcome::of_error(status));
+            rig.try_on(Pick { client: Some(7), ..conversation(n) }, |_| Outcome::of_error(status));
             assert_eq!(rig.try_on(conversation(0), delivered), home);
             assert!(rig.failing().is_empty(), "{status}, after {n} requests");
         }
@@ -68,7 +68,10 @@ fn a_refusal_counts_for_its_own_model_only() {
     let of_model = |model: &str, n| Pick { model: model.into(), ..conversation(n) };
     let refused =
         (0..40).filter(|&n| rig.try_on(of_model("sql", n), first_pod_gives(404)) == PODS[0]).count();
-    assert_eq!((refused, rig.report(PODS[0]).condition.unwrap().refused_models), (3, vec!["sql".into()]));
+    assert_eq!(
+        (refused, rig.report(PODS[0]).levels.condition.unwrap().refused_models),
+        (3, vec!["sql".into()])
+    );
     assert!((50..54).any(|n| rig.try_on(of_model("base", n), delivered) == PODS[0]));
 }
 
@@ -104,19 +107,19 @@ fn a_patient_client_does_not_hide_a_stall_and_a_late_token_is_no_failure() {
     rig.try_on(conversation(0), delivered);
     let (id, list) = rig.start(conversation(1));
     rig.wait(6 * SECOND);
-    assert_eq!(rig.report(&list[0]).condition.unwrap().failures, 1);
+    assert_eq!(rig.report(&list[0]).levels.condition.unwrap().failures, 1);
     rig.conclude(id, &list[0], true, OutcomeKind::Delivered.into());
     let report = rig.report(&list[0]);
-    assert_eq!((report.condition.unwrap().failures, report.counters.get(Count::Failed)), (0, 0));
+    assert_eq!((report.levels.condition.unwrap().failures, report.counters.get(Count::Failed)), (0, 0));
 }
 
 #[portable_test]
 fn an_engine_that_says_503_is_full_until_one_of_its_requests_ends() {
     let mut rig = Rig::with_config(1, r#"{"flowControl": {}}"#);
-    let waiting = |n| Pick { waits_with: Some(1), ..conversation(n) };
+    let waiting = |n| Pick { may_wait: true, body_bytes: 1, ..conversation(n) };
     let [running, _, refused] = [0, 1, 2].map(|n| rig.decide(waiting(n)).0);
     rig.conclude(refused, PODS[0], false, Outcome::of_error(503));
-    assert!((3..6).all(|n| rig.decide(waiting(n)).1.verdict() == Verdict::Queued));
+    assert!((3..6).all(|n| rig.decide(waiting(n)).1.name() == "Queued"));
     rig.conclude(running, PODS[0], true, OutcomeKind::Delivered.into());
     assert_eq!(std::iter::from_fn(|| rig.router.poll_decision()).count(), 1);
     assert!(rig.failing().is_empty());

@@ -8,14 +8,14 @@ mod sick_pools;
 use std::collections::BTreeSet;
 
 use podpick_wire::counters::Count;
+use podpick_wire::report::Subject;
 use podpick_wire::state::{Load, PoolLoads, Scrape};
-use podpick_wire::stream::Subject;
 
 use super::*;
 use crate::directory::test_state;
-use crate::event::{Attribution, Usage, Verdict};
-use crate::outcome::{Outcome, OutcomeKind};
-use crate::prompt::{Prompt, mix};
+use crate::event::{Attribution, Usage};
+use crate::request::prompt::{Prompt, mix};
+use crate::response::outcome::{Outcome, OutcomeKind};
 use crate::{MILLISECOND, portable_test};
 
 const PODS: [&str; 4] = ["10.0.0.1:80", "10.0.0.2:80", "10.0.0.3:80", "10.0.0.4:80"];
@@ -46,7 +46,7 @@ fn pick(blocks: impl IntoIterator<Item = u64>) -> Pick {
 /// The first turn of a conversation of its own.
 fn conversation(number: u64) -> Pick {
     let mut pick = pick([number, number]);
-    pick.prompt.conversation = pick.prompt.hashes[1];
+    pick.prompt.conversation = Some(pick.prompt.hashes[1]);
     pick.prompt.conversation_bytes = 2000;
     pick
 }
@@ -117,7 +117,7 @@ impl Rig {
 
     fn start(&mut self, pick: Pick) -> (RequestId, Vec<String>) {
         let (id, decision) = self.decide(pick);
-        (id, decision.endpoints)
+        (id, decision.into_choice().unwrap_or_default().endpoints)
     }
 
     fn end(&mut self, id: RequestId, attribution: Attribution) {
@@ -152,15 +152,15 @@ impl Rig {
     }
 
     fn report(&mut self, address: &str) -> Report {
-        let mut reports = self.router.poll_reports(self.now, true).into_iter();
-        reports.find(|report| report.subject == Some(Subject::Endpoint(address.into()))).unwrap()
+        let mut reports = self.router.poll_reports(self.now, ReportScope::All).into_iter();
+        reports.find(|report| report.subject == Subject::Endpoint(address.into())).unwrap()
     }
 
     fn in_flight(&mut self) -> Vec<u32> {
-        let reports = self.router.poll_reports(self.now, true).into_iter();
+        let reports = self.router.poll_reports(self.now, ReportScope::All).into_iter();
         reports
-            .filter(|report| matches!(report.subject, Some(Subject::Endpoint(_))))
-            .map(|report| report.in_flight)
+            .filter(|report| matches!(report.subject, Subject::Endpoint(_)))
+            .map(|report| report.levels.in_flight)
             .collect()
     }
 
@@ -232,18 +232,18 @@ fn our_own_requests_are_not_counted_again_when_a_scrape_shows_them() {
     let mut rig = Rig::new(1);
     (0..3).for_each(|n| drop(rig.start(pick([n]))));
     rig.set_loads(vec![fresh(1, 4)]);
-    assert_eq!(rig.router.pressures(rig.now).pools[0].requests, [5]);
+    assert_eq!(rig.router.load_summary(rig.now).pools[0].requests, [5]);
 }
 
 #[portable_test]
 fn a_fallback_takes_the_charge_the_credit_and_the_prefix() {
     let mut rig = Rig::new(3);
     let (id, list) = rig.start(pick(0..5));
-    assert_eq!(rig.report(&list[0]).in_flight, 1);
+    assert_eq!(rig.report(&list[0]).levels.in_flight, 1);
     let progress = Progress { attribution: Some(served_by(&list[2], &list[..2])), ..Progress::default() };
     rig.router.handle_progress(rig.now, id, &progress);
     let numbers = |report: Report| {
-        (report.in_flight, report.counters.get(Count::Served), report.counters.get(Count::Failed))
+        (report.levels.in_flight, report.counters.get(Count::Served), report.counters.get(Count::Failed))
     };
     assert_eq!(
         list.iter().map(|pod| numbers(rig.report(pod))).collect::<Vec<_>>(),

@@ -7,13 +7,13 @@ fn relay(from: &mut Rig, to: &mut Rig) {
 }
 
 fn requests(rig: &Rig) -> u32 {
-    rig.router.pressures(rig.now).pools[0].requests.iter().sum()
+    rig.router.load_summary(rig.now).pools[0].requests.iter().sum()
 }
 
 #[portable_test]
 fn a_gateway_follows_anothers_prefixes_sessions_and_load_but_counts_only_its_own() {
     let (mut a, mut b) = (Rig::new(4), Rig::new(4));
-    let homes: Vec<_> = (0..8).map(|n| a.serve(Pick { session: n + 1, ..pick([n, n]) })).collect();
+    let homes: Vec<_> = (0..8).map(|n| a.serve(Pick { session: Some(n + 1), ..pick([n, n]) })).collect();
     let (_, busy) = a.start(pick(100..200));
     relay(&mut a, &mut b);
     assert_eq!(
@@ -22,7 +22,10 @@ fn a_gateway_follows_anothers_prefixes_sessions_and_load_but_counts_only_its_own
     );
     assert!(!b.peek(pick([50])).contains(&busy[0]));
     for (home, n) in homes.iter().zip(0..).filter(|(home, _)| **home != busy[0]) {
-        assert_eq!([&b.peek(pick([n, n, 1]))[0], &b.peek(Pick { session: n + 1, ..pick([]) })[0]], [home; 2]);
+        assert_eq!(
+            [&b.peek(pick([n, n, 1]))[0], &b.peek(Pick { session: Some(n + 1), ..pick([]) })[0]],
+            [home; 2]
+        );
     }
 }
 
@@ -46,10 +49,10 @@ fn gateways_that_cannot_hear_each_other_agree_on_homes() {
     let (mut a, mut b) = (Rig::new(4), Rig::new(4));
     let turn = |n: u64, turns: u64| {
         let mut pick = pick((0..8).chain([100 + n]).chain(0..turns));
-        (pick.prompt.conversation, pick.prompt.conversation_bytes) = (pick.prompt.hashes[8], 9000);
+        (pick.prompt.conversation, pick.prompt.conversation_bytes) = (Some(pick.prompt.hashes[8]), 9000);
         pick
     };
-    [&mut a, &mut b].into_iter().for_each(|rig| rig.router.set_peers_out_of_reach(true));
+    [&mut a, &mut b].into_iter().for_each(|rig| rig.router.set_reach(Reach::CutOffFromPeers));
     let homes: Vec<_> = (0..20).map(|n| a.serve(turn(n, 0))).collect();
     assert_eq!(homes.iter().collect::<BTreeSet<_>>().len(), 4);
     assert!((0..20).rev().all(|n| b.serve(turn(n, 1)) == homes[n as usize]));
@@ -64,11 +67,11 @@ fn damaged_events_leak_nothing() {
         b.router.handle_events(
             b.now,
             1 + seed % 3,
-            &crate::json::generate::damage(&mut Rng::with_seed(seed), &events),
+            &crate::request::json::generate::damage(&mut Rng::with_seed(seed), &events),
         );
         assert_eq!(b.peek(pick([1, 2, 3])).len(), 3);
     }
     b.wait(3 * SECOND);
     b.set_pods(&[]);
-    assert!(b.router.ledger.is_empty() && b.blocks() == 0);
+    assert!(b.router.ledger.len() == 0 && b.blocks() == 0);
 }

@@ -101,7 +101,7 @@ impl Model {
         };
         let outcome = status.map(Outcome::of_error);
         let mut attribution =
-            crate::attribution::attribute(list, last.clone(), || passed as u32 + 1, outcome);
+            crate::response::attribution::attribute(list, last.clone(), || passed as u32 + 1, outcome);
         attribution.awaits_token = attribution.accepted;
         let headers = Progress {
             attribution: Some(attribution),
@@ -150,11 +150,11 @@ fn no_broken_pod_gets_more_than_its_even_share_and_each_is_back_within_ten_secon
         for pod in model.pods.clone() {
             let report = model.rig.report(&pod);
             assert!(
-                !report.failing && report.condition.unwrap().refused_models.is_empty(),
+                !report.levels.failing && report.levels.condition.unwrap().refused_models.is_empty(),
                 "seed {seed}: {pod} is still failing, after {faults:?}"
             );
         }
         model.advance(model.rig.now + 5 * SECOND);
-        assert!(model.rig.router.ledger.is_empty(), "seed {seed}");
+        assert!(model.rig.router.ledger.len() == 0, "seed {seed}");
     }
 }

@@ -1,0 +1,45 @@
+//! The command line.
+
+use std::ffi::OsString;
+
+use clap::{Parser, Subcommand};
+
+use crate::{commands, render, run};
+
+/// Picks the model-server pod for each LLM request, inside Envoy.
+#[derive(Parser)]
+#[command(name = "podpick", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run the controller and an Envoy that routes by it
+    Run(run::Args),
+    /// Run the controller alone, for Envoys that you start
+    Controller(commands::controller::Args),
+    /// Print configuration for a proxy
+    #[command(subcommand)]
+    Render(render::What),
+    /// Show the pools, pods and gateways of a running controller
+    Status(commands::status::Args),
+    /// Wait until every gateway holds a version of the pool state, or until a pod is idle
+    Wait(commands::wait::Args),
+    /// Send the pool state again to gateways that are behind
+    Resync(commands::resync::Args),
+    /// Show how the pods rank for a request body, and why. It changes nothing
+    Explain(commands::explain::Args),
+    /// Validate pools files, plugin_config and engine mappings
+    Check(commands::check::Args),
+    /// Turn the EPP's EndpointPickerConfig into plugin_config
+    Import(commands::import::Args),
+    /// Become COMMAND, and end when PARENT does
+    #[command(hide = true)]
+    Tethered {
+        parent: i32,
+        #[arg(last = true, required = true)]
+        command: Vec<OsString>,
+    },
+}

@@ -1,0 +1,9 @@
+//! One file for each command, apart from `run` and `render`, which have folders of their own.
+
+pub mod check;
+pub mod controller;
+pub mod explain;
+pub mod import;
+pub mod resync;
+pub mod status;
+pub mod wait;

@@ -1,0 +1,24 @@
+//! `podpick resync`: has the controller send its state again.
+
+use http::Method;
+use podpick_controller::text::one_line;
+
+use crate::admin_client::AdminClient;
+use crate::output::emit;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    client: AdminClient,
+    /// An id from `podpick status` [default: every gateway that is behind]
+    gateway: Option<String>,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let query = serde_urlencoded::to_string([("gateway", args.gateway)])?;
+    let told: Vec<String> = args.client.call(Method::POST, &format!("/resync?{query}")).await?;
+    if told.is_empty() {
+        return emit("no connected gateway is behind\n");
+    }
+    emit(told.iter().map(|id| format!("sent the state again to {}\n", one_line(id))).collect::<String>())
+}

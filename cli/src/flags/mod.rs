@@ -1,0 +1,11 @@
+//! Flags that several commands share, and how their values are read.
+
+mod controller;
+mod values;
+
+pub use self::controller::{ControllerFlags, EndpointTls};
+pub use self::values::{duration, listen_address};
+
+pub const DEFAULT_LISTEN: &str = "127.0.0.1:8080";
+pub const DEFAULT_ADMIN: &str = "127.0.0.1:9090";
+pub const DEFAULT_GRPC: &str = "127.0.0.1:9002";

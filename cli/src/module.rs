@@ -1,0 +1,68 @@
+//! The two builds of the filter, embedded by build.rs, and the Envoy that each needs.
+
+use std::fmt;
+use std::str::FromStr;
+
+use sha2::{Digest, Sha256};
+
+pub static WASM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/wasm"));
+static NATIVE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/native"));
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Module {
+    /// proxy-wasm, for Envoy 1.36 or later
+    Wasm,
+    /// A dynamic module, for Envoy 1.40 or later on this kind of machine. It costs less, and has no sandbox
+    Native,
+}
+
+impl Module {
+    pub fn bytes(self) -> anyhow::Result<&'static [u8]> {
+        let bytes = if self == Self::Wasm { WASM } else { NATIVE };
+        anyhow::ensure!(
+            !bytes.is_empty(),
+            "a static build of podpick has no native module: use the wasm one"
+        );
+        Ok(bytes)
+    }
+
+    pub fn file_name(self) -> &'static str {
+        if self == Self::Wasm { "podpick.wasm" } else { "libpodpick.so" }
+    }
+
+    pub fn oldest_envoy(self) -> EnvoyVersion {
+        match self {
+            Self::Wasm => EnvoyVersion { major: 1, minor: 36 },
+            Self::Native => EnvoyVersion { major: 1, minor: 40 },
+        }
+    }
+}
+
+/// The SHA-256 of the wasm module, in hexadecimal.
+pub fn wasm_sha256() -> String {
+    format!("{:x}", Sha256::digest(WASM))
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct EnvoyVersion {
+    pub major: u32,
+    pub minor: u32,
+}
+
+impl FromStr for EnvoyVersion {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let mut numbers = text.trim().trim_start_matches('v').split('.').map(str::parse);
+        match (numbers.next(), numbers.next()) {
+            (Some(Ok(major)), Some(Ok(minor))) => Ok(Self { major, minor }),
+            _ => Err("expected a version such as 1.37"),
+        }
+    }
+}
+
+impl fmt::Display for EnvoyVersion {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{}.{}", self.major, self.minor)
+    }
+}

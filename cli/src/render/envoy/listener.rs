@@ -1,0 +1,103 @@
+//! The listener and its HTTP connection manager.
+
+use std::net::Ipv6Addr;
+
+use podpick_wire::names::{POOL_HEADER, UNBUFFERED_HEADER};
+use serde_json::{Value, json};
+
+use super::memory::{buffer_limit, connection_buffer_limit};
+use super::{Bootstrap, NAME, socket_address};
+
+pub const MANAGER_NAME: &str = "envoy.filters.network.http_connection_manager";
+pub const MANAGER_TYPE: &str =
+    "type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager";
+
+/// Where the connection manager gets its routes.
+pub enum Routes {
+    Inline(Value),
+    /// Over xDS, from this `config_source`.
+    Discovered(Value),
+}
+
+pub fn listener(bootstrap: &Bootstrap, routes: Routes, filter: Value) -> Value {
+    let mut address = socket_address(bootstrap.listen.ip(), bootstrap.listen.port());
+    if bootstrap.listen.ip() == Ipv6Addr::UNSPECIFIED {
+        address["socket_address"]["ipv4_compat"] = json!(true);
+    }
+    let mut chain =
+        json!({"filters": [{"name": MANAGER_NAME, "typed_config": manager(bootstrap, routes, filter)}]});
+    if let Some(socket) = bootstrap.listener_tls.transport_socket() {
+        chain["transport_socket"] = socket;
+    }
+    json!({
+        "name": NAME,
+        "address": address,
+        "per_connection_buffer_limit_bytes": connection_buffer_limit(&bootstrap.config, bootstrap.envoy_version),
+        "filter_chains": [chain],
+    })
+}
+
+fn manager(bootstrap: &Bootstrap, routes: Routes, filter: Value) -> Value {
+    let mut manager = json!({
+        "@type": MANAGER_TYPE,
+        "stat_prefix": NAME,
+        "http_protocol_options": {"accept_http_10": true, "default_host_for_http_10": NAME},
+        "http2_protocol_options": {
+            "max_concurrent_streams": 1024,
+            "initial_stream_window_size": connection_buffer_limit(&bootstrap.config, bootstrap.envoy_version),
+            "initial_connection_window_size": buffer_limit(&bootstrap.config),
+        },
+        "upgrade_configs": [{"upgrade_type": "websocket"}],
+        "early_header_mutation_extensions": [{
+            "name": "podpick.strip",
+            "typed_config": {
+                "@type": "type.googleapis.com/envoy.extensions.http.early_header_mutation.header_mutation.v3.HeaderMutation",
+                "mutations": [{"remove": POOL_HEADER}, {"remove": UNBUFFERED_HEADER}],
+            },
+        }],
+        "use_remote_address": true,
+        "request_timeout": "300s",
+        "stream_idle_timeout": "3600s",
+        "local_reply_config": no_pod_answered(),
+    });
+    if bootstrap.config.access_log {
+        manager["access_log"] = json!([access_log()]);
+    }
+    match routes {
+        Routes::Inline(routes) => manager["route_config"] = routes,
+        Routes::Discovered(source) => {
+            manager["rds"] = json!({"route_config_name": NAME, "config_source": source})
+        }
+    }
+    let router = json!({
+        "name": "envoy.filters.http.router",
+        "typed_config": {"@type": "type.googleapis.com/envoy.extensions.filters.http.router.v3.Router"},
+    });
+    manager["http_filters"] = json!([filter, router]);
+    manager
+}
+
+/// Gives Envoy's own replies for upstream failures the shape of an OpenAI error.
+fn no_pod_answered() -> Value {
+    let error = json!({
+        "message": "podpick: no pod answered: %LOCAL_REPLY_BODY%",
+        "type": "server_error",
+        "code": "no_pod_answered",
+    });
+    json!({"mappers": [{
+        "filter": {"response_flag_filter": {"flags": ["UF", "UH", "UC", "UR", "URX"]}},
+        "body_format_override": {"json_format": {"error": error}},
+    }]})
+}
+
+fn access_log() -> Value {
+    let line = "%START_TIME% %RESPONSE_CODE% %DURATION%ms pod=%UPSTREAM_HOST% attempts=%UPSTREAM_REQUEST_ATTEMPT_COUNT% \
+                reason=%FILTER_STATE(wasm.podpick.reason:PLAIN)% list=%FILTER_STATE(wasm.podpick.list:PLAIN)%\n";
+    json!({
+        "name": "stdout",
+        "typed_config": {
+            "@type": "type.googleapis.com/envoy.extensions.access_loggers.stream.v3.StdoutAccessLog",
+            "log_format": {"text_format_source": {"inline_string": line}},
+        },
+    })
+}

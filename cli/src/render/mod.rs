@@ -1,0 +1,49 @@
+//! `podpick render`: configuration for the proxies that podpick runs in.
+
+pub mod envoy;
+mod envoy_gateway;
+mod gateway_flags;
+mod istio;
+mod reference;
+mod yaml;
+
+use std::io::IsTerminal;
+
+use anyhow::bail;
+
+use crate::module::Module;
+use crate::output::emit;
+
+#[derive(clap::Subcommand)]
+pub enum What {
+    /// A bootstrap file for a plain Envoy beside `podpick controller`
+    Envoy(envoy::Args),
+    /// An EnvoyFilter that puts podpick in place of the EPP on an Istio Gateway
+    Istio(istio::Args),
+    /// The policies that put podpick on an HTTPRoute of Envoy Gateway
+    EnvoyGateway(envoy_gateway::Args),
+    /// The filter itself
+    Module {
+        /// The build of it
+        #[arg(long, default_value = "wasm")]
+        module: Module,
+    },
+    /// The JSON Schema of a kind of file
+    Schema { kind: reference::Kind },
+    /// Every key of every kind of file, as Markdown
+    Reference,
+}
+
+pub fn print(what: What) -> anyhow::Result<()> {
+    match what {
+        What::Envoy(args) => emit(args.into_bootstrap()?.to_yaml()?),
+        What::Module { module } if std::io::stdout().is_terminal() => {
+            bail!("the module is binary: add `> {}`", module.file_name())
+        }
+        What::Module { module } => emit(module.bytes()?),
+        What::Istio(args) => emit(args.to_yaml()?),
+        What::EnvoyGateway(args) => emit(args.to_yaml()?),
+        What::Schema { kind } => emit(format!("{:#}\n", reference::schema(kind))),
+        What::Reference => emit(reference::markdown()),
+    }
+}

@@ -1,0 +1,75 @@
+//! The configuration of the Envoys of `run`: a bootstrap in a file, and over xDS the parts that can change.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Context;
+use serde_json::json;
+use tempfile::TempDir;
+
+use super::xds::{self, Kind, Xds};
+use crate::render::envoy::Bootstrap;
+
+pub struct Setup {
+    template: Bootstrap,
+    xds: Arc<Xds>,
+    /// Has the module and the bootstraps. Envoy reads those only when it starts or reloads the filter.
+    folder: Option<TempDir>,
+}
+
+impl Setup {
+    pub fn new(template: Bootstrap, xds: Arc<Xds>) -> Self {
+        Self { template, xds, folder: None }
+    }
+
+    pub fn template(&self) -> &Bootstrap {
+        &self.template
+    }
+
+    /// If it fails, Envoy is sent nothing, and the template stays as it was.
+    pub fn change(&mut self, change: impl FnOnce(&mut Bootstrap)) -> anyhow::Result<()> {
+        let mut template = self.template.clone();
+        change(&mut template);
+        if template.config != self.template.config {
+            template.module_path = self.write_module()?.display().to_string();
+        }
+        self.xds.set(Kind::Clusters, template.clusters());
+        self.xds.set(Kind::Routes, vec![template.routes()]);
+        self.xds.set(Kind::Filter, vec![template.filter()]);
+        self.template = template;
+        Ok(())
+    }
+
+    /// Returns the path of a bootstrap for an Envoy that is about to start.
+    pub fn prepare(&mut self, index: usize, node: &str, listen: SocketAddr) -> anyhow::Result<PathBuf> {
+        let module = self.write_module()?;
+        self.change(|template| template.module_path = module.display().to_string())?;
+        self.xds.forget(node);
+        let source = xds::config_source(&self.template.config.controller.cluster);
+        let mut bootstrap =
+            Bootstrap { node: node.to_owned(), listen, ..self.template.clone() }.with_discovery(&source);
+        bootstrap["admin"] =
+            json!({"address": {"socket_address": {"address": "127.0.0.1", "port_value": 0}}});
+        let path = module.with_file_name(format!("envoy-{index}.json"));
+        fs::write(&path, bootstrap.to_string()).with_context(|| path.display().to_string())?;
+        Ok(path)
+    }
+
+    /// Returns the module's path. Systems clean their temporary folders, so it may have to be written anew.
+    fn write_module(&mut self) -> anyhow::Result<PathBuf> {
+        let module = self.template.module;
+        if let Some(path) = self.folder.as_ref().map(|folder| folder.path().join(module.file_name()))
+            && path.exists()
+        {
+            return Ok(path);
+        }
+        fs::create_dir_all(std::env::temp_dir()).context("cannot make a temporary folder")?;
+        let folder = tempfile::Builder::new().prefix("podpick-").tempdir()?;
+        let path = folder.path().join(module.file_name());
+        fs::write(&path, module.bytes()?).with_context(|| path.display().to_string())?;
+        self.folder = Some(folder);
+        Ok(path)
+    }
+}

@@ -1,0 +1,141 @@
+//! Keeps the Envoys of `run` up to date as the pools and plugin_config change. Nothing that fails here ends `run`.
+
+use std::convert::Infallible;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use anyhow::ensure;
+use podpick_controller::diagnostics::Diagnostics;
+use podpick_controller::document::Watched;
+use podpick_controller::lock::lock;
+use podpick_controller::model::{Published, States};
+use podpick_controller::status::EnvoyStatus;
+use podpick_controller::xds::{Acks, LINGER, LONGEST_WAIT};
+use podpick_wire::config::PluginConfig;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::setup::Setup;
+use super::xds::{Kind, Xds};
+use crate::plugin_config;
+use crate::render::envoy::PoolCluster;
+use crate::render::envoy::memory::buffer_limit;
+use crate::render::envoy::retries::Retries;
+
+/// How often to look for pools that have lingered long enough, and for what Envoy has rejected.
+const REVIEW: Duration = Duration::from_millis(500);
+/// Short, since the filter hears of a new pool only after Envoy has acknowledged it.
+const ACK_POLL: Duration = Duration::from_millis(5);
+
+pub fn read_config(text: &str, retries: Retries) -> anyhow::Result<PluginConfig> {
+    let mut defaults = retries.config_defaults();
+    defaults["exposeServed"] = true.into();
+    plugin_config::parse(text, &defaults)
+}
+
+pub fn pool_clusters(published: &Published) -> Vec<PoolCluster> {
+    published
+        .specs
+        .iter()
+        .map(|spec| PoolCluster { id: spec.pool.id(), transport: spec.transport() })
+        .collect()
+}
+
+pub async fn follow_config(
+    setup: &Mutex<Setup>,
+    file: Option<Watched>,
+    diagnostics: Diagnostics,
+) -> Infallible {
+    let Some(mut file) = file else { return std::future::pending().await };
+    let started_with = lock(setup).template().clone();
+    loop {
+        let apply = |text: &str| {
+            let config = read_config(text, started_with.retries)?;
+            ensure!(
+                buffer_limit(&config) <= buffer_limit(&started_with.config),
+                "raising maxBodyBytes needs a restart"
+            );
+            ensure!(
+                config.controller == started_with.config.controller,
+                "changing `controller` needs a restart"
+            );
+            Ok(config)
+        };
+        let outcome = file.changed(apply).await.and_then(|config| {
+            tracing::info!("reloading plugin_config");
+            lock(setup).change(|template| template.config = config)
+        });
+        let problem = outcome.err().map(|error| format!("{error:#} (the last good config stays in force)"));
+        diagnostics.set_error("plugin_config", problem);
+    }
+}
+
+/// Gives each pool a cluster and routes. The filter hears of a new pool once every Envoy has those, and Envoy keeps
+/// those of an old pool until the filter has surely stopped using it.
+pub struct PoolFollower<'a> {
+    pub setup: &'a Mutex<Setup>,
+    pub xds: &'a Xds,
+    pub envoys: watch::Receiver<Vec<EnvoyStatus>>,
+    pub states: States,
+    pub acks: Acks,
+    pub diagnostics: Diagnostics,
+}
+
+/// A pool that has gone, and is still in Envoy.
+struct Lingering {
+    pool: PoolCluster,
+    until: Instant,
+}
+
+impl PoolFollower<'_> {
+    pub async fn run(mut self) -> Infallible {
+        let registration = self.acks.register();
+        registration.update(|subscriber| subscriber.node = "of podpick run".to_owned());
+        let mut current = Vec::<PoolCluster>::new();
+        let mut lingering = Vec::<Lingering>::new();
+        loop {
+            let _ = timeout(REVIEW, self.states.next()).await;
+            let Some(published) = self.states.current() else { continue };
+            let before = std::mem::replace(&mut current, pool_clusters(&published));
+            if before != current {
+                let until = Instant::now() + LINGER;
+                lingering.extend(before.into_iter().map(|pool| Lingering { pool, until }));
+            }
+            lingering.retain(|old| {
+                Instant::now() < old.until && current.iter().all(|pool| pool.id != old.pool.id)
+            });
+            let pools = current.iter().chain(lingering.iter().map(|old| &old.pool)).cloned().collect();
+
+            let problem = match self.configure(pools).await {
+                Ok(()) => self.xds.rejection(),
+                Err(error) => Some(format!("cannot configure Envoy for the new pools: {error:#}")),
+            };
+            self.diagnostics.set_error("Envoy's configuration", problem);
+            registration.update(|subscriber| subscriber.revision = Some(published.revision));
+        }
+    }
+
+    /// Sends the pools to the Envoys, and waits a while for all to have them.
+    async fn configure(&self, pools: Vec<PoolCluster>) -> anyhow::Result<()> {
+        if lock(self.setup).template().pools == pools {
+            return Ok(());
+        }
+        lock(self.setup).change(|template| template.pools = pools)?;
+        let clusters = lock(self.setup).template().pool_clusters();
+        let deadline = Instant::now() + LONGEST_WAIT;
+        while !self.all_envoys_have(&clusters) && Instant::now() < deadline {
+            sleep(ACK_POLL).await;
+        }
+        Ok(())
+    }
+
+    fn all_envoys_have(&self, clusters: &[PoolCluster]) -> bool {
+        self.envoys.borrow().iter().filter(|envoy| envoy.listening).all(|envoy| {
+            let node = envoy.node.trim_end_matches('#');
+            let ready = self.acks.clusters_ready_on(node);
+            self.xds.is_held_by(node, Kind::Routes)
+                && self.xds.is_held_by(node, Kind::Clusters)
+                && clusters.iter().all(|cluster| ready.contains(&cluster.cluster_name()))
+        })
+    }
+}

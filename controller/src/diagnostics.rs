@@ -1,0 +1,48 @@
+//! What is wrong right now, by the part of the controller that found it. Status shows it, and the log has it once.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use crate::lock::lock;
+use crate::text::one_line;
+
+#[derive(Clone, Default)]
+pub struct Diagnostics {
+    errors: Arc<Mutex<BTreeMap<String, String>>>,
+    warnings: Arc<Mutex<BTreeMap<String, String>>>,
+}
+
+impl Diagnostics {
+    /// `None` says that nothing is wrong with `part`.
+    pub fn set_error(&self, part: &str, error: Option<String>) {
+        let mut errors = lock(&self.errors);
+        match error {
+            Some(error) if errors.get(part) != Some(&error) => {
+                tracing::error!("{}", one_line(&error));
+                errors.insert(part.to_owned(), error);
+            }
+            None if errors.remove(part).is_some() => tracing::info!("{part}: in order again"),
+            _ => {}
+        }
+    }
+
+    /// Like [`Self::set_error`], for what needs no action as such.
+    pub fn set_warning(&self, part: &str, warning: Option<String>) {
+        let mut warnings = lock(&self.warnings);
+        let before = warnings.remove(part);
+        if let Some(warning) = warning {
+            if before.as_ref() != Some(&warning) {
+                tracing::warn!("{}", one_line(&warning));
+            }
+            warnings.insert(part.to_owned(), warning);
+        }
+    }
+
+    pub fn errors(&self) -> Vec<String> {
+        lock(&self.errors).values().cloned().collect()
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        lock(&self.warnings).values().cloned().collect()
+    }
+}

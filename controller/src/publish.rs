@@ -1,0 +1,116 @@
+//! Makes the state that gateways get, from the source's pools and from what their pods say they serve.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use podpick_core::directory::Directory;
+use podpick_wire::state::State;
+use prost::Message;
+use tokio::sync::watch;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::diagnostics::Diagnostics;
+use crate::model::{PoolSpec, Published};
+use crate::quota;
+use crate::scrape::models::{self, ModelLists};
+use crate::sync::SharedGateways;
+use crate::text::one_line;
+
+/// Versions have exactly 15 digits, so that they stay exact as a Prometheus gauge.
+const VERSIONS: u64 = 900_000_000_000_000;
+const FIRST_VERSION: u64 = 100_000_000_000_000;
+/// Pools whose model lists would take a state past this go without them, so that pods cannot make it too large.
+const MAX_CATALOG_BYTES: usize = 4 << 20;
+
+pub struct Publisher {
+    pub hash_key: u64,
+    pub specs: watch::Receiver<Vec<PoolSpec>>,
+    pub model_lists: watch::Receiver<ModelLists>,
+    pub published: watch::Sender<Option<Arc<Published>>>,
+    /// They hear of a state before any stream can send it, so that no acknowledgement comes too early.
+    pub gateways: SharedGateways,
+    pub diagnostics: Diagnostics,
+}
+
+impl Publisher {
+    pub async fn run(mut self) -> anyhow::Result<()> {
+        loop {
+            tokio::select! {
+                Ok(()) = self.specs.changed() => self.handle_specs(),
+                Ok(()) = self.model_lists.changed() => self.handle_model_lists(),
+                // A sender goes only when its task has failed, and that task has the cause.
+                else => std::future::pending().await,
+            }
+        }
+    }
+
+    /// Replaces all pools, apart from those that gateways would reject.
+    fn handle_specs(&mut self) {
+        let specs = self.specs.borrow_and_update().clone();
+        let before = self.published.borrow().clone();
+        let is_known = |id: &str| before.as_ref().is_some_and(|before| before.directory.pool(id).is_some());
+        let (specs, left_out) = quota::admit(specs, is_known);
+        self.diagnostics.set_error("surplus pools", left_out);
+        let error = self.replace_state(specs).err();
+        self.diagnostics
+            .set_error("state", error.map(|cause| format!("keeping the last good state: {cause}")));
+    }
+
+    fn handle_model_lists(&self) {
+        let current = self.published.borrow().clone();
+        if let Some(current) = current {
+            // These pools have been accepted before.
+            let _ = self.replace_state(current.specs.clone());
+        }
+    }
+
+    fn replace_state(&self, specs: Vec<PoolSpec>) -> Result<(), String> {
+        let state = state_of(&specs, self.hash_key, &self.model_lists.borrow());
+        let before = self.published.borrow().clone();
+        let same_state = before.as_ref().filter(|before| *before.directory.state() == state);
+        if same_state.is_some_and(|before| before.specs == specs) {
+            return Ok(());
+        }
+        let same_version = before.as_ref().filter(|before| before.version() == state.version);
+        let published = Published {
+            specs,
+            revision: before.as_ref().map_or(0, |before| before.revision) + u64::from(same_state.is_none()),
+            since: same_version.map_or_else(Instant::now, |before| before.since),
+            directory: Directory::new(state)?,
+        };
+        log_changes(before.as_deref(), &published);
+        self.gateways.with(|gateways| gateways.handle_state(published.directory.state()));
+        self.published.send_replace(Some(Arc::new(published)));
+        Ok(())
+    }
+}
+
+fn state_of(specs: &[PoolSpec], hash_key: u64, lists: &ModelLists) -> State {
+    let pools = specs.iter().map(|spec| spec.pool.clone()).collect();
+    let mut state = State { version: 0, hash_key, pools };
+    state.version = FIRST_VERSION + xxh3_64(&state.encode_to_vec()) % VERSIONS;
+    let mut room = MAX_CATALOG_BYTES;
+    for pool in &mut state.pools {
+        let catalogs = models::catalogs(&pool.endpoints, lists);
+        if let Some(left) = room.checked_sub(catalogs.iter().map(Message::encoded_len).sum()) {
+            pool.catalogs = catalogs;
+            room = left;
+        }
+    }
+    state
+}
+
+fn log_changes(before: Option<&Published>, after: &Published) {
+    for spec in &after.specs {
+        let id = spec.pool.id();
+        let old = before.and_then(|before| before.specs.get(before.directory.position(&id)?));
+        if old.is_none_or(|old| old.pool != spec.pool) {
+            tracing::info!("pool {id}: {} endpoints, version {}", spec.pool.endpoints.len(), after.version());
+        }
+        for warning in
+            spec.warnings.iter().filter(|warning| old.is_none_or(|old| !old.warnings.contains(warning)))
+        {
+            tracing::warn!("pool {id}: {}", one_line(warning));
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! Starts the controller's tasks, and gives each the channels that it uses.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::Context;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::access::{self, Access};
+use crate::admin::{self, explain, standby, versions};
+use crate::diagnostics::Diagnostics;
+use crate::leader::{Candidate, Leadership};
+use crate::model::States;
+use crate::net::bind;
+use crate::publish::Publisher;
+use crate::status::{self, EnvoyStatus, StatusCache};
+use crate::sync::{SharedGateways, SyncService};
+use crate::xds::{Acks, Eds};
+use crate::{grpc, scrape, source};
+
+pub struct Options {
+    pub source: source::Options,
+    pub scrape: scrape::Options,
+    pub access: access::Options,
+    /// Where gateways connect.
+    pub grpc: SocketAddr,
+    pub admin: SocketAddr,
+    /// Seeds the hashes of prompts.
+    pub hash_key: String,
+    /// With several replicas: the Lease that elects one, as `[NAMESPACE/]NAME`.
+    pub lease: Option<String>,
+    /// The admin port serves this, for gateways to fetch.
+    pub wasm_module: &'static [u8],
+    /// The Envoys that the caller supervises, for status and readiness.
+    pub envoys: watch::Receiver<Vec<EnvoyStatus>>,
+    /// Further routes for the port that gateways connect to.
+    pub more_routes: axum::Router,
+}
+
+/// A running controller. Dropping it stops its tasks.
+pub struct Controller {
+    /// The address that gateways connect to, with its real port.
+    pub grpc: SocketAddr,
+    /// What gateways must present.
+    pub token: Option<String>,
+    pub states: States,
+    pub acks: Acks,
+    pub diagnostics: Diagnostics,
+    candidate: Option<Candidate>,
+    tasks: JoinSet<anyhow::Result<()>>,
+}
+
+impl Controller {
+    pub async fn start(options: Options) -> anyhow::Result<Self> {
+        let listeners = [(options.grpc, "--grpc"), (options.admin, "--admin")];
+        let access = Arc::new(Access::new(options.access, listeners)?);
+        let admin_listener = bind(options.admin, "--admin").await?;
+        let grpc_listener = bind(options.grpc, "--grpc").await?;
+        let (admin_address, grpc_address) = (admin_listener.local_addr()?, grpc_listener.local_addr()?);
+
+        let (spec_sender, specs) = watch::channel(Vec::new());
+        let (published, states) = watch::channel(None);
+        let states = States(states);
+        let (diagnostics, gateways, acks) =
+            (Diagnostics::default(), SharedGateways::default(), Acks::default());
+        let leadership = Leadership::default();
+        let mut tasks = JoinSet::new();
+
+        tasks.spawn(source::open(options.source, spec_sender, diagnostics.clone()).await?);
+        let (scraper, scraped) =
+            scrape::Scraper::new(options.scrape, states.subscribe(), diagnostics.clone())?;
+        tasks.spawn(scraper.run());
+        let publisher = Publisher {
+            hash_key: xxh3_64(options.hash_key.as_bytes()),
+            specs,
+            model_lists: scraped.model_lists,
+            published,
+            gateways: gateways.clone(),
+            diagnostics: diagnostics.clone(),
+        };
+        tasks.spawn(publisher.run());
+
+        let mut candidate = None;
+        if let Some(lease) = &options.lease {
+            let client = source::kube::client().await?;
+            let new = Candidate::new(client, lease, admin_address, leadership.clone(), diagnostics.clone());
+            tasks.spawn(new.clone().run(states.subscribe()));
+            candidate = Some(new);
+        }
+
+        let status = StatusCache::new(status::Inputs {
+            states: states.clone(),
+            readings: scraped.readings,
+            gateways: gateways.clone(),
+            acks: acks.clone(),
+            leadership: leadership.clone(),
+            diagnostics: diagnostics.clone(),
+            access: access.clone(),
+            envoys: options.envoys,
+        });
+        let services = grpc::Services {
+            sync: SyncService::new(
+                states.clone(),
+                scraped.loads,
+                gateways.clone(),
+                acks.clone(),
+                leadership.clone(),
+            ),
+            eds: Eds { states: states.clone(), acks: acks.clone(), leadership: leadership.clone() },
+            status: status.clone(),
+            more_routes: options.more_routes,
+        };
+        tasks.spawn(grpc::serve(grpc_listener, services, access.clone(), leadership.clone()));
+        let routes = admin::Routes {
+            explain: explain::Explainer { states: states.clone(), gateways: gateways.clone() },
+            versions: versions::Versions::new(states.clone(), gateways, acks.clone()),
+            standby: standby::Standby {
+                leadership,
+                diagnostics: diagnostics.clone(),
+                status: status.clone(),
+            },
+            status,
+            wasm_module: options.wasm_module,
+        };
+        tracing::info!("admin on http://{admin_address}");
+        tasks.spawn(admin::serve(admin_listener, routes, access.clone()));
+        Ok(Self {
+            grpc: grpc_address,
+            token: access.token.clone(),
+            states,
+            acks,
+            diagnostics,
+            candidate,
+            tasks,
+        })
+    }
+
+    /// Returns when one of the tasks has ended, which none does while all is well.
+    pub async fn until_failed(&mut self) -> anyhow::Result<()> {
+        self.tasks.join_next().await.context("nothing is running")??
+    }
+
+    /// Also gives up the Lease, so that a standby takes over at once.
+    pub async fn stop(mut self) {
+        self.tasks.shutdown().await;
+        if let Some(candidate) = self.candidate {
+            candidate.resign().await;
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Set-ups that are valid, and cannot do what was meant.
+
+use std::collections::BTreeSet;
+
+use podpick_core::directory::{Directory, Route};
+use podpick_core::eligibility::Role;
+use podpick_core::request::parser::protocols;
+use podpick_wire::config::PluginConfig;
+use podpick_wire::names::ANY_POOL_CLUSTER;
+use podpick_wire::routing::PolicyName;
+use podpick_wire::state::Pool;
+
+use crate::model::PoolSpec;
+use crate::sync::Gateways;
+
+/// What Envoy reads in `x-envoy-retry-on`.
+const RETRY_CONDITIONS: [&str; 11] = [
+    "5xx",
+    "gateway-error",
+    "reset",
+    "reset-before-request",
+    "connect-failure",
+    "envoy-ratelimited",
+    "retriable-4xx",
+    "refused-stream",
+    "retriable-status-codes",
+    "retriable-headers",
+    "http3-post-connect-failure",
+];
+
+/// What can be told from a plugin_config alone.
+pub fn on_config(config: &PluginConfig) -> Vec<String> {
+    let is_weighted = |policy: Option<PolicyName>| policy.unwrap_or(config.policy) == PolicyName::Weighted;
+    let is_used = is_weighted(None) || config.pools.values().any(|pool| is_weighted(pool.policy));
+    let top = (config.scorers != PluginConfig::default().scorers && !is_used).then(|| "scorers".to_owned());
+    let own = config.pools.iter().filter(|(_, pool)| pool.scorers.is_some() && !is_weighted(pool.policy));
+    let keys = top.into_iter().chain(own.map(|(name, _)| format!("pools.{name}.scorers")));
+    let mut advice: Vec<_> =
+        keys.map(|key| format!("{key} has no effect without `policy: weighted`")).collect();
+    for condition in config.retry_on.split(',').map(str::trim) {
+        if !condition.is_empty() && !RETRY_CONDITIONS.contains(&condition) {
+            let known = RETRY_CONDITIONS.join(", ");
+            advice.push(format!("Envoy ignores `{condition}` in retryOn. It knows {known}"));
+        }
+    }
+    advice
+}
+
+/// `configs` are those of the gateways.
+pub fn on_gateways(directory: &Directory, configs: &[&PluginConfig]) -> BTreeSet<String> {
+    let is_known = |name: &str| directory.pools().any(|(id, pool)| id == name || pool.name == name);
+    let unknown = configs.iter().flat_map(|config| config.pools.keys()).filter(|name| !is_known(name));
+    let unknown = unknown.map(|name| format!("pools.{name} names no pool"));
+    let all = configs.iter().flat_map(|config| on_config(config)).chain(unknown);
+    all.map(|advice| format!("plugin_config: {advice}")).collect()
+}
+
+/// `clusters` are those whose endpoints Envoys get from us.
+pub fn on_pool(
+    directory: &Directory,
+    pool: &Pool,
+    configs: &[&PluginConfig],
+    clusters: &BTreeSet<String>,
+) -> Vec<String> {
+    let (id, mut advice) = (pool.id(), Vec::new());
+    let has_no_decoder = |config: &&PluginConfig| {
+        let selector = config.routing_of(&id).selector;
+        !pool.endpoints.is_empty()
+            && pool.endpoints.iter().all(|pod| !Role::of(&pod.labels, &selector).decode)
+    };
+    if configs.iter().any(has_no_decoder) {
+        advice.push(
+            "plugin_config's selector and the pods' roles leave no decode pod, so requests get 503"
+                .to_owned(),
+        );
+    }
+    let defaults = PluginConfig::default();
+    let leads_here = |cluster: &String| {
+        Route::of(&defaults, cluster).is_some_and(|route| directory.resolve(route) == Ok(Some(&id)))
+    };
+    if clusters.contains(ANY_POOL_CLUSTER) && !clusters.iter().any(leads_here) {
+        advice.push(format!("no Envoy has the cluster podpick/{id}, so requests get 503 \"no healthy upstream\". Run `podpick render envoy --pools FILE` again"));
+    }
+    for model in &pool.models {
+        if let Some(other) = directory.serving(Some(model)).ok().filter(|other| *other != id) {
+            advice.push(format!(
+                "requests that are routed by the model {model} go to the pool {other}, which lists it too"
+            ));
+        }
+    }
+    advice
+}
+
+/// The parsers that some gateway has for the pool, and that cannot work with its protocol.
+pub(super) fn mismatches(spec: &PoolSpec, gateways: &Gateways) -> Vec<String> {
+    let (id, protocol) = (spec.pool.id(), spec.app_protocol());
+    let configs = gateways.configs();
+    let parsers =
+        configs.flat_map(|config| config.parsers_of(&id)).map(|&parser| (parser, protocols(parser)));
+    let unfit = parsers.filter(|(_, supported)| !supported.is_empty() && !supported.contains(&protocol));
+    let describe = |(parser, supported): (_, &[&str])| {
+        format!(
+            "pool {id}: the parser {parser} does not support appProtocol {protocol}, only {}",
+            supported.join(" and ")
+        )
+    };
+    unfit.map(describe).collect::<BTreeSet<_>>().into_iter().collect()
+}

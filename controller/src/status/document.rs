@@ -1,0 +1,221 @@
+//! The `/status` document. `/readyz`, `/metrics` and the commands are all views of it.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+use podpick_wire::counters::{Count, Counters};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Status {
+    /// `None` until the source has been read.
+    pub version: Option<String>,
+    /// This replica holds the Lease, or there is none.
+    pub leader: bool,
+    pub pools: Vec<PoolStatus>,
+    pub gateways: Vec<GatewayStatus>,
+    pub envoys: Vec<EnvoyStatus>,
+    pub errors: Vec<String>,
+    pub warnings: Vec<String>,
+    pub scrape_interval_ms: u64,
+    /// The time since the pools last changed.
+    pub state_age_ms: u64,
+}
+
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PoolStatus {
+    pub name: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub namespace: String,
+    pub app_protocol: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resource_version: Option<String>,
+    pub models: Vec<String>,
+    /// The endpoints that the source counts as ready, whether they answer or not.
+    pub ready: usize,
+    /// Those of them that are neither absent nor failing.
+    pub usable: usize,
+    pub endpoints: Vec<EndpointStatus>,
+    /// The requests that wait in gateways.
+    pub queued: u64,
+    /// Some gateway finds every pod full.
+    pub saturated: bool,
+    /// Envoy does not follow the lists.
+    pub picks_ignored: bool,
+    /// Requests that podpick refused, by `error.code`.
+    pub refused: BTreeMap<String, u64>,
+    /// The totals include pods that have left.
+    pub totals: Totals,
+    pub by_model: BTreeMap<String, Totals>,
+    /// Why it is not healthy.
+    pub errors: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+impl PoolStatus {
+    pub fn id(&self) -> String {
+        if self.namespace.is_empty() {
+            self.name.clone()
+        } else {
+            format!("{}/{}", self.namespace, self.name)
+        }
+    }
+}
+
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct EndpointStatus {
+    pub address: String,
+    pub name: String,
+    pub in_flight: u64,
+    #[serde(flatten)]
+    pub totals: Totals,
+    pub state: EndpointState,
+    /// Why its state is not `ok`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    /// Some gateway has it last in its lists, for some models or for all.
+    pub failing: bool,
+    /// It gets no new conversations.
+    pub cordoned: bool,
+    /// It does not answer scrapes.
+    pub silent: bool,
+    /// What it says that it serves. Empty if it has not said.
+    pub models: Vec<String>,
+    pub adapters: Vec<String>,
+    /// `None` until it has been learned.
+    pub prefill_tokens_per_second: Option<f32>,
+    /// For one request. `None` until it has been learned.
+    pub output_tokens_per_second: Option<f32>,
+    /// The time between readings of its metrics page.
+    pub scrape_interval_ms: u64,
+    /// `None` without a fresh scrape.
+    pub load: Option<LoadStatus>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scrape_error: Option<String>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum EndpointState {
+    #[default]
+    Ok,
+    /// It has failed since it last delivered, but not so that it stands out.
+    Doubted,
+    Full,
+    /// It turns down some models that its peers accept.
+    Refusing,
+    Failing,
+    Silent,
+    Loading,
+    Asleep,
+}
+
+impl EndpointState {
+    pub fn is_usable(self) -> bool {
+        matches!(self, Self::Ok | Self::Doubted | Self::Full | Self::Refusing)
+    }
+}
+
+impl std::fmt::Display for EndpointState {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// The fields are those of [`Count`].
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Totals {
+    pub served: u64,
+    pub failed: u64,
+    pub fallbacks: u64,
+    pub prompt_tokens: u64,
+    pub output_tokens: u64,
+    pub cached_tokens: u64,
+    pub estimated_prompt_tokens: u64,
+    pub estimated_output_tokens: u64,
+    pub predicted_cached_tokens: u64,
+    pub prefills: u64,
+    /// `None` before the first.
+    pub mean_first_token_ms: Option<f64>,
+    /// All of them, for `/metrics`.
+    #[serde(skip)]
+    pub counters: Counters,
+}
+
+impl From<Counters> for Totals {
+    fn from(counters: Counters) -> Self {
+        let timed = counters.first_tokens.iter().fold(0, |sum: u64, &count| sum.saturating_add(count));
+        Self {
+            served: counters.get(Count::Served),
+            failed: counters.get(Count::Failed),
+            fallbacks: counters.get(Count::Fallbacks),
+            prompt_tokens: counters.get(Count::PromptTokens),
+            output_tokens: counters.get(Count::OutputTokens),
+            cached_tokens: counters.get(Count::CachedTokens),
+            estimated_prompt_tokens: counters.get(Count::EstimatedPromptTokens),
+            estimated_output_tokens: counters.get(Count::EstimatedOutputTokens),
+            predicted_cached_tokens: counters.get(Count::PredictedCachedTokens),
+            prefills: counters.get(Count::Prefills),
+            mean_first_token_ms: counters
+                .get(Count::FirstTokenMicros)
+                .checked_div(timed)
+                .map(|micros| micros as f64 / 1e3),
+            counters,
+        }
+    }
+}
+
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct LoadStatus {
+    pub engine: String,
+    pub waiting: u32,
+    pub running: u32,
+    pub kv_usage: f32,
+    pub capacity_tokens: u64,
+}
+
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct GatewayStatus {
+    pub id: String,
+    pub version: Option<String>,
+    pub current: bool,
+    pub connected: bool,
+    /// Newest last.
+    pub history: Vec<Held>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rejected: Option<Rejected>,
+    /// For how long it has been behind.
+    pub lag_ms: u64,
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Held {
+    pub version: String,
+    pub at: String,
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Rejected {
+    pub version: String,
+    pub reason: String,
+}
+
+/// A child of `podpick run`.
+#[derive(Clone, Deserialize, Serialize)]
+pub struct EnvoyStatus {
+    pub listen: SocketAddr,
+    /// The start of its gateway's id.
+    pub node: String,
+    pub pid: Option<u32>,
+    /// Envoy's own admin port.
+    pub admin: Option<SocketAddr>,
+    pub listening: bool,
+    #[serde(default)]
+    pub draining: bool,
+}

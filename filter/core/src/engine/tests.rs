@@ -1,0 +1,63 @@
+use podpick_wire::stream::Ack;
+use prost::Message;
+
+use super::*;
+use crate::directory::test_state;
+use crate::{SECOND, portable_test};
+
+type TestEngine = Engine<&'static str>;
+
+/// An engine whose stream is up, and whose pool has one pod.
+fn connected(config: &str) -> TestEngine {
+    let config = PluginConfig::parse(config.as_bytes()).unwrap();
+    let mut engine = Engine::new(&config, Identity { gateway: "g".into(), epoch: 1 }, 1);
+    engine.handle_tick(0);
+    let state = Some(test_state(&[("p", &["10.0.0.1:80"])]));
+    engine.handle_message(0, Some(&ToGateway { state, ..ToGateway::default() }.encode_to_vec()));
+    effects(&mut engine, 0);
+    engine
+}
+
+fn effects(engine: &mut TestEngine, now: Micros) -> Vec<Effect> {
+    std::iter::from_fn(|| engine.poll_effect(now)).filter(|effect| *effect != Effect::Upkeep).collect()
+}
+
+#[portable_test]
+fn a_state_is_handed_to_the_host_once_and_acknowledged_once_it_is_in_use() {
+    let mut engine = connected("{}");
+    let version = engine.poll_state().unwrap().state().version;
+    assert!(engine.poll_state().is_none());
+    engine.handle_state_in_use(version);
+    engine.handle_state_in_use(version);
+    let ack =
+        ToController { ack: Some(Ack { version, rejection: String::new() }), ..ToController::default() };
+    assert_eq!(effects(&mut engine, 0), [Effect::Send(ack.encode_to_vec())]);
+}
+
+#[portable_test]
+fn a_silent_stream_is_closed_and_nothing_is_sent_on_one_that_cannot_be_opened() {
+    let mut engine = connected("{}");
+    engine.handle_tick(2 * SECOND);
+    assert_eq!(effects(&mut engine, 2 * SECOND), [Effect::CloseStream]);
+    engine.handle_tick(3 * SECOND);
+    assert_eq!(engine.poll_effect(3 * SECOND), Some(Effect::OpenStream));
+    engine.handle_stream_closed(3 * SECOND, Closure::NoCluster);
+    assert_eq!(effects(&mut engine, 3 * SECOND), [Effect::CloseStream]);
+}
+
+#[portable_test]
+fn a_waiter_comes_back_with_its_decision_unless_its_request_has_ended_and_ticks_are_fast_meanwhile() {
+    let mut engine = connected(r#"{"flowControl": {}, "saturation": {"maxRequests": 1}}"#);
+    let pick = Pick { pool: "p".into(), max_endpoints: 1, may_wait: true, ..Pick::default() };
+    assert_eq!(engine.tick_period(0), IDLE_TICK);
+    for (id, name) in [(1, "runs"), (2, "leaves"), (3, "waits")] {
+        assert_eq!(engine.handle_pick(0, id, pick.clone(), None, || name) == Decision::Queued, id > 1);
+    }
+    assert_eq!(engine.tick_period(0), BUSY_TICK);
+    for id in [2, 1] {
+        engine.handle_progress(0, id, &Progress::finished());
+    }
+    assert!(matches!(engine.poll_decision(), Some(("waits", Decision::Send(_)))));
+    assert!(engine.poll_decision().is_none() && engine.waiters.is_empty());
+    assert_eq!(engine.tick_period(2 * SECOND), IDLE_TICK);
+}

@@ -1,0 +1,247 @@
+//! Turns events into the messages of `request.proto`, and checks those on their way back.
+
+use podpick_wire::proto::{self, Verdict};
+
+use super::decision::{Choice, Decision, Reason, Rejection};
+use super::pick::Pick;
+use super::progress::{Attribution, Live, Progress, Usage};
+use crate::eligibility::Subset;
+use crate::request::prompt::Prompt;
+use crate::response::outcome::Outcome;
+
+/// proto3 cannot tell 0 from a number that is absent.
+fn unless_zero<T: Default + PartialEq>(number: T) -> Option<T> {
+    (number != T::default()).then_some(number)
+}
+
+impl From<Pick> for proto::Pick {
+    fn from(pick: Pick) -> Self {
+        Self {
+            pool: pick.pool,
+            prompt: Some(pick.prompt.into()),
+            stream: pick.stream,
+            max_endpoints: pick.max_endpoints,
+            model: pick.model,
+            session: pick.session.unwrap_or(0),
+            continues: pick.continues.unwrap_or(0),
+            subset: pick.subset.map(|subset| proto::Subset { entries: subset.into_entries() }),
+            priority: pick.priority,
+            tenant: pick.tenant.unwrap_or(0),
+            queueable_bytes: pick.may_wait.then_some(pick.body_bytes),
+            is_auxiliary: pick.is_auxiliary,
+            client: pick.client.unwrap_or(0),
+            batch: pick.batch,
+            choices: pick.choices,
+            is_uploading: pick.is_uploading,
+        }
+    }
+}
+
+impl From<proto::Pick> for Pick {
+    fn from(pick: proto::Pick) -> Self {
+        Self {
+            pool: pick.pool,
+            prompt: pick.prompt.unwrap_or_default().into(),
+            stream: pick.stream,
+            max_endpoints: pick.max_endpoints,
+            model: pick.model,
+            session: unless_zero(pick.session),
+            continues: unless_zero(pick.continues),
+            subset: pick.subset.map(|subset| Subset::new(&subset.entries)),
+            priority: pick.priority,
+            tenant: unless_zero(pick.tenant),
+            may_wait: pick.queueable_bytes.is_some(),
+            body_bytes: pick.queueable_bytes.unwrap_or(0),
+            is_auxiliary: pick.is_auxiliary,
+            client: unless_zero(pick.client),
+            batch: pick.batch,
+            choices: pick.choices,
+            is_uploading: pick.is_uploading,
+        }
+    }
+}
+
+impl From<Prompt> for proto::Prompt {
+    fn from(prompt: Prompt) -> Self {
+        let Prompt { hashes, ends, bytes, open_ended, conversation, conversation_bytes } = prompt;
+        Self { hashes, ends, bytes, open_ended, conversation: conversation.unwrap_or(0), conversation_bytes }
+    }
+}
+
+impl From<proto::Prompt> for Prompt {
+    /// Of a prompt whose blocks make no sense, only the size is kept.
+    fn from(prompt: proto::Prompt) -> Self {
+        let proto::Prompt { hashes, ends, bytes, open_ended, conversation, conversation_bytes } = prompt;
+        if hashes.len() != ends.len() || !ends.is_sorted() {
+            return Self::opaque(bytes as usize);
+        }
+        Self { hashes, ends, bytes, open_ended, conversation: unless_zero(conversation), conversation_bytes }
+    }
+}
+
+impl From<Decision> for proto::Decision {
+    fn from(decision: Decision) -> Self {
+        let verdict = match &decision {
+            Decision::Send(choice) => match choice.reason {
+                Reason::Load => Verdict::Load,
+                Reason::Prefix => Verdict::Prefix,
+                Reason::Session => Verdict::Session,
+                Reason::Adapter => Verdict::Adapter,
+                Reason::Local => Verdict::Local,
+            },
+            Decision::Queued => Verdict::Queued,
+            Decision::LeftToEnvoy => Verdict::LeftToEnvoy,
+            Decision::Refuse(Rejection::NoEndpoints) => Verdict::NoEndpoints,
+            Decision::Refuse(Rejection::NoneEligible) => Verdict::NoneEligible,
+            Decision::Refuse(Rejection::Saturated) => Verdict::Saturated,
+            Decision::Refuse(Rejection::QueueFull) => Verdict::QueueFull,
+            Decision::Refuse(Rejection::Expired) => Verdict::Expired,
+        };
+        let Choice { endpoints, prefill, is_restricted, spare_attempts, is_search, pool, .. } =
+            decision.into_choice().unwrap_or_default();
+        Self { verdict: verdict.into(), endpoints, prefill, is_restricted, spare_attempts, is_search, pool }
+    }
+}
+
+impl From<proto::Decision> for Decision {
+    fn from(decision: proto::Decision) -> Self {
+        let verdict = decision.verdict();
+        let proto::Decision { endpoints, prefill, is_restricted, spare_attempts, is_search, pool, .. } =
+            decision;
+        if endpoints.is_empty() {
+            return match verdict {
+                Verdict::Queued => Self::Queued,
+                Verdict::LeftToEnvoy => Self::LeftToEnvoy,
+                Verdict::NoneEligible => Self::Refuse(Rejection::NoneEligible),
+                Verdict::Saturated => Self::Refuse(Rejection::Saturated),
+                Verdict::QueueFull => Self::Refuse(Rejection::QueueFull),
+                Verdict::Expired => Self::Refuse(Rejection::Expired),
+                _ => Self::Refuse(Rejection::NoEndpoints),
+            };
+        }
+        let reason = match verdict {
+            Verdict::Prefix => Reason::Prefix,
+            Verdict::Session => Reason::Session,
+            Verdict::Adapter => Reason::Adapter,
+            Verdict::Local => Reason::Local,
+            _ => Reason::Load,
+        };
+        Self::Send(Choice { endpoints, reason, prefill, is_restricted, spare_attempts, is_search, pool })
+    }
+}
+
+impl From<Live> for proto::Live {
+    fn from(Live { pick, address, decoding, prefill, awaits_token }: Live) -> Self {
+        Self { pick: Some(pick.into()), address, decoding, prefill, awaits_token }
+    }
+}
+
+impl From<proto::Live> for Live {
+    fn from(proto::Live { pick, address, decoding, prefill, awaits_token }: proto::Live) -> Self {
+        Self { pick: pick.unwrap_or_default().into(), address, decoding, prefill, awaits_token }
+    }
+}
+
+impl From<Progress> for proto::Progress {
+    fn from(progress: Progress) -> Self {
+        let attribution = |attribution: Attribution| {
+            let Attribution {
+                served,
+                failed,
+                accepted,
+                fallback,
+                unexpected,
+                pool,
+                awaits_token,
+                unanswered,
+            } = attribution;
+            proto::Attribution {
+                served,
+                failed,
+                accepted,
+                fallback,
+                unexpected,
+                pool,
+                awaits_token,
+                unanswered,
+            }
+        };
+        let usage = |Usage { prompt, output, cached, estimated_output }| proto::Usage {
+            prompt,
+            output,
+            cached,
+            estimated_output,
+        };
+        let outcome = |Outcome { kind, status }| proto::Outcome {
+            kind: kind.into(),
+            status: status.unwrap_or(0).into(),
+        };
+        Self {
+            attribution: progress.attribution.map(attribution),
+            first_token: progress.first_token,
+            stored: progress.stored,
+            usage: progress.usage.map(usage),
+            outcome: progress.outcome.map(outcome),
+            finished: progress.finished,
+        }
+    }
+}
+
+impl From<proto::Progress> for Progress {
+    fn from(progress: proto::Progress) -> Self {
+        let attribution = |attribution: proto::Attribution| {
+            let proto::Attribution {
+                served,
+                failed,
+                accepted,
+                fallback,
+                unexpected,
+                pool,
+                awaits_token,
+                unanswered,
+            } = attribution;
+            Attribution { served, failed, accepted, fallback, unexpected, pool, awaits_token, unanswered }
+        };
+        let usage = |proto::Usage { prompt, output, cached, estimated_output }| Usage {
+            prompt,
+            output,
+            cached,
+            estimated_output,
+        };
+        let outcome = |outcome: proto::Outcome| Outcome {
+            kind: outcome.kind(),
+            status: u16::try_from(outcome.status).ok().and_then(unless_zero),
+        };
+        Self {
+            attribution: progress.attribution.map(attribution),
+            first_token: progress.first_token,
+            stored: progress.stored,
+            usage: progress.usage.map(usage),
+            outcome: progress.outcome.map(outcome),
+            finished: progress.finished,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::portable_test;
+
+    #[portable_test]
+    fn a_pick_comes_back_whole_and_blocks_that_make_no_sense_are_dropped() {
+        let prompt = Prompt { hashes: vec![1, 2], ends: vec![64, 128], bytes: 130, ..Prompt::default() };
+        let subset = Some(Subset::new(&["10.0.0.1, [::1]:80, ::2".to_owned()]));
+        let pick = Pick { prompt, subset, session: Some(7), may_wait: true, ..Pick::default() };
+        let mut message = proto::Pick::from(pick.clone());
+        assert_eq!(Pick::from(message.clone()), pick);
+        message.prompt.as_mut().unwrap().ends.reverse();
+        assert_eq!(Pick::from(message).prompt, Prompt::opaque(130));
+    }
+
+    #[portable_test]
+    fn a_list_with_a_reason_from_a_newer_release_is_still_a_list() {
+        let message = proto::Decision { verdict: 99, endpoints: vec!["a".into()], ..Default::default() };
+        assert_eq!(Decision::from(message).into_choice().unwrap().endpoints, ["a"]);
+    }
+}

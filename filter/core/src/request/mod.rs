@@ -1,0 +1,8 @@
+//! Reads, hashes and rewrites a request.
+
+pub mod body;
+pub(crate) mod json;
+pub mod parser;
+pub mod prompt;
+pub(crate) mod rewrite;
+pub mod url;

@@ -1,0 +1,41 @@
+//! What a request would take on one pod. Policies rank pods by this, and the ledger charges by it.
+
+use super::pod::Pod;
+use super::pool::Pool;
+use super::speed;
+use crate::Micros;
+use crate::event::Pick;
+
+/// Even a request with no prompt keeps a pod a little busy.
+const MIN_TOKENS: f64 = 8.0;
+
+#[derive(Clone, Copy)]
+pub(super) struct Estimate {
+    /// The tokens of the prompt.
+    pub tokens: f64,
+    /// The tokens that the pod would have to compute.
+    pub uncached: f64,
+    /// The seconds that this prefill takes on the model engine. The pod takes its slowdown times as long.
+    pub nominal_prefill: f64,
+    /// The seconds of prefill that are ahead of it.
+    pub backlog: f64,
+    /// The prompt tokens of the requests that it would share the pod with.
+    pub resident_tokens: f64,
+}
+
+impl Estimate {
+    /// `cached_bytes` is the length of the prefix that the pod need not compute.
+    pub fn new(now: Micros, pool: &Pool, pod: &Pod, pick: &Pick, cached_bytes: u32) -> Self {
+        // The pod will turn down a prompt that it has no room for, not spend an hour on it.
+        let most = pod.cache().capacity_tokens as f64 * f64::from(pick.batch.max(1));
+        let tokens = pool.tokens(pick.prompt.bytes).min(most).max(MIN_TOKENS);
+        let uncached = (tokens - pool.tokens(cached_bytes)).max(0.0);
+        Self {
+            tokens,
+            uncached,
+            nominal_prefill: speed::nominal_seconds(tokens, uncached, pick.batch),
+            backlog: pod.backlog(now, pool.typical()),
+            resident_tokens: pod.resident_tokens(pool.typical()),
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! One request that has been sent. It is charged to one decode pod at a time, and released exactly once.
+
+mod outcome;
+mod usage;
+
+use podpick_wire::counters::{Count, Counters};
+
+use super::charge::{Charge, Prefill};
+use crate::Micros;
+use crate::event::{Attribution, Live, Progress, Usage};
+use crate::response::outcome::Outcome;
+use crate::router::health::Proof;
+use crate::router::pool::Pool;
+use crate::router::sessions::Sessions;
+use crate::router::speed::Sample;
+
+/// How a request came to be sent.
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::router) enum Via {
+    /// Through this gateway, where it waited in the queue for this long.
+    Local { waited: Micros },
+    /// Through another gateway, which does the counting.
+    Peer,
+}
+
+pub(super) struct Entry {
+    live: Live,
+    via: Via,
+    charge: Option<Charge>,
+    /// On the prefill pod, until the first token.
+    prefill: Option<Charge>,
+    sent_at: Micros,
+    /// How long its first token should take.
+    expected_wait: Micros,
+    first_token_at: Option<Micros>,
+    /// It has been held against its pod as a stall, while its client still waits.
+    is_overdue: bool,
+    /// A pod has answered it with a 2xx status.
+    was_accepted: bool,
+}
+
+impl Entry {
+    pub fn open(now: Micros, pool: &mut Pool, sessions: &mut Sessions, live: Live, via: Via) -> Self {
+        let is_own = via != Via::Peer;
+        let prefill = live
+            .prefill
+            .as_ref()
+            .and_then(|address| Charge::open(now, pool, address, &live.pick, is_own, Prefill::ThisPod));
+        let computed_by = if prefill.is_some() { Prefill::Elsewhere } else { Prefill::ThisPod };
+        let charge = Charge::open(now, pool, &live.address, &live.pick, is_own, computed_by);
+        let mut entry = Self {
+            expected_wait: charge.as_ref().map_or(0, |charge| charge.first_token_due - now),
+            first_token_at: live.decoding.then_some(now),
+            live,
+            via,
+            charge,
+            prefill,
+            sent_at: now,
+            is_overdue: false,
+            was_accepted: false,
+        };
+        entry.remember(pool, sessions, entry.live.pick.session);
+        if entry.live.decoding {
+            entry.end_prefill(now, pool);
+        }
+        entry
+    }
+
+    pub fn pool_id(&self) -> &str {
+        &self.live.pick.pool
+    }
+
+    pub fn handle_tick(&mut self, now: Micros, pool: &mut Pool) {
+        // A response that does not stream shows no first token, so we go by when that should have been ready.
+        let prefilling = self.prefill.as_ref().or(self.charge.as_ref());
+        let is_due = prefilling.is_some_and(|charge| charge.is_prefilling() && charge.first_token_due <= now);
+        if is_due && !self.live.pick.stream {
+            self.end_prefill(now, pool);
+        }
+        self.check_overdue(now, pool);
+    }
+
+    /// Whether [`Self::handle_tick`] has anything to look at.
+    pub fn is_waiting_for_token(&self) -> bool {
+        self.first_token_at.is_none()
+    }
+
+    pub fn advance(&mut self, now: Micros, pool: &mut Pool, sessions: &mut Sessions, progress: &Progress) {
+        if let Some(attribution) = &progress.attribution {
+            self.attribute(now, pool, attribution, progress.outcome);
+            self.remember(pool, sessions, self.live.pick.session);
+            if attribution.accepted {
+                self.remember(pool, sessions, self.live.pick.continues);
+            }
+        }
+        if let Some(elapsed) = progress.first_token {
+            self.handle_first_token(now, pool, elapsed, progress);
+        }
+        self.remember(pool, sessions, progress.stored);
+        if let Some(usage) = progress.usage {
+            self.handle_usage(now, pool, usage);
+        }
+        // An outcome that came with the headers has been settled along with the attempts before it.
+        let is_settled = progress.attribution.as_ref().is_some_and(|attempts| !attempts.accepted);
+        if !is_settled && let Some(outcome) = progress.outcome {
+            self.settle_response(now, pool, outcome);
+        }
+        if progress.finished {
+            self.release(now, pool);
+        }
+    }
+
+    /// Moves the charge to the pod that served, if one did, and settles the attempts that are over.
+    fn attribute(&mut self, now: Micros, pool: &mut Pool, attempts: &Attribution, outcome: Option<Outcome>) {
+        let served = attempts.served.as_deref();
+        let has_moved =
+            |charge: &mut Charge| served.is_none() || charge.pod(pool).map(|pod| pod.address()) != served;
+        if let Some(charge) = self.charge.take_if(has_moved) {
+            charge.release(now, pool);
+        }
+        if !attempts.accepted
+            && let Some(charge) = self.prefill.take()
+        {
+            charge.release(now, pool);
+        }
+        if let (Some(address), None) = (served, &self.charge) {
+            let computed_by = if self.live.prefill.is_some() { Prefill::Elsewhere } else { Prefill::ThisPod };
+            self.charge = Charge::open(now, pool, address, &self.live.pick, self.is_own(), computed_by);
+            if let Some(charge) = &mut self.charge {
+                // Its time to the first token includes the attempts before this one.
+                charge.nominal_seconds = None;
+                self.expected_wait = charge.first_token_due.saturating_sub(self.sent_at);
+            }
+        }
+        self.settle_attempts(now, pool, attempts, outcome);
+
+        self.live.awaits_token = attempts.accepted && attempts.awaits_token;
+        let is_served = served.is_some() && !self.live.awaits_token;
+        if attempts.accepted && is_served {
+            // Its response is not read, so this is all that we shall hear of it.
+            self.confirm(now, pool, if self.live.pick.is_auxiliary { Proof::Answer } else { Proof::End });
+        }
+        let is_error = !attempts.accepted && (served.is_some() || !attempts.failed.is_empty());
+        self.was_accepted |= attempts.accepted;
+        self.count(pool, |counters| {
+            counters.add(Count::Served, is_served.into());
+            counters.add(Count::Fallbacks, attempts.fallback.into());
+            counters.add(Count::Unexpected, attempts.unexpected.into());
+            counters.add(Count::Errors, is_error.into());
+        });
+    }
+
+    fn handle_first_token(&mut self, now: Micros, pool: &mut Pool, elapsed: Micros, progress: &Progress) {
+        let is_served = std::mem::take(&mut self.live.awaits_token);
+        self.confirm(now, pool, Proof::Token);
+        pool.waits.observe(self.live.pick.stream, elapsed);
+
+        // A response that does not stream times the prefill only if it has next to no output, as with embeddings.
+        let is_brief = |usage: Usage| usage.output.unwrap_or(usage.estimated_output) <= 1;
+        let times_prefill = self.live.pick.stream || progress.usage.is_some_and(is_brief);
+        if times_prefill
+            && let Some(charge) = self.prefill.as_ref().or(self.charge.as_ref())
+            && let (Some(nominal_seconds), Some(pod)) = (charge.nominal_seconds, charge.pod(pool))
+        {
+            pod.observe_prefill(now, &Sample { nominal_seconds, elapsed, ran_alone: charge.runs_alone });
+        }
+
+        let waited = if let Via::Local { waited } = self.via { waited } else { 0 };
+        self.count(pool, |counters| {
+            counters.add(Count::Served, is_served.into());
+            counters.add_first_token(elapsed.saturating_add(waited));
+        });
+        self.end_prefill(now, pool);
+    }
+
+    /// The pod has run the request as far as `proof`, so it works, and has the prompt cached.
+    fn confirm(&mut self, now: Micros, pool: &mut Pool, proof: Proof) {
+        self.first_token_at.get_or_insert(now);
+        let Some(charge) = &self.charge else { return };
+        charge.confirm_prefix(pool);
+        if let Some(pod) = charge.pod(pool) {
+            pod.handle_success(now, &self.live.pick.model, proof);
+        }
+    }
+
+    fn end_prefill(&mut self, now: Micros, pool: &mut Pool) {
+        if let Some(charge) = &mut self.charge {
+            charge.end_prefill(now, pool);
+        }
+        if let Some(charge) = self.prefill.take() {
+            charge.confirm_prefix(pool);
+            if let Some(pod) = charge.pod(pool) {
+                pod.counters().add(Count::Prefills, self.is_own().into());
+            }
+            charge.release(now, pool);
+        }
+    }
+
+    fn release(&mut self, now: Micros, pool: &mut Pool) {
+        for charge in [self.charge.take(), self.prefill.take()].into_iter().flatten() {
+            charge.release(now, pool);
+        }
+    }
+
+    fn is_own(&self) -> bool {
+        self.via != Via::Peer
+    }
+
+    /// Adds to the counters of the pool, the serving pod and the model.
+    fn count(&self, pool: &mut Pool, add: impl Fn(&mut Counters)) {
+        if !self.is_own() {
+            return;
+        }
+        add(pool.counters());
+        if let Some(pod) = self.charge.as_ref().and_then(|charge| charge.pod(pool)) {
+            add(pod.counters());
+        }
+        let model = &self.live.pick.model;
+        if let Some(series) =
+            if self.was_accepted { pool.register_model(model) } else { pool.model_series(model) }
+        {
+            add(series.counters());
+        }
+    }
+
+    /// Makes its pod the one for later requests with this key.
+    fn remember(&self, pool: &mut Pool, sessions: &mut Sessions, key: Option<u64>) {
+        let salt = pool.salt();
+        if let Some(key) = key
+            && let Some(pod) = self.charge.as_ref().and_then(|charge| charge.pod(pool))
+        {
+            sessions.set(salt, key, pod.identity());
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! What a pool tells of itself: its counters to the controller, and its caches to the next Router.
+
+use podpick_wire::counters::Counters;
+use podpick_wire::report::{Levels, Report, Subject};
+use prost::Message;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::Pool;
+use crate::Micros;
+use crate::request::prompt::mix;
+use crate::router::series::{ReportScope, Series};
+
+/// Further models of a pool are counted together, under [`OTHER_MODELS`], to bound the number of metrics.
+const MAX_MODELS: usize = 100;
+const OTHER_MODELS: &str = "other";
+
+/// The blocks that a pod is believed to have, most recently used first.
+#[derive(Clone, PartialEq, Message)]
+pub(in crate::router) struct PodCache {
+    #[prost(string, tag = "1")]
+    pub pool: String,
+    #[prost(string, tag = "2")]
+    address: String,
+    #[prost(fixed64, tag = "3")]
+    identity: u64,
+    #[prost(fixed64, repeated, tag = "4")]
+    hashes: Vec<u64>,
+    #[prost(uint32, repeated, tag = "5")]
+    sizes: Vec<u32>,
+}
+
+impl Pool {
+    pub fn counters(&mut self) -> &mut Counters {
+        self.series.counters()
+    }
+
+    /// Gives a model counters of its own. That waits until a pod has accepted it, so that clients cannot make up names.
+    pub fn register_model(&mut self, model: &str) -> Option<&mut Series> {
+        if model.is_empty() || self.models.contains_key(model) {
+            return self.models.get_mut(model);
+        }
+        let name = if self.models.len() < MAX_MODELS { model } else { OTHER_MODELS };
+        let id = mix(self.series_seed, xxh3_64(name.as_bytes()));
+        Some(self.models.entry(name.to_owned()).or_insert_with(|| Series::new(id)))
+    }
+
+    pub fn model_series(&mut self, model: &str) -> Option<&mut Series> {
+        self.models.get_mut(model)
+    }
+
+    pub fn poll_reports(&mut self, now: Micros, id: &str, scope: ReportScope) -> Vec<Report> {
+        let levels =
+            Levels { queued: self.queued() as u32, saturated: self.is_saturated(now), ..Levels::default() };
+        let mut reports = Vec::from_iter(self.series.poll(id, || Subject::Pool, levels, scope));
+        for (_, pod) in &mut self.pods {
+            reports.extend(pod.poll_report(now, id, scope));
+        }
+        for (model, series) in &mut self.models {
+            reports.extend(series.poll(id, || Subject::Model(model.clone()), Levels::default(), scope));
+        }
+        reports
+    }
+
+    pub fn import_report(&mut self, now: Micros, report: &Report) {
+        match &report.subject {
+            Subject::Pool => self.series.continue_from(report),
+            Subject::Endpoint(address) => {
+                let moment = self.moment(now, false);
+                if let Some(pod) = self.slot(address).and_then(|slot| self.pods.get_mut(slot)) {
+                    pod.inherit(moment, report);
+                }
+            }
+            Subject::Model(model) => {
+                if let Some(series) = self.register_model(model) {
+                    series.continue_from(report);
+                }
+            }
+        }
+    }
+
+    pub fn export_caches(&self, id: &str, blocks_per_pod: usize) -> impl Iterator<Item = PodCache> {
+        self.pods.iter().map(move |(slot, pod)| {
+            let (hashes, sizes) = self.index.export(slot).take(blocks_per_pod).unzip();
+            PodCache {
+                pool: id.to_owned(),
+                address: pod.address().to_owned(),
+                identity: pod.identity(),
+                hashes,
+                sizes,
+            }
+        })
+    }
+
+    pub fn import_cache(&mut self, cache: PodCache) {
+        if let Some(slot) = self.slot(&cache.address)
+            && self.pods.get(slot).is_some_and(|pod| pod.identity() == cache.identity)
+        {
+            self.index.import(slot, cache.hashes.into_iter().zip(cache.sizes), self.capacity_bytes(slot));
+        }
+    }
+}

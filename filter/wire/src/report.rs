@@ -1,0 +1,104 @@
+//! What a gateway reports of one pool, endpoint or model, and how that is put on the wire.
+
+use crate::counters::Counters;
+use crate::proto;
+pub use crate::proto::Condition;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Report {
+    pub pool: String,
+    pub subject: Subject,
+    pub levels: Levels,
+    pub counters: Counters,
+    /// Names this run of `counters`. They start from zero for each new pod, and in a Router that inherits none.
+    pub series: u64,
+}
+
+/// What a [`Report`] is about, within its pool.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Subject {
+    Pool,
+    /// An endpoint, by its address.
+    Endpoint(String),
+    Model(String),
+}
+
+/// The parts of a report that are not running totals.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Levels {
+    /// The requests that the gateway has open on an endpoint.
+    pub in_flight: u32,
+    /// An endpoint keeps failing, and is listed last.
+    pub failing: bool,
+    /// What requests have shown of an endpoint.
+    pub condition: Option<Condition>,
+    /// A pool's requests that wait in the gateway.
+    pub queued: u32,
+    /// Every pod of a pool is full.
+    pub saturated: bool,
+}
+
+impl From<Report> for proto::Report {
+    fn from(report: Report) -> Self {
+        let Levels { in_flight, failing, condition, queued, saturated } = report.levels;
+        let common = Self {
+            pool: report.pool,
+            counters: Some(report.counters),
+            series: report.series,
+            ..Self::default()
+        };
+        match report.subject {
+            Subject::Pool => Self {
+                queued: Some(queued),
+                saturated: Some(saturated),
+                // A controller of release 0.1.0 reads the two from these tags.
+                in_flight: queued,
+                failing: saturated,
+                ..common
+            },
+            Subject::Endpoint(address) => {
+                let subject = Some(proto::report::Subject::Endpoint(address));
+                Self { subject, in_flight, failing, condition, ..common }
+            }
+            Subject::Model(name) => Self { subject: Some(proto::report::Subject::Model(name)), ..common },
+        }
+    }
+}
+
+impl From<proto::Report> for Report {
+    fn from(report: proto::Report) -> Self {
+        let proto::Report { in_flight, failing, condition, queued, saturated, .. } = report;
+        let (subject, levels) = match report.subject {
+            None => {
+                // A gateway of release 0.1.0 sends only the older tags.
+                let queued = queued.unwrap_or(in_flight);
+                let saturated = saturated.unwrap_or(failing);
+                (Subject::Pool, Levels { queued, saturated, ..Levels::default() })
+            }
+            Some(proto::report::Subject::Endpoint(address)) => {
+                (Subject::Endpoint(address), Levels { in_flight, failing, condition, ..Levels::default() })
+            }
+            Some(proto::report::Subject::Model(name)) => (Subject::Model(name), Levels::default()),
+        };
+        let counters = report.counters.unwrap_or_default();
+        Self { pool: report.pool, subject, levels, counters, series: report.series }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pools_levels_survive_a_peer_that_knows_only_the_older_tags() {
+        let report = Report {
+            pool: "p".into(),
+            subject: Subject::Pool,
+            levels: Levels { queued: 3, saturated: true, ..Levels::default() },
+            counters: Counters::default(),
+            series: 1,
+        };
+        let older = proto::Report { queued: None, saturated: None, ..report.clone().into() };
+        assert_eq!(Report::from(older), report);
+    }
+}

@@ -1,0 +1,97 @@
+# Puts podpick in place of the EPP for every InferencePool on one Gateway. Delete it to go back.
+apiVersion: networking.istio.io/v1alpha3
+kind: EnvoyFilter
+metadata:
+  name: podpick-inference-gateway
+  namespace: default
+  annotations:
+    envoyfilter.istio.io/referenced-services: podpick.podpick.svc.cluster.local # Keeps the controller's cluster on the gateway under PILOT_FILTER_GATEWAY_CLUSTER_CONFIG.
+spec:
+  targetRefs: [{group: gateway.networking.k8s.io, kind: Gateway, name: inference-gateway}]
+  configPatches:
+  - applyTo: HTTP_FILTER
+    match:
+      context: GATEWAY
+      listener:
+        filterChain: {filter: {name: envoy.filters.network.http_connection_manager, subFilter: {name: envoy.filters.http.ext_proc}}}
+    patch:
+      operation: INSERT_BEFORE
+      value:
+        name: podpick.strip
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
+          mutations:
+            request_mutations:
+            - {remove: x-gateway-destination-endpoint}
+            - {remove: x-gateway-destination-endpoint-served}
+            - {remove: x-gateway-destination-endpoint-subset}
+            - {remove: x-prefiller-host-port}
+            - {remove: x-encoder-hosts-ports}
+            - {remove: x-data-parallel-host-port}
+            - {remove: x-kv-cache-source-host-port}
+            - {remove: x-podpick-pool}
+            - {remove: x-podpick-unbuffered}
+  - applyTo: HTTP_FILTER
+    match:
+      context: GATEWAY
+      listener:
+        filterChain: {filter: {name: envoy.filters.network.http_connection_manager, subFilter: {name: envoy.filters.http.ext_proc}}}
+    patch:
+      operation: INSERT_BEFORE
+      value:
+        name: podpick
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.filters.http.dynamic_modules.v3.DynamicModuleFilter
+          dynamic_module_config: {module: {local: {filename: /opt/podpick/libpodpick.so}}}
+          filter_name: podpick
+          filter_config:
+            "@type": type.googleapis.com/google.protobuf.StringValue
+            value: "{\"failureMode\":\"FailOpen\",\"retryOn\":\"connect-failure,refused-stream,reset,retriable-status-codes\",\"controller\":{\"cluster\":\"outbound|9002||podpick.podpick.svc.cluster.local\"}}"
+  - applyTo: HTTP_FILTER
+    match:
+      context: GATEWAY
+      listener:
+        filterChain: {filter: {name: envoy.filters.network.http_connection_manager, subFilter: {name: envoy.filters.http.ext_proc}}}
+    patch:
+      operation: INSERT_BEFORE
+      value:
+        name: podpick.tidy
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
+          mutations: {request_mutations: [{remove: x-gateway-destination-endpoint}, {remove: x-podpick-unbuffered}]}
+  - applyTo: HTTP_FILTER
+    match:
+      context: GATEWAY
+      listener:
+        filterChain: {filter: {name: envoy.filters.network.http_connection_manager, subFilter: {name: envoy.filters.http.ext_proc}}}
+    patch: {operation: REMOVE}
+  - applyTo: LISTENER
+    match: {context: GATEWAY}
+    patch:
+      operation: MERGE
+      value:
+        per_connection_buffer_limit_bytes: 37748736 # A body is held while it is read, so this limit and the HTTP/2 windows must be above maxBodyBytes.
+  - applyTo: NETWORK_FILTER
+    match: {context: GATEWAY, listener: {filterChain: {filter: {name: envoy.filters.network.http_connection_manager}}}}
+    patch:
+      operation: MERGE
+      value:
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
+          http2_protocol_options: {initial_stream_window_size: 37748736, initial_connection_window_size: 37748736}
+  - applyTo: CLUSTER
+    match: {context: GATEWAY, cluster: {service: podpick.podpick.svc.cluster.local, portNumber: 9002}}
+    patch:
+      operation: MERGE
+      value:
+        typed_extension_protocol_options:
+          envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+            "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+            explicit_http_config: {http2_protocol_options: {connection_keepalive: {interval: 2s, timeout: 3s}}}
+            http_filters:
+            - name: podpick.token
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
+                mutations: {request_mutations: [{append: {header: {key: x-podpick-token, value: "%ENVIRONMENT(PODPICK_TOKEN)%"}}}]}
+            - name: envoy.filters.http.upstream_codec
+              typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec}
