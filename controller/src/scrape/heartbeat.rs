@@ -26,23 +26,26 @@ const CLOSES_AFTER_RESPONSE: Duration = Duration::from_millis(50);
 /// A serving port that is closed to the controller is tried again after this long.
 const RETRY_SERVING_PORT: Duration = Duration::from_secs(30);
 
-/// `models_changed` is notified when the pod's list of models has changed.
-pub async fn ask_forever(
-    target: Target,
-    seen: Arc<Mutex<Observations>>,
-    models_changed: Arc<Notify>,
-    first: Instant,
-) {
+/// What the heartbeats wake the scraper for.
+#[derive(Default)]
+pub struct News {
+    pub models_changed: Notify,
+    /// A new pod has been asked for the first time. Gateways are waiting to hear of it.
+    pub first_asked: Notify,
+}
+
+pub async fn ask_forever(target: Target, seen: Arc<Mutex<Observations>>, news: Arc<News>, first: Instant) {
     let mut heart = Heartbeat {
         serving: target.serving_client(),
         stand_in: target.has_metrics_port().then(|| target.metrics_client()),
         use_stand_in_until: first,
         seen: &seen,
-        models_changed: &models_changed,
+        models_changed: &news.models_changed,
         models_due: first,
         models_cost: Cost::default(),
     };
     sleep_until(first).await;
+    let mut is_first = true;
     loop {
         let start = Instant::now();
         let result = heart.ask().await;
@@ -63,6 +66,9 @@ pub async fn ask_forever(
             }
             seen.heartbeat_pause()
         };
+        if std::mem::take(&mut is_first) {
+            news.first_asked.notify_one();
+        }
         let due = grid::last_point_by(start + pause);
         sleep_until(grid::after(start, CLOSES_AFTER_RESPONSE, start).min(due)).await;
         let is_watching = pause == HEARTBEAT && heart.serving.is_connected();

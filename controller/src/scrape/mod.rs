@@ -24,10 +24,12 @@ use std::time::Duration;
 use anyhow::Context;
 use podpick_wire::state::{Loads, PoolLoads};
 use podpick_wire::stream::KEEPALIVE_MS;
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 use tokio::time::Instant;
+use xxhash_rust::xxh3::xxh3_64;
 
 use self::engines::Engines;
+use self::heartbeat::News;
 use self::models::ModelLists;
 pub(crate) use self::observations::Reading;
 use self::pacing::Schedule;
@@ -46,6 +48,8 @@ const FILES_PER_ENDPOINT: u64 = 2;
 const OTHER_FILES: u64 = 300;
 /// Each change to what pods serve sends the whole state again, so changes are gathered for this long.
 const GATHER_MODELS: Duration = Duration::from_millis(200);
+/// This many new pods are asked at once. The first requests to any more are spread over an interval.
+const MOST_ASKED_AT_ONCE: usize = 32;
 /// How often schedules and warnings are brought up to date. That looks at every probe.
 const REVIEW_EVERY: Duration = Duration::from_millis(500);
 
@@ -78,11 +82,12 @@ pub(crate) struct Scraper {
     version: u64,
     /// In the order of that state's pools and endpoints.
     probes: Vec<Vec<Arc<Probe>>>,
-    /// Probes notify this when a pod's list of models has changed.
-    models_changed: Arc<Notify>,
+    news: Arc<News>,
     /// The pools whose warning has been logged.
     warned: HashSet<String>,
     loads_sent_at: Instant,
+    /// The number of probes that the latest state has started.
+    started: usize,
 }
 
 impl Scraper {
@@ -112,9 +117,10 @@ impl Scraper {
             readings: watch::Sender::default(),
             version: 0,
             probes: Vec::new(),
-            models_changed: Arc::default(),
+            news: Arc::default(),
             warned: HashSet::new(),
             loads_sent_at: Instant::now(),
+            started: 0,
         };
         let outputs = Outputs {
             loads: scraper.loads.subscribe(),
@@ -131,13 +137,14 @@ impl Scraper {
         loop {
             let has_new_models = async {
                 tokio::time::sleep_until(next_models).await;
-                self.models_changed.notified().await;
+                self.news.models_changed.notified().await;
             };
             tokio::select! {
                 () = has_new_models => {
                     self.model_lists.send_replace(self.readings.borrow().model_lists());
                     next_models = Instant::now() + GATHER_MODELS;
                 }
+                () = self.news.first_asked.notified(), if self.started <= MOST_ASKED_AT_ONCE => {}
                 _ = ticks.tick() => {}
                 _ = reviews.tick() => {
                     self.log_new_warnings();
@@ -184,12 +191,19 @@ impl Scraper {
         let mut running: HashMap<Target, Arc<Probe>> =
             self.probes.drain(..).flatten().map(|probe| (probe.target.clone(), probe)).collect();
         let mut by_address = HashMap::new();
+        self.started = 0;
         for spec in &published.specs {
             let mut probes = Vec::new();
             for endpoint in &spec.pool.endpoints {
                 let target = Target::of(spec, endpoint, &self.options.metrics);
                 let probe = running.entry(target.clone()).or_insert_with(|| {
-                    Arc::new(Probe::start(target, self.engines.clone(), spread, self.models_changed.clone()))
+                    self.started += 1;
+                    let first = if self.started <= MOST_ASKED_AT_ONCE {
+                        Instant::now()
+                    } else {
+                        grid::first(spread.floor, xxh3_64(endpoint.address.as_bytes()))
+                    };
+                    Arc::new(Probe::start(target, self.engines.clone(), spread, first, self.news.clone()))
                 });
                 by_address.insert((spec.pool.id(), endpoint.address.clone()), probe.clone());
                 probes.push(probe.clone());

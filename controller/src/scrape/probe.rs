@@ -3,16 +3,15 @@
 use std::sync::{Arc, Mutex};
 
 use podpick_wire::state::Load;
-use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
-use xxhash_rust::xxh3::xxh3_64;
 
 use super::engines::Engines;
+use super::heartbeat::{self, News};
 use super::observations::{Observations, Reading};
 use super::pacing::Schedule;
+use super::pages;
 use super::target::Target;
-use super::{grid, heartbeat, pages};
 use crate::lock::lock;
 
 pub struct Probe {
@@ -27,12 +26,12 @@ impl Probe {
         target: Target,
         engines: Arc<Engines>,
         schedule: Schedule,
-        models_changed: Arc<Notify>,
+        first: Instant,
+        news: Arc<News>,
     ) -> Self {
         let seen = Arc::new(Mutex::new(Observations::new(Instant::now(), schedule)));
-        let first = grid::first(schedule.floor, xxh3_64(target.address.to_string().as_bytes()));
         let mut tasks = JoinSet::new();
-        tasks.spawn(heartbeat::ask_forever(target.clone(), seen.clone(), models_changed, first));
+        tasks.spawn(heartbeat::ask_forever(target.clone(), seen.clone(), news, first));
         tasks.spawn(pages::read_forever(target.clone(), engines, seen.clone(), first));
         Self { target, seen, _tasks: tasks }
     }

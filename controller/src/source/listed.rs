@@ -12,8 +12,7 @@ use super::address::Address;
 use super::file::{self, AppProtocol, PoolEntry};
 use crate::diagnostics::Diagnostics;
 use crate::document::Watched;
-use crate::model::Tls;
-use crate::model::{PoolSpec, SpecSender};
+use crate::model::{PoolSpec, SpecSender, Tls};
 use crate::quota;
 
 /// Host names are looked up again this often, as Envoy's own DNS clusters do.
@@ -43,9 +42,7 @@ pub(super) async fn follow(
             tokio::time::sleep(RESOLVE_EVERY).await;
             continue;
         };
-        match tokio::time::timeout(RESOLVE_EVERY, file.changed(|text| file::parse_reloaded(text, &pools)))
-            .await
-        {
+        match tokio::time::timeout(RESOLVE_EVERY, file.changed(|text| reload(text, &pools))).await {
             Ok(Ok(changed)) => {
                 pools = changed;
                 diagnostics.set_error("pools file", None);
@@ -54,6 +51,15 @@ pub(super) async fn follow(
                 .set_error("pools file", Some(format!("{error:#} (the last good pools stay in force)"))),
             Err(_) => {}
         }
+    }
+}
+
+/// A file has one author, so one that is past a limit is refused whole, like any other bad file.
+fn reload(text: &str, before: &[PoolEntry]) -> anyhow::Result<Vec<PoolEntry>> {
+    let pools = file::parse_reloaded(text, before)?;
+    match surplus(&pools) {
+        Some(complaint) => anyhow::bail!("refused, since otherwise {complaint}"),
+        None => Ok(pools),
     }
 }
 

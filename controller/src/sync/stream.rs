@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::BoxStream;
-use podpick_wire::state::Loads;
+use podpick_wire::state::{Loads, Scrape};
 use podpick_wire::stream::{MAX_MESSAGE_BYTES, ToController, ToGateway};
 use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
@@ -16,7 +16,7 @@ use self::generated::controller_server::{Controller, ControllerServer};
 use super::gateways::{AcceptedStream, Command, SharedGateways};
 use super::relay::{Relay, Subscription};
 use crate::leader::Leadership;
-use crate::model::States;
+use crate::model::{Published, States};
 use crate::text::one_line;
 use crate::xds::{Acks, LONGEST_WAIT};
 
@@ -26,6 +26,8 @@ mod generated {
 
 /// A gateway sends its hello at once, so a stream without one is somebody else's.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
+/// Gateways put a pod last until it has answered us. A state waits this long for that, so that new pods work at once.
+const FIRST_ANSWER: Duration = Duration::from_millis(200);
 /// Ids are kept and shown. Istio's node ids are about a fifth of this.
 const MAX_ID_BYTES: usize = 512;
 
@@ -127,19 +129,28 @@ struct Outbound {
     commands: mpsc::Receiver<Command>,
     /// The revision of the state that was last sent.
     sent: Option<u64>,
-    /// Since when a newer one has been waiting for Envoys to acknowledge its endpoints.
+    /// Since when a newer one has been waiting for Envoys to acknowledge its endpoints, or for new pods to answer.
     held_since: Option<Instant>,
 }
 
 impl Outbound {
     async fn next(&mut self) -> Option<ToGateway> {
         let revision = self.states.current().map_or(0, |published| published.revision);
+        let answers_due = self.held_since.unwrap_or_else(Instant::now) + FIRST_ANSWER;
+        let has_answers =
+            self.states.current().is_some_and(|published| has_tried_all(&self.loads.borrow(), &published));
+        let may_release = async {
+            self.acks.until_reached(revision).await;
+            if !has_answers {
+                tokio::time::sleep_until(answers_due).await;
+            }
+        };
         tokio::select! {
             biased;
             _ = self.states.next() => {}
             changed = self.loads.changed() => changed.ok()?,
             changed = self.arrivals.changed() => changed.ok()?,
-            () = self.acks.until_reached(revision), if self.held_since.is_some() => {}
+            () = may_release, if self.held_since.is_some() => {}
             Some(command) = self.commands.recv() => match command {
                 Command::Resync => self.sent = None,
                 Command::Ask(question) => {
@@ -151,30 +162,39 @@ impl Outbound {
                 return Some(ToGateway { relayed, ..ToGateway::default() });
             }
         }
+        let loads = self.loads.borrow_and_update().clone();
         let mut message = ToGateway {
-            loads: Some(Loads::clone(&self.loads.borrow_and_update())),
+            loads: Some(Loads::clone(&loads)),
             peers: Some(self.gateways.with(|gateways| gateways.present().count()).saturating_sub(1) as u32),
             ..ToGateway::default()
         };
         if let Some(published) = self.states.current()
-            && self.release(published.revision)
+            && self.release(&published, &loads)
         {
             message.state = Some(published.directory.state().clone());
         }
         Some(message)
     }
 
-    /// Whether to send the state of this revision now. A gateway that has none waits for nothing.
-    fn release(&mut self, revision: u64) -> bool {
-        if self.sent == Some(revision) {
+    /// Whether to send this state now. A gateway that has none waits for nothing.
+    fn release(&mut self, published: &Published, loads: &Loads) -> bool {
+        if self.sent == Some(published.revision) {
             return false;
         }
-        let is_overdue = self.held_since.get_or_insert_with(Instant::now).elapsed() >= LONGEST_WAIT;
-        let is_released = self.sent.is_none() || is_overdue || self.acks.have_reached(revision);
+        let held = self.held_since.get_or_insert_with(Instant::now).elapsed();
+        let is_reachable = held >= LONGEST_WAIT || self.acks.have_reached(published.revision);
+        let is_tried = held >= FIRST_ANSWER || has_tried_all(loads, published);
+        let is_released = self.sent.is_none() || (is_reachable && is_tried);
         if is_released {
-            self.sent = Some(revision);
+            self.sent = Some(published.revision);
             self.held_since = None;
         }
         is_released
     }
+}
+
+/// Whether `loads` says of each pod of this state if it can take requests.
+fn has_tried_all(loads: &Loads, published: &Published) -> bool {
+    let mut pods = loads.pools.iter().flat_map(|pool| &pool.endpoints);
+    loads.version == published.version() && pods.all(|pod| !pod.is_untried || pod.scrape() == Scrape::Silent)
 }
