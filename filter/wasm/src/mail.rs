@@ -57,6 +57,9 @@ pub struct Census {
     /// [`RequestEvent::Live`] for each, or no event if it awaits a decision.
     #[prost(message, repeated, tag = "1")]
     pub requests: Vec<Update>,
+    /// The epoch of the owner that it was taken for. Release 0.1.0 does not say.
+    #[prost(uint64, optional, tag = "2")]
+    pub epoch: Option<u64>,
 }
 
 impl Mail {

@@ -16,7 +16,8 @@ use crate::roster::Membership;
 use crate::shared::{HANDOVER, LOAD_SUMMARY, find_config};
 
 /// A new owner keeps its queues shut for at most this long, while it waits to hear what is in flight.
-const LONGEST_CENSUS: Micros = SECOND;
+/// It is longer than a silent VM stays in the roster, so a slow one is not taken for an idle one.
+const LONGEST_CENSUS: Micros = 4 * SECOND;
 /// Requests that waited under the last owner get this long to join the queue again, ahead of newcomers.
 const TIME_TO_ASK_AGAIN: Micros = 20 * MILLISECOND;
 
@@ -127,8 +128,12 @@ impl Owner {
             }
         }
         if let Some(census) = mail.census {
+            // One that was meant for the last owner may lack what that owner decided afterwards.
+            let is_for_us = census.epoch.is_none_or(|epoch| epoch >= membership.roster.epoch);
             reply.updates.extend(self.handle_census(now, mail.from, census));
-            self.stop_awaiting_census(now, |vm| vm == mail.from);
+            if is_for_us {
+                self.stop_awaiting_census(now, |vm| vm == mail.from);
+            }
         }
         if !reply.updates.is_empty() {
             reply.send(host, mail.reply_queue);

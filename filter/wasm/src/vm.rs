@@ -344,6 +344,10 @@ impl<H: Host> Vm<H> {
         } else {
             self.act_as_owner(now);
         }
+        if self.worker.has_new_owner(&self.membership) {
+            // The census must have the requests that the last owner has already sent on their way.
+            self.drain(Self::read_inbox);
+        }
         self.worker.handle_roster(&self.membership);
         self.post(Flush::IfUrgent);
     }

@@ -157,11 +157,16 @@ impl Worker {
         }
     }
 
+    pub fn has_new_owner(&self, membership: &Membership) -> bool {
+        self.epoch != membership.roster.epoch
+    }
+
     /// Follows the lease. A new owner gets a census.
     pub fn handle_roster(&mut self, membership: &Membership) {
         let owner = membership.roster.owner();
         self.unresponsive_at.take_if(|beats| owner.is_some_and(|owner| owner.beats != *beats));
-        if mem::replace(&mut self.epoch, membership.roster.epoch) != membership.roster.epoch {
+        if self.has_new_owner(membership) {
+            self.epoch = membership.roster.epoch;
             self.unresponsive_at = None;
             self.census = Some(self.take_census(Detail::WithHashes));
             self.is_urgent = true;
@@ -241,6 +246,6 @@ impl Worker {
         let update = |(&context, exchange): (_, &Exchange)| {
             Update::new(context, exchange.live(detail).map(|live| RequestEvent::Live(live.into())))
         };
-        Census { requests: self.exchanges.iter().map(update).collect() }
+        Census { requests: self.exchanges.iter().map(update).collect(), epoch: Some(self.epoch) }
     }
 }

@@ -231,7 +231,9 @@ impl PluginConfig {
         };
         strip(&mut value);
         if let Some(pools) = value.get_mut("pools").and_then(|pools| pools.as_object_mut()) {
-            pools.values_mut().for_each(strip);
+            for pool in pools.values_mut() {
+                strip(pool);
+            }
         }
         value.to_string()
     }

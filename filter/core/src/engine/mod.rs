@@ -21,7 +21,7 @@ pub use self::ticks::{BUSY_TICK, IDLE_TICK, TickPolicy};
 use crate::directory::Directory;
 use crate::event::{Decision, Live, Pick, Progress, RequestId};
 use crate::local::LoadSummary;
-use crate::router::{Router, Snapshot};
+use crate::router::{Reach, Router, Snapshot};
 use crate::{MILLISECOND, Micros};
 
 /// The time between reports. It is a little under [`IDLE_TICK`], since a tick can come a hair early.
@@ -159,10 +159,13 @@ impl<Waiter> Engine<Waiter> {
         }
         self.next_upkeep = now + UPKEEP;
         self.router.handle_tick(now);
-        let events = self.router.poll_events();
         if let Some(scope) = self.link.take_report_scope() {
+            let events = self.router.poll_events();
             let reports = self.router.poll_reports(now, scope).into_iter().map(Into::into).collect();
             self.link.send(ToController { reports, events, ..ToController::default() });
+        } else if self.link.reach() != Reach::Connected {
+            // They would be stale by the time that the controller is back.
+            drop(self.router.poll_events());
         }
         self.link.push(Effect::Upkeep);
     }

@@ -61,3 +61,16 @@ fn a_waiter_comes_back_with_its_decision_unless_its_request_has_ended_and_ticks_
     assert!(engine.poll_decision().is_none() && engine.waiters.is_empty());
     assert_eq!(engine.tick_period(2 * SECOND), IDLE_TICK);
 }
+
+#[portable_test]
+fn events_that_an_engine_has_not_sent_go_out_once_its_successor_has_a_stream() {
+    let mut first = connected("{}");
+    first.handle_pick(0, 1, Pick { pool: "p".into(), max_endpoints: 1, ..Pick::default() }, None, || "");
+    let mut next = TestEngine::new(&PluginConfig::default(), Identity { gateway: "g".into(), epoch: 2 }, 1);
+    next.handle_snapshot(0, first.snapshot(0));
+    next.handle_tick(0);
+    next.handle_message(0, Some(&[]));
+    next.handle_tick(SECOND);
+    let has_events = |effect: &Effect| matches!(effect, Effect::Send(bytes) if !ToController::decode(&bytes[..]).unwrap().events.is_empty());
+    assert!(effects(&mut next, SECOND).iter().any(has_events));
+}

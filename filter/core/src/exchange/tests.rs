@@ -67,9 +67,8 @@ impl Rig {
 
     fn decide(&mut self, endpoints: &[&str]) -> Step {
         let endpoints = endpoints.iter().map(|&address| address.into()).collect();
-        self.call(|exchange, _, stream| {
-            exchange.handle_decision(0, stream, Decision::Send(Choice { endpoints, ..Choice::default() }))
-        })
+        let decision = podpick_wire::proto::Decision { endpoints, ..Default::default() };
+        self.call(|exchange, _, stream| exchange.handle_decision(0, stream, decision.into()))
     }
 
     fn send(&mut self) {

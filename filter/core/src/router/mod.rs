@@ -68,6 +68,9 @@ pub struct Snapshot {
     reports: Vec<proto::Report>,
     #[prost(message, optional, tag = "4")]
     loads: Option<Loads>,
+    /// What other gateways have not been told yet.
+    #[prost(bytes, tag = "5")]
+    events: Vec<u8>,
 }
 
 pub struct Router {
@@ -249,7 +252,7 @@ impl Router {
             self.pools.iter().flat_map(|(id, pool)| pool.export_caches(id, blocks_per_pod)).collect();
         let loads = self.loads.as_ref().map(|(loads, _)| loads.clone());
         let reports = self.poll_reports(now, ReportScope::All).into_iter().map(Into::into).collect();
-        Snapshot { caches, loads, sessions: self.sessions.export(), reports }
+        Snapshot { caches, loads, sessions: self.sessions.export(), reports, events: self.poll_events() }
     }
 
     pub fn import(&mut self, now: Micros, snapshot: Snapshot) {
@@ -259,6 +262,7 @@ impl Router {
             self.handle_loads(now, &loads);
         }
         self.sessions.import(snapshot.sessions);
+        self.peers.inherit(snapshot.events);
         for report in snapshot.reports.into_iter().map(Report::from) {
             if let Some(pool) = self.pools.get_mut(&report.pool) {
                 pool.import_report(now, &report);

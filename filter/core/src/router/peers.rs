@@ -39,6 +39,12 @@ impl Peers {
         self.tell(PeerEvent { id, progress: Some(progress.clone().into()), ..PeerEvent::default() });
     }
 
+    /// Takes the unsent events of an earlier Router. They go out first.
+    pub fn inherit(&mut self, mut events: Vec<u8>) {
+        events.append(&mut self.outbox);
+        self.outbox = events;
+    }
+
     fn tell(&mut self, event: PeerEvent) {
         if self.outbox.len() < MAX_OUTBOX_BYTES {
             // A Vec has room for anything.

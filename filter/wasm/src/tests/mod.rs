@@ -217,3 +217,23 @@ fn a_worker_whose_owner_is_dead_leaves_admission_to_the_next_one() {
     assert!(waiting.iter().all(|&context| envoy.request(context).forwarded));
     assert!(!envoy.process.borrow().stats.contains_key(&Stat::LocalPicks));
 }
+
+#[test]
+fn a_new_owner_keeps_its_queue_shut_until_a_slow_worker_has_listed_its_requests() {
+    let config = r#"{"flowControl": {}, "saturation": {"maxRequests": 1}}"#;
+    let mut envoy = envoy(config);
+    envoy.push(&state(2, &PODS[..1]));
+    envoy.run(2 * SECOND);
+    let running = envoy.start(1, "a", None);
+    envoy.stopped.insert(1);
+    envoy.add_vms(3, config, 2);
+    envoy.run(200 * MILLISECOND);
+    let waiting = envoy.start(4, "b", None);
+    envoy.run(2 * SECOND);
+    envoy.stopped.clear();
+    envoy.run(SECOND);
+    assert!(!envoy.request(waiting).forwarded);
+    envoy.finish(1, running);
+    envoy.run(200 * MILLISECOND);
+    assert!(envoy.request(waiting).forwarded);
+}

@@ -156,7 +156,7 @@ impl Cache {
     }
 
     pub fn next_victim_released(&self) -> Option<Micros> {
-        self.oldest_released.filter(|_| self.has_evicted)
+        if self.has_evicted { self.oldest_released } else { None }
     }
 
     /// Returns the hashes of all the blocks it had.
