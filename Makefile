@@ -7,7 +7,7 @@ ENVOY := $(if $(shell command -v func-e),,envoy)
 E2E := cargo test --locked --workspace --test e2e
 RUN_BENCH := ulimit -n 8192; target/release/podpick-bench $(if $(EPP),--epp $(abspath $(EPP)))
 
-.PHONY: build demo dist tools test-tools test test-kube test-oldest test-import test-istio test-envoy-gateway
+.PHONY: build demo dist tools test-tools test test-upgrade test-kube test-oldest test-import test-istio test-envoy-gateway
 .PHONY: test-monitoring test-llama test-vllm test-recordings test-install lint bench-tools bench bench-routing generate faulty chaos soak fuzz
 
 build:
@@ -37,6 +37,19 @@ test: test-tools faulty
 	$(E2E) native:: -- --ignored
 	cargo build --locked --workspace --all-targets
 	target/debug/podpick-chaos --podpick target/debug/podpick --short
+
+# Builds the last release from git history. Nothing of it needs to be fast but the modules.
+RELEASED := 7c1f146
+test-upgrade: test-tools
+	mkdir -p target/released/source
+	git archive --output target/released/source.tar $(RELEASED)
+	tar -xf target/released/source.tar -C target/released/source
+	cd target/released/source && PODPICK_MODULE_TARGET_DIR="$(CURDIR)/target/released/module" \
+	  CARGO_PROFILE_MODULE_LTO=false CARGO_PROFILE_MODULE_OPT_LEVEL=1 CARGO_PROFILE_MODULE_CODEGEN_UNITS=16 \
+	  cargo build --locked --package podpick --target-dir .. --config 'profile.dev.package."*".opt-level=0'
+	for module in wasm native; do \
+	  PODPICK_RELEASED="$(CURDIR)/target/released/debug/podpick" PODPICK_TEST_MODULE=$$module $(E2E) released:: -- --ignored || exit; \
+	done
 
 test-kube: test-tools
 	PODPICK_TEST_CRDS="$(abspath $(CRDS))" $(E2E) kube::

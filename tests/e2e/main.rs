@@ -27,6 +27,7 @@ mod outages;
 mod overload;
 mod plain_envoy;
 mod recordings;
+mod released;
 mod running;
 mod scraping;
 mod seeing;

@@ -1,6 +1,6 @@
 //! An Envoy whose static configuration has the shape that Istio generates.
 
-use podpick_harness::envoy::{Envoy, socket_address, static_cluster};
+use podpick_harness::envoy::{Envoy, parse_yaml, socket_address, static_cluster};
 use podpick_harness::{free_address, pods};
 use sha2::Digest;
 
@@ -128,4 +128,15 @@ async fn a_gateway_without_the_module_or_the_controller_serves_and_still_ignores
     controller.restart().await;
     controller.until(|status| status.is_current()).await;
     assert!(!is_round_robin(bootstraps[1].1, &pods).await);
+}
+
+#[tokio::test]
+async fn an_envoy_filter_that_the_first_release_rendered_routes_with_the_new_module() {
+    let pods = pods(4);
+    let controller = podpick().pools(pools(&pods[..3], &pods[3..])).controller().await;
+    let hash = send(controller.admin, get("/podpick.wasm.sha256")).await.ok().text();
+    let stored = released::read_stored("istio.yaml").replace(&"0a".repeat(32), &hash[..64]);
+    let (bootstrap, gateway) = bootstrap(&parse_yaml(&stored), &pods, &controller).await;
+    let _envoy = controller.start_gateway(&bootstrap, WORKERS).await;
+    check_routing(gateway, &pods, &controller).await;
 }

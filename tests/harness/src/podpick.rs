@@ -131,6 +131,21 @@ impl Setup {
         command
     }
 
+    fn module_file(&self) -> PathBuf {
+        let path = self.folder.path().join("module");
+        let output = self.command().args(["render", "module", "--module", &self.module]).output().unwrap();
+        replace_file(&path, output.stdout);
+        path
+    }
+
+    /// A bootstrap with this binary's module, and the address it listens on. The module's file goes with `self`.
+    pub fn render_envoy(&self, controller: SocketAddr, args: &[&str]) -> (Value, SocketAddr) {
+        let (listen, module) = (free_address(), self.module_file());
+        let addresses = ["--listen", &listen.to_string(), "--controller", &controller.to_string()];
+        let render = ["render", "envoy", "--module", &self.module, "--module-path", module.to_str().unwrap()];
+        (envoy::parse_yaml(&self.output([&render[..], &addresses, args].concat()).ok()), listen)
+    }
+
     /// Runs a command to its end.
     pub fn output<S: AsRef<OsStr>>(&self, args: impl IntoIterator<Item = S>) -> Finished {
         self.command().args(args).output().unwrap().into()
@@ -224,21 +239,12 @@ impl Podpick {
 
     /// A file with the module under test.
     pub fn module_file(&self) -> PathBuf {
-        let (module, path) = (&self.setup.module, self.folder().join("module"));
-        replace_file(
-            &path,
-            self.setup.command().args(["render", "module", "--module", module]).output().unwrap().stdout,
-        );
-        path
+        self.setup.module_file()
     }
 
     /// The bootstrap that `podpick render envoy` gives for this controller, and the address it listens on.
     pub fn render_envoy(&self, args: &[&str]) -> (Value, SocketAddr) {
-        let (listen, module) = (free_address(), self.module_file());
-        let addresses = ["--listen", &listen.to_string(), "--controller", &self.address.to_string()];
-        let render =
-            ["render", "envoy", "--module", &self.setup.module, "--module-path", module.to_str().unwrap()];
-        (envoy::parse_yaml(&self.setup.output([&render[..], &addresses, args].concat()).ok()), listen)
+        self.setup.render_envoy(self.address, args)
     }
 
     /// An Envoy for this controller, once it holds the current state.
