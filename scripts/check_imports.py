@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Checks that no two Rust files of the product import each other, apart from a module and its children."""
+"""Checks that no two Rust files import each other, apart from a module and its children."""
 
 import re
 import sys
@@ -52,7 +52,7 @@ def mutual_imports(source: Path) -> Iterator[str]:
     }
     for one, other in sorted(imports):
         if one < other and (other, one) in imports and not is_within(other, one):
-            yield f"{files[one].relative_to(ROOT)} and {files[other].relative_to(ROOT)} import each other"
+            yield f"{files[one]} and {files[other]} import each other"
 
 
 def main() -> None:

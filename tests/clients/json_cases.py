@@ -1,4 +1,4 @@
-"""Prints seeded, mangled request bodies that Python accepts, each with the model that Python reads from it.
+"""Prints seeded, mangled request bodies that Python accepts, and the model it reads from each.
 
 A line is the body and the model, both in hexadecimal. The model is "-" if there is none.
 """
@@ -9,11 +9,13 @@ import random
 CASES = 60_000
 SEEDS = [
     rb'{"model":"a","user":"xy","messages":[{"role":"user","content":"hello"}],"n":1}',
-    rb'{"messages":[{"content":[{"text":"t","model":"inner"}]}],"x":[1,{"model":"no"}], "model" : "b"}',
+    rb'{"messages":[{"content":[{"text":"t","model":"inner"}]}],'
+    rb'"x":[1,{"model":"no"}], "model" : "b"}',
     rb'{"model":"first","temperature":0.5,"tools":[{"k":"v"}],"model":"last"}',
 ]
 PIECES = [
-    *rb"\ud83d \ude00 \ud83d\ude00 \u0000 \u0065 \\ \" \/ \n NaN -Infinity 1e999 -0 null true".split(),
+    *rb"\ud83d \ude00 \ud83d\ude00 \u0000 \u0065 \\ \" \/ \n".split(),
+    *b"NaN -Infinity 1e999 -0 null true".split(),
     *rb'"model":null, "mod\u0065l":"escaped", "model":"", "text":"t", [ ] { } , : "'.split(),
     b" ",
     b"\r\n\t",

@@ -46,7 +46,9 @@ async fn a_conversation_follows_the_pod_that_really_served_it() {
 async fn with_all_pods_down_or_all_answering_503_nobody_is_credited() {
     let mut pods = pods(3);
     let podpick = run_unscraped(&pods).await;
-    pods.iter().for_each(|pod| pod.set_fault(Fault::Status(503)));
+    for pod in &pods {
+        pod.set_fault(Fault::Status(503));
+    }
     let from_a_pod = podpick.send(chat("otters", 1)).await;
     for pod in &mut pods {
         pod.kill().await;

@@ -66,7 +66,9 @@ async fn uploads_that_only_declare_a_size_cost_nothing_and_stalled_ones_time_out
 #[tokio::test(flavor = "multi_thread")]
 async fn bodies_whose_answers_are_streaming_take_neither_budget_nor_memory() {
     let pods = pods(2);
-    pods.iter().for_each(|pod| pod.set_fault(Fault::NoTokens));
+    for pod in &pods {
+        pod.set_fault(Fault::NoTokens);
+    }
     let podpick = podpick().pools(with_rule(&pods)).config(json!({"bodyBudgetBytes": 16 * MIB})).run(2).await;
     let pid = envoy_pid(&podpick).await;
     let (idle, body, mut open) = (memory_mib(pid, "VmRSS"), padded(2 * MIB), Vec::new());

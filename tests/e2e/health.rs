@@ -98,7 +98,9 @@ async fn a_client_with_a_wrong_key_or_a_bad_request_condemns_no_pod() {
         assert_eq!(podpick.send(post(CHAT, format!("{{{topic}"))).await.status, 400);
         podpick.send(chat("steady", 1)).await.ok();
     }
-    pods.iter().for_each(|pod| pod.set_fault(Fault::WrongKey));
+    for pod in &pods {
+        pod.set_fault(Fault::WrongKey);
+    }
     for topic in 0..30 {
         assert_eq!(podpick.send(with_header(chat(topic, 1), "authorization", "Bearer x")).await.status, 401);
     }

@@ -52,7 +52,9 @@ async fn only_the_endpoints_of_a_subset_hint_are_used_even_on_retries() {
     }
 
     let before: Vec<_> = pods.iter().map(Pod::received).collect();
-    [1, 3].into_iter().for_each(|index| pods[index].set_fault(Fault::Status(503)));
+    for index in [1, 3] {
+        pods[index].set_fault(Fault::Status(503));
+    }
     assert_eq!(send(listen, with_header(chat("otters", 1), "x-list", &two)).await.status, 503);
     assert_eq!(
         pods.iter().zip(before).map(|(pod, before)| pod.received() - before).collect::<Vec<_>>(),

@@ -62,9 +62,13 @@ async fn pools_that_list_no_models_get_those_that_their_pods_serve() {
 #[tokio::test]
 async fn without_a_model_list_the_404s_show_which_pod_lacks_a_model() {
     let pods = ["llama", "qwen"].map(serving);
-    pods.iter().for_each(|pod| pod.set_fault(Fault::WrongKey));
+    for pod in &pods {
+        pod.set_fault(Fault::WrongKey);
+    }
     let podpick = run_unscraped(&pods).await;
-    pods.iter().for_each(|pod| pod.set_fault(Fault::None));
+    for pod in &pods {
+        pod.set_fault(Fault::None);
+    }
     let mut refused = 0;
     for topic in 0..100 {
         refused += usize::from(podpick.send(for_model("qwen", topic)).await.status == 404);
@@ -128,7 +132,9 @@ async fn sglang_is_read_at_its_cheap_page_where_that_can_be_had() {
     let pods = [true, false].map(start);
     let controller = podpick().pools(pool_of(&pods)).controller().await;
     for waiting in 1..4 {
-        pods.iter().for_each(|pod| pod.set_extra_load(waiting, 1));
+        for pod in &pods {
+            pod.set_extra_load(waiting, 1);
+        }
         controller.until(|status| status.endpoints().all(|pod| pod["load"]["waiting"] == waiting)).await;
     }
     assert_eq!([pods[0].probes("/metrics"), pods[1].probes("/v1/loads")], [1, 1]);

@@ -35,7 +35,9 @@ async fn in_flight_returns_to_zero_after_completions_errors_and_aborts() {
     let waiting = [chat("a", 1), chat("b", 1), half_sent]
         .map(|request| tokio::spawn(try_send(podpick.address, request)));
     in_flight(3).await;
-    waiting.iter().for_each(|client| client.abort());
+    for client in &waiting {
+        client.abort();
+    }
     in_flight(1).await;
     drop((events, streaming));
     in_flight(0).await;

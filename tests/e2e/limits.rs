@@ -44,7 +44,9 @@ async fn each_limit_gives_a_clear_refusal_and_memory_stays_under_a_cap() {
         .await;
     pods[0].set_fault(Fault::None);
 
-    pods.iter().for_each(|pod| pod.set_extra_load(1000, 0));
+    for pod in &pods {
+        pod.set_extra_load(1000, 0);
+    }
     podpick
         .until(|status| {
             status.pool("llama")["saturated"] == true

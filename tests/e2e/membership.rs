@@ -74,7 +74,9 @@ async fn a_pod_that_stops_answering_scrapes_leaves_the_lists_and_returns() {
 #[tokio::test]
 async fn without_any_metrics_routing_goes_on_and_status_says_why() {
     let pods = pods(2);
-    pods.iter().for_each(|pod| pod.set_fault(Fault::MetricsPage("<html>hello</html>".into())));
+    for pod in &pods {
+        pod.set_fault(Fault::MetricsPage("<html>hello</html>".into()));
+    }
     let podpick = run(&pods).await;
     let status = podpick.until(|status| status.pool("llama")["warnings"][0].is_string()).await;
     assert!(status.pool("llama")["warnings"][0].to_string().contains("no usable load gauge"));

@@ -100,7 +100,9 @@ async fn the_page_shows_pods_gateways_fallbacks_and_warnings_with_hostile_names_
         "served 1 in another's place",
         "pools.yaml",
     ];
-    expected.iter().for_each(|text| assert!(main.contains(text), "no {text} in {main}"));
+    for text in &expected {
+        assert!(main.contains(text), "no {text} in {main}");
+    }
     assert!(
         dom.contains("<title>podpick</title>") && !main.contains("<img") && !main.contains("<script"),
         "{dom}"

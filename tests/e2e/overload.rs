@@ -54,7 +54,9 @@ async fn saturated(flow_control: Value) -> (Vec<Pod>, Podpick) {
 #[tokio::test]
 async fn negative_priority_gets_429_only_from_a_pool_that_is_known_to_be_full() {
     let pods = pods(2);
-    pods.iter().for_each(|pod| pod.set_extra_load(9, 0));
+    for pod in &pods {
+        pod.set_extra_load(9, 0);
+    }
     let podpick = podpick().pools(with_objectives(&pods)).run(WORKERS).await;
     podpick.until(|status| status.pool("llama")["saturated"] == true).await;
     for header in [OBJECTIVE, "x-gateway-inference-objective"] {
@@ -65,7 +67,9 @@ async fn negative_priority_gets_429_only_from_a_pool_that_is_known_to_be_full() 
         podpick.send(as_objective(name)).await.ok();
     }
 
-    pods.iter().for_each(|pod| pod.set_fault(Fault::MetricsPage(String::new())));
+    for pod in &pods {
+        pod.set_fault(Fault::MetricsPage(String::new()));
+    }
     podpick
         .until(|status| {
             status.pool("llama")["saturated"] == false && status.pool("llama")["refused"]["saturated"] == 2

@@ -301,7 +301,9 @@ async fn two_listeners_of_one_envoy_each_go_by_their_own_config() {
             assert_eq!(list_seen_by(pod), [pod.address()]);
         }
     }
-    pods.iter().for_each(|pod| pod.set_extra_load(9, 0));
+    for pod in &pods {
+        pod.set_extra_load(9, 0);
+    }
     eventually(async || match send(first, chat("waits", 1)).await.status {
         429 => Ok(()),
         status => Err(format!("the listener with a queue answered {status}")),

@@ -34,7 +34,7 @@ pub type StreamId = u64;
 /// What a gateway's stream is to send.
 pub enum Command {
     Resync,
-    Ask(Question),
+    Ask(Box<Question>),
 }
 
 /// A stream that has been accepted.
@@ -162,7 +162,7 @@ impl Gateways {
         self.questions.retain(|_, asker| !asker.is_closed());
         self.last_question += 1;
         if self.by_id.get(id).is_some_and(|gateway| {
-            gateway.command(Command::Ask(Question { id: self.last_question, pick: Some(pick) }))
+            gateway.command(Command::Ask(Box::new(Question { id: self.last_question, pick: Some(pick) })))
         }) {
             self.questions.insert(self.last_question, sender);
         }

@@ -154,7 +154,7 @@ impl Outbound {
             Some(command) = self.commands.recv() => match command {
                 Command::Resync => self.sent = None,
                 Command::Ask(question) => {
-                    return Some(ToGateway { question: Some(question), ..ToGateway::default() });
+                    return Some(ToGateway { question: Some(*question), ..ToGateway::default() });
                 }
             },
             // Without a state, a gateway would drop them.

@@ -50,7 +50,9 @@ impl Cache {
     /// Turns reserved blocks that have now been computed into shared ones.
     pub fn publish(&mut self, hashes: &[u64]) {
         self.private -= hashes.len();
-        hashes.iter().for_each(|&hash| self.pin(hash));
+        for &hash in hashes {
+            self.pin(hash);
+        }
     }
 
     pub fn release(&mut self, shared: &[u64], private: usize) {

@@ -21,6 +21,8 @@ async fn main() -> anyhow::Result<()> {
     let args = Args::parse();
     let start = |&listen| Pod::start(Options { listen, time_scale: args.time_scale, ..Options::default() });
     let pods = args.listen.iter().map(start).collect::<Result<Vec<_>, _>>()?;
-    pods.iter().for_each(|pod| println!("simulated pod on {}", pod.address()));
+    for pod in &pods {
+        println!("simulated pod on {}", pod.address());
+    }
     Ok(tokio::signal::ctrl_c().await?)
 }

@@ -72,7 +72,9 @@ impl Programs {
     pub fn available(&self, kinds: &[Kind]) -> Vec<Kind> {
         let (can, cannot): (Vec<Kind>, Vec<Kind>) =
             kinds.iter().partition(|kind| self.epp.is_some() || !matches!(kind, Kind::Epp | Kind::EppGuide));
-        cannot.iter().for_each(|kind| println!("Left out, since there is no EPP=path: {}", kind.name()));
+        for kind in &cannot {
+            println!("Left out, since there is no EPP=path: {}", kind.name());
+        }
         can
     }
 

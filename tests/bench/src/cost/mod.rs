@@ -65,7 +65,9 @@ pub async fn interleave(
             .filter(|_| matches!(contender.kind, Kind::Epp | Kind::EppGuide))
             .for_each(|pid| send_signal(pid, signal));
     };
-    contenders.iter().for_each(|contender| signal_epp(contender, Signal::SIGSTOP));
+    for contender in contenders {
+        signal_epp(contender, Signal::SIGSTOP);
+    }
     // The first round warms V8 and the connections up, and fills the prefix index.
     for round in 0..=usize::from(rounds) {
         for (case, results) in cases.iter().zip(&mut results) {
@@ -80,7 +82,9 @@ pub async fn interleave(
             }
         }
     }
-    contenders.iter().for_each(|contender| signal_epp(contender, Signal::SIGCONT));
+    for contender in contenders {
+        signal_epp(contender, Signal::SIGCONT);
+    }
     progress.finish_and_clear();
     Ok(results)
 }

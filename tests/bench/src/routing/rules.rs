@@ -109,7 +109,9 @@ impl Peer {
         view.index.insert(seen, capacity);
         view.requests += 1.0;
         view.prefilling += uncached[pod];
-        blocks.iter().for_each(|&block| *view.active.entry(block).or_default() += 1);
+        for &block in blocks {
+            *view.active.entry(block).or_default() += 1;
+        }
         self.open.insert(id, (pod, uncached[pod], blocks.to_vec()));
         pod
     }

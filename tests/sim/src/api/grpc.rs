@@ -37,9 +37,9 @@ pub struct InferenceRequest {
 /// Each is a field's number and its value.
 fn numbers(fields: &[(u32, usize)]) -> Vec<u8> {
     let mut message = Vec::new();
-    fields
-        .iter()
-        .for_each(|&(tag, value)| prost::encoding::uint64::encode(tag, &(value as u64), &mut message));
+    for &(tag, value) in fields {
+        prost::encoding::uint64::encode(tag, &(value as u64), &mut message);
+    }
     message
 }
 

@@ -57,7 +57,9 @@ impl Call {
             Err(error) => return Some(Err(format!("the body is not JSON: {error}"))),
         };
         let mut text = Vec::new();
-        keys.iter().for_each(|key| lay_out(&body[key], &mut text));
+        for key in keys {
+            lay_out(&body[key], &mut text);
+        }
         let limits = [
             "/max_tokens",
             "/max_completion_tokens",
@@ -123,7 +125,9 @@ fn lay_out(value: &Value, text: &mut Vec<u8>) {
         Value::Number(id) => text.extend_from_slice(&(id.as_u64().unwrap_or(0) as u32).to_le_bytes()),
         Value::Array(items) => items.iter().for_each(|item| lay_out(item, text)),
         Value::Object(members) if members.contains_key("role") || members.contains_key("text") => {
-            ["role", "content", "text", "tool_calls"].iter().for_each(|key| lay_out(&value[key], text));
+            for key in &["role", "content", "text", "tool_calls"] {
+                lay_out(&value[key], text);
+            }
         }
         Value::Object(_) => text.extend_from_slice(value.to_string().as_bytes()),
         Value::Null | Value::Bool(_) => {}

@@ -182,7 +182,9 @@ fn every_request_gets_exactly_one_outcome_and_nothing_leaks() {
             }
             assert_eq!(rig.router.waiting.keys().copied().collect::<BTreeSet<_>>(), waiting, "seed {seed}");
         }
-        running.into_iter().for_each(|id| rig.tell(id, Progress::finished()));
+        for id in running {
+            rig.tell(id, Progress::finished());
+        }
         assert!(waiting.is_empty() && rig.router.ledger.len() == 0, "seed {seed}");
         assert!(
             rig.router

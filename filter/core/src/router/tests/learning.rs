@@ -70,7 +70,9 @@ fn gauges_that_showed_our_requests_fall_when_those_end_however_often_they_are_re
     let is_saturated = |rig: &Rig| rig.router.explain(rig.now, &long(0)).saturated;
     rig.set_loads(load());
     assert!(is_saturated(&rig));
-    ids.into_iter().for_each(|id| rig.tell(id, Progress::finished()));
+    for id in ids {
+        rig.tell(id, Progress::finished());
+    }
     for _ in 0..5 {
         rig.set_loads(load());
         assert!(!is_saturated(&rig));

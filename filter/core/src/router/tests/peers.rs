@@ -52,7 +52,9 @@ fn gateways_that_cannot_hear_each_other_agree_on_homes() {
         (pick.prompt.conversation, pick.prompt.conversation_bytes) = (Some(pick.prompt.hashes[8]), 9000);
         pick
     };
-    [&mut a, &mut b].into_iter().for_each(|rig| rig.router.set_reach(Reach::CutOffFromPeers));
+    for rig in [&mut a, &mut b] {
+        rig.router.set_reach(Reach::CutOffFromPeers);
+    }
     let homes: Vec<_> = (0..20).map(|n| a.serve(turn(n, 0))).collect();
     assert_eq!(homes.iter().collect::<BTreeSet<_>>().len(), 4);
     assert!((0..20).rev().all(|n| b.serve(turn(n, 1)) == homes[n as usize]));
