@@ -5,6 +5,11 @@ WASM := --target wasm32-unknown-unknown
 # func-e brings its own Envoy.
 ENVOY := $(if $(shell command -v func-e),,envoy)
 E2E := cargo test --locked --workspace --test e2e
+# The tests mostly wait, so more of them run at once than there are cores.
+export RUST_TEST_THREADS ?= 4
+# What does not depend on the host runs only once.
+ONCE := $(addprefix --skip=,files:: generated:: install:: kube:: picker:: scraping::)
+NOT_FOR_EXT_PROC := $(shell awk '/^[a-z]/ {print "--skip=" $$1}' tests/e2e/not_for_ext_proc.txt)
 RUN_BENCH := ulimit -n 8192; target/release/podpick-bench $(if $(EPP),--epp $(abspath $(EPP)))
 
 .PHONY: build demo dist tools test-tools test test-upgrade test-kube test-oldest test-import test-istio test-envoy-gateway
@@ -21,7 +26,9 @@ demo: build
 	cargo run --locked --package podpick-harness --bin demo -- target/release/podpick
 
 dist: build
+	@$(TOOLS) $(if $(shell command -v helm),wasm-target,kubernetes)
 	scripts/dist.sh target/release/podpick dist
+	scripts/dist_deploy.sh target/release/podpick dist
 
 tools:
 	@$(TOOLS) envoy oldest-envoy kubernetes
@@ -33,7 +40,9 @@ test: test-tools faulty
 	@$(TOOLS) wasm-runner
 	PATH="$(CURDIR)/.tools/bin:$$PATH" cargo test --locked --package podpick-core --lib $(WASM)
 	cargo test --locked --workspace
-	PODPICK_TEST_MODULE=native $(E2E)
+	PODPICK_TEST_MODULE=native $(E2E) -- $(ONCE)
+	@sed -n 's/^[a-z]/skipped behind the picker: &/p' tests/e2e/not_for_ext_proc.txt
+	PODPICK_TEST_MODULE=ext-proc $(E2E) -- $(ONCE) $(NOT_FOR_EXT_PROC)
 	$(E2E) native:: -- --ignored
 	cargo build --locked --workspace --all-targets
 	target/debug/podpick-chaos --podpick target/debug/podpick --short
@@ -61,10 +70,11 @@ test-import: test-tools
 	EPP_CONFIGS="$(abspath $(EPP_CONFIGS))" $(E2E) files::upstream -- --ignored
 
 test-istio: test-tools
-	ISTIOD="$(abspath $(ISTIOD))" $(E2E) istio::real -- --ignored
+	ISTIOD="$(abspath $(ISTIOD))" ISTIO_AGENT="$(abspath $(ISTIO_AGENT))" $(E2E) istio::real -- --ignored
 
 test-envoy-gateway: test-tools
-	ENVOY_GATEWAY_CRDS="$(abspath $(ENVOY_GATEWAY_CRDS))" $(E2E) envoy_gateways_crds -- --ignored
+	ENVOY_GATEWAY="$(abspath $(ENVOY_GATEWAY))" ENVOY_GATEWAY_CRDS="$(abspath $(ENVOY_GATEWAY_CRDS))" \
+	  $(E2E) envoy_gateway -- --ignored
 
 test-llama: test-tools
 	LLAMA_SERVER="$(abspath $(LLAMA_SERVER))" MODEL="$(abspath $(MODEL))" $(E2E) llama_cpp -- --ignored --nocapture

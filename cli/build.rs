@@ -7,7 +7,14 @@ use std::{env, fs};
 const WASM: &str = "wasm32-unknown-unknown";
 
 fn main() -> Result<(), String> {
-    for input in ["../filter", "../Cargo.toml", "../Cargo.lock"] {
+    for input in [
+        "../filter/core",
+        "../filter/native",
+        "../filter/wasm",
+        "../filter/wire",
+        "../Cargo.toml",
+        "../Cargo.lock",
+    ] {
         println!("cargo::rerun-if-changed={input}");
     }
     if !target_is_installed() {

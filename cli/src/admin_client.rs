@@ -1,18 +1,26 @@
 //! Requests to the admin port of a controller or an Envoy.
 
+use std::time::Duration;
+
 use anyhow::{Context, bail};
 use bytes::Bytes;
 use http::{Method, Request, header};
 use podpick_controller::access::token_from_environment;
 use podpick_controller::net::exchange;
 use podpick_controller::source::address::Address;
+use podpick_controller::status::Status;
 use podpick_controller::text::one_line;
 use serde::de::DeserializeOwned;
+use tokio::time::timeout;
 
 use crate::flags::DEFAULT_ADMIN;
+use crate::istio::ObjectName;
 
 /// How much of an error's body is shown. A wrong port may answer with a whole page.
 const ERROR_BYTES: usize = 300;
+
+/// A NetworkPolicy drops the API server's packets without a word.
+const PROXY_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -23,7 +31,7 @@ pub struct AdminClient {
 }
 
 /// A port alone is on loopback, so that the controller's own `--admin` value works here too.
-fn address(text: &str) -> Result<Address, <Address as std::str::FromStr>::Err> {
+pub fn address(text: &str) -> Result<Address, <Address as std::str::FromStr>::Err> {
     text.trim_start_matches(':')
         .parse::<u16>()
         .map_or(text.to_owned(), |port| format!("127.0.0.1:{port}"))
@@ -31,6 +39,10 @@ fn address(text: &str) -> Result<Address, <Address as std::str::FromStr>::Err> {
 }
 
 impl AdminClient {
+    pub fn new(admin: Address) -> Self {
+        Self { admin }
+    }
+
     pub async fn call<T: DeserializeOwned>(&self, method: Method, path: &str) -> anyhow::Result<T> {
         self.call_with(method, path, Vec::new()).await
     }
@@ -47,6 +59,18 @@ impl AdminClient {
             .with_context(|| format!("the controller at {admin} (--admin)"))?;
         serde_json::from_slice(&body).with_context(|| format!("{admin} is not a podpick admin port"))
     }
+}
+
+/// The status of the controller behind a Service, by the API server's proxy.
+pub async fn through_api_server(
+    client: &kube::Client,
+    service: &ObjectName,
+    port: u16,
+) -> anyhow::Result<Status> {
+    let path =
+        format!("/api/v1/namespaces/{}/services/{}:{port}/proxy/status", service.namespace, service.name);
+    let answer = timeout(PROXY_TIMEOUT, client.request(Request::get(path).body(Vec::new())?)).await;
+    Ok(answer.context("no answer in time")??)
 }
 
 /// The body of a successful response.

@@ -20,6 +20,8 @@ pub enum Command {
     Run(run::Args),
     /// Run the controller alone, for Envoys that you start
     Controller(commands::controller::Args),
+    /// Serve ext_proc to gateways that call an endpoint picker, for a controller
+    Picker(commands::picker::Args),
     /// Print configuration for a proxy
     #[command(subcommand)]
     Render(render::What),
@@ -31,6 +33,8 @@ pub enum Command {
     Resync(commands::resync::Args),
     /// Show how the pods rank for a request body, and why. It changes nothing
     Explain(commands::explain::Args),
+    /// Check a cluster's Istio Gateways, before or after they move to podpick. It changes nothing
+    Doctor(commands::doctor::Args),
     /// Validate pools files, plugin_config and engine mappings
     Check(commands::check::Args),
     /// Turn the EPP's EndpointPickerConfig into plugin_config

@@ -4,9 +4,11 @@ mod admin_client;
 mod cli;
 mod commands;
 mod flags;
+mod istio;
 mod module;
 mod output;
 mod plugin_config;
+mod quantity;
 mod render;
 mod run;
 mod signals;
@@ -15,6 +17,7 @@ use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use clap::Parser;
+use tokio::runtime::Builder;
 use tracing_subscriber::EnvFilter;
 
 use crate::cli::{Cli, Command};
@@ -45,10 +48,12 @@ fn execute(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Run(args) => block_on(run::run(args)),
         Command::Controller(args) => block_on(commands::controller::run(args)),
+        Command::Picker(args) => block_on_one_thread(commands::picker::run(args)),
         Command::Status(args) => block_on(commands::status::run(args)),
         Command::Wait(args) => block_on(commands::wait::run(args)),
         Command::Resync(args) => block_on(commands::resync::run(args)),
         Command::Explain(args) => block_on(commands::explain::run(args)),
+        Command::Doctor(args) => block_on(commands::doctor::run(args)),
         Command::Check(args) => commands::check::run(args),
         Command::Import(args) => commands::import::run(args),
         Command::Render(what) => render::print(what),
@@ -57,7 +62,16 @@ fn execute(command: Command) -> anyhow::Result<()> {
 }
 
 fn block_on(task: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(THREADS).enable_all().build()?;
+    finish(Builder::new_multi_thread().worker_threads(THREADS), task)
+}
+
+/// Handing each chunk of a stream to another thread would cost more than the work on it.
+fn block_on_one_thread(task: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    finish(&mut Builder::new_current_thread(), task)
+}
+
+fn finish(builder: &mut Builder, task: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let runtime = builder.enable_all().build()?;
     let result = runtime.block_on(task);
     // A name lookup cannot be cancelled, and is not worth waiting for.
     runtime.shutdown_background();

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use anyhow::bail;
 use sha2::{Digest, Sha256};
 
 pub static WASM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/wasm"));
@@ -14,26 +15,30 @@ pub enum Module {
     Wasm,
     /// A dynamic module, for Envoy 1.40 or later on this kind of machine. It costs less, and has no sandbox
     Native,
+    /// No module: Envoy calls a picker over ext_proc. It costs the most, and runs outside Envoy
+    ExtProc,
 }
 
 impl Module {
     pub fn bytes(self) -> anyhow::Result<&'static [u8]> {
-        let bytes = if self == Self::Wasm { WASM } else { NATIVE };
-        anyhow::ensure!(
-            !bytes.is_empty(),
-            "a static build of podpick has no native module: use the wasm one"
-        );
-        Ok(bytes)
+        match self {
+            Self::Wasm => Ok(WASM),
+            Self::Native if NATIVE.is_empty() => {
+                bail!("a static build of podpick has no native module: use the wasm one")
+            }
+            Self::Native => Ok(NATIVE),
+            Self::ExtProc => bail!("ext-proc has no module to load: run `podpick picker`"),
+        }
     }
 
     pub fn file_name(self) -> &'static str {
-        if self == Self::Wasm { "podpick.wasm" } else { "libpodpick.so" }
+        if self == Self::Native { "libpodpick.so" } else { "podpick.wasm" }
     }
 
-    pub fn oldest_envoy(self) -> EnvoyVersion {
+    pub fn oldest_envoy(self) -> Version {
         match self {
-            Self::Wasm => EnvoyVersion { major: 1, minor: 36 },
-            Self::Native => EnvoyVersion { major: 1, minor: 40 },
+            Self::Wasm | Self::ExtProc => Version { major: 1, minor: 36 },
+            Self::Native => Version { major: 1, minor: 40 },
         }
     }
 }
@@ -43,17 +48,18 @@ pub fn wasm_sha256() -> String {
     format!("{:x}", Sha256::digest(WASM))
 }
 
+/// A release of Envoy, Istio or Envoy Gateway.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct EnvoyVersion {
+pub struct Version {
     pub major: u32,
     pub minor: u32,
 }
 
-impl FromStr for EnvoyVersion {
+impl FromStr for Version {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let mut numbers = text.trim().trim_start_matches('v').split('.').map(str::parse);
+        let mut numbers = text.trim().trim_start_matches('v').split(['.', '-']).map(str::parse);
         match (numbers.next(), numbers.next()) {
             (Some(Ok(major)), Some(Ok(minor))) => Ok(Self { major, minor }),
             _ => Err("expected a version such as 1.37"),
@@ -61,7 +67,7 @@ impl FromStr for EnvoyVersion {
     }
 }
 
-impl fmt::Display for EnvoyVersion {
+impl fmt::Display for Version {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         write!(formatter, "{}.{}", self.major, self.minor)
     }

@@ -24,6 +24,7 @@ const MAX_CATALOG_BYTES: usize = 4 << 20;
 
 pub struct Publisher {
     pub hash_key: u64,
+    pub allows_pool_routing: bool,
     pub specs: watch::Receiver<Vec<PoolSpec>>,
     pub model_lists: watch::Receiver<ModelLists>,
     pub published: watch::Sender<Option<Arc<Published>>>,
@@ -46,14 +47,33 @@ impl Publisher {
 
     /// Replaces all pools, apart from those that gateways would reject.
     fn handle_specs(&mut self) {
-        let specs = self.specs.borrow_and_update().clone();
+        let mut specs = self.specs.borrow_and_update().clone();
         let before = self.published.borrow().clone();
+        for spec in &mut specs {
+            self.settle_routing(spec, before.as_deref());
+        }
         let is_known = |id: &str| before.as_ref().is_some_and(|before| before.directory.pool(id).is_some());
         let (specs, left_out) = quota::admit(specs, is_known);
         self.diagnostics.set_error("surplus pools", left_out);
         let error = self.replace_state(specs).err();
         self.diagnostics
             .set_error("state", error.map(|cause| format!("keeping the last good state: {cause}")));
+    }
+
+    /// Drops an owner's routing if the operator forbids it, and keeps the last good one in place of a bad one.
+    fn settle_routing(&self, spec: &mut PoolSpec, before: Option<&Published>) {
+        if !self.allows_pool_routing {
+            if !std::mem::take(&mut spec.pool.routing).is_empty() || spec.routing_error.is_some() {
+                spec.warnings.push(
+                    "its own routing is ignored, since the controller has --no-pool-routing".to_owned(),
+                );
+            }
+        } else if let Some(error) = &spec.routing_error {
+            spec.warnings.push(format!("{error} (the last good one stays in force)"));
+            if let Some((_, pool)) = before.and_then(|before| before.directory.pool(&spec.pool.id())) {
+                spec.pool.routing.clone_from(&pool.routing);
+            }
+        }
     }
 
     fn handle_model_lists(&self) {

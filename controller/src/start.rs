@@ -15,7 +15,7 @@ use crate::leader::{Candidate, Leadership};
 use crate::model::States;
 use crate::net::bind;
 use crate::publish::Publisher;
-use crate::status::{self, EnvoyStatus, StatusCache};
+use crate::status::{self, EnvoyStatus, MissingGateway, StatusCache};
 use crate::sync::{SharedGateways, SyncService};
 use crate::xds::{Acks, Eds};
 use crate::{grpc, scrape, source};
@@ -29,12 +29,16 @@ pub struct Options {
     pub admin: SocketAddr,
     /// Seeds the hashes of prompts.
     pub hash_key: String,
+    /// Whether a pool's owner may set its routing on the pool.
+    pub allows_pool_routing: bool,
     /// With several replicas: the Lease that elects one, as `[NAMESPACE/]NAME`.
     pub lease: Option<String>,
     /// The admin port serves this, for gateways to fetch.
     pub wasm_module: &'static [u8],
     /// The Envoys that the caller supervises, for status and readiness.
     pub envoys: watch::Receiver<Vec<EnvoyStatus>>,
+    /// The gateway pods that the caller finds wanting, for status.
+    pub missing_gateways: watch::Receiver<Vec<MissingGateway>>,
     /// Further routes for the port that gateways connect to.
     pub more_routes: axum::Router,
 }
@@ -46,6 +50,7 @@ pub struct Controller {
     /// What gateways must present.
     pub token: Option<String>,
     pub states: States,
+    pub status: StatusCache,
     pub acks: Acks,
     pub diagnostics: Diagnostics,
     candidate: Option<Candidate>,
@@ -74,6 +79,7 @@ impl Controller {
         tasks.spawn(scraper.run());
         let publisher = Publisher {
             hash_key: xxh3_64(options.hash_key.as_bytes()),
+            allows_pool_routing: options.allows_pool_routing,
             specs,
             model_lists: scraped.model_lists,
             published,
@@ -99,6 +105,7 @@ impl Controller {
             diagnostics: diagnostics.clone(),
             access: access.clone(),
             envoys: options.envoys,
+            missing_gateways: options.missing_gateways,
         });
         let services = grpc::Services {
             sync: SyncService::new(
@@ -121,7 +128,7 @@ impl Controller {
                 diagnostics: diagnostics.clone(),
                 status: status.clone(),
             },
-            status,
+            status: status.clone(),
             wasm_module: options.wasm_module,
         };
         tracing::info!("admin on http://{admin_address}");
@@ -130,6 +137,7 @@ impl Controller {
             grpc: grpc_address,
             token: access.token.clone(),
             states,
+            status,
             acks,
             diagnostics,
             candidate,

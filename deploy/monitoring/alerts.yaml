@@ -25,6 +25,13 @@ groups:
     labels: {severity: critical}
     annotations:
       summary: No gateway is connected to the controller
+  - alert: PodpickGatewayMissing
+    expr: max by (namespace, gateway, pod) (podpick_gateway_missing) == 1
+    for: 1m
+    labels: {severity: critical}
+    annotations:
+      summary: "{{ $labels.pod }} of the Gateway {{ $labels.gateway }} does not run podpick's current module"
+      description: Its requests may be going by round robin. `podpick status` gives the cause.
   - alert: PodpickControllerDown
     expr: absent(podpick_gateways)
     for: 2m

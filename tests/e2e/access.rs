@@ -22,7 +22,7 @@ async fn an_envoy_with_a_missing_or_wrong_token_gets_neither_state_nor_endpoints
         .await;
         let status = controller
             .until(|status| {
-                envoy.process.log().contains("PODPICK_TOKEN is missing or wrong")
+                envoy.log().contains("PODPICK_TOKEN is missing or wrong")
                     && status.0["warnings"].to_string().contains("turned away")
             })
             .await;

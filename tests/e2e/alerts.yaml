@@ -26,3 +26,12 @@ tests:
     exp_samples:
     - {labels: '{alertname="PodpickPicksIgnored", pool="p"}', value: 1}
     - {labels: '{alertname="PodpickPoolBypassed", pool="q"}', value: 1}
+- name: a gateway pod without the module raises an alert that names it
+  interval: 1m
+  input_series:
+  - {series: podpick_gateways, values: 1x5}
+  - {series: 'podpick_gateway_missing{namespace="a", gateway="gw", pod="gw-2"}', values: 1x5}
+  promql_expr_test:
+  - expr: count by (alertname, pod) (ALERTS{alertstate="firing"})
+    eval_time: 3m
+    exp_samples: [{labels: '{alertname="PodpickGatewayMissing", pod="gw-2"}', value: 1}]

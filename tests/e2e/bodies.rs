@@ -58,14 +58,21 @@ async fn odd_requests_reach_a_pod_unchanged() {
 }
 
 #[tokio::test]
-async fn a_chunked_upload_and_http2_with_trailers_are_read_like_any_other() {
+async fn a_chunked_upload_is_read_like_any_other() {
     let pods = pods(4);
     let podpick = run(&pods).await;
     let body = Bytes::from(chat_body("otters", 3).to_string());
     let home = podpick.send(post(CHAT, body.clone())).await.ok().pod();
     assert_eq!(podpick.send(post_frames(CHAT, slowly(in_frames(body.clone(), 100)))).await.ok().pod(), home);
     assert_eq!(pod_at(&pods, home).last_request().unwrap().body, body);
+}
 
+#[tokio::test]
+async fn http2_with_trailers_is_read_like_any_other() {
+    let pods = pods(4);
+    let podpick = run(&pods).await;
+    let body = Bytes::from(chat_body("otters", 3).to_string());
+    let home = podpick.send(post(CHAT, body.clone())).await.ok().pod();
     let mut http2 = Connection::open(podpick.address, true).await.unwrap();
     let trailers = || {
         stream::iter([Frame::trailers(

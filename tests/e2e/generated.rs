@@ -19,6 +19,7 @@ const GENERATED: &[(&str, &[&str])] = &[
     ("schemas/plugin-config.json", &["render", "schema", "plugin-config"]),
     ("schemas/pools.json", &["render", "schema", "pools"]),
     ("schemas/engines.json", &["render", "schema", "engines"]),
+    ("deploy/helm/podpick/values.schema.json", &["render", "chart-schema"]),
     ("tests/snapshots/istio.yaml", &["render", "istio", SHA256]),
     ("tests/snapshots/istio-native.yaml", &["render", "istio", "--module=native", "--retry-taken"]),
     ("tests/snapshots/envoy-gateway.yaml", &["render", "envoy-gateway", SHA256]),
@@ -47,6 +48,7 @@ fn checked_in_files_are_what_the_binary_renders() {
         "podpick",
         "deploy/helm/podpick",
         "--namespace=podpick",
+        "--set=auth.existingSecret=any",
         "--show-only=templates/rbac.yaml",
     ])
     .ok();

@@ -38,6 +38,25 @@ async fn the_archive_has_checksums_and_a_binary_that_routes() {
     routes_a_request(&folder.path().join("podpick")).await;
 }
 
+#[test]
+fn the_packaged_chart_renders_and_the_oci_image_holds_the_module() {
+    let folder = tempfile::tempdir().unwrap();
+    let script = r#"
+        "$SOURCE/scripts/dist_deploy.sh" "$BINARY" .
+        sha256sum -c SHA256SUMS
+        "$SOURCE/.tools/bin/helm" template podpick podpick-*.tgz --set auth.mode=mesh | grep -q 'kind: Deployment'
+        tar -xf *.oci.tar"#;
+    shell(folder.path(), script);
+    let read = |path: &str| std::fs::read(folder.path().join(path)).unwrap();
+    let blob =
+        |entry: &serde_json::Value| format!("blobs/{}", entry["digest"].as_str().unwrap().replace(':', "/"));
+    let index: serde_json::Value = serde_json::from_slice(&read("index.json")).unwrap();
+    let manifest: serde_json::Value = serde_json::from_slice(&read(&blob(&index["manifests"][0]))).unwrap();
+    let layer = blob(&manifest["layers"][0]);
+    assert!(shell(folder.path(), &format!("sha256sum {layer}")).starts_with(&layer["blobs/sha256/".len()..]));
+    shell(folder.path(), &format!(r#"tar -xzf {layer}; "$BINARY" render module | cmp - plugin.wasm"#));
+}
+
 #[tokio::test]
 #[ignore = "builds the last commit from nothing: make test-install"]
 async fn cargo_install_from_a_git_url_gives_a_binary_that_routes() {

@@ -59,7 +59,8 @@ async fn each_limit_gives_a_clear_refusal_and_memory_stays_under_a_cap() {
     let mut replies =
         futures::stream::iter(0..2000).map(|tenant| podpick.send(of_tenant(tenant))).buffer_unordered(100);
     for _ in 0..1950 {
-        assert_eq!(replies.next().await.unwrap().json()["error"]["code"], "queue_full");
+        let reply = replies.next().await.unwrap();
+        assert_eq!(reply.json()["error"]["code"], "queue_full", "{reply:?}");
     }
     let status = podpick.until(|status| status.pool("llama")["queued"] == 50).await;
 

@@ -53,7 +53,11 @@ async fn the_rules_and_the_dashboard_use_only_metrics_that_exist() {
     };
     let page = send(podpick.admin, get("/metrics")).await.text();
     let samples = page.lines().filter(|line| !line.starts_with('#')).collect::<Vec<_>>().join("\n");
-    assert_eq!(&names(&(read("alerts.yaml") + &read("dashboard.json"))) - &names(&samples), BTreeSet::new());
+    // That one needs a cluster. kube::life_cycle finds its sample.
+    let unseen = &names(&(read("alerts.yaml") + &read("dashboard.json"))) - &names(&samples);
+    assert_eq!(Vec::from_iter(unseen), ["podpick_gateway_missing"]);
+    let mut buckets = samples.lines().filter(|line| line.starts_with("podpick_first_token_seconds_bucket"));
+    assert!(buckets.next_back().unwrap().contains("le=\"+Inf\""), "{samples}");
     assert!(samples.contains("reason=\"no_endpoints\""));
 }
 

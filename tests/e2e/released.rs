@@ -46,7 +46,15 @@ fn stored_files_are_read_as_their_release_read_them() {
 fn stored_chart_values_still_render() {
     let values = format!("--values={}", stored("values.yaml").display());
     let filter = format!("--set=envoyFilter.enabled=true,envoyFilter.sha256={}", "0a".repeat(32));
-    let manifests = helm(&["template", "podpick", "deploy/helm/podpick", &values, &filter]).ok();
+    let manifests = helm(&[
+        "template",
+        "podpick",
+        "deploy/helm/podpick",
+        &values,
+        &filter,
+        "--set=auth.token=from-a-vault",
+    ])
+    .ok();
     for kind in ["Deployment", "Secret", "EnvoyFilter"] {
         assert!(manifests.contains(&format!("kind: {kind}\n")), "{manifests}");
     }

@@ -75,7 +75,7 @@ async fn wait_names_a_gateway_that_is_behind_and_versions_outlive_the_controller
 async fn a_rejection_is_shown_with_its_reason_and_resync_sends_the_state_again() {
     let controller = podpick().pools(pool_of(&[])).controller().await;
     let (sender, receiver) = tokio::sync::mpsc::unbounded_channel();
-    let hello = Hello { gateway: "old&odd#1".into(), epoch: 1, config: "{}".into() };
+    let hello = Hello { gateway: "old&odd#1".into(), epoch: 1, config: "{}".into(), ..Hello::default() };
     sender.send(ToController { hello: Some(hello), ..ToController::default() }).unwrap();
     let mut client = tonic::client::Grpc::new(channel(&controller).await);
     client.ready().await.unwrap();

@@ -1,5 +1,5 @@
-# podpick on an HTTPRoute of Envoy Gateway 1.5 or later. Made by `podpick render envoy-gateway`.
-# The EnvoyPatchPolicy needs extensionApis.enableEnvoyPatchPolicy in Envoy Gateway's own configuration.
+# podpick on an HTTPRoute of Envoy Gateway. Made by `podpick render envoy-gateway`.
+# EnvoyPatchPolicies need extensionApis.enableEnvoyPatchPolicy in Envoy Gateway's own configuration.
 apiVersion: gateway.envoyproxy.io/v1alpha1
 kind: EnvoyExtensionPolicy
 metadata: {name: podpick-inference-route, namespace: default}
@@ -19,38 +19,20 @@ spec:
       headersOnly: true
       retryOn: connect-failure,refused-stream,reset-before-request,retriable-status-codes
       pools: {inference-route: {clusters: [httproute/default/inference-route/rule/*]}}
+  mergeType: StrategicMerge # The Gateway's own policy of this kind still applies to the route.
 ---
 apiVersion: gateway.envoyproxy.io/v1alpha1
 kind: BackendTrafficPolicy
 metadata: {name: podpick-inference-route, namespace: default}
 spec:
   targetRefs: [{group: gateway.networking.k8s.io, kind: HTTPRoute, name: inference-route}]
+  mergeType: StrategicMerge # The Gateway's own policy of this kind still applies to the route.
   loadBalancer: {type: LeastRequest, endpointOverride: {extractFrom: [{header: x-gateway-destination-endpoint}]}}
   timeout:
     http:
       requestTimeout: 0s # The default is 15 s, which would cut a long generation.
+      connectionIdleTimeout: 4s # vLLM and SGLang close idle connections after 5s.
   circuitBreaker: {maxConnections: 100000, maxPendingRequests: 100000, maxParallelRequests: 100000, maxParallelRetries: 100000}
----
-apiVersion: gateway.envoyproxy.io/v1alpha1
-kind: ClientTrafficPolicy
-metadata: {name: podpick-inference-gateway, namespace: default}
-spec:
-  targetRefs: [{group: gateway.networking.k8s.io, kind: Gateway, name: inference-gateway}]
-  connection:
-    bufferLimit: 4Mi # Envoy retries only a body that fits its buffer, and by default that is 32 KiB.
-  http2: {initialStreamWindowSize: 4Mi, initialConnectionWindowSize: 16Mi}
-  headers:
-    earlyRequestHeaders:
-      remove:
-      - x-gateway-destination-endpoint
-      - x-gateway-destination-endpoint-served
-      - x-gateway-destination-endpoint-subset
-      - x-prefiller-host-port
-      - x-encoder-hosts-ports
-      - x-data-parallel-host-port
-      - x-kv-cache-source-host-port
-      - x-podpick-pool
-      - x-podpick-unbuffered
 ---
 apiVersion: gateway.envoyproxy.io/v1alpha1
 kind: EnvoyPatchPolicy
@@ -82,3 +64,53 @@ spec:
                 mutations: {request_mutations: [{append: {header: {key: x-podpick-token, value: "%ENVIRONMENT(PODPICK_TOKEN)%"}}}]}
             - name: envoy.filters.http.upstream_codec
               typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec}
+  - type: type.googleapis.com/envoy.config.listener.v3.Listener
+    name: default/inference-gateway/http
+    operation:
+      op: add
+      jsonPath: ..filters[?(@.name=='envoy.filters.network.http_connection_manager')].typed_config
+      path: /http_filters/0
+      value:
+        name: podpick.strip # Keeps clients from choosing a pod, even while the filter is bypassed.
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
+          mutations:
+            request_mutations:
+            - {remove: x-gateway-destination-endpoint}
+            - {remove: x-gateway-destination-endpoint-served}
+            - {remove: x-gateway-destination-endpoint-subset}
+            - {remove: x-prefiller-host-port}
+            - {remove: x-encoder-hosts-ports}
+            - {remove: x-data-parallel-host-port}
+            - {remove: x-kv-cache-source-host-port}
+            - {remove: x-podpick-pool}
+            - {remove: x-podpick-unbuffered}
+---
+apiVersion: gateway.envoyproxy.io/v1alpha1
+kind: EnvoyPatchPolicy
+metadata: {name: podpick-route-inference-route, namespace: default}
+spec:
+  targetRef: {group: gateway.networking.k8s.io, kind: Gateway, name: inference-gateway}
+  type: JSONPatch
+  jsonPatches:
+  - type: type.googleapis.com/envoy.config.route.v3.RouteConfiguration
+    name: default/inference-gateway/http
+    operation:
+      op: add
+      jsonPath: ..routes[?(@.route.cluster=~'^(httproute/default/inference-route/rule/[0-9]+)$')]
+      path: /request_body_buffer_limit
+      value: 75497472
+  - type: type.googleapis.com/envoy.config.listener.v3.Listener
+    name: default/inference-gateway/http
+    operation:
+      op: add
+      jsonPath: ..http_filters[?(@.typed_config.config.name=='podpick' && @.typed_config.config.vm_config.vm_id=~'/default/podpick-inference-route/wasm/')].typed_config.config
+      path: /allow_on_headers_stop_iteration
+      value: true
+  - type: type.googleapis.com/envoy.config.listener.v3.Listener
+    name: default/inference-gateway/http
+    operation:
+      op: add
+      jsonPath: ..http_filters[?(@.typed_config.config.name=='podpick' && @.typed_config.config.vm_config.vm_id=~'/default/podpick-inference-route/wasm/' && @.typed_config.config.allow_on_headers_stop_iteration==true)].typed_config.config
+      path: /configuration/value
+      value: "{\"spareAttempts\":5,\"failureMode\":\"FailOpen\",\"retryOn\":\"connect-failure,refused-stream,reset-before-request,retriable-status-codes\",\"pools\":{\"inference-route\":{\"clusters\":[\"httproute/default/inference-route/rule/*\"]}}}"

@@ -8,6 +8,7 @@ metadata:
     envoyfilter.istio.io/referenced-services: podpick.podpick.svc.cluster.local # Keeps the controller's cluster on the gateway under PILOT_FILTER_GATEWAY_CLUSTER_CONFIG.
 spec:
   targetRefs: [{group: gateway.networking.k8s.io, kind: Gateway, name: inference-gateway}]
+  priority: -10 # Before other EnvoyFilters, which may add an ext_proc filter of their own.
   configPatches:
   - applyTo: HTTP_FILTER
     match:
@@ -15,9 +16,9 @@ spec:
       listener:
         filterChain: {filter: {name: envoy.filters.network.http_connection_manager, subFilter: {name: envoy.filters.http.ext_proc}}}
     patch:
-      operation: INSERT_BEFORE
+      operation: REPLACE # The EPP is no longer asked. Its filter's name stays, for others to insert theirs by.
       value:
-        name: podpick.strip
+        name: envoy.filters.http.ext_proc
         typed_config:
           "@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
           mutations:
@@ -37,7 +38,7 @@ spec:
       listener:
         filterChain: {filter: {name: envoy.filters.network.http_connection_manager, subFilter: {name: envoy.filters.http.ext_proc}}}
     patch:
-      operation: INSERT_BEFORE
+      operation: INSERT_AFTER
       value:
         name: podpick
         typed_config:
@@ -50,29 +51,32 @@ spec:
   - applyTo: HTTP_FILTER
     match:
       context: GATEWAY
-      listener:
-        filterChain: {filter: {name: envoy.filters.network.http_connection_manager, subFilter: {name: envoy.filters.http.ext_proc}}}
+      listener: {filterChain: {filter: {name: envoy.filters.network.http_connection_manager, subFilter: {name: podpick}}}}
     patch:
-      operation: INSERT_BEFORE
+      operation: INSERT_AFTER
       value:
         name: podpick.tidy
         typed_config:
           "@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
           mutations: {request_mutations: [{remove: x-gateway-destination-endpoint}, {remove: x-podpick-unbuffered}]}
-  - applyTo: HTTP_FILTER
-    match:
-      context: GATEWAY
-      listener:
-        filterChain: {filter: {name: envoy.filters.network.http_connection_manager, subFilter: {name: envoy.filters.http.ext_proc}}}
-    patch: {operation: REMOVE}
-  - applyTo: LISTENER
-    match: {context: GATEWAY}
+  - applyTo: HTTP_ROUTE
+    match: {context: GATEWAY, routeConfiguration: {vhost: {route: {action: ROUTE}}}}
     patch:
       operation: MERGE
       value:
-        per_connection_buffer_limit_bytes: 37748736 # A body is held while it is read, so this limit and the HTTP/2 windows must be above maxBodyBytes.
+        request_body_buffer_limit: 75497472 # A body is held while it is read.
+  - applyTo: LISTENER
+    match:
+      context: GATEWAY
+      proxy:
+        proxyVersion: ^1\.28.* # Its Envoy can hold a body only within the connection's own buffer.
+    patch: {operation: MERGE, value: {per_connection_buffer_limit_bytes: 37748736}}
   - applyTo: NETWORK_FILTER
-    match: {context: GATEWAY, listener: {filterChain: {filter: {name: envoy.filters.network.http_connection_manager}}}}
+    match:
+      context: GATEWAY
+      proxy:
+        proxyVersion: ^1\.28.* # Its Envoy can hold a body only within the connection's own buffer.
+      listener: {filterChain: {filter: {name: envoy.filters.network.http_connection_manager}}}
     patch:
       operation: MERGE
       value:

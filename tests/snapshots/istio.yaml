@@ -8,6 +8,7 @@ metadata:
     envoyfilter.istio.io/referenced-services: podpick.podpick.svc.cluster.local # Keeps the controller's cluster on the gateway under PILOT_FILTER_GATEWAY_CLUSTER_CONFIG.
 spec:
   targetRefs: [{group: gateway.networking.k8s.io, kind: Gateway, name: inference-gateway}]
+  priority: -10 # Before other EnvoyFilters, which may add an ext_proc filter of their own.
   configPatches:
   - applyTo: EXTENSION_CONFIG
     patch:
@@ -22,7 +23,7 @@ spec:
               "@type": type.googleapis.com/google.protobuf.StringValue
               value: "{\"spareAttempts\":5,\"failureMode\":\"FailOpen\",\"retryOn\":\"connect-failure,refused-stream,reset-before-request,retriable-status-codes\",\"controller\":{\"cluster\":\"outbound|9002||podpick.podpick.svc.cluster.local\"}}"
             allow_on_headers_stop_iteration: true
-            failure_policy: FAIL_OPEN # With any other policy, Istio denies every route when it cannot fetch the module.
+            failure_policy: FAIL_OPEN
             vm_config:
               vm_id: podpick
               runtime: envoy.wasm.runtime.v8
@@ -33,15 +34,18 @@ spec:
                     cluster: outbound|9090||podpick.podpick.svc.cluster.local
                     timeout: 10s
                   sha256: 0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a
+              configuration:
+                "@type": type.googleapis.com/google.protobuf.StringValue
+                value: 0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a
   - applyTo: HTTP_FILTER
     match:
       context: GATEWAY
       listener:
         filterChain: {filter: {name: envoy.filters.network.http_connection_manager, subFilter: {name: envoy.filters.http.ext_proc}}}
     patch:
-      operation: INSERT_BEFORE
+      operation: REPLACE # The EPP is no longer asked. Its filter's name stays, for others to insert theirs by.
       value:
-        name: podpick.strip
+        name: envoy.filters.http.ext_proc
         typed_config:
           "@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
           mutations:
@@ -61,21 +65,21 @@ spec:
       listener:
         filterChain: {filter: {name: envoy.filters.network.http_connection_manager, subFilter: {name: envoy.filters.http.ext_proc}}}
     patch:
-      operation: INSERT_BEFORE
+      operation: INSERT_AFTER
       value:
         name: podpick
         config_discovery:
           config_source: {ads: {}, initial_fetch_timeout: 0s}
+          default_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation}
           type_urls:
           - type.googleapis.com/envoy.extensions.filters.http.wasm.v3.Wasm
-          - type.googleapis.com/envoy.extensions.filters.http.rbac.v3.RBAC
+          - type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
   - applyTo: HTTP_FILTER
     match:
       context: GATEWAY
-      listener:
-        filterChain: {filter: {name: envoy.filters.network.http_connection_manager, subFilter: {name: envoy.filters.http.ext_proc}}}
+      listener: {filterChain: {filter: {name: envoy.filters.network.http_connection_manager, subFilter: {name: podpick}}}}
     patch:
-      operation: INSERT_BEFORE
+      operation: INSERT_AFTER
       value:
         name: podpick.destination # Istio's clusters read the list from metadata, which wasm cannot write.
         typed_config:
@@ -87,20 +91,24 @@ spec:
           - header: x-podpick-unbuffered
             on_header_present: {metadata_namespace: podpick, key: unbuffered, type: STRING}
             remove: true
-  - applyTo: HTTP_FILTER
-    match:
-      context: GATEWAY
-      listener:
-        filterChain: {filter: {name: envoy.filters.network.http_connection_manager, subFilter: {name: envoy.filters.http.ext_proc}}}
-    patch: {operation: REMOVE}
-  - applyTo: LISTENER
-    match: {context: GATEWAY}
+  - applyTo: HTTP_ROUTE
+    match: {context: GATEWAY, routeConfiguration: {vhost: {route: {action: ROUTE}}}}
     patch:
       operation: MERGE
       value:
-        per_connection_buffer_limit_bytes: 37748736 # A body is held while it is read, so this limit and the HTTP/2 windows must be above maxBodyBytes.
+        request_body_buffer_limit: 75497472 # A body is held while it is read.
+  - applyTo: LISTENER
+    match:
+      context: GATEWAY
+      proxy:
+        proxyVersion: ^1\.28.* # Its Envoy can hold a body only within the connection's own buffer.
+    patch: {operation: MERGE, value: {per_connection_buffer_limit_bytes: 37748736}}
   - applyTo: NETWORK_FILTER
-    match: {context: GATEWAY, listener: {filterChain: {filter: {name: envoy.filters.network.http_connection_manager}}}}
+    match:
+      context: GATEWAY
+      proxy:
+        proxyVersion: ^1\.28.* # Its Envoy can hold a body only within the connection's own buffer.
+      listener: {filterChain: {filter: {name: envoy.filters.network.http_connection_manager}}}
     patch:
       operation: MERGE
       value:

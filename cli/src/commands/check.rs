@@ -70,7 +70,7 @@ fn check(text: &str) -> anyhow::Result<Checked> {
         || document.get("endpoints").is_some()
     {
         let pools = file::parse(text)?;
-        if let Some(complaint) = listed::surplus(&pools) {
+        if let Some(complaint) = listed::surplus(&pools).or_else(|| listed::bad_routing(&pools)) {
             bail!(complaint);
         }
         for name in file::pools_without_a_list(text)? {

@@ -2,9 +2,15 @@
 
 use std::net::SocketAddr;
 
+use anyhow::ensure;
+use futures::future::OptionFuture;
+use podpick_controller::source::{Kind, kube};
 use podpick_controller::{Controller, Options};
+use tokio::sync::watch;
 
 use crate::flags::{ControllerFlags, DEFAULT_GRPC, listen_address};
+use crate::istio::ObjectName;
+use crate::istio::keeper::Keeper;
 use crate::signals::StopSignals;
 
 #[derive(clap::Args)]
@@ -15,17 +21,43 @@ pub struct Args {
     /// With several replicas: the Kubernetes Lease that says which one gateways talk to
     #[arg(long, value_name = "[NS/]NAME")]
     lease: Option<String>,
+    /// With --kube: an Istio Gateway whose EnvoyFilter podpick-NAME to keep current. The chart sets this
+    #[arg(long, value_name = "NS/NAME", requires = "kube")]
+    istio_gateway: Vec<ObjectName>,
+    /// Refuse to start if this is empty. The chart gives it the annotation that Istio's injector sets
+    #[arg(long, env = "PODPICK_SIDECAR_STATUS", hide = true)]
+    sidecar_status: Option<String>,
     #[command(flatten)]
     controller: ControllerFlags,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
+    ensure!(
+        args.sidecar_status.as_deref() != Some(""),
+        "only Istio's sidecar guards the ports in mesh mode, and none was injected. If Istio is installed with \
+         revisions, set the chart's auth.revision"
+    );
     let mut signals = StopSignals::catch()?;
-    let options = Options { lease: args.lease, ..args.controller.into_options(args.grpc) };
+    let (missing, missing_gateways) = watch::channel(Vec::new());
+    let options = Options { lease: args.lease, missing_gateways, ..args.controller.into_options(args.grpc) };
+    let cluster = match &options.source.kind {
+        Kind::Kube(source) => Some((kube::client().await?, source.namespace.clone())),
+        _ => None,
+    };
     let mut controller = Controller::start(options).await?;
     tracing::info!("state and xDS for Envoys on {}", controller.grpc);
+    let keeper = cluster.map(|(client, route_namespace)| Keeper {
+        client,
+        gateways: args.istio_gateway,
+        route_namespace,
+        needs_token: controller.token.is_some(),
+        status: controller.status.clone(),
+        missing,
+        diagnostics: controller.diagnostics.clone(),
+    });
     let outcome = tokio::select! {
         failed = controller.until_failed() => failed,
+        Some(never) = OptionFuture::from(keeper.map(Keeper::run)) => match never {},
         () = signals.next() => Ok(()),
     };
     controller.stop().await;

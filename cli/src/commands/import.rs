@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::output::emit;
-use crate::plugin_config;
+use crate::{plugin_config, quantity};
 
 /// podpick does what these do without being told.
 const BUILT_IN: [&str; 17] = [
@@ -227,7 +227,7 @@ impl Import {
     fn flow_control(&mut self, source: &Source) {
         let mut flow = FlowControl::default();
         for (key, value) in source.flow_control.iter().filter(|(key, _)| *key != "saturationDetector") {
-            let number = value.as_u64().or_else(|| quantity(value.as_str()?));
+            let number = value.as_u64().or_else(|| quantity::parse(value.as_str()?));
             match (key.as_str(), number, value.as_str().and_then(|text| humantime::parse_duration(text).ok()))
             {
                 ("maxRequests", Some(count @ 1..), _) => flow.max_requests = count.min(100_000) as u32,
@@ -279,16 +279,6 @@ fn selector(parameters: Map<String, Value>) -> anyhow::Result<Selector> {
         match_expressions: vec![Expression { key: key.to_owned(), operator: Operator::In, values }],
         ..Selector::default()
     })
-}
-
-/// A whole number as Kubernetes writes it, such as `10Gi` or `5k`.
-fn quantity(text: &str) -> Option<u64> {
-    let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let base: u64 = if unit.ends_with('i') { 1024 } else { 1000 };
-    let power = ["", "K", "M", "G", "T"]
-        .iter()
-        .position(|prefix| prefix.eq_ignore_ascii_case(unit.trim_end_matches('i')))?;
-    digits.parse::<u64>().ok()?.checked_mul(base.pow(power as u32))
 }
 
 fn why_not(kind: &str) -> &'static str {

@@ -2,8 +2,10 @@
 
 pub mod check;
 pub mod controller;
+pub mod doctor;
 pub mod explain;
 pub mod import;
+pub mod picker;
 pub mod resync;
 pub mod status;
 pub mod wait;

@@ -30,6 +30,9 @@ pub struct ControllerFlags {
         hide_env_values = true
     )]
     hash_key: String,
+    /// Ignore the routing that owners set on their pools
+    #[arg(long)]
+    no_pool_routing: bool,
     #[command(flatten)]
     scrape: ScrapeFlags,
     #[command(flatten)]
@@ -50,9 +53,11 @@ impl ControllerFlags {
             grpc,
             admin: self.admin,
             hash_key: self.hash_key,
+            allows_pool_routing: !self.no_pool_routing,
             lease: None,
             wasm_module: WASM,
             envoys: watch::channel(Vec::new()).1,
+            missing_gateways: watch::channel(Vec::new()).1,
             more_routes: axum::Router::new(),
         }
     }
@@ -158,6 +163,9 @@ struct ScrapeFlags {
     /// A file with a bearer token. It is read again for each new connection
     #[arg(long, value_name = "FILE")]
     metrics_token_file: Option<PathBuf>,
+    /// For pods that take only mutual TLS: the folder that Istio's agent writes under OUTPUT_CERTS
+    #[arg(long, value_name = "FOLDER")]
+    mesh_certificates: Option<PathBuf>,
 }
 
 impl ScrapeFlags {
@@ -171,7 +179,12 @@ impl ScrapeFlags {
             insecure_skip_verify: self.metrics_insecure_skip_verify.then_some(true),
             token_file: self.metrics_token_file,
         };
-        scrape::Options { interval: self.scrape_interval, engines: self.engines, metrics }
+        scrape::Options {
+            interval: self.scrape_interval,
+            engines: self.engines,
+            metrics,
+            mesh_certificates: self.mesh_certificates,
+        }
     }
 }
 

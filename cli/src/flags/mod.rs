@@ -8,4 +8,5 @@ pub use self::values::{duration, listen_address};
 
 pub const DEFAULT_LISTEN: &str = "127.0.0.1:8080";
 pub const DEFAULT_ADMIN: &str = "127.0.0.1:9090";
+pub const DEFAULT_PICKER: &str = "127.0.0.1:9004";
 pub const DEFAULT_GRPC: &str = "127.0.0.1:9002";

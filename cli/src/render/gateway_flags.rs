@@ -11,6 +11,9 @@ use crate::module::wasm_sha256;
 use crate::plugin_config;
 
 pub const GATEWAY_API: &str = "gateway.networking.k8s.io";
+/// The ports of the chart's Service.
+const GRPC_PORT: u16 = 9002;
+const ADMIN_PORT: u16 = 9090;
 /// The filter sends the cluster's name in a message of less than 128 bytes.
 const MAX_CLUSTER_BYTES: usize = 125;
 
@@ -27,11 +30,11 @@ pub struct GatewayFlags {
     #[arg(long, value_name = "HOST", default_value = "podpick.podpick.svc.cluster.local", value_parser = name)]
     pub controller: String,
     /// That Service's port for the state stream
-    #[arg(long, value_name = "PORT", default_value_t = 9002)]
+    #[arg(long, value_name = "PORT", default_value_t = GRPC_PORT)]
     pub grpc_port: u16,
     /// That Service's admin port, which serves the module
-    #[arg(long, value_name = "PORT", default_value_t = 9090)]
-    pub admin_port: u16,
+    #[arg(long, value_name = "PORT", default_value_t = ADMIN_PORT)]
+    admin_port: u16,
     /// Fetch the module from this oci://, https:// or http:// URL in place of the controller
     #[arg(long, value_name = "URL")]
     module_url: Option<String>,
@@ -42,7 +45,7 @@ pub struct GatewayFlags {
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
-    retries: Retries,
+    pub retries: Retries,
 }
 
 pub fn name(text: &str) -> Result<String, &'static str> {
@@ -67,12 +70,43 @@ pub struct RemoteModule {
     pub sha256: String,
 }
 
+/// The controller's Service.
+pub struct Service {
+    pub host: String,
+    pub grpc_port: u16,
+    pub admin_port: u16,
+}
+
+impl Service {
+    pub fn of_chart(host: &str) -> Self {
+        Self { host: host.to_owned(), grpc_port: GRPC_PORT, admin_port: ADMIN_PORT }
+    }
+
+    pub fn module_url(&self, sha256: &str) -> String {
+        format!("http://{}:{}/modules/{sha256}/podpick.wasm", self.host, self.admin_port)
+    }
+}
+
+/// What plugin_config has on a gateway that another control plane configures, unless the user says otherwise.
+pub fn config_defaults(retries: Retries) -> Value {
+    let mut defaults = retries.config_defaults();
+    // A gateway that starts while the controller is away must still serve.
+    defaults["failureMode"] = json!("FailOpen");
+    // The routes are not ours, so the filter asks for retries itself.
+    defaults["retryOn"] = json!(retries.conditions());
+    defaults
+}
+
 impl GatewayFlags {
+    pub fn service(&self) -> Service {
+        Service { host: self.controller.clone(), grpc_port: self.grpc_port, admin_port: self.admin_port }
+    }
+
     pub fn remote_module(&self) -> anyhow::Result<RemoteModule> {
         let mut hash = self.sha256.clone().unwrap_or_else(wasm_sha256);
         let url = match &self.module_url {
             Some(url) => url.clone(),
-            None => format!("http://{}:{}/modules/{hash}/podpick.wasm", self.controller, self.admin_port),
+            None => self.service().module_url(&hash),
         };
         ensure!(
             ["oci://", "https://", "http://"].iter().any(|scheme| url.starts_with(scheme)),
@@ -84,16 +118,6 @@ impl GatewayFlags {
                 digest.context("an image is pinned by its digest: add @sha256:… to it, or pass --sha256")?;
         }
         Ok(RemoteModule { url, sha256: hash })
-    }
-
-    /// What plugin_config has on any such gateway, unless the user says otherwise.
-    pub fn config_defaults(&self) -> Value {
-        let mut defaults = self.retries.config_defaults();
-        // A gateway that starts while the controller is away must still serve.
-        defaults["failureMode"] = json!("FailOpen");
-        // The routes are not ours, so the filter asks for retries itself.
-        defaults["retryOn"] = json!(self.retries.conditions());
-        defaults
     }
 
     pub fn read_config(&self, defaults: &Value) -> anyhow::Result<PluginConfig> {

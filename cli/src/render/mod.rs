@@ -1,9 +1,10 @@
 //! `podpick render`: configuration for the proxies that podpick runs in.
 
+mod chart;
 pub mod envoy;
 mod envoy_gateway;
-mod gateway_flags;
-mod istio;
+pub mod gateway_flags;
+pub mod istio;
 mod reference;
 mod yaml;
 
@@ -30,6 +31,9 @@ pub enum What {
     },
     /// The JSON Schema of a kind of file
     Schema { kind: reference::Kind },
+    /// The JSON Schema of the Helm chart's values
+    #[command(hide = true)]
+    ChartSchema,
     /// Every key of every kind of file, as Markdown
     Reference,
 }
@@ -44,6 +48,7 @@ pub fn print(what: What) -> anyhow::Result<()> {
         What::Istio(args) => emit(args.to_yaml()?),
         What::EnvoyGateway(args) => emit(args.to_yaml()?),
         What::Schema { kind } => emit(format!("{:#}\n", reference::schema(kind))),
+        What::ChartSchema => emit(format!("{:#}\n", chart::values_schema())),
         What::Reference => emit(reference::markdown()),
     }
 }

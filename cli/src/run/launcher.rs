@@ -9,14 +9,14 @@ use anyhow::{Context, anyhow, bail};
 use podpick_wire::names::{NODE_VARIABLE, TOKEN_VARIABLE};
 use tokio::process::Command;
 
-use crate::module::{EnvoyVersion, Module};
+use crate::module::{Module, Version};
 
 #[derive(Clone)]
 pub struct Launcher {
     /// The program, and what comes before Envoy's own flags.
     prefix: Vec<OsString>,
     workers: Option<u32>,
-    pub version: EnvoyVersion,
+    pub version: Version,
     /// For Envoy to present to the controller.
     pub token: Option<String>,
 }
@@ -36,7 +36,7 @@ impl Launcher {
         Ok(launcher)
     }
 
-    async fn check_version(&self, module: Module) -> anyhow::Result<EnvoyVersion> {
+    async fn check_version(&self, module: Module) -> anyhow::Result<Version> {
         let how_to_get = how_to_get(module);
         let program = Path::new(&self.prefix[0]).display();
         if self.prefix.len() > 1 {
@@ -106,6 +106,6 @@ fn on_path(name: &str) -> Option<PathBuf> {
 }
 
 /// From `envoy  version: 0123abcd/1.40.2/Clean/RELEASE/BoringSSL`.
-fn version(output: &str) -> Option<EnvoyVersion> {
+fn version(output: &str) -> Option<Version> {
     output.split_once("version: ")?.1.split('/').nth(1)?.parse().ok()
 }

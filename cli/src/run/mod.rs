@@ -3,6 +3,7 @@
 mod child;
 mod drain;
 mod launcher;
+mod pickers;
 mod setup;
 mod updates;
 mod xds;
@@ -15,6 +16,7 @@ use std::time::Duration;
 use anyhow::Context;
 use podpick_controller::document::Watched;
 use podpick_controller::net::bind;
+use podpick_controller::source::address::Address;
 use podpick_controller::status::EnvoyStatus;
 use podpick_controller::{Controller, Options};
 use tokio::sync::watch;
@@ -23,6 +25,7 @@ use tokio::task::JoinSet;
 use self::child::Child;
 use self::launcher::Launcher;
 pub use self::launcher::exec_tethered;
+use self::pickers::Pickers;
 use self::setup::Setup;
 use self::updates::{PoolFollower, follow_config, pool_clusters, read_config};
 use self::xds::Xds;
@@ -105,10 +108,23 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         failed = controller.until_failed() => return failed,
         () = signals.next() => return Ok(()),
     };
+    let mut pickers = Pickers::default();
+    if args.module == Module::ExtProc {
+        let statuses = envoys.borrow().clone();
+        for envoy in statuses {
+            let link = podpick_extproc::Controller {
+                address: controller.grpc.to_string(),
+                token: controller.token.clone(),
+            };
+            pickers.add(envoy.node.trim_end_matches('#'), &config, link).await?;
+        }
+    }
+    // Each Envoy gets its own node, address and picker.
     let template = Bootstrap {
         node: String::new(),
         listen: controller.grpc,
-        controller: controller.grpc.to_string().parse().map_err(anyhow::Error::msg)?,
+        controller: Address::Ip(controller.grpc),
+        picker: Address::Ip(controller.grpc),
         module: args.module,
         module_path: String::new(),
         envoy_version: launcher.version,
@@ -120,7 +136,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         retries: args.retries,
         original_dst: false,
     };
-    let setup = Arc::new(Mutex::new(Setup::new(template, xds.clone())));
+    let setup = Arc::new(Mutex::new(Setup::new(template, xds.clone(), pickers)));
 
     let (stop, stopping) = watch::channel(false);
     let mut children = JoinSet::new();

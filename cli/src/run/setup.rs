@@ -6,22 +6,26 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Context;
+use podpick_controller::source::address::Address;
 use serde_json::json;
 use tempfile::TempDir;
 
+use super::pickers::Pickers;
 use super::xds::{self, Kind, Xds};
+use crate::module::Module;
 use crate::render::envoy::Bootstrap;
 
 pub struct Setup {
     template: Bootstrap,
     xds: Arc<Xds>,
+    pickers: Pickers,
     /// Has the module and the bootstraps. Envoy reads those only when it starts or reloads the filter.
     folder: Option<TempDir>,
 }
 
 impl Setup {
-    pub fn new(template: Bootstrap, xds: Arc<Xds>) -> Self {
-        Self { template, xds, folder: None }
+    pub fn new(template: Bootstrap, xds: Arc<Xds>, pickers: Pickers) -> Self {
+        Self { template, xds, pickers, folder: None }
     }
 
     pub fn template(&self) -> &Bootstrap {
@@ -34,6 +38,7 @@ impl Setup {
         change(&mut template);
         if template.config != self.template.config {
             template.module_path = self.write_module()?.display().to_string();
+            self.pickers.set_config(&template.config);
         }
         self.xds.set(Kind::Clusters, template.clusters());
         self.xds.set(Kind::Routes, vec![template.routes()]);
@@ -48,8 +53,11 @@ impl Setup {
         self.change(|template| template.module_path = module.display().to_string())?;
         self.xds.forget(node);
         let source = xds::config_source(&self.template.config.controller.cluster);
-        let mut bootstrap =
-            Bootstrap { node: node.to_owned(), listen, ..self.template.clone() }.with_discovery(&source);
+        let mut own = Bootstrap { node: node.to_owned(), listen, ..self.template.clone() };
+        if let Some(address) = self.pickers.address(index) {
+            own.picker = Address::Ip(address);
+        }
+        let mut bootstrap = own.with_discovery(&source);
         bootstrap["admin"] =
             json!({"address": {"socket_address": {"address": "127.0.0.1", "port_value": 0}}});
         let path = module.with_file_name(format!("envoy-{index}.json"));
@@ -68,7 +76,9 @@ impl Setup {
         fs::create_dir_all(std::env::temp_dir()).context("cannot make a temporary folder")?;
         let folder = tempfile::Builder::new().prefix("podpick-").tempdir()?;
         let path = folder.path().join(module.file_name());
-        fs::write(&path, module.bytes()?).with_context(|| path.display().to_string())?;
+        // Without a module, an empty file still shows whether the folder is there.
+        let bytes = if module == Module::ExtProc { &[] } else { module.bytes()? };
+        fs::write(&path, bytes).with_context(|| path.display().to_string())?;
         self.folder = Some(folder);
         Ok(path)
     }

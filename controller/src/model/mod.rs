@@ -25,6 +25,8 @@ pub struct PoolSpec {
     pub pool: Pool,
     /// What the source found odd about it.
     pub warnings: Vec<String>,
+    /// Why the routing that its owner has set cannot be used.
+    pub routing_error: Option<String>,
     /// The version of the Kubernetes object that the pool came from.
     pub resource_version: Option<String>,
     /// The ports that its pods' containers declare, to help when they do not answer.

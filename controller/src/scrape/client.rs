@@ -2,6 +2,7 @@
 
 use std::io::ErrorKind;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -24,6 +25,9 @@ const MAX_BODY_BYTES: usize = 8 << 20;
 /// Pages are read as they arrive, so this is all the buffer that a connection costs.
 const READ_BUFFER_BYTES: usize = 32 << 10;
 
+/// What a pod does that wants another protocol than ours, such as a mesh's mutual TLS.
+pub const HUNG_UP: &str = "it closed the connection without an answer";
+
 pub enum Failure {
     /// Nothing listens on the port.
     Refused(String),
@@ -35,6 +39,10 @@ pub enum Failure {
 impl Failure {
     fn unusable(cause: impl Into<anyhow::Error>) -> Self {
         Self::Unusable(format!("{:#}", cause.into()))
+    }
+
+    fn of_exchange(error: hyper::Error) -> Self {
+        if error.is_parse() { Self::no_answer(error) } else { Self::no_answer(HUNG_UP) }
     }
 
     fn no_answer(cause: impl ToString) -> Self {
@@ -55,20 +63,40 @@ struct Connection {
     driver: JoinSet<hyper::Result<()>>,
 }
 
+/// A way of speaking to a pod.
+#[derive(Clone, PartialEq)]
+enum Way {
+    Http1,
+    Http2,
+    /// HTTP/1.1 over mutual TLS, with the mesh's certificates in this folder.
+    Mesh(PathBuf),
+}
+
 pub struct Client {
     address: SocketAddr,
     /// For TLS and the token.
     settings: Metrics,
-    /// A server in an h2c pool may or may not speak HTTP/1.1 as well.
-    may_need_http2: bool,
-    use_http2: bool,
+    /// The ways that may work, starting with the one that last did.
+    ways: Vec<Way>,
     connection: Option<Connection>,
 }
 
 impl Client {
-    pub fn new(address: SocketAddr, settings: Metrics, h2c: bool) -> Self {
-        let may_need_http2 = h2c && !settings.uses_tls();
-        Self { address, settings, may_need_http2, use_http2: false, connection: None }
+    pub fn new(
+        address: SocketAddr,
+        settings: Metrics,
+        h2c: bool,
+        mesh_certificates: Option<PathBuf>,
+    ) -> Self {
+        let mut ways = vec![Way::Http1];
+        if !settings.uses_tls() {
+            // A server in an h2c pool may or may not speak HTTP/1.1 as well.
+            if h2c {
+                ways.push(Way::Http2);
+            }
+            ways.extend(mesh_certificates.map(Way::Mesh));
+        }
+        Self { address, settings, ways, connection: None }
     }
 
     /// Gives `take` the body as it arrives.
@@ -116,28 +144,44 @@ impl Client {
         {
             return Ok((connection, response));
         }
-        let mut connection = self.connect().await?;
-        let mut response = self.send(&mut connection, path).await;
-        if response.is_err() && self.may_need_http2 {
-            self.use_http2 = !self.use_http2;
-            connection = self.connect().await?;
-            response = self.send(&mut connection, path).await;
+        let mut failure = Failure::no_answer(HUNG_UP);
+        for _ in 0..self.ways.len() {
+            let stream = self.connect().await?;
+            match self.start(stream).await {
+                Ok(mut connection) => match self.send(&mut connection, path).await {
+                    Ok(response) => return Ok((connection, response)),
+                    Err(cause) => failure = cause,
+                },
+                Err(cause) => failure = cause,
+            }
+            self.ways.rotate_left(1);
         }
-        Ok((connection, response?))
+        Err(failure)
     }
 
-    async fn connect(&self) -> Result<Connection, Failure> {
-        let stream = TcpStream::connect(self.address).await.map_err(|error| match error.kind() {
+    async fn connect(&self) -> Result<TcpStream, Failure> {
+        TcpStream::connect(self.address).await.map_err(|error| match error.kind() {
             ErrorKind::ConnectionRefused => Failure::Refused(error.to_string()),
             // We are out of file descriptors, which is no fault of the pod's.
             _ if error.raw_os_error() == Some(nix::errno::Errno::EMFILE as i32) => Failure::unusable(error),
             _ => Failure::no_answer(error),
-        })?;
+        })
+    }
+
+    /// Starts TLS if that is called for, and then HTTP.
+    async fn start(&self, stream: TcpStream) -> Result<Connection, Failure> {
+        let ip = self.address.ip();
+        if let Way::Mesh(folder) = &self.ways[0] {
+            // The pod has hung up on plain text, so a failure here is no sign of life.
+            let failed = |cause| Failure::NoAnswer(format!("{HUNG_UP}, and mutual TLS failed: {cause:#}"));
+            let connector = tls::mesh_connector(folder).map_err(failed)?;
+            let stream = connector.connect(ip.into(), stream).await.map_err(|error| failed(error.into()))?;
+            return self.handshake(stream).await;
+        }
         if !self.settings.uses_tls() {
             return self.handshake(stream).await;
         }
-        let (connector, name) =
-            tls::connector(&self.settings, self.address.ip()).map_err(Failure::unusable)?;
+        let (connector, name) = tls::connector(&self.settings, ip).map_err(Failure::unusable)?;
         let stream = connector
             .connect(name, stream)
             .await
@@ -152,7 +196,7 @@ impl Client {
         let token = self.settings.token_file.as_deref().map(document::read).transpose();
         let bearer = token.map_err(Failure::unusable)?.map(|token| format!("Bearer {}", token.trim()));
         let (io, mut driver) = (TokioIo::new(stream), JoinSet::new());
-        let sender = if self.use_http2 {
+        let sender = if self.ways[0] == Way::Http2 {
             let (sender, connection) =
                 http2::handshake(TokioExecutor::new(), io).await.map_err(Failure::no_answer)?;
             driver.spawn(connection);
@@ -180,12 +224,12 @@ impl Client {
         let request = request.body(Empty::new()).map_err(Failure::unusable)?;
         let response = match &mut connection.sender {
             Sender::Http1(sender) => {
-                sender.ready().await.map_err(Failure::no_answer)?;
+                sender.ready().await.map_err(Failure::of_exchange)?;
                 sender.send_request(request).await
             }
             Sender::Http2(sender) => sender.send_request(request).await,
         };
-        response.map_err(Failure::no_answer)
+        response.map_err(Failure::of_exchange)
     }
 }
 

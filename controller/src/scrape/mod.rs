@@ -60,6 +60,8 @@ pub struct Options {
     pub engines: Option<PathBuf>,
     /// For pools that do not say.
     pub metrics: Metrics,
+    /// The folder of the certificates for pods that take only a mesh's mutual TLS.
+    pub mesh_certificates: Option<PathBuf>,
 }
 
 /// What the scraper publishes.
@@ -195,7 +197,7 @@ impl Scraper {
         for spec in &published.specs {
             let mut probes = Vec::new();
             for endpoint in &spec.pool.endpoints {
-                let target = Target::of(spec, endpoint, &self.options.metrics);
+                let target = Target::of(spec, endpoint, &self.options);
                 let probe = running.entry(target.clone()).or_insert_with(|| {
                     self.started += 1;
                     let first = if self.started <= MOST_ASKED_AT_ONCE {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::client::HUNG_UP;
 use super::models::ModelLists;
 use super::observations::Reading;
 use super::probe::Probe;
@@ -42,7 +43,10 @@ impl Readings {
         let mut warning = format!(
             "no endpoint has metrics, so routing goes by the gateways' own counts ({pod}: {problem})"
         );
-        if problems.iter().all(|(_, ever_answered)| !ever_answered) {
+        if problems.iter().all(|(problem, _)| problem.ends_with(HUNG_UP)) {
+            warning += ". Pods do that under a mesh's STRICT mutual TLS: install the chart with auth.mode=mesh, or \
+                        pass --mesh-certificates. If they serve TLS themselves, pass --metrics-tls";
+        } else if problems.iter().all(|(_, ever_answered)| !ever_answered) {
             warning += ". None has ever answered: do the pods listen on another port?";
             if !spec.declared_ports.is_empty() {
                 warning += &format!(" Their containers declare {:?}", Vec::from_iter(&spec.declared_ports));

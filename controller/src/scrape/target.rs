@@ -1,14 +1,15 @@
 //! Everything that decides how an endpoint is scraped.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
 
 use podpick_core::eligibility::ROLE_LABEL;
 use podpick_wire::state::Endpoint;
 
+use super::Options;
 use super::client::Client;
 use super::engines::Hints;
-use crate::model::Metrics;
-use crate::model::PoolSpec;
+use crate::model::{Metrics, PoolSpec};
 
 const ENGINE_LABELS: [&str; 2] = ["llm-d.ai/engine-type", "inference.networking.k8s.io/engine-type"];
 
@@ -24,11 +25,12 @@ pub struct Target {
     pub metrics: Metrics,
     pub hints: Hints,
     instance: u64,
+    mesh_certificates: Option<PathBuf>,
 }
 
 impl Target {
-    pub fn of(spec: &PoolSpec, endpoint: &Endpoint, defaults: &Metrics) -> Self {
-        let mut metrics = spec.metrics.clone().or(defaults.clone());
+    pub fn of(spec: &PoolSpec, endpoint: &Endpoint, options: &Options) -> Self {
+        let mut metrics = spec.metrics.clone().or(options.metrics.clone());
         if spec.is_denied_token {
             metrics.token_file = None;
         }
@@ -57,6 +59,7 @@ impl Target {
             metrics,
             hints,
             instance: endpoint.instance,
+            mesh_certificates: options.mesh_certificates.clone(),
         }
     }
 
@@ -65,12 +68,12 @@ impl Target {
     }
 
     pub fn metrics_client(&self) -> Client {
-        Client::new(self.metrics_address, self.metrics.clone(), self.h2c)
+        Client::new(self.metrics_address, self.metrics.clone(), self.h2c, self.mesh_certificates.clone())
     }
 
     /// A token that is meant for another port stays away from this one.
     pub fn serving_client(&self) -> Client {
         let settings = if self.has_metrics_port() { self.serving.clone() } else { self.metrics.clone() };
-        Client::new(self.address, settings, self.h2c)
+        Client::new(self.address, settings, self.h2c, self.mesh_certificates.clone())
     }
 }

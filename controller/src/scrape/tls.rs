@@ -1,14 +1,19 @@
 //! TLS to a metrics page.
 
 use std::net::IpAddr;
+use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
 use anyhow::{Context, ensure};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{WantsClientCert, verify_server_cert_signed_by_trust_anchor};
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::{ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::{
+    ClientConfig, ConfigBuilder, DigitallySignedStruct, Error, RootCertStore, SignatureScheme, WantsVerifier,
+};
 use tokio_rustls::TlsConnector;
 
 use crate::model::Metrics;
@@ -22,22 +27,39 @@ fn roots(certificates: Vec<CertificateDer<'static>>) -> Arc<RootCertStore> {
     Arc::new(store)
 }
 
+fn certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+    let certificates: Vec<_> = CertificateDer::pem_file_iter(path)
+        .and_then(Iterator::collect)
+        .with_context(|| path.display().to_string())?;
+    ensure!(!certificates.is_empty(), "{} has no PEM certificate", path.display());
+    Ok(certificates)
+}
+
+fn builder() -> ConfigBuilder<ClientConfig, WantsVerifier> {
+    #[expect(deprecated, reason = "it takes ring, which kube has brought in already")]
+    ClientConfig::builder()
+}
+
+/// Takes a certificate for any name. With `roots`, it must be signed by one of those.
+fn for_any_name(roots: Option<Arc<RootCertStore>>) -> ConfigBuilder<ClientConfig, WantsClientCert> {
+    let algorithms = builder().crypto_provider().signature_verification_algorithms;
+    builder().dangerous().with_custom_certificate_verifier(Arc::new(AnyName { roots, algorithms }))
+}
+
+/// Uses the files that Istio's agent writes under `OUTPUT_CERTS`. They name a service account, and not an address.
+pub fn mesh_connector(folder: &Path) -> anyhow::Result<TlsConnector> {
+    let key_file = folder.join("key.pem");
+    let key = PrivateKeyDer::from_pem_file(&key_file).with_context(|| key_file.display().to_string())?;
+    let builder = for_any_name(Some(roots(certificates(&folder.join("root-cert.pem"))?)));
+    Ok(Arc::new(builder.with_client_auth_cert(certificates(&folder.join("cert-chain.pem"))?, key)?).into())
+}
+
 /// Reads the CA file anew, so that a renewed one takes effect with the next connection.
 pub fn connector(settings: &Metrics, ip: IpAddr) -> anyhow::Result<(TlsConnector, ServerName<'static>)> {
-    #[expect(deprecated, reason = "it takes ring, which kube has brought in already")]
-    let builder = ClientConfig::builder();
-    let algorithms = builder.crypto_provider().signature_verification_algorithms;
     let builder = match &settings.ca_file {
-        _ if settings.insecure_skip_verify == Some(true) => {
-            builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyCertificate(algorithms)))
-        }
-        Some(path) => {
-            let certificates = CertificateDer::pem_file_iter(path).and_then(Iterator::collect);
-            let roots = roots(certificates.with_context(|| path.display().to_string())?);
-            ensure!(!roots.is_empty(), "{} has no PEM certificate", path.display());
-            builder.with_root_certificates(roots)
-        }
-        None => builder.with_root_certificates(SYSTEM_ROOTS.clone()),
+        _ if settings.insecure_skip_verify == Some(true) => for_any_name(None),
+        Some(path) => builder().with_root_certificates(roots(certificates(path)?)),
+        None => builder().with_root_certificates(SYSTEM_ROOTS.clone()),
     };
     let name = settings
         .server_name
@@ -48,17 +70,30 @@ pub fn connector(settings: &Metrics, ip: IpAddr) -> anyhow::Result<(TlsConnector
 }
 
 #[derive(Debug)]
-struct AnyCertificate(WebPkiSupportedAlgorithms);
+struct AnyName {
+    roots: Option<Arc<RootCertStore>>,
+    algorithms: WebPkiSupportedAlgorithms,
+}
 
-impl ServerCertVerifier for AnyCertificate {
+impl ServerCertVerifier for AnyName {
     fn verify_server_cert(
         &self,
-        _: &CertificateDer,
-        _: &[CertificateDer],
+        certificate: &CertificateDer,
+        intermediates: &[CertificateDer],
         _: &ServerName,
         _: &[u8],
-        _: UnixTime,
+        now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
+        if let Some(roots) = &self.roots {
+            let certificate = ParsedCertificate::try_from(certificate)?;
+            verify_server_cert_signed_by_trust_anchor(
+                &certificate,
+                roots,
+                intermediates,
+                now,
+                self.algorithms.all,
+            )?;
+        }
         Ok(ServerCertVerified::assertion())
     }
 
@@ -68,7 +103,7 @@ impl ServerCertVerifier for AnyCertificate {
         certificate: &CertificateDer,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls12_signature(message, certificate, signed, &self.0)
+        verify_tls12_signature(message, certificate, signed, &self.algorithms)
     }
 
     fn verify_tls13_signature(
@@ -77,10 +112,10 @@ impl ServerCertVerifier for AnyCertificate {
         certificate: &CertificateDer,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls13_signature(message, certificate, signed, &self.0)
+        verify_tls13_signature(message, certificate, signed, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_schemes()
+        self.algorithms.supported_schemes()
     }
 }

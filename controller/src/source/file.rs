@@ -14,8 +14,7 @@ use serde_saphyr::Spanned;
 use super::address::{Scheme, Server};
 use super::rewrite::Rule;
 use crate::document;
-use crate::model::Metrics;
-use crate::model::{Tls, Transport};
+use crate::model::{Metrics, Tls, Transport};
 
 /// The pools that `--pools` reads.
 #[derive(Deserialize, JsonSchema)]
@@ -54,6 +53,10 @@ pub struct PoolEntry {
     /// Reach the pods over TLS, as `https://` addresses do. It replaces the `--endpoint-*` flags.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tls: Option<Tls>,
+    /// Its policy, scorers, selector, saturation, flow control and prefill settings, as in plugin_config's `pools`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<serde_json::Map<String, serde_json::Value>>")]
+    pub routing: Option<serde_json::Value>,
 }
 
 /// What [`Written`] takes, for the schema.

@@ -10,6 +10,7 @@ use podpick_wire::state::{Endpoint, Pool};
 
 use super::address::Address;
 use super::file::{self, AppProtocol, PoolEntry};
+use super::routing;
 use crate::diagnostics::Diagnostics;
 use crate::document::Watched;
 use crate::model::{PoolSpec, SpecSender, Tls};
@@ -98,6 +99,13 @@ pub fn surplus(pools: &[PoolEntry]) -> Option<String> {
     quota::admit(pools.iter().map(|pool| spec(pool, None, &HashMap::new())).collect(), |_| false).1
 }
 
+/// The first pool whose routing cannot be used, and why.
+pub fn bad_routing(pools: &[PoolEntry]) -> Option<String> {
+    pools.iter().find_map(|pool| {
+        Some(format!("pool {}: {}", pool.name, spec(pool, None, &HashMap::new()).routing_error?))
+    })
+}
+
 fn spec(entry: &PoolEntry, tls: Option<&Tls>, names: &HashMap<Address, Resolved>) -> PoolSpec {
     let (mut endpoints, mut warnings, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
     let (mut metrics_ports, mut hosts) = (BTreeMap::new(), BTreeMap::new());
@@ -133,7 +141,7 @@ fn spec(entry: &PoolEntry, tls: Option<&Tls>, names: &HashMap<Address, Resolved>
         objectives: entry.objectives.iter().map(|(name, priority)| (name.clone(), priority.0)).collect(),
         ..Pool::default()
     };
-    PoolSpec {
+    let mut spec = PoolSpec {
         pool,
         warnings,
         metrics: entry.metrics.clone(),
@@ -141,5 +149,9 @@ fn spec(entry: &PoolEntry, tls: Option<&Tls>, names: &HashMap<Address, Resolved>
         tls: entry.tls(tls),
         hosts,
         ..PoolSpec::default()
+    };
+    if let Some(settings) = &entry.routing {
+        routing::apply(&mut spec, &settings.to_string());
     }
+    spec
 }

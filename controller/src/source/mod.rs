@@ -5,6 +5,7 @@ pub mod file;
 pub mod kube;
 pub mod listed;
 mod rewrite;
+mod routing;
 
 use std::path::PathBuf;
 

@@ -64,7 +64,7 @@ pub fn on_pool(
 ) -> Vec<String> {
     let (id, mut advice) = (pool.id(), Vec::new());
     let has_no_decoder = |config: &&PluginConfig| {
-        let selector = config.routing_of(&id).selector;
+        let selector = config.routing_of(&id, directory.owners_settings(&id)).selector;
         !pool.endpoints.is_empty()
             && pool.endpoints.iter().all(|pod| !Role::of(&pod.labels, &selector).decode)
     };

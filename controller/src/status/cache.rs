@@ -24,7 +24,7 @@ pub struct StatusCache {
 }
 
 impl StatusCache {
-    pub fn new(inputs: Inputs) -> Self {
+    pub(crate) fn new(inputs: Inputs) -> Self {
         Self { inputs: Arc::new(inputs), latest: Arc::default() }
     }
 

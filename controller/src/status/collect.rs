@@ -10,7 +10,8 @@ use tokio::sync::watch;
 
 use super::advice;
 use super::document::{
-    EndpointState, EndpointStatus, EnvoyStatus, GatewayStatus, Held, LoadStatus, PoolStatus, Rejected, Status,
+    EndpointState, EndpointStatus, EnvoyStatus, GatewayStatus, Held, LoadStatus, MissingGateway, PoolStatus,
+    Rejected, Status,
 };
 use crate::access::Access;
 use crate::diagnostics::Diagnostics;
@@ -34,6 +35,7 @@ pub struct Inputs {
     pub diagnostics: Diagnostics,
     pub access: Arc<Access>,
     pub envoys: watch::Receiver<Vec<EnvoyStatus>>,
+    pub missing_gateways: watch::Receiver<Vec<MissingGateway>>,
 }
 
 pub fn collect(inputs: &Inputs) -> Status {
@@ -44,6 +46,7 @@ pub fn collect(inputs: &Inputs) -> Status {
     let mut status = Status {
         version: version.map(|version| version.to_string()),
         leader: inputs.leadership.role() == Role::Leader,
+        missing_gateways: inputs.missing_gateways.borrow().clone(),
         envoys: inputs.envoys.borrow().clone(),
         errors: inputs.diagnostics.errors().into_iter().chain(inputs.acks.rejections()).collect(),
         warnings: inputs.diagnostics.warnings(),
@@ -53,6 +56,9 @@ pub fn collect(inputs: &Inputs) -> Status {
     };
     inputs.gateways.with(|gateways| {
         status.gateways = gateways.present().map(|(id, held)| gateway(id, held, version)).collect();
+        for (id, gateway) in gateways.present() {
+            status.warnings.extend(gateway.warnings.iter().map(|warning| format!("{id}: {warning}")));
+        }
         let Some(Published { specs, directory, .. }) = published.as_deref() else { return };
         let mut configs: Vec<_> = gateways.configs().collect();
         configs.dedup();
@@ -63,6 +69,9 @@ pub fn collect(inputs: &Inputs) -> Status {
             status.pools.push(pool);
         }
     });
+    for MissingGateway { namespace, gateway, pod, cause } in &status.missing_gateways {
+        status.warnings.push(format!("the pod {pod} of the Gateway {namespace}/{gateway} {cause}"));
+    }
     status.warnings.extend(inputs.access.warning());
     status
 }
@@ -80,7 +89,8 @@ fn pool(spec: &PoolSpec, gateways: &Gateways, readings: &Readings) -> PoolStatus
         warnings.push(format!(
             "picks are being ignored: {:.0}% of recent requests went to another pod than was picked. Most likely the \
              cluster has no override_host policy that reads x-gateway-destination-endpoint (under Istio: the \
-             header_to_metadata patch is missing), or Envoy does not know these pods' addresses",
+             header_to_metadata patch is missing), or Envoy knows these pods by other addresses, as it does in \
+             Istio's ambient mode",
             unexpected * 100.0
         ));
     }
@@ -196,6 +206,7 @@ pub fn gateway(id: &str, gateway: &Gateway, current: Option<u64>) -> GatewayStat
         version: gateway.version().map(|version| version.to_string()),
         current: current.is_some() && gateway.version() == current,
         connected: gateway.is_connected(),
+        module: gateway.module.clone(),
         lag_ms: gateway.behind_since.map_or(0, |since| since.elapsed().as_millis() as u64),
         history: gateway.history.iter().map(held).collect(),
         rejected: gateway

@@ -15,6 +15,7 @@ pub struct Status {
     pub leader: bool,
     pub pools: Vec<PoolStatus>,
     pub gateways: Vec<GatewayStatus>,
+    pub missing_gateways: Vec<MissingGateway>,
     pub envoys: Vec<EnvoyStatus>,
     pub errors: Vec<String>,
     pub warnings: Vec<String>,
@@ -186,6 +187,9 @@ pub struct GatewayStatus {
     pub version: Option<String>,
     pub current: bool,
     pub connected: bool,
+    /// The SHA-256 of its module, if its configuration gives one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub module: Option<String>,
     /// Newest last.
     pub history: Vec<Held>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -204,6 +208,16 @@ pub struct Held {
 pub struct Rejected {
     pub version: String,
     pub reason: String,
+}
+
+/// A pod of a Gateway that should be running podpick's current module, and is not.
+#[derive(Clone, PartialEq, Deserialize, Serialize)]
+pub struct MissingGateway {
+    pub namespace: String,
+    /// The Gateway's name.
+    pub gateway: String,
+    pub pod: String,
+    pub cause: String,
 }
 
 /// A child of `podpick run`.

@@ -9,7 +9,7 @@ use prometheus_client::encoding::{DescriptorEncoder, text};
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge, Histogram};
 use prometheus_client::registry::Registry;
 
-use super::document::{EndpointStatus, GatewayStatus, LoadStatus, PoolStatus, Status};
+use super::document::{EndpointStatus, GatewayStatus, LoadStatus, MissingGateway, PoolStatus, Status};
 
 /// A metric's names, separated by spaces, its type, its help text, and how to read it from a `T`.
 type Metric<T> = (&'static str, MetricType, &'static str, fn(&T) -> Option<f64>);
@@ -33,6 +33,11 @@ const CONTROLLER: &[Metric<Status>] = &[
 const GATEWAY: &[Metric<GatewayStatus>] =
     &[("podpick_gateway_lag_seconds", Gauge, "How long it has been behind", |gateway| {
         Some(gateway.lag_ms as f64 / 1e3)
+    })];
+
+const MISSING_GATEWAY: &[Metric<MissingGateway>] =
+    &[("podpick_gateway_missing", Gauge, "1 for a gateway pod that does not run the current module", |_| {
+        Some(1.0)
     })];
 
 /// The EPP's dashboards know a pool by the label `name`.
@@ -212,6 +217,11 @@ impl Collector for Snapshot {
             GATEWAY,
             self.0.gateways.iter().map(|gateway| (gateway, vec![("gateway", gateway.id.as_str())])),
         )?;
+        let missing = self.0.missing_gateways.iter().map(|missing| {
+            let MissingGateway { namespace, gateway, pod, .. } = missing;
+            (missing, vec![("namespace", namespace.as_str()), ("gateway", gateway), ("pod", pod)])
+        });
+        encode(encoder, MISSING_GATEWAY, missing)?;
         for (key, metrics) in [("name", NAMED_POOL), ("inference_pool", FLOW_CONTROL), ("pool", POOL)] {
             encode(encoder, metrics, pools().map(|pool| (pool, labels(key, pool, []))))?;
         }
@@ -311,7 +321,7 @@ fn encode_first_tokens<'a>(
         Histogram,
     )?;
     for (counters, labels) in rows {
-        let bounds = FIRST_TOKEN_BUCKETS_MS.iter().map(|&bound| bound as f64 / 1e3).chain([f64::MAX]);
+        let bounds = FIRST_TOKEN_BUCKETS_MS.iter().map(|&bound| bound as f64 / 1e3).chain([f64::INFINITY]);
         let buckets: Vec<_> = bounds
             .zip(counters.first_tokens.iter().map(|&count| count.min(1 << 56)).chain(std::iter::repeat(0)))
             .collect();

@@ -7,6 +7,6 @@ mod document;
 pub(crate) mod metrics;
 pub(crate) mod readiness;
 
-pub(crate) use self::cache::StatusCache;
+pub use self::cache::StatusCache;
 pub(crate) use self::collect::{Inputs, gateway as gateway_status};
 pub use self::document::*;

@@ -31,6 +31,11 @@ const REMEMBERED_FOR: Duration = Duration::from_secs(3600);
 
 pub type StreamId = u64;
 
+/// A gateway's own warnings are kept and shown, so they are bounded.
+const MOST_WARNINGS: usize = 16;
+const LONGEST_WARNING: usize = 1000;
+const SHA256_DIGITS: usize = 64;
+
 /// What a gateway's stream is to send.
 pub enum Command {
     Resync,
@@ -58,6 +63,9 @@ pub struct Gateway {
     streams: BTreeMap<StreamId, OpenStream>,
     last_close: Instant,
     pub config: Option<PluginConfig>,
+    /// The SHA-256 of its module, if its configuration gives one.
+    pub module: Option<String>,
+    pub warnings: Vec<String>,
     /// The versions it has acknowledged, newest last.
     pub history: VecDeque<(u64, SystemTime)>,
     /// The last version it was sent, if it rejected that.
@@ -202,6 +210,8 @@ impl Gateways {
             streams: BTreeMap::new(),
             last_close: Instant::now(),
             config: None,
+            module: None,
+            warnings: Vec::new(),
             history: VecDeque::new(),
             rejection: None,
             behind_since: Some(Instant::now()),
@@ -216,6 +226,8 @@ impl Gateways {
         }
         gateway.epoch = hello.epoch;
         gateway.streams.insert(self.last_stream, OpenStream { commands: sender, has_spoken: false });
+        gateway.warnings.clear();
+        gateway.module = (hello.module.len() == SHA256_DIGITS).then(|| hello.module.clone());
         gateway.config = PluginConfig::parse(hello.config.as_bytes()).ok();
         Some(AcceptedStream { stream: self.last_stream, commands, is_new })
     }
@@ -248,6 +260,10 @@ impl Gateways {
         }
         if !is_current {
             return;
+        }
+        if let Some(warnings) = message.warnings {
+            let shortened = |text: &String| text.chars().take(LONGEST_WARNING).collect();
+            gateway.warnings = warnings.texts.iter().take(MOST_WARNINGS).map(shortened).collect();
         }
         match message.ack {
             Some(ack) if !ack.rejection.is_empty() => {
@@ -307,7 +323,7 @@ mod tests {
 
     fn connect(gateways: &mut Gateways, epoch: u64) -> Option<StreamId> {
         gateways
-            .handle_hello(&Hello { gateway: "g".into(), epoch, config: "{}".into() })
+            .handle_hello(&Hello { gateway: "g".into(), epoch, config: "{}".into(), ..Hello::default() })
             .map(|accepted| accepted.stream)
     }
 

@@ -9,6 +9,8 @@ image:
 replicas: 2
 # Follow only this namespace, with a Role there in place of a ClusterRole.
 watchNamespace: ""
+# Ignore the routing that owners set on their pools.
+forbidPoolRouting: false
 extraArgs: []
 clusterDomain: cluster.local
 
@@ -16,10 +18,14 @@ auth:
   # token: gateways have PODPICK_TOKEN in their environment.
   # mesh: the controller gets an Istio sidecar, and only mutual TLS from gatewayNamespaces reaches its state.
   mode: token
-  # A Secret with the key `token`. Without one, the chart makes RELEASE-token and keeps it across upgrades.
+  # A Secret with the key `token`, in this namespace and the gateways'. Without one, the chart makes RELEASE-token.
   existingSecret: ""
+  # The token for that Secret. Without one, the chart makes one up and keeps it, which `helm template` cannot do.
+  token: ""
+  # In mesh mode: the revision of Istio that injects the sidecar, if there is no default one.
+  revision: ""
 
-# Where the gateways run. Each gets a copy of the chart's Secret, and may reach the controller.
+# Where gateways run, besides those of envoyFilter. Each gets a copy of the chart's Secret, and may reach the controller.
 gatewayNamespaces: [default]
 
 networkPolicy:
@@ -27,16 +33,30 @@ networkPolicy:
   # Further peers that may reach the admin port, such as Prometheus.
   adminFrom: []
 
-# What `podpick render istio` prints.
 envoyFilter:
+  # The Istio Gateways to put podpick on, as NAMESPACE/NAME. The controller may change their EnvoyFilters.
+  gateways: []
+  pluginConfig: {}
+  # Pins the module by its hash. Helm then writes the EnvoyFilters itself, and each upgrade needs a new hash.
+  sha256: ""
+  # With sha256: an oci:// or https:// URL in place of the controller. For oci://, sha256 is the image's digest.
+  moduleUrl: ""
+  # Another way to name one Gateway.
   enabled: false
   gateway: inference-gateway
   namespace: default
-  # Required: the hash of the image's module, from `podpick render module | sha256sum`.
-  sha256: ""
-  # An oci:// or https:// URL in place of the controller. For oci://, sha256 is the image's digest.
-  moduleUrl: ""
+
+# For gateways that call an endpoint picker over ext_proc.
+picker:
+  # The Services to make, as NAMESPACE/NAME. A pool names one of its own namespace in endpointPickerRef, with port 9002.
+  services: []
+  replicas: 2
+  # Speak no TLS. Istio needs this, or a DestinationRule for each Service.
+  plain: false
   pluginConfig: {}
+  resources:
+    requests: {cpu: 500m, memory: 256Mi}
+    limits: {memory: 2Gi}
 
 serviceMonitor:
   enabled: false
@@ -45,5 +65,8 @@ serviceMonitor:
 resources:
   requests: {cpu: 250m, memory: 128Mi}
   limits: {memory: 512Mi}
+podLabels: {}
+# For OpenShift, which refuses a pod that names its own user.
+platformAssignsUser: false
 nodeSelector: {}
 tolerations: []

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use podpick_wire::config::PluginConfig;
+use podpick_wire::config::{PluginConfig, PoolConfig};
 use podpick_wire::names::{ANY_POOL_CLUSTER, POOL_CLUSTER_PREFIX};
 use podpick_wire::state::{MAX_ENDPOINTS, MAX_POOLS, Pool, State};
 
@@ -58,6 +58,9 @@ pub struct Directory {
     by_istio_service: BTreeMap<String, usize>,
     /// The catalogs of each pool, in the state's order.
     catalogs: Vec<Arc<Catalogs>>,
+    /// What pools' owners have set, by the pool's id.
+    owners_settings: BTreeMap<String, PoolConfig>,
+    no_settings: PoolConfig,
 }
 
 impl Directory {
@@ -84,7 +87,22 @@ impl Directory {
         let by_istio_service = state.pools.iter().map(|pool| pool.istio_service.clone()).zip(0..).collect();
         let by_learned_model = learned_models(&state);
         let catalogs = state.pools.iter().map(|pool| Arc::new(Catalogs::of(pool))).collect();
-        Ok(Self { state, ids, by_id, by_model, by_learned_model, by_istio_service, catalogs })
+        // Settings that only a later release can read cost that pool its settings, and no more.
+        let settings =
+            |(id, pool): (&String, &Pool)| Some((id.clone(), serde_json::from_str(&pool.routing).ok()?));
+        let owners_settings = ids.iter().zip(&state.pools).filter_map(settings).collect();
+        let no_settings = PoolConfig::default();
+        Ok(Self {
+            state,
+            ids,
+            by_id,
+            by_model,
+            by_learned_model,
+            by_istio_service,
+            catalogs,
+            owners_settings,
+            no_settings,
+        })
     }
 
     pub fn state(&self) -> &State {
@@ -113,6 +131,11 @@ impl Directory {
 
     pub fn catalogs(&self, name: &str) -> Option<&Arc<Catalogs>> {
         self.catalogs.get(self.position(name)?)
+    }
+
+    /// What the owner of the pool with this id has set.
+    pub fn owners_settings(&self, id: &str) -> &PoolConfig {
+        self.owners_settings.get(id).unwrap_or(&self.no_settings)
     }
 
     /// The id of the pool that `route` leads to, or `None` if that depends on the model.

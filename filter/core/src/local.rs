@@ -70,7 +70,7 @@ pub fn decide(
         _ => None,
     };
     let requests = known.iter().flat_map(|pool| &pool.requests).copied().chain(std::iter::repeat(0));
-    let Routing { selector, spare_attempts, .. } = config.routing_of(id);
+    let Routing { selector, spare_attempts, .. } = config.routing_of(id, directory.owners_settings(id));
     let catalogs = directory.catalogs(id).cloned().unwrap_or_default();
     let servers = catalogs.servers(&pick.model);
     let is_eligible = |place: usize, endpoint: &Endpoint| {

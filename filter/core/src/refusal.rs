@@ -29,6 +29,8 @@ pub enum Refusal {
     UnknownEncoding(String),
     HeadersOnly,
     CannotRewrite,
+    /// A picker cannot hand back a body that has trailers without Envoy sending it twice.
+    Trailers,
     /// A bug of ours.
     Panic,
 }
@@ -74,6 +76,7 @@ impl Refusal {
             Self::UnreadableBody => (400, "unreadable_body", None),
             Self::UnknownEncoding(_) => (415, "unsupported_encoding", None),
             Self::CannotRewrite => (400, "cannot_rewrite", None),
+            Self::Trailers => (400, "trailers_unsupported", None),
             Self::Panic => (500, "internal_error", None),
             Self::Rejected(Rejection::Saturated, _) => (429, "saturated", Some("rejected-saturated")),
             Self::Rejected(Rejection::QueueFull, _) => (429, "queue_full", Some("rejected-saturated")),
@@ -131,6 +134,7 @@ impl fmt::Display for Refusal {
                 write!(f, "no more of the request body came for {timeout_ms} ms (uploadTimeoutMs)")
             }
             Self::ModelRequired => write!(f, "the request names no model, and there are several pools"),
+            Self::Trailers => write!(f, "this gateway cannot pass on a request with trailers"),
             Self::UnreadableBody => write!(
                 f,
                 "the model cannot be read: the body is not valid UTF-8 JSON, nor a form or message of its declared type"

@@ -77,7 +77,11 @@ impl Gateway {
                 uploads: Mutex::default(),
                 directory: RwLock::default(),
                 shared: Mutex::new(Shared {
-                    engine: Engine::new(config, Identity { gateway: id.clone(), epoch: 0 }, seed),
+                    engine: Engine::new(
+                        config,
+                        Identity { gateway: id.clone(), epoch: 0, ..Identity::default() },
+                        seed,
+                    ),
                     configs: Vec::new(),
                     leader: None,
                     alarm: None,
@@ -100,7 +104,7 @@ impl Gateway {
     }
 
     pub fn next_identity(&self) -> Identity {
-        Identity { gateway: self.id.clone(), epoch: self.next_serial() }
+        Identity { gateway: self.id.clone(), epoch: self.next_serial(), ..Identity::default() }
     }
 
     pub fn directory(&self) -> Option<Arc<Directory>> {

@@ -33,6 +33,8 @@ pub trait Host {
     fn wall_time(&self) -> Micros;
     fn set_tick_period(&self, period: Micros);
     fn node_id(&self) -> String;
+    /// The hash that the VM's configuration gives for this module, or nothing.
+    fn module_hash(&self) -> String;
 
     /// The value of a key in shared data, with its compare-and-swap number.
     fn get_shared(&self, key: &str) -> Option<(Vec<u8>, u32)>;

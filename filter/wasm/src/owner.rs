@@ -59,7 +59,8 @@ impl Owner {
         directory: Option<Arc<Directory>>,
     ) -> Self {
         let roster = &membership.roster;
-        let identity = Identity { gateway: roster.gateway.clone(), epoch: roster.epoch };
+        let identity =
+            Identity { gateway: roster.gateway.clone(), epoch: roster.epoch, module: host.module_hash() };
         let mut engine = Engine::new(config, identity, host.wall_time() ^ roster.epoch << 56);
         if let Some(directory) = directory {
             engine.handle_kept_state(now, directory);

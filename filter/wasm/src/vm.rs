@@ -173,7 +173,7 @@ impl<H: Host> Vm<H> {
             Some(Step::Ask) if self.owner.is_some() && !self.has_large_body(context) => {
                 self.decide_here(context, stream)
             }
-            Some(Step::Ask) if self.can_ask() || self.worker.needs_admission(&self.config, context) => {
+            Some(Step::Ask) if self.can_ask() || self.needs_admission(context) => {
                 self.worker.ask(context);
                 self.post(Flush::IfUrgent);
                 Flow::Pause
@@ -210,6 +210,11 @@ impl<H: Host> Vm<H> {
 
     fn can_ask(&self) -> bool {
         self.worker.may_ask() && self.membership.roster.owner_queue.is_some()
+    }
+
+    fn needs_admission(&mut self, context: ContextId) -> bool {
+        let (worker, vm) = self.worker();
+        worker.needs_admission(vm, context)
     }
 
     fn has_large_body(&self, context: ContextId) -> bool {

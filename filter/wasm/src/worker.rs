@@ -84,8 +84,9 @@ impl Worker {
         self.unresponsive_at.is_none()
     }
 
-    pub fn needs_admission(&self, config: &PluginConfig, context: ContextId) -> bool {
-        self.exchanges.get(&context).is_some_and(|exchange| exchange.needs_admission(config))
+    pub fn needs_admission(&self, vm: VmContext, context: ContextId) -> bool {
+        let request = self.exchanges.get(&context).zip(vm.directory);
+        request.is_some_and(|(exchange, directory)| exchange.needs_admission(vm.config, directory))
     }
 
     pub fn ask(&mut self, context: ContextId) {
@@ -222,7 +223,7 @@ impl Worker {
         else {
             return Flow::Continue;
         };
-        if self.needs_admission(vm.config, context) {
+        if self.needs_admission(vm, context) {
             // Whichever VM is the owner will answer the question, or have it asked again after its census.
             return self.apply(now, context, stream, Decision::Queued);
         }

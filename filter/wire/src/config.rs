@@ -18,9 +18,11 @@ const KEYS_AFTER_FIRST_RELEASE: [&str; 3] = ["spareAttempts", "prefillTokensPerS
 pub struct PluginConfig {
     /// The length of the list of pods, from 1 to 16. 1 suits ORIGINAL_DST clusters.
     #[serde(deserialize_with = "number::<_, _, 1, 16>")]
+    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 16)))]
     pub max_endpoints: u32,
     /// After the list, Envoy may try this many other pods. For routes that retry only what no pod has taken.
     #[serde(deserialize_with = "number::<_, _, 0, 16>")]
+    #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 16)))]
     pub spare_attempts: u32,
     /// The request formats to read. A path that none of them claims is routed by load.
     pub parsers: Vec<ParserName>,
@@ -31,15 +33,19 @@ pub struct PluginConfig {
     pub failure_mode: FailureMode,
     /// A larger body that the filter would have read gets 413. At most 1 GiB.
     #[serde(deserialize_with = "number::<_, _, 1, { 1 << 30 }>")]
+    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 1_073_741_824)))]
     pub max_body_bytes: usize,
     /// What one Envoy may hold of bodies over 1 MiB. Past it, such a request goes unread, or gets 503 if it must be read.
     #[serde(deserialize_with = "number::<_, _, 0, { 1 << 40 }>")]
+    #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 1_099_511_627_776_u64)))]
     pub body_budget_bytes: u64,
     /// A request gets 408 if no more of its body comes for this long.
     #[serde(deserialize_with = "number::<_, _, 1, 3_600_000>")]
+    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 3_600_000)))]
     pub upload_timeout_ms: u64,
     /// How long a worker waits for the Router's decision before it picks by itself.
     #[serde(deserialize_with = "number::<_, _, 1, 10_000>")]
+    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 10_000)))]
     pub pick_timeout_ms: u64,
     /// Read no request body, and pick by load and session. For hosts that cannot hold headers.
     #[serde(deserialize_with = "boolean")]
@@ -66,12 +72,14 @@ pub struct PluginConfig {
     pub flow_control: Option<FlowControl>,
     /// With prefill pods: one is used if the decode pod lacks at least this many tokens. 0 means never.
     #[serde(deserialize_with = "number::<_, _, 0, { 1 << 30 }>")]
+    #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 1_073_741_824)))]
     pub min_prefill_tokens: u32,
     /// A pod's prefill speed, until it has been learned. The default suits an 8B model on one H100.
     #[serde(
         deserialize_with = "some_number::<_, _, 1, 10_000_000>",
         skip_serializing_if = "Option::is_none"
     )]
+    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 10_000_000)))]
     pub prefill_tokens_per_second: Option<u32>,
     /// How the filter reaches the controller.
     pub controller: ControllerConfig,
@@ -171,6 +179,7 @@ impl Default for ControllerConfig {
 pub struct PoolConfig {
     /// Replaces the top-level `maxEndpoints`.
     #[serde(deserialize_with = "some_number::<_, _, 1, 16>", skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 16)))]
     pub max_endpoints: Option<u32>,
     /// Replaces the top-level `parsers`.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -195,12 +204,14 @@ pub struct PoolConfig {
         deserialize_with = "some_number::<_, _, 0, { 1 << 30 }>",
         skip_serializing_if = "Option::is_none"
     )]
+    #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 1_073_741_824)))]
     pub min_prefill_tokens: Option<u32>,
     /// Replaces the top-level `prefillTokensPerSecond`.
     #[serde(
         deserialize_with = "some_number::<_, _, 1, 10_000_000>",
         skip_serializing_if = "Option::is_none"
     )]
+    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 10_000_000)))]
     pub prefill_tokens_per_second: Option<u32>,
     /// Further Envoy clusters whose routes lead to this pool. A final `*` matches any ending.
     pub clusters: Vec<String>,
@@ -246,24 +257,37 @@ impl PluginConfig {
         self.pool(pool_id).and_then(|pool| pool.max_endpoints).unwrap_or(self.max_endpoints)
     }
 
-    pub fn routing_of(&self, pool_id: &str) -> Routing {
+    /// The operator's settings for the pool come first, then those of the pool's `owner`, and then the top-level ones.
+    pub fn routing_of(&self, pool_id: &str, owner: &PoolConfig) -> Routing {
         let own = self.pool(pool_id).cloned().unwrap_or_default();
+        let owner = owner.clone();
+        // Waiting bodies take the gateway's memory, so only the operator can allow more of them.
+        let most_bytes = self.flow_control.clone().unwrap_or_default().max_bytes;
+        let owners_flow =
+            owner.flow_control.map(|flow| FlowControl { max_bytes: flow.max_bytes.min(most_bytes), ..flow });
+        let flow_control = own.flow_control.or(owners_flow).or_else(|| self.flow_control.clone());
         Routing {
-            policy: own.policy.unwrap_or(self.policy),
-            scorers: own.scorers.unwrap_or_else(|| self.scorers.clone()),
-            selector: own.selector.unwrap_or_else(|| self.selector.clone()),
-            saturation: own.saturation.unwrap_or_else(|| self.saturation.clone()),
-            flow_control: own.flow_control.or_else(|| self.flow_control.clone()).filter(|flow| flow.enabled),
-            min_prefill_tokens: own.min_prefill_tokens.unwrap_or(self.min_prefill_tokens),
-            prefill_tokens_per_second: own.prefill_tokens_per_second.or(self.prefill_tokens_per_second),
+            policy: own.policy.or(owner.policy).unwrap_or(self.policy),
+            scorers: own.scorers.or(owner.scorers).unwrap_or_else(|| self.scorers.clone()),
+            selector: own.selector.or(owner.selector).unwrap_or_else(|| self.selector.clone()),
+            saturation: own.saturation.or(owner.saturation).unwrap_or_else(|| self.saturation.clone()),
+            flow_control: flow_control.filter(|flow| flow.enabled),
+            min_prefill_tokens: own
+                .min_prefill_tokens
+                .or(owner.min_prefill_tokens)
+                .unwrap_or(self.min_prefill_tokens),
+            prefill_tokens_per_second: own
+                .prefill_tokens_per_second
+                .or(owner.prefill_tokens_per_second)
+                .or(self.prefill_tokens_per_second),
             spare_attempts: self.spare_attempts,
             fails_open: self.failure_mode == FailureMode::FailOpen,
         }
     }
 
-    pub fn has_flow_control(&self, pool_id: &str) -> bool {
+    pub fn has_flow_control(&self, pool_id: &str, owner: &PoolConfig) -> bool {
         let own = self.pool(pool_id).and_then(|pool| pool.flow_control.as_ref());
-        own.or(self.flow_control.as_ref()).is_some_and(|flow| flow.enabled)
+        own.or(owner.flow_control.as_ref()).or(self.flow_control.as_ref()).is_some_and(|flow| flow.enabled)
     }
 
     fn pool(&self, id: &str) -> Option<&PoolConfig> {
@@ -300,6 +324,15 @@ mod tests {
         for text in [r#"{"maxEndpoints": 0}"#, r#"{"maxEndpoints": 2.5}"#, r#"{"maxEndpoints": "NaN"}"#] {
             assert!(parse(text).unwrap_err().contains("from 1 to 16"), "{text}");
         }
+    }
+
+    #[test]
+    fn a_pools_owner_comes_after_the_operators_entry_and_cannot_raise_the_queues_memory() {
+        let config = parse(r#"{"minPrefillTokens": 1, "pools": {"a": {"minPrefillTokens": 2}}}"#).unwrap();
+        let owner =
+            serde_json::from_str(r#"{"minPrefillTokens": 3, "flowControl": {"maxBytes": 1e12}}"#).unwrap();
+        assert_eq!(["a", "b"].map(|id| config.routing_of(id, &owner).min_prefill_tokens), [2, 3]);
+        assert_eq!(config.routing_of("b", &owner).flow_control, Some(FlowControl::default()));
     }
 
     #[test]

@@ -36,21 +36,27 @@ pub enum PolicyName {
 pub struct Scorers {
     /// 1 for the shortest scraped queue, 0 for the longest.
     #[serde(deserialize_with = "decimal::<_, 1000>")]
+    #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 1000)))]
     pub queue: f64,
     /// The share of the KV cache that is free.
     #[serde(deserialize_with = "decimal::<_, 1000>")]
+    #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 1000)))]
     pub kv: f64,
     /// The share of the prompt that is cached.
     #[serde(deserialize_with = "decimal::<_, 1000>")]
+    #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 1000)))]
     pub prefix: f64,
     /// 1 with the request's adapter, 0.8 with room for it.
     #[serde(deserialize_with = "decimal::<_, 1000>")]
+    #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 1000)))]
     pub lora: f64,
     /// 1 for no requests in flight, 0 for the most.
     #[serde(deserialize_with = "decimal::<_, 1000>")]
+    #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 1000)))]
     pub active_requests: f64,
     /// 1 for the pod of the request's session.
     #[serde(deserialize_with = "decimal::<_, 1000>")]
+    #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 1000)))]
     pub session: f64,
 }
 
@@ -110,12 +116,15 @@ impl Selector {
 pub struct Saturation {
     /// A pod with this many requests waiting is full.
     #[serde(deserialize_with = "number::<_, _, 1, { 1 << 30 }>")]
+    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 1_073_741_824)))]
     pub queue_depth: u32,
     /// A pod that uses this share of its KV cache is full.
     #[serde(deserialize_with = "decimal::<_, 1>")]
+    #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 1)))]
     pub kv_usage: f64,
     /// A pod with this many requests in flight is full. 0 means no limit.
     #[serde(deserialize_with = "number::<_, _, 0, { 1 << 30 }>")]
+    #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 1_073_741_824)))]
     pub max_requests: u32,
 }
 
@@ -134,15 +143,19 @@ pub struct FlowControl {
     pub enabled: bool,
     /// The most requests that may wait for the pool, in each Envoy.
     #[serde(deserialize_with = "number::<_, _, 1, 100_000>")]
+    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 100_000)))]
     pub max_requests: u32,
     /// The most bytes that their bodies may add up to.
     #[serde(deserialize_with = "number::<_, _, 1, { 1 << 40 }>")]
+    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 1_099_511_627_776_u64)))]
     pub max_bytes: u64,
     /// The longest that a request may wait.
     #[serde(deserialize_with = "number::<_, _, 1, 3_600_000>")]
+    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 3_600_000)))]
     pub timeout_ms: u64,
     /// A pod with this much prefill ahead of it has no room. Requests in a pod's own queue cannot be overtaken.
     #[serde(deserialize_with = "number::<_, _, 1, 3_600_000>")]
+    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 3_600_000)))]
     pub max_backlog_ms: u64,
     /// Requests also wait while the pool has no pods, for scale-from-zero.
     #[serde(deserialize_with = "boolean")]

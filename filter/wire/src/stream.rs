@@ -1,7 +1,7 @@
 //! The gRPC stream between one gateway and the controller. `proto/podpick/v1/stream.proto` describes the messages.
 
 pub use crate::proto::{
-    Ack, CostTerm, Explanation, Hello, Question, Ranked, Relayed, ToController, ToGateway,
+    Ack, CostTerm, Explanation, Hello, Question, Ranked, Relayed, ToController, ToGateway, Warnings,
 };
 
 /// The controller says something at least this often, so that silence means it is gone.

@@ -13,6 +13,7 @@ use std::net::SocketAddr;
 
 use clap::{Parser, Subcommand};
 use indicatif::{ProgressBar, ProgressStyle};
+use podpick_harness::empty_ext_proc::{self, Callers};
 
 #[derive(Parser)]
 struct Args {
@@ -49,7 +50,7 @@ fn main() -> anyhow::Result<()> {
 async fn run(Args { programs, only }: Args) -> anyhow::Result<()> {
     let podpick = || std::fs::canonicalize(&programs.podpick);
     match only {
-        Some(Only::ExtProc { listen }) => contenders::ext_proc::serve(listen).await,
+        Some(Only::ExtProc { listen }) => empty_ext_proc::serve(listen, Callers::PlainEnvoy).await,
         Some(Only::Cost(options)) => cost::run(&programs, options).await,
         Some(Only::Instructions) => cost::instructions::run(&programs).await,
         Some(Only::Growth) => growth::run(&programs).await,

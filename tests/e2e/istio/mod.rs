@@ -3,20 +3,25 @@
 //! Both have the same routes. `/a` leads to `pool-a`, `/split` to it and `pool-b` in equal parts, and `/site` to a
 //! plain Service.
 
+mod mesh;
+mod patching;
 mod real;
 mod shaped;
 
 use std::collections::BTreeSet;
 
 use podpick_harness::client::{CHAT, chat_body, post, send, with_header};
+use podpick_harness::kube::gateway_api;
 use podpick_sim::Fault;
 use serde_json::{Value, json};
 
+pub use self::shaped::list_policy;
 use crate::*;
 
 const CONTROLLER: &str = "podpick.podpick.svc.cluster.local";
 const SERVICE_A: &str = "pool-a-ip-8934303d";
 const SERVICE_B: &str = "pool-b-ip-574c3c50";
+const EXT_PROC: &str = "envoy.filters.http.ext_proc";
 const ALLOW_ALL: &str = "type.googleapis.com/envoy.extensions.filters.http.rbac.v3.RBAC";
 
 fn envoy_filter() -> Value {
@@ -121,4 +126,22 @@ async fn is_round_robin(gateway: SocketAddr, pods: &[Pod]) -> bool {
         );
     }
     reached.len() == 3
+}
+
+/// A body-based router as its chart installed it up to v1.4, and a filter that goes before the EPP's.
+fn users_filters() -> [Value; 2] {
+    [
+        gateway_api::envoy_filter("a/guard", "INSERT_BEFORE", EXT_PROC, "guard"),
+        gateway_api::envoy_filter("a/body-router", "INSERT_FIRST", "", EXT_PROC),
+    ]
+}
+
+/// A filter that came after podpick would not see its refusal of a body that is too large.
+async fn check_users_filters(gateway: SocketAddr) {
+    let reply =
+        send(gateway, with_header(post(&format!("/a{CHAT}"), ""), "content-length", "99999999999")).await;
+    // Istio orders the two by the second in which each was made.
+    let mut passed: Vec<_> = reply.headers.get_all("x-passed").iter().collect();
+    passed.sort();
+    assert!(reply.text().contains("body_too_large") && passed == ["body-router", "guard"], "{reply:?}");
 }

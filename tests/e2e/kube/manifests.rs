@@ -1,5 +1,6 @@
 use podpick_harness::envoy::parse_yaml;
 use podpick_harness::netns::isolated;
+use podpick_harness::podpick::Finished;
 use podpick_harness::{given, helm};
 use serde_json::Value;
 
@@ -8,7 +9,43 @@ use super::*;
 const CHART: &str = "deploy/helm/podpick";
 
 fn template(settings: &str, more: &[&str]) -> String {
-    helm(&[&["template", "podpick", CHART, "--namespace=podpick", "--set", settings], more].concat()).ok()
+    try_template(&format!("auth.token={},{settings}", "t".repeat(40)), more).ok()
+}
+
+fn try_template(settings: &str, more: &[&str]) -> Finished {
+    helm(&[&["template", "podpick", CHART, "--namespace=podpick", "--set", settings], more].concat())
+}
+
+#[test]
+fn without_a_cluster_the_output_is_stable_or_refused_with_what_to_set() {
+    assert!(
+        try_template("replicas=2", &[])
+            .error()
+            .contains("Set auth.existingSecret, auth.token or auth.mode=mesh")
+    );
+    for settings in ["auth.token=long-enough", "auth.existingSecret=mine", "auth.mode=mesh"] {
+        assert_eq!(try_template(settings, &[]).ok(), try_template(settings, &[]).ok());
+    }
+}
+
+#[test]
+fn helm_refuses_what_the_filter_would_and_takes_what_the_filter_takes() {
+    let with = |setting: &str| {
+        try_template(&format!("auth.mode=mesh,envoyFilter.enabled=true,envoyFilter.{setting}"), &[])
+    };
+    for (setting, named) in [
+        ("pluginConfig.maxEndpoint=3", "maxEndpoint"),
+        ("pluginConfig.maxEndpoints=20", "maxEndpoints"),
+        ("pluginConfig.maxEndpoints=many", "maxEndpoints"),
+        ("pluginConfig.pools.llama.flowControl.timeout=5", "timeout"),
+        ("pluginConfig.policy=weigthed", "policy"),
+        ("sha256=abc", "sha256"),
+        ("gateways={gw}", "gateways"),
+        ("moduleUrl=https://modules.test/podpick.wasm", "needs envoyFilter.sha256"),
+    ] {
+        assert!(with(setting).error().contains(named), "{setting}");
+    }
+    with("pluginConfig.saturation.kvUsage=0.9,envoyFilter.pluginConfig.ignoreHeaders={priority}").ok();
 }
 
 #[test]
@@ -26,7 +63,9 @@ fn the_chart_lints_and_the_api_server_accepts_its_output() {
             .ok();
         for settings in [
             "replicas=2",
-            "auth.mode=mesh,serviceMonitor.enabled=true,envoyFilter.enabled=true,envoyFilter.sha256=abc,envoyFilter.namespace=b",
+            "picker.services={a/one,a/two,b/one},picker.plain=true,picker.pluginConfig.maxEndpoints=2",
+            "envoyFilter.gateways={a/one,a/two,b/one},auth.revision=canary,podLabels.team=ml,forbidPoolRouting=true",
+            "auth.mode=mesh,serviceMonitor.enabled=true,envoyFilter.enabled=true,envoyFilter.namespace=b",
             "replicas=1,watchNamespace=a,auth.existingSecret=mine,extraArgs={--scrape-interval=1s},networkPolicy.adminFrom[0].ipBlock.cidr=10.0.0.0/8",
         ] {
             helm(&["lint", "--strict", CHART, "--set", settings]).ok();

@@ -1,6 +1,7 @@
 //! `--kube` against a real API server, under the RBAC that we ship. Each test has its own network namespace.
 
 mod attached;
+mod life_cycle;
 mod manifests;
 mod outages;
 mod pools;

@@ -16,7 +16,11 @@ pub struct Cable {
 
 impl Cable {
     pub async fn to(target: SocketAddr) -> Self {
-        let (address, is_cut) = (free_address(), watch::Sender::new(false));
+        Self::between(free_address(), target).await
+    }
+
+    pub async fn between(address: SocketAddr, target: SocketAddr) -> Self {
+        let is_cut = watch::Sender::new(false);
         let (listener, state) = (TcpListener::bind(address).await.unwrap(), is_cut.clone());
         let mut server = JoinSet::new();
         server.spawn(async move {

@@ -83,6 +83,8 @@ pub async fn stat(admin: SocketAddr, name: &str) -> Option<u64> {
 pub struct Envoy {
     pub process: Process,
     pub admin: SocketAddr,
+    /// For ext_proc.
+    pub picker: Option<Process>,
     _folder: TempDir,
 }
 
@@ -101,6 +103,7 @@ impl Envoy {
         command.args(["--concurrency", &workers.to_string()]);
         command.args(["--config-yaml", &json!({"admin": {"address": socket_address(admin)}}).to_string()]);
         prepare(&mut command, folder.path());
+        let picker = start_picker(config, &command).await;
         let mut process = Process::start(&mut command);
         eventually(async || {
             assert_eq!(process.exit_status(), None, "Envoy stopped");
@@ -108,10 +111,41 @@ impl Envoy {
             if reply.status == 200 { Ok(()) } else { Err(reply.text()) }
         })
         .await;
-        Self { process, admin, _folder: folder }
+        Self { process, admin, picker, _folder: folder }
     }
 
     pub async fn stat(&self, name: &str) -> Option<u64> {
-        stat(self.admin, name).await
+        match &self.picker {
+            // A picker has no stats in Envoy, and says this in its log.
+            Some(picker) if name == "controller_connected" => {
+                let log = picker.log();
+                Some(
+                    (log.rfind("connected to the controller") > log.rfind("no stream to the controller"))
+                        .into(),
+                )
+            }
+            _ => stat(self.admin, name).await,
+        }
     }
+
+    /// What Envoy and its picker, if it has one, have logged.
+    pub fn log(&self) -> String {
+        self.process.log() + &self.picker.as_ref().map(Process::log).unwrap_or_default()
+    }
+}
+
+/// Starts the picker that a bootstrap names in its node's metadata, if it does, with the environment of its Envoy.
+async fn start_picker(bootstrap: &str, envoy: &Command) -> Option<Process> {
+    let bootstrap: Value = serde_json::from_str(bootstrap).ok()?;
+    let picker = &bootstrap["node"]["metadata"]["picker"];
+    let args: Vec<_> = picker["args"].as_array()?.iter().filter_map(Value::as_str).collect();
+    let mut command = Command::new(picker["program"].as_str()?);
+    command
+        .args(args)
+        .current_dir(picker["folder"].as_str()?)
+        .env("POD_NAME", bootstrap["node"]["id"].as_str()?);
+    let process =
+        Process::start(command.envs(envoy.get_envs().filter_map(|(name, value)| Some((name, value?)))));
+    eventually(async || process.log().contains("ext_proc on").then_some(()).ok_or(process.log())).await;
+    Some(process)
 }

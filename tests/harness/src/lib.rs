@@ -4,6 +4,7 @@
 
 pub mod cable;
 pub mod client;
+pub mod empty_ext_proc;
 pub mod envoy;
 pub mod kube;
 pub mod netns;

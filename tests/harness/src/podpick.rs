@@ -20,6 +20,8 @@ pub fn pool_of<'a>(pods: impl IntoIterator<Item = &'a Pod>) -> Value {
     json!({"pools": [{"name": "llama", "endpoints": endpoints}]})
 }
 
+pub const EXT_PROC: &str = "ext-proc";
+
 /// The build of the filter under test: `PODPICK_TEST_MODULE`, or else wasm.
 pub fn module_under_test() -> String {
     std::env::var("PODPICK_TEST_MODULE").unwrap_or_else(|_| "wasm".to_owned())
@@ -115,6 +117,20 @@ impl Setup {
         podpick
     }
 
+    /// `podpick picker` for the controller at this address.
+    pub fn picker(self, controller: SocketAddr) -> Podpick {
+        let (listen, health) = (SocketAddr::new(self.host, free_address().port()), free_address());
+        let addresses = [("listen", listen), ("health", health), ("controller", controller)];
+        let mut setup = self.args(addresses.map(|(flag, address)| format!("--{flag}={address}")));
+        setup.args.insert(0, "picker".to_owned());
+        Podpick {
+            process: Process::start(setup.command().args(&setup.args)),
+            address: listen,
+            admin: health,
+            setup,
+        }
+    }
+
     fn spawn(mut self, subcommand: &str, address: SocketAddr) -> Podpick {
         let admin = SocketAddr::new(self.host, free_address().port());
         self.args.splice(0..0, [subcommand.to_owned(), "--admin".to_owned(), admin.to_string()]);
@@ -139,11 +155,31 @@ impl Setup {
     }
 
     /// A bootstrap with this binary's module, and the address it listens on. The module's file goes with `self`.
+    /// For ext_proc, it has the command of its picker, which [`Envoy`] starts too.
     pub fn render_envoy(&self, controller: SocketAddr, args: &[&str]) -> (Value, SocketAddr) {
-        let (listen, module) = (free_address(), self.module_file());
-        let addresses = ["--listen", &listen.to_string(), "--controller", &controller.to_string()];
-        let render = ["render", "envoy", "--module", &self.module, "--module-path", module.to_str().unwrap()];
-        (envoy::parse_yaml(&self.output([&render[..], &addresses, args].concat()).ok()), listen)
+        let (listen, module, picker) = (free_address(), self.module_file(), free_address().to_string());
+        let controller = controller.to_string();
+        let addresses = ["--listen", &listen.to_string(), "--controller", &controller];
+        let mut render =
+            vec!["render", "envoy", "--module", &self.module, "--module-path", module.to_str().unwrap()];
+        if self.module == EXT_PROC {
+            render.extend(["--picker", &picker]);
+        }
+        let mut bootstrap = envoy::parse_yaml(&self.output([&render[..], &addresses, args].concat()).ok());
+        if self.module == EXT_PROC {
+            let mut own =
+                vec!["picker", "--plain", "--linger=0", "--listen", &picker, "--controller", &controller];
+            for (place, arg) in args.iter().enumerate() {
+                if *arg == "--config" {
+                    own.extend(&args[place..place + 2]);
+                } else if arg.starts_with("--config=") || *arg == "--retry-taken" {
+                    own.push(arg);
+                }
+            }
+            bootstrap["node"]["metadata"]["picker"] =
+                json!({"program": self.binary, "args": own, "folder": self.folder.path()});
+        }
+        (bootstrap, listen)
     }
 
     /// Runs a command to its end.
@@ -185,8 +221,9 @@ impl Finished {
 
 pub struct Podpick {
     pub process: Process,
-    /// Under `run`, where requests go. Under `controller`, the gRPC port.
+    /// Under `run`, where requests go. Under `controller` and `picker`, the gRPC port.
     pub address: SocketAddr,
+    /// Under `picker`, the health port.
     pub admin: SocketAddr,
     setup: Setup,
 }

@@ -13,8 +13,8 @@ use super::memory::HeapArgs;
 use super::retries::{Retries, longest_list};
 use super::tls::ListenerTls;
 use super::{Bootstrap, PoolCluster};
-use crate::flags::{DEFAULT_GRPC, DEFAULT_LISTEN, EndpointTls, listen_address};
-use crate::module::{EnvoyVersion, Module};
+use crate::flags::{DEFAULT_GRPC, DEFAULT_LISTEN, DEFAULT_PICKER, EndpointTls, listen_address};
+use crate::module::{Module, Version};
 use crate::plugin_config;
 
 #[derive(clap::Args)]
@@ -31,6 +31,9 @@ pub struct Args {
     /// Where Envoy finds the output of `podpick render module` [default: ./podpick.wasm or ./libpodpick.so]
     #[arg(long, value_name = "FILE")]
     module_path: Option<String>,
+    /// With --module ext-proc: the picker's --listen address, as Envoy sees it
+    #[arg(long, value_name = "HOST:PORT", default_value = DEFAULT_PICKER)]
+    picker: Address,
     /// plugin_config, as JSON or YAML
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -44,7 +47,7 @@ pub struct Args {
     original_dst: bool,
     /// The oldest Envoy that will run it. From 1.37, a slow client costs less memory [default: the oldest that the module allows]
     #[arg(long, value_name = "VERSION")]
-    envoy_version: Option<EnvoyVersion>,
+    envoy_version: Option<Version>,
     #[command(flatten)]
     heap: HeapArgs,
     #[command(flatten)]
@@ -70,6 +73,10 @@ impl Args {
             !self.original_dst || longest_list(&config) == 1,
             "an ORIGINAL_DST cluster cannot read a list: maxEndpoints must be 1"
         );
+        ensure!(
+            !self.original_dst || self.module != Module::ExtProc,
+            "--original-dst is for the wasm and native modules"
+        );
         let mut module_path = self.module_path.unwrap_or_else(|| self.module.file_name().to_owned());
         // The dynamic loader would look for a bare name among the system's libraries.
         if self.module == Module::Native && !module_path.contains('/') {
@@ -81,6 +88,7 @@ impl Args {
             controller: self.controller,
             module: self.module,
             module_path,
+            picker: self.picker,
             envoy_version: self.envoy_version.unwrap_or_default().max(self.module.oldest_envoy()),
             heap_limit: self.heap.bytes(&config),
             listener_tls: self.listener_tls,

@@ -1,4 +1,4 @@
-//! The clusters of pods, and the cluster of the controller.
+//! The clusters of pods, of the controller and of a picker.
 
 use podpick_controller::model::Transport;
 use podpick_controller::source::address::Address;
@@ -6,7 +6,7 @@ use podpick_wire::names::{ANY_POOL_CLUSTER, DESTINATION_HEADER, TOKEN_HEADER, TO
 use serde_json::{Value, json};
 
 use super::memory::BACK_PRESSURE_BYTES;
-use super::{Bootstrap, filter, socket_address, tls};
+use super::{Bootstrap, PICKER_CLUSTER, filter, socket_address, tls};
 
 /// A circuit breaker's threshold that is never reached. The filter does the limiting.
 pub const NO_BREAKER: u32 = 100_000;
@@ -73,12 +73,7 @@ fn with_connections(mut cluster: Value, transport: &Transport) -> Value {
         cluster["transport_socket"] = socket;
     }
     cluster["connect_timeout"] = json!("3s");
-    cluster["circuit_breakers"] = json!({"thresholds": [{
-        "max_connections": NO_BREAKER,
-        "max_pending_requests": NO_BREAKER,
-        "max_requests": NO_BREAKER,
-        "max_retries": NO_BREAKER,
-    }]});
+    cluster["circuit_breakers"] = no_breakers();
     let protocol = if transport.h2c {
         json!({"http2_protocol_options": {"initial_stream_window_size": BACK_PRESSURE_BYTES}})
     } else {
@@ -92,7 +87,32 @@ fn with_connections(mut cluster: Value, transport: &Transport) -> Value {
     cluster
 }
 
+fn no_breakers() -> Value {
+    json!({"thresholds": [{
+        "max_connections": NO_BREAKER,
+        "max_pending_requests": NO_BREAKER,
+        "max_requests": NO_BREAKER,
+        "max_retries": NO_BREAKER,
+    }]})
+}
+
+pub fn picker(address: &Address) -> Value {
+    let mut cluster = at_address(PICKER_CLUSTER, address);
+    cluster["circuit_breakers"] = no_breakers();
+    cluster["typed_extension_protocol_options"] = json!({HTTP_OPTIONS: {
+        "@type": format!("type.googleapis.com/{HTTP_OPTIONS}"),
+        "explicit_http_config": {"http2_protocol_options": {"initial_stream_window_size": BACK_PRESSURE_BYTES}},
+    }});
+    cluster
+}
+
 pub fn controller(name: &str, address: &Address) -> Value {
+    let mut cluster = at_address(name, address);
+    cluster["typed_extension_protocol_options"] = controller_protocol();
+    cluster
+}
+
+fn at_address(name: &str, address: &Address) -> Value {
     let (discovery, address) = match address {
         Address::Ip(address) => ("STATIC", socket_address(address.ip(), address.port())),
         Address::Name(host, port) => ("STRICT_DNS", socket_address(host, *port)),
@@ -102,7 +122,6 @@ pub fn controller(name: &str, address: &Address) -> Value {
         "type": discovery,
         "connect_timeout": "1s",
         "load_assignment": {"cluster_name": name, "endpoints": [{"lb_endpoints": [{"endpoint": {"address": address}}]}]},
-        "typed_extension_protocol_options": controller_protocol(),
     })
 }
 

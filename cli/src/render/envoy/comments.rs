@@ -4,11 +4,15 @@ use crate::module::Module;
 use crate::render::yaml::Comment;
 
 pub fn heading(module: Module) -> String {
-    let flag = if module == Module::Native { " --module native" } else { "" };
+    let first_step = match module {
+        Module::Wasm => "podpick render module > podpick.wasm",
+        Module::Native => "podpick render module --module native > libpodpick.so",
+        Module::ExtProc => "podpick picker --plain          # with the same --config",
+    };
     format!(
         "# Envoy {oldest} or later with podpick. Made by `podpick render envoy`.
 #
-#   podpick render module{flag} > {file}
+#   {first_step}
 #   podpick controller --endpoint HOST:PORT --endpoint HOST:PORT
 #   func-e run -c envoy.yaml        # or: envoy -c envoy.yaml
 #
@@ -16,7 +20,6 @@ pub fn heading(module: Module) -> String {
 # It marks a body as unbuffered when that passes through unread.
 ",
         oldest = module.oldest_envoy(),
-        file = module.file_name(),
     )
 }
 

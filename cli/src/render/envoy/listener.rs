@@ -2,11 +2,12 @@
 
 use std::net::Ipv6Addr;
 
-use podpick_wire::names::{POOL_HEADER, UNBUFFERED_HEADER};
+use podpick_wire::names::{OWNED_HEADERS, POOL_HEADER, UNBUFFERED_HEADER};
 use serde_json::{Value, json};
 
 use super::memory::{buffer_limit, connection_buffer_limit};
 use super::{Bootstrap, NAME, socket_address};
+use crate::module::Module;
 
 pub const MANAGER_NAME: &str = "envoy.filters.network.http_connection_manager";
 pub const MANAGER_TYPE: &str =
@@ -38,6 +39,9 @@ pub fn listener(bootstrap: &Bootstrap, routes: Routes, filter: Value) -> Value {
 }
 
 fn manager(bootstrap: &Bootstrap, routes: Routes, filter: Value) -> Value {
+    // Without its picker, an Envoy that fails open would pass on a client's own choice of pod.
+    let stripped: &[_] =
+        if bootstrap.module == Module::ExtProc { &OWNED_HEADERS } else { &[POOL_HEADER, UNBUFFERED_HEADER] };
     let mut manager = json!({
         "@type": MANAGER_TYPE,
         "stat_prefix": NAME,
@@ -52,7 +56,7 @@ fn manager(bootstrap: &Bootstrap, routes: Routes, filter: Value) -> Value {
             "name": "podpick.strip",
             "typed_config": {
                 "@type": "type.googleapis.com/envoy.extensions.http.early_header_mutation.header_mutation.v3.HeaderMutation",
-                "mutations": [{"remove": POOL_HEADER}, {"remove": UNBUFFERED_HEADER}],
+                "mutations": Value::from_iter(stripped.iter().map(|header| json!({"remove": header}))),
             },
         }],
         "use_remote_address": true,
@@ -61,7 +65,7 @@ fn manager(bootstrap: &Bootstrap, routes: Routes, filter: Value) -> Value {
         "local_reply_config": no_pod_answered(),
     });
     if bootstrap.config.access_log {
-        manager["access_log"] = json!([access_log()]);
+        manager["access_log"] = json!([access_log(bootstrap.module)]);
     }
     match routes {
         Routes::Inline(routes) => manager["route_config"] = routes,
@@ -90,9 +94,15 @@ fn no_pod_answered() -> Value {
     }]})
 }
 
-fn access_log() -> Value {
-    let line = "%START_TIME% %RESPONSE_CODE% %DURATION%ms pod=%UPSTREAM_HOST% attempts=%UPSTREAM_REQUEST_ATTEMPT_COUNT% \
-                reason=%FILTER_STATE(wasm.podpick.reason:PLAIN)% list=%FILTER_STATE(wasm.podpick.list:PLAIN)%\n";
+fn access_log(module: Module) -> Value {
+    let [reason, list] = ["reason", "list"].map(|key| match module {
+        Module::ExtProc => format!("%DYNAMIC_METADATA({NAME}:{key})%"),
+        Module::Wasm | Module::Native => format!("%FILTER_STATE(wasm.podpick.{key}:PLAIN)%"),
+    });
+    let line = format!(
+        "%START_TIME% %RESPONSE_CODE% %DURATION%ms pod=%UPSTREAM_HOST% attempts=%UPSTREAM_REQUEST_ATTEMPT_COUNT% \
+         reason={reason} list={list}\n"
+    );
     json!({
         "name": "stdout",
         "typed_config": {

@@ -3,12 +3,12 @@
 use podpick_wire::config::{MIB, PluginConfig};
 use serde_json::{Value, json};
 
-use crate::module::EnvoyVersion;
+use crate::module::Version;
 
 /// What Envoy buffers for a client that does not read, or for a pod that does not.
 pub const BACK_PRESSURE_BYTES: usize = MIB;
 /// From this version on, a route's buffer limit holds for the filters too, and not only for retries.
-const ROUTE_LIMIT_SINCE: EnvoyVersion = EnvoyVersion { major: 1, minor: 37 };
+const ROUTE_LIMIT_SINCE: Version = Version { major: 1, minor: 37 };
 /// The heap that Envoy may use apart from large bodies.
 const BASE_HEAP_BYTES: u64 = 2 << 30;
 /// The rest of the heap is for the requests that are already open.
@@ -38,7 +38,7 @@ pub fn retry_buffer_limit(config: &PluginConfig) -> usize {
 }
 
 /// An older Envoy can hold a body only if its connection may buffer as much, in both directions.
-pub fn connection_buffer_limit(config: &PluginConfig, envoy: EnvoyVersion) -> usize {
+pub fn connection_buffer_limit(config: &PluginConfig, envoy: Version) -> usize {
     if envoy >= ROUTE_LIMIT_SINCE { BACK_PRESSURE_BYTES } else { buffer_limit(config) }
 }
 

@@ -23,10 +23,12 @@ use self::listener::Routes;
 use self::retries::Retries;
 use self::tls::ListenerTls;
 use super::yaml;
-use crate::module::{EnvoyVersion, Module};
+use crate::module::{Module, Version};
 
 /// The name of the listener, the route configuration and the filter.
 const NAME: &str = "podpick";
+const KEEPS_LENGTH_SINCE: Version = Version { major: 1, minor: 40 };
+const PICKER_CLUSTER: &str = "podpick_picker";
 
 #[derive(Clone, PartialEq)]
 pub struct PoolCluster {
@@ -47,7 +49,9 @@ pub struct Bootstrap {
     pub controller: Address,
     pub module: Module,
     pub module_path: String,
-    pub envoy_version: EnvoyVersion,
+    /// Where the picker is, for ext_proc.
+    pub picker: Address,
+    pub envoy_version: Version,
     pub heap_limit: u64,
     pub listener_tls: ListenerTls,
     /// For a pool that is not among `pools`.
@@ -77,6 +81,9 @@ impl Bootstrap {
     }
 
     fn with_resources(&self, listener: Value, mut clusters: Vec<Value>) -> Value {
+        if self.module == Module::ExtProc {
+            clusters.push(clusters::picker(&self.picker));
+        }
         clusters.push(clusters::controller(&self.config.controller.cluster, &self.controller));
         json!({
             "node": {"id": self.node, "cluster": NAME},
@@ -95,7 +102,12 @@ impl Bootstrap {
     }
 
     pub fn filter(&self) -> Value {
-        filter::from_file(self.module, &self.module_path, &self.config)
+        let mut filter = filter::from_file(self.module, &self.module_path, &self.config);
+        if self.module == Module::ExtProc && self.envoy_version >= KEEPS_LENGTH_SINCE {
+            // Otherwise every body goes on in chunks. The picker corrects the length of one that it changes.
+            filter["typed_config"]["allow_content_length_header"] = json!(true);
+        }
+        filter
     }
 
     /// One for each pool, and with several pools one more, in which a stored response is looked for.

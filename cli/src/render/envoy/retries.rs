@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 /// When several pods die together, a whole list can be dead. Envoy then tries this many pods beyond it.
 const SPARE_ATTEMPTS: u32 = 5;
 
-#[derive(clap::Args, Clone, Copy)]
+#[derive(clap::Args, Clone, Copy, Default)]
 #[group(skip)]
 pub struct Retries {
     /// Also retry a request that a pod took and then dropped. A prompt that crashes one pod then crashes the whole list

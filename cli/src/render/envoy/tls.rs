@@ -1,13 +1,15 @@
-//! Envoy's TLS settings, towards pods and towards clients.
+//! TLS settings: Envoy's towards pods, and those of whatever listens.
 
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::Context;
 use podpick_controller::model::Transport;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use serde_json::{Value, json};
+use tokio_rustls::TlsAcceptor;
 
 const TYPES: &str = "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3";
 /// Where Debian, and so Envoy's own images, keep the trusted certificates. `SSL_CERT_FILE` replaces it.
@@ -32,6 +34,28 @@ impl ListenerTls {
             PrivateKeyDer::from_pem_file(key).with_context(|| format!("--tls-key {}", key.display()))?;
         }
         Ok(())
+    }
+
+    /// For the picker. Without files, it has a self-signed certificate, which is what gateways expect of one.
+    pub fn acceptor(&self) -> anyhow::Result<TlsAcceptor> {
+        self.check()?;
+        let (chain, key) = match (&self.tls_cert, &self.tls_key) {
+            (Some(cert), Some(key)) => (
+                CertificateDer::pem_file_iter(cert)?.collect::<Result<_, _>>()?,
+                PrivateKeyDer::from_pem_file(key)?,
+            ),
+            _ => {
+                // Envoy offers no larger curve unless it is told to.
+                let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+                let certificate = rcgen::CertificateParams::new(["podpick".to_owned()])?.self_signed(&key)?;
+                (vec![certificate.into()], PrivateKeyDer::Pkcs8(key.serialize_der().into()))
+            }
+        };
+        #[expect(deprecated, reason = "it takes ring, which kube has brought in already")]
+        let mut config =
+            rustls::ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key)?;
+        config.alpn_protocols = vec![b"h2".to_vec()];
+        Ok(Arc::new(config).into())
     }
 
     pub fn transport_socket(&self) -> Option<Value> {

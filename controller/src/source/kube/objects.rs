@@ -19,6 +19,8 @@ pub const POOL_ANNOTATION: &str = "podpick/pool";
 pub const PORT_ANNOTATION: &str = "podpick/port";
 /// On either kind of pool: its models, separated by commas.
 const MODELS_ANNOTATION: &str = "podpick/models";
+/// On either kind of pool: its routing settings, as YAML or JSON.
+const ROUTING_ANNOTATION: &str = "podpick/routing";
 /// The first that is present counts.
 const ACTIVE_PORTS_ANNOTATIONS: [&str; 2] =
     ["llm-d.ai/active-ports", "inference.networking.k8s.io/active-ports"];
@@ -30,6 +32,9 @@ pub struct InferencePool {
     pub resource_version: String,
     pub models: Vec<String>,
     pub metrics: Metrics,
+    pub routing: String,
+    /// The Service and port of its `endpointPickerRef`.
+    pub picker: Option<(String, u64)>,
     /// A CRD without validation can let anything in. That is one pool's problem, not the watch's.
     pub spec: Result<InferencePoolSpec, String>,
 }
@@ -66,6 +71,7 @@ pub struct Service {
     pub resource_version: String,
     pub models: Vec<String>,
     pub metrics: Metrics,
+    pub routing: String,
     pub created: i64,
     pub annotated: bool,
     pub port_choice: Option<String>,
@@ -134,10 +140,13 @@ pub fn pool(object: DynamicObject) -> Option<InferencePool> {
             app_protocol: protocol(spec.app_protocol),
         })
     });
+    let picker = &object.data["spec"]["endpointPickerRef"];
     Some(InferencePool {
+        picker: picker["name"].as_str().map(str::to_owned).zip(picker["port"]["number"].as_u64()),
         resource_version: object.resource_version()?,
         models: models(object.annotations()),
         metrics: metrics(object.annotations()),
+        routing: object.annotations().get(ROUTING_ANNOTATION).cloned().unwrap_or_default(),
         spec,
     })
 }
@@ -204,6 +213,7 @@ pub fn service(service: core::Service) -> Option<Service> {
         resource_version: service.resource_version()?,
         models: models(annotations),
         metrics: metrics(annotations),
+        routing: annotations.get(ROUTING_ANNOTATION).cloned().unwrap_or_default(),
         created: service.creation_timestamp()?.0.as_second(),
         annotated: annotations
             .get(POOL_ANNOTATION)

@@ -8,7 +8,7 @@ use podpick_wire::state::{Endpoint, Pool};
 use super::index::{Index, Key, Store};
 use super::objects::{self, Attached, InferencePool, Pod};
 use crate::model::PoolSpec;
-use crate::source::istio_service;
+use crate::source::{istio_service, routing};
 
 /// Whether some InferencePool selects this pod.
 pub fn selects_pod(index: &Index, (namespace, _): &Key, pod: &Pod) -> bool {
@@ -32,6 +32,11 @@ pub fn spec(index: &Index, key @ (namespace, name): &Key, object: &InferencePool
             .flat_map(|(_, rules)| rules)
             .map(Into::into)
             .collect(),
+        picker: object
+            .picker
+            .as_ref()
+            .map(|(service, port)| format!("{service}.{namespace}:{port}"))
+            .unwrap_or_default(),
         istio_service: format!("{}.{namespace}", istio_service(name)),
         ..Pool::default()
     };
@@ -42,6 +47,7 @@ pub fn spec(index: &Index, key @ (namespace, name): &Key, object: &InferencePool
         resource_version: Some(object.resource_version.clone()),
         ..PoolSpec::default()
     };
+    routing::apply(&mut result, &object.routing);
     let spec = match &object.spec {
         Ok(spec) => spec,
         Err(cause) => {

@@ -10,6 +10,7 @@ use podpick_wire::state::{Endpoint, Pool};
 use super::index::{Index, Key};
 use super::objects::{Condition, PORT_ANNOTATION, Service, ServicePort, Slice, SliceEndpoint};
 use crate::model::PoolSpec;
+use crate::source::routing;
 
 /// `[NAMESPACE/]NAME[:PORT]`
 #[derive(Clone)]
@@ -62,6 +63,7 @@ pub fn spec(index: &Index, key: &Key) -> PoolSpec {
     spec.resource_version = Some(service.resource_version.clone());
     spec.pool.models.clone_from(&service.models);
     spec.metrics.clone_from(&service.metrics);
+    routing::apply(&mut spec, &service.routing);
     spec.annotated_since = (!index.service_flags.contains_key(key)).then_some(service.created);
     let flagged = index.service_flags.get(key).and_then(Option::as_deref);
     let port = match choose_port(service, flagged.or(service.port_choice.as_deref())) {

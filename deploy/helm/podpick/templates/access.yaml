@@ -1,23 +1,4 @@
 {{- $gateways := include "podpick.gatewayNamespaces" . | fromJsonArray }}
-{{- if not .Values.auth.existingSecret }}
-{{- $name := printf "%s-token" .Release.Name }}
-{{- $kept := (lookup "v1" "Secret" .Release.Namespace $name).data | default dict }}
-{{- $token := $kept.token | default (randAlphaNum 40 | b64enc) }}
----
-apiVersion: v1
-kind: Secret
-metadata: {name: {{ quote $name }}, namespace: {{ quote .Release.Namespace }}}
-data: {token: {{ quote $token }}, hashKey: {{ $kept.hashKey | default (randAlphaNum 40 | b64enc) | quote }}}
-{{- if eq .Values.auth.mode "token" }}
-{{- range without $gateways .Release.Namespace }}
----
-apiVersion: v1
-kind: Secret
-metadata: {name: {{ quote $name }}, namespace: {{ quote . }}}
-data: {token: {{ quote $token }}}
-{{- end }}
-{{- end }}
-{{- end }}
 {{- if eq .Values.auth.mode "mesh" }}
 ---
 apiVersion: security.istio.io/v1

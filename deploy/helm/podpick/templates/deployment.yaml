@@ -1,4 +1,3 @@
-{{- if not (has .Values.auth.mode (list "token" "mesh")) }}{{ fail "auth.mode must be token or mesh" }}{{ end }}
 {{- $mesh := eq .Values.auth.mode "mesh" -}}
 apiVersion: apps/v1
 kind: Deployment
@@ -13,25 +12,35 @@ spec:
         app.kubernetes.io/name: podpick
         app.kubernetes.io/instance: {{ .Release.Name | quote }}
         sidecar.istio.io/inject: {{ $mesh | quote }}
+        # In ambient mode, connections would come on a port that the NetworkPolicy does not open.
+        istio.io/dataplane-mode: none
+        {{- if and $mesh .Values.auth.revision }}
+        istio.io/rev: {{ quote .Values.auth.revision }}
+        {{- end }}
+        {{- range $name, $value := .Values.podLabels }}
+        {{ quote $name }}: {{ quote $value }}
+        {{- end }}
       {{- if $mesh }}
       annotations:
         # Scrapes and the API server have no need to cross the sidecar.
         traffic.sidecar.istio.io/includeOutboundIPRanges: ""
+        # The sidecar shares its certificates, for scraping pods that take only mutual TLS.
+        proxy.istio.io/config: '{"proxyMetadata": {"OUTPUT_CERTS": "/etc/mesh-certificates"}}'
+        sidecar.istio.io/userVolumeMount: '[{"name": "mesh-certificates", "mountPath": "/etc/mesh-certificates"}]'
       {{- end }}
     spec:
       serviceAccountName: {{ .Release.Name | quote }}
       # A Service named podpick would otherwise set variables that look like ours.
       enableServiceLinks: false
-      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
-      nodeSelector: {{ toJson .Values.nodeSelector }}
-      tolerations: {{ toJson .Values.tolerations }}
+      {{- include "podpick.placement" . | nindent 6 }}
       topologySpreadConstraints:
       - {maxSkew: 1, topologyKey: kubernetes.io/hostname, whenUnsatisfiable: ScheduleAnyway, labelSelector: {matchLabels: {{ include "podpick.selector" . }}}}
-      securityContext: {runAsNonRoot: true, runAsUser: 65532, runAsGroup: 65532, seccompProfile: {type: RuntimeDefault}}
+      {{- if $mesh }}
+      volumes: [{name: mesh-certificates, emptyDir: {medium: Memory}}]
+      {{- end }}
       containers:
       - name: controller
-        image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
-        imagePullPolicy: {{ .Values.image.pullPolicy }}
+        {{- include "podpick.container" . | nindent 8 }}
         args:
         - controller
         - --kube
@@ -41,15 +50,26 @@ spec:
         {{- with .Values.watchNamespace }}
         - --namespace={{ . }}
         {{- end }}
+        {{- range include "podpick.gateways" . | fromJsonArray }}
+        - --istio-gateway={{ . }}
+        {{- end }}
+        {{- if $mesh }}
+        - --mesh-certificates=/etc/mesh-certificates
+        {{- end }}
+        {{- if .Values.forbidPoolRouting }}
+        - --no-pool-routing
+        {{- end }}
         {{- range .Values.extraArgs }}
         - {{ quote . }}
         {{- end }}
         env:
         - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
-        {{- $secret := .Values.auth.existingSecret | default (printf "%s-token" .Release.Name) }}
+        {{- $secret := include "podpick.secretName" . }}
         - {name: PODPICK_HASH_KEY, valueFrom: {secretKeyRef: {name: {{ quote $secret }}, key: hashKey, optional: true}}}
         {{- if $mesh }}
         - {name: PODPICK_ALLOW_UNAUTHENTICATED, value: "true"}
+        # Empty if no sidecar was injected. The controller then refuses to start, since nothing would guard it.
+        - {name: PODPICK_SIDECAR_STATUS, valueFrom: {fieldRef: {fieldPath: "metadata.annotations['sidecar.istio.io/status']"}}}
         {{- else }}
         - {name: PODPICK_TOKEN, valueFrom: {secretKeyRef: {name: {{ quote $secret }}, key: token}}}
         {{- end }}
@@ -58,7 +78,9 @@ spec:
         # A standby is ready too, or a rollout would wait for it for ever.
         readinessProbe: {httpGet: {path: /readyz/controller, port: http-admin}, periodSeconds: 2}
         resources: {{ toJson .Values.resources }}
-        securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
+        {{- if $mesh }}
+        volumeMounts: [{name: mesh-certificates, mountPath: /etc/mesh-certificates, readOnly: true}]
+        {{- end }}
 ---
 apiVersion: v1
 kind: Service

@@ -1,129 +1,26 @@
-{{- with .Values.envoyFilter }}
-{{- if .enabled }}
-{{- $sha256 := required "envoyFilter.sha256 is required: run `podpick render module | sha256sum` with the image's binary" .sha256 }}
-{{- $host := printf "%s.%s.svc.%s" $.Release.Name $.Release.Namespace $.Values.clusterDomain }}
-{{- $config := dict "spareAttempts" 5 "failureMode" "FailOpen" "retryOn" "connect-failure,refused-stream,reset-before-request,retriable-status-codes" "controller" (dict "cluster" (printf "outbound|9002||%s" $host)) }}
-{{- $config = mergeOverwrite $config .pluginConfig }}
-{{- $url := .moduleUrl | default (printf "http://%s:9090/modules/%s/podpick.wasm" $host $sha256) }}
-{{- $bufferLimit := add ($config.maxBodyBytes | default 33554432) 4194304 }}
-# Puts podpick in place of the EPP for every InferencePool on one Gateway. Delete it to go back.
+{{- $settings := .Values.envoyFilter }}
+{{- if and $settings.moduleUrl (not $settings.sha256) }}
+{{- fail "envoyFilter.moduleUrl needs envoyFilter.sha256: the module's hash, or for oci:// the image's digest" }}
+{{- end }}
+{{- range include "podpick.gateways" . | fromJsonArray }}
+---
+# Puts podpick in place of the EPP for every InferencePool on one Gateway.
 apiVersion: networking.istio.io/v1alpha3
 kind: EnvoyFilter
 metadata:
-  name: {{ printf "podpick-%s" .gateway | quote }}
-  namespace: {{ .namespace | quote }}
+  name: {{ printf "podpick-%s" (base .) | quote }}
+  namespace: {{ dir . | quote }}
   annotations:
     # Keeps the controller's cluster on the gateway under PILOT_FILTER_GATEWAY_CLUSTER_CONFIG.
-    envoyfilter.istio.io/referenced-services: {{ $host | quote }}
+    envoyfilter.istio.io/referenced-services: {{ include "podpick.host" $ | quote }}
+    {{- if not $settings.sha256 }}
+    # The controller fills in the patches, once it can serve its module.
+    podpick/plugin-config: {{ $settings.pluginConfig | default dict | toJson | toJson }}
+    {{- end }}
 spec:
-  targetRefs: [{group: gateway.networking.k8s.io, kind: Gateway, name: {{ .gateway | quote }}}]
-  configPatches:
-  - applyTo: EXTENSION_CONFIG
-    patch:
-      operation: ADD
-      value:
-        name: podpick
-        typed_config:
-          "@type": type.googleapis.com/envoy.extensions.filters.http.wasm.v3.Wasm
-          config:
-            name: podpick
-            configuration:
-              "@type": type.googleapis.com/google.protobuf.StringValue
-              value: {{ toJson $config | toJson }}
-            allow_on_headers_stop_iteration: true
-            # With any other policy, Istio denies every route when it cannot fetch the module.
-            failure_policy: FAIL_OPEN
-            vm_config:
-              vm_id: podpick
-              runtime: envoy.wasm.runtime.v8
-              code:
-                remote:
-                  http_uri: {uri: {{ $url | quote }}, cluster: {{ printf "outbound|9090||%s" $host | quote }}, timeout: 10s}
-                  sha256: {{ $sha256 | quote }}
-  # A client must not choose its pod, even while the filter is bypassed.
-  - applyTo: HTTP_FILTER
-    match: &ext_proc
-      context: GATEWAY
-      listener:
-        filterChain:
-          filter:
-            name: envoy.filters.network.http_connection_manager
-            subFilter: {name: envoy.filters.http.ext_proc}
-    patch:
-      operation: INSERT_BEFORE
-      value:
-        name: podpick.strip
-        typed_config:
-          "@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
-          mutations:
-            request_mutations:
-            {{- range $.Files.Get "files/owned-headers.json" | fromJsonArray }}
-            - remove: {{ . }}
-            {{- end }}
-  # The filter, whose module Istio fetches.
-  - applyTo: HTTP_FILTER
-    match: *ext_proc
-    patch:
-      operation: INSERT_BEFORE
-      value:
-        name: podpick
-        config_discovery:
-          config_source: {ads: {}, initial_fetch_timeout: 0s}
-          type_urls:
-          - type.googleapis.com/envoy.extensions.filters.http.wasm.v3.Wasm
-          - type.googleapis.com/envoy.extensions.filters.http.rbac.v3.RBAC
-  # Istio's clusters read the list from metadata, which wasm cannot write.
-  - applyTo: HTTP_FILTER
-    match: *ext_proc
-    patch:
-      operation: INSERT_BEFORE
-      value:
-        name: podpick.destination
-        typed_config:
-          "@type": type.googleapis.com/envoy.extensions.filters.http.header_to_metadata.v3.Config
-          request_rules:
-          - header: x-gateway-destination-endpoint
-            on_header_present: {metadata_namespace: envoy.lb, key: x-gateway-destination-endpoint, type: STRING}
-            remove: true
-          - header: x-podpick-unbuffered
-            on_header_present: {metadata_namespace: podpick, key: unbuffered, type: STRING}
-            remove: true
-  # The EPP is no longer asked.
-  - applyTo: HTTP_FILTER
-    match: *ext_proc
-    patch: {operation: REMOVE}
-  # A body is held while it is read, so both limits must be above maxBodyBytes.
-  - applyTo: LISTENER
-    match: {context: GATEWAY}
-    patch:
-      operation: MERGE
-      value: {per_connection_buffer_limit_bytes: {{ $bufferLimit }}}
-  - applyTo: NETWORK_FILTER
-    match:
-      context: GATEWAY
-      listener: {filterChain: {filter: {name: envoy.filters.network.http_connection_manager}}}
-    patch:
-      operation: MERGE
-      value:
-        typed_config:
-          "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
-          http2_protocol_options: {initial_stream_window_size: {{ $bufferLimit }}, initial_connection_window_size: {{ $bufferLimit }}}
-  - applyTo: CLUSTER
-    match: {context: GATEWAY, cluster: {service: {{ $host | quote }}, portNumber: 9002}}
-    patch:
-      operation: MERGE
-      value:
-        typed_extension_protocol_options:
-          envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
-            "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
-            explicit_http_config: {http2_protocol_options: {connection_keepalive: {interval: 2s, timeout: 3s}}}
-            # The token comes from Envoy's environment, so that no configuration holds it.
-            http_filters:
-            - name: podpick.token
-              typed_config:
-                "@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
-                mutations: {request_mutations: [{append: {header: {key: x-podpick-token, value: '%ENVIRONMENT(PODPICK_TOKEN)%'}}}]}
-            - name: envoy.filters.http.upstream_codec
-              typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec}
-{{- end }}
+  targetRefs: [{group: gateway.networking.k8s.io, kind: Gateway, name: {{ base . | quote }}}]
+  priority: -10
+  {{- if $settings.sha256 }}
+  {{- include "podpick.pinnedPatches" $ }}
+  {{- end }}
 {{- end }}

@@ -16,6 +16,9 @@ rules:
   verbs: [list, watch]
 - {apiGroups: [""], resources: [pods, services], verbs: [list, watch]}
 - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+{{- if include "podpick.gateways" . | fromJsonArray }}
+- {apiGroups: [gateway.networking.k8s.io], resources: [httproutes], verbs: [list, watch]}
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}Binding

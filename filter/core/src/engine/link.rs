@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::fmt;
 
 use podpick_wire::config::PluginConfig;
-use podpick_wire::stream::{Ack, Hello, ToController, ToGateway};
+use podpick_wire::stream::{Ack, Hello, ToController, ToGateway, Warnings};
 use prost::Message;
 
 use crate::router::{Reach, ReportScope};
@@ -20,11 +20,14 @@ const GRPC_UNAVAILABLE: u32 = 14;
 const GRPC_UNAUTHENTICATED: u32 = 16;
 
 /// What the controller knows a stream by.
+#[derive(Default)]
 pub struct Identity {
     /// Names one gateway process for as long as it runs.
     pub gateway: String,
     /// Grows with each engine or config of that process, so that the controller can tell which speaks for it.
     pub epoch: u64,
+    /// The hash that the configuration gives for the module, or nothing.
+    pub module: String,
 }
 
 /// Something for the host to do. There is at most one stream at a time.
@@ -68,20 +71,23 @@ pub(super) struct Link {
     /// The version that has been acknowledged on this stream.
     acknowledged: Option<u64>,
     next_reports: ReportScope,
+    /// The warnings that the controller has on this stream.
+    warnings: Vec<String>,
     /// How many other gateways the controller has, once it has said.
     peers: Option<u32>,
     effects: VecDeque<Effect>,
 }
 
 impl Link {
-    pub fn new(config: &PluginConfig, Identity { gateway, epoch }: Identity) -> Self {
+    pub fn new(config: &PluginConfig, Identity { gateway, epoch, module }: Identity) -> Self {
         Self {
-            hello: Hello { gateway, epoch, config: config.to_json_for_controller() },
+            hello: Hello { gateway, epoch, module, config: config.to_json_for_controller() },
             cluster: config.controller.cluster.clone(),
             phase: Phase::Closed,
             deadline: 0,
             is_cut_off: false,
             acknowledged: None,
+            warnings: Vec::new(),
             next_reports: ReportScope::All,
             peers: None,
             effects: VecDeque::new(),
@@ -109,6 +115,7 @@ impl Link {
             self.phase = Phase::Up;
             self.is_cut_off = false;
             self.acknowledged = None;
+            self.warnings.clear();
             self.next_reports = ReportScope::All;
             self.push(Effect::Connected);
         }
@@ -159,6 +166,13 @@ impl Link {
     /// Which reports the controller needs next. `None` while it cannot be sent any.
     pub fn take_report_scope(&mut self) -> Option<ReportScope> {
         (self.phase == Phase::Up).then(|| std::mem::replace(&mut self.next_reports, ReportScope::Changed))
+    }
+
+    pub fn set_warnings(&mut self, texts: Vec<String>) {
+        if self.phase == Phase::Up && texts != self.warnings {
+            self.warnings.clone_from(&texts);
+            self.send(ToController { warnings: Some(Warnings { texts }), ..ToController::default() });
+        }
     }
 
     pub fn has_peers(&self) -> bool {

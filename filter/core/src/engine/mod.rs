@@ -180,6 +180,11 @@ impl<Waiter> Engine<Waiter> {
         self.router.open_queues_at(time);
     }
 
+    /// Shows the host's own warnings in the controller's status. Call it again and again, as streams come and go.
+    pub fn set_warnings(&mut self, warnings: Vec<String>) {
+        self.link.set_warnings(warnings);
+    }
+
     /// The decision on a request that has left a queue.
     pub fn poll_decision(&mut self) -> Option<(Waiter, Decision)> {
         loop {

@@ -1,3 +1,4 @@
+use podpick_wire::state::{Load, Loads, PoolLoads, Scrape};
 use podpick_wire::stream::Ack;
 use prost::Message;
 
@@ -10,7 +11,8 @@ type TestEngine = Engine<&'static str>;
 /// An engine whose stream is up, and whose pool has one pod.
 fn connected(config: &str) -> TestEngine {
     let config = PluginConfig::parse(config.as_bytes()).unwrap();
-    let mut engine = Engine::new(&config, Identity { gateway: "g".into(), epoch: 1 }, 1);
+    let mut engine =
+        Engine::new(&config, Identity { gateway: "g".into(), epoch: 1, ..Identity::default() }, 1);
     engine.handle_tick(0);
     let state = Some(test_state(&[("p", &["10.0.0.1:80"])]));
     engine.handle_message(0, Some(&ToGateway { state, ..ToGateway::default() }.encode_to_vec()));
@@ -66,11 +68,29 @@ fn a_waiter_comes_back_with_its_decision_unless_its_request_has_ended_and_ticks_
 fn events_that_an_engine_has_not_sent_go_out_once_its_successor_has_a_stream() {
     let mut first = connected("{}");
     first.handle_pick(0, 1, Pick { pool: "p".into(), max_endpoints: 1, ..Pick::default() }, None, || "");
-    let mut next = TestEngine::new(&PluginConfig::default(), Identity { gateway: "g".into(), epoch: 2 }, 1);
+    let mut next = TestEngine::new(
+        &PluginConfig::default(),
+        Identity { gateway: "g".into(), epoch: 2, ..Identity::default() },
+        1,
+    );
     next.handle_snapshot(0, first.snapshot(0));
     next.handle_tick(0);
     next.handle_message(0, Some(&[]));
     next.handle_tick(SECOND);
     let has_events = |effect: &Effect| matches!(effect, Effect::Send(bytes) if !ToController::decode(&bytes[..]).unwrap().events.is_empty());
     assert!(effects(&mut next, SECOND).iter().any(has_events));
+}
+
+#[portable_test]
+fn a_limit_on_requests_holds_while_no_pod_answers_the_controller() {
+    let mut engine = connected(r#"{"flowControl": {}, "saturation": {"maxRequests": 1}}"#);
+    let version = engine.poll_state().unwrap().state().version;
+    let silent = Load { scrape: Scrape::Silent.into(), ..Load::default() };
+    let loads = Some(Loads { version, pools: vec![PoolLoads { endpoints: vec![silent] }] });
+    engine.handle_message(0, Some(&ToGateway { loads, ..ToGateway::default() }.encode_to_vec()));
+    let pick = Pick { pool: "p".into(), max_endpoints: 1, may_wait: true, ..Pick::default() };
+    assert_eq!(
+        [1, 2].map(|id| engine.handle_pick(0, id, pick.clone(), None, || "") == Decision::Queued),
+        [false, true]
+    );
 }

@@ -21,6 +21,7 @@ use self::head::Head;
 use self::upload::Upload;
 use crate::Micros;
 use crate::budget::Budget;
+use crate::directory::Directory;
 use crate::event::{Choice, Decision, Live, Pick, Progress};
 use crate::host::Stream;
 use crate::refusal::Refusal;
@@ -135,8 +136,11 @@ impl Exchange {
     }
 
     /// Whether only the Router may let it go, because its pool has a queue.
-    pub fn needs_admission(&self, config: &PluginConfig) -> bool {
-        self.pick.may_wait && !self.pick.is_uploading && config.has_flow_control(&self.pick.pool)
+    pub fn needs_admission(&self, config: &PluginConfig, directory: &Directory) -> bool {
+        let pool = &self.pick.pool;
+        self.pick.may_wait
+            && !self.pick.is_uploading
+            && config.has_flow_control(pool, directory.owners_settings(pool))
     }
 
     pub fn is_queued(&self) -> bool {

@@ -165,7 +165,7 @@ impl Exchange {
         let Some((id, pool)) = directory.pool(&self.pick.pool) else { return BodyUse::Model };
         if !pool.rewrites.is_empty() || self.head.control(ControlHeader::Rewrite).is_some() {
             BodyUse::Model
-        } else if self.api.is_some() && config.has_flow_control(id) {
+        } else if self.api.is_some() && config.has_flow_control(id, directory.owners_settings(id)) {
             BodyUse::Admission
         } else if self.api.is_some() || pool.catalogs.len() > 1 {
             BodyUse::Pod

@@ -51,6 +51,12 @@ impl Exchange {
         }
     }
 
+    /// The host will not see the response's body, so its headers must settle the request. Call it before those.
+    pub fn forgo_response_body(&mut self) {
+        self.api = None;
+        self.client_model = None;
+    }
+
     /// Whether [`Self::handle_response_body`] needs the chunks. If not, only the body's end matters.
     pub fn wants_response_body(&self) -> bool {
         self.reader.is_some() || self.renamer.is_some()

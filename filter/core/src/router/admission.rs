@@ -78,10 +78,11 @@ impl Router {
             pick.pool.clone_from(pool_id);
             found_pool = Some(pool_id.clone());
         }
-        let mut decision = match other_config {
-            Some(config) => {
+        let mut decision = match other_config.zip(self.pools.get(&pick.pool)) {
+            Some((config, pool)) => {
                 let pool_id = pick.pool.clone();
-                self.in_lane(&pool_id, config.routing_of(&pool_id), |router| router.admit(now, id, pick))
+                let settings = config.routing_of(&pool_id, &pool.owners_settings);
+                self.in_lane(&pool_id, settings, |router| router.admit(now, id, pick))
             }
             None => self.admit(now, id, pick),
         };

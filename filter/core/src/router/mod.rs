@@ -114,18 +114,9 @@ impl Router {
 
     /// Everything that it has learned and counted stays. `directory` is the state that it last had.
     pub fn set_config(&mut self, now: Micros, config: PluginConfig, directory: Option<&Directory>) {
-        for (id, pool) in &mut self.pools {
-            pool.set_settings(config.routing_of(id));
-        }
         self.config = config;
         if let Some(directory) = directory {
             self.handle_state(now, directory);
-        }
-        for pool in self.pools.values_mut() {
-            while let Some((id, refusal)) = pool.evict_over_limits() {
-                self.waiting.remove(&id);
-                self.decisions.push_back((id, refusal));
-            }
         }
     }
 
@@ -139,7 +130,10 @@ impl Router {
         let mut before = std::mem::take(&mut self.pools);
         for (id, spec) in directory.pools() {
             let kept = before.remove(id).filter(|pool| !pool.is_retired());
-            let mut pool = kept.unwrap_or_else(|| Pool::new(id, self.config.routing_of(id), &mut self.rng));
+            let settings = self.config.routing_of(id, directory.owners_settings(id));
+            let mut pool = kept.unwrap_or_else(|| Pool::new(id, settings.clone(), &mut self.rng));
+            pool.set_settings(settings);
+            pool.owners_settings.clone_from(directory.owners_settings(id));
             if pool.pods.is_empty() && pool.queued() > 0 {
                 pool.open_at(now + ENDPOINT_LAG);
             }
@@ -149,6 +143,10 @@ impl Router {
                 for (_, pod) in &mut pool.pods {
                     pod.await_first_scrape();
                 }
+            }
+            while let Some((id, refusal)) = pool.evict_over_limits() {
+                self.waiting.remove(&id);
+                self.decisions.push_back((id, refusal));
             }
             self.pools.insert(id.to_owned(), pool);
         }

@@ -20,13 +20,15 @@ const FIRST_CONTROLLER: &str = "podpick.controller";
 
 pub struct Envoy {
     controller_cluster: String,
+    module_hash: String,
     suffix: OnceCell<String>,
     metric_ids: RefCell<BTreeMap<Stat, u32>>,
 }
 
 impl Envoy {
-    pub fn new(controller: &ControllerConfig) -> Self {
+    pub fn new(controller: &ControllerConfig, module_hash: String) -> Self {
         Self {
+            module_hash,
             controller_cluster: controller.cluster.clone(),
             suffix: OnceCell::new(),
             metric_ids: RefCell::default(),
@@ -63,6 +65,10 @@ impl Host for Envoy {
 
     fn node_id(&self) -> String {
         text_property(&["xds", "node", "id"]).unwrap_or_else(|| "envoy".to_owned())
+    }
+
+    fn module_hash(&self) -> String {
+        self.module_hash.clone()
     }
 
     fn get_shared(&self, key: &str) -> Option<(Vec<u8>, u32)> {

@@ -22,7 +22,7 @@ use crate::vm::Vm;
 
 proxy_wasm::main! {{
     proxy_wasm::set_log_level(LogLevel::Info);
-    proxy_wasm::set_root_context(|_| Box::new(Root { vm: SharedVm(None) }));
+    proxy_wasm::set_root_context(|_| Box::new(Root { vm: SharedVm(None), module_hash: String::new() }));
 }}
 
 /// One wasm instance has a root context for each live config, so nothing here can be a global.
@@ -38,15 +38,23 @@ impl SharedVm {
 
 struct Root {
     vm: SharedVm,
+    /// A module cannot read its own code, so its hash comes as the VM's configuration.
+    module_hash: String,
 }
 
 impl RootContext for Root {
+    fn on_vm_start(&mut self, _: usize) -> bool {
+        self.module_hash =
+            String::from_utf8_lossy(&self.get_vm_configuration().unwrap_or_default()).into_owned();
+        true
+    }
+
     fn on_configure(&mut self, _: usize) -> bool {
         match PluginConfig::parse(&self.get_plugin_configuration().unwrap_or_default()) {
             Ok(config) => {
-                let generation =
-                    xxh3_64(format!("{} {}", env!("CARGO_PKG_VERSION"), config.to_json()).as_bytes());
-                let host = Envoy::new(&config.controller);
+                let build = format!("{} {}", env!("CARGO_PKG_VERSION"), self.module_hash);
+                let generation = xxh3_64(format!("{build} {}", config.to_json()).as_bytes());
+                let host = Envoy::new(&config.controller, self.module_hash.clone());
                 self.vm.with(Vm::handle_shutdown);
                 self.vm = SharedVm(Some(Rc::new(RefCell::new(Vm::new(host, config, generation)))));
                 true

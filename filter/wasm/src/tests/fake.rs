@@ -44,6 +44,9 @@ impl Host for Thread {
     fn node_id(&self) -> String {
         "test".into()
     }
+    fn module_hash(&self) -> String {
+        String::new()
+    }
     fn get_shared(&self, key: &str) -> Option<(Vec<u8>, u32)> {
         self.0.borrow().data.get(key).cloned()
     }

@@ -3,7 +3,6 @@
 //! Those that are an Envoy have the same listener, routes and retries, and differ in what picks the pod.
 
 mod epp;
-pub mod ext_proc;
 mod routers;
 
 use std::net::SocketAddr;
@@ -14,7 +13,7 @@ use anyhow::ensure;
 use podpick_harness::client::{get, try_send};
 use podpick_harness::envoy::{Envoy, LISTENER, filters, real_pid, socket_address, static_cluster};
 use podpick_harness::free_address;
-use podpick_harness::podpick::{Podpick, Setup, pool_of};
+use podpick_harness::podpick::{EXT_PROC, Podpick, Setup, pool_of};
 use podpick_harness::process::Process;
 use podpick_sim::Pod;
 use serde_json::{Value, json};
@@ -25,6 +24,7 @@ pub enum Kind {
     Bare,
     Wasm,
     Native,
+    Picker,
     /// An ext_proc server that does nothing.
     ExtProc,
     Epp,
@@ -36,7 +36,7 @@ pub enum Kind {
 
 impl Kind {
     pub fn is_ours(self) -> bool {
-        matches!(self, Self::Wasm | Self::Native)
+        matches!(self, Self::Wasm | Self::Native | Self::Picker)
     }
 
     pub fn name(self) -> &'static str {
@@ -44,6 +44,7 @@ impl Kind {
             Self::Bare => "bare Envoy",
             Self::Wasm => "podpick, wasm",
             Self::Native => "podpick, native",
+            Self::Picker => "podpick, ext_proc",
             Self::ExtProc => "empty ext_proc",
             Self::Epp => "EPP, defaults",
             Self::EppGuide => "EPP, llm-d guide",
@@ -107,7 +108,11 @@ impl Contender {
         let mut contender =
             Self { kind, addresses: Vec::new(), envoys: Vec::new(), servers: Vec::new(), controller: None };
         let controller = Setup::new(std::fs::canonicalize(&programs.podpick)?)
-            .module(if kind == Kind::Native { "native" } else { "wasm" })
+            .module(match kind {
+                Kind::Native => "native",
+                Kind::Picker => EXT_PROC,
+                _ => "wasm",
+            })
             .pools(pool_of(pods))
             .controller()
             .await;
@@ -117,7 +122,7 @@ impl Contender {
             contender.addresses.push(address);
             let (server, metrics) = (free_address(), free_address());
             match kind {
-                Kind::Wasm | Kind::Native => {}
+                Kind::Wasm | Kind::Native | Kind::Picker => {}
                 Kind::Bare => without_podpick(&mut bootstrap, &hosts, None),
                 Kind::ExtProc => {
                     let process = Process::start(
@@ -162,7 +167,8 @@ impl Contender {
             .servers
             .iter()
             .map(|(process, _)| process)
-            .chain(self.controller.iter().map(|controller| &controller.process));
+            .chain(self.controller.iter().map(|controller| &controller.process))
+            .chain(self.envoys.iter().filter_map(|envoy| envoy.picker.as_ref()));
         self.envoys
             .iter()
             .map(|envoy| real_pid(envoy.process.pid()))
@@ -172,7 +178,7 @@ impl Contender {
 
     /// After traffic: its figures count only if its cache-aware path was the one that ran.
     pub async fn check_active(&self) -> anyhow::Result<()> {
-        for envoy in self.envoys.iter().filter(|_| self.controller.is_some()) {
+        for envoy in self.envoys.iter().filter(|envoy| self.kind.is_ours() && envoy.picker.is_none()) {
             let stat = async |name| envoy.stat(name).await.unwrap_or(0);
             let (picks, local) = (stat("picks").await, stat("local_picks").await);
             ensure!(local * 100 < picks, "{local} of {picks} picks did not come from the Router");

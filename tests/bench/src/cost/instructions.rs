@@ -27,7 +27,7 @@ pub async fn run(programs: &Programs) -> anyhow::Result<()> {
         "---|".repeat(cases.len() + 1)
     );
     let (pods, mut bare) = (pods_with(8, Options { hollow: true, ..Options::default() }), Vec::new());
-    for kind in [Kind::Bare, Kind::Wasm, Kind::Native, Kind::ExtProc] {
+    for kind in [Kind::Bare, Kind::Wasm, Kind::Native, Kind::Picker, Kind::ExtProc] {
         let folder = tempfile::tempdir()?;
         let file = folder.path().join("counts");
         let valgrind = [

@@ -27,7 +27,7 @@ pub struct Args {
     #[arg(long, value_delimiter = ',', default_value = "busy")]
     pace: Vec<Pace>,
     /// What to compare with bare Envoy
-    #[arg(long, value_delimiter = ',', default_value = "wasm,native,ext-proc,epp,smg,vllm-router")]
+    #[arg(long, value_delimiter = ',', default_value = "wasm,native,picker,ext-proc,epp,smg,vllm-router")]
     contenders: Vec<Kind>,
     /// Worker threads for each Envoy
     #[arg(long, default_value_t = 2)]

@@ -53,7 +53,12 @@ async fn gateway(
     events: Vec<u8>,
     start: Instant,
 ) -> anyhow::Result<u64> {
-    let hello = Some(Hello { gateway: format!("stand-in-{number}"), epoch: 1, config: "{}".into() });
+    let hello = Some(Hello {
+        gateway: format!("stand-in-{number}"),
+        epoch: 1,
+        config: "{}".into(),
+        ..Hello::default()
+    });
     let batches = stream::iter(0..BATCHES).then(move |batch| sleep_until(start + BATCH_EVERY * batch));
     let outbound = stream::iter([ToController { hello, ..ToController::default() }])
         .chain(batches.map(move |()| ToController { events: events.clone(), ..ToController::default() }))

@@ -1,6 +1,8 @@
 //! A real etcd and kube-apiserver. No kubelet or controller runs, so callers write status themselves.
 
+pub mod gateway_api;
 pub mod objects;
+mod release;
 
 use std::fs;
 use std::net::SocketAddr;

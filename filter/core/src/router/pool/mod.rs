@@ -7,6 +7,7 @@ mod room;
 use std::sync::Arc;
 
 use fastrand::Rng;
+use podpick_wire::config::PoolConfig;
 use podpick_wire::routing::Routing;
 use podpick_wire::state::{Endpoint, Load};
 use rustc_hash::FxHashMap;
@@ -41,6 +42,8 @@ pub(super) struct Pool {
     pub queue: Queue,
     pub waits: Waits,
     pub failure_history: FailureHistory,
+    /// What the pool's owner has set. `settings` has that merged with the Router's own config.
+    pub owners_settings: PoolConfig,
     settings: Routing,
     /// Keeps its sessions apart from those of other pools.
     salt: u64,
@@ -72,6 +75,7 @@ impl Pool {
     pub fn new(id: &str, settings: Routing, rng: &mut Rng) -> Self {
         let series = rng.u64(..);
         Self {
+            owners_settings: PoolConfig::default(),
             settings,
             salt: xxh3_64(id.as_bytes()),
             pods: Slab::new(),

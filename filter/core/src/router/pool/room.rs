@@ -83,16 +83,18 @@ impl Pool {
         is_full: impl Fn(&Pod) -> bool,
     ) -> bool {
         let moment = self.moment(now, false);
-        // For pods in doubt, and for failing ones: `None` if there are none, or else whether all are full.
-        let (mut doubted, mut failing, mut has_trusted) = (None, None, false);
-        for pod in pods.filter(|pod| pod.absence(now).is_none() && !pod.is_cordoned()) {
+        // For each kind of pod: `None` if there are none, or else whether all are full.
+        let (mut doubted, mut failing, mut absent, mut has_trusted) = (None, None, None, false);
+        for pod in pods.filter(|pod| !pod.is_cordoned()) {
             match pod.health().standing(moment, "") {
+                // When no pod answers the controller, requests still go to them.
+                _ if pod.absence(now).is_some() => *absent.get_or_insert(true) &= is_full(pod),
                 Standing::Good if !is_full(pod) => return false,
                 Standing::Good => has_trusted = true,
                 Standing::Failing => *failing.get_or_insert(true) &= is_full(pod),
                 _ => *doubted.get_or_insert(true) &= is_full(pod),
             }
         }
-        has_trusted || doubted.or(failing).unwrap_or(false)
+        has_trusted || doubted.or(failing).or(absent).unwrap_or(false)
     }
 }

@@ -13,14 +13,33 @@ use envoy_types::pb::envoy::service::ext_proc::v3::{
 };
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::service::TowerToHyperService;
+use podpick_extproc::authority::Repaired;
 use tonic::{Request, Response, Status, Streaming};
 
-pub async fn serve(listen: SocketAddr) -> anyhow::Result<()> {
-    // Large windows, so that flow control does not add round trips of its own.
-    let server = tonic::transport::Server::builder()
-        .initial_stream_window_size(8 << 20)
-        .initial_connection_window_size(64 << 20);
-    Ok(server.tcp_nodelay(true).add_service(ExternalProcessorServer::new(Echo)).serve(listen).await?)
+/// Only calls from Istio need their authority repaired, and the baseline must not pay for that.
+pub enum Callers {
+    PlainEnvoy,
+    Istio,
+}
+
+pub async fn serve(listen: SocketAddr, callers: Callers) -> anyhow::Result<()> {
+    let listener = tokio::net::TcpListener::bind(listen).await?;
+    loop {
+        let (socket, _) = listener.accept().await?;
+        socket.set_nodelay(true)?;
+        let service = TowerToHyperService::new(ExternalProcessorServer::new(Echo));
+        // Large windows, so that flow control does not add round trips of its own.
+        let mut server = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
+        server.initial_stream_window_size(8 << 20).initial_connection_window_size(64 << 20);
+        match callers {
+            Callers::Istio => {
+                drop(tokio::spawn(server.serve_connection(TokioIo::new(Repaired::new(socket)), service)))
+            }
+            Callers::PlainEnvoy => drop(tokio::spawn(server.serve_connection(TokioIo::new(socket), service))),
+        }
+    }
 }
 
 struct Echo;

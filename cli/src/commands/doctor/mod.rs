@@ -1,0 +1,134 @@
+//! `podpick doctor`: checks a cluster's Istio Gateways, before or after they move to podpick.
+
+mod filters;
+mod gateway;
+mod report;
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, ensure};
+use http::Method;
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::core::v1::{Secret, SecretKeySelector};
+use kube::Api;
+use kube::api::ListParams;
+use podpick_controller::source::address::Address;
+use podpick_controller::status::Status;
+
+use self::report::Report;
+use crate::admin_client::{self, AdminClient};
+use crate::istio::routes::{PoolRule, pool_rules};
+use crate::istio::{Kind, ObjectName};
+use crate::output::emit;
+use crate::render::gateway_flags::Service;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A Gateway to check [default: each that routes to an InferencePool]
+    #[arg(long, value_name = "NS/NAME")]
+    gateway: Vec<ObjectName>,
+    /// The Helm release of the controller
+    #[arg(long, value_name = "NS/NAME", default_value = "podpick/podpick")]
+    release: ObjectName,
+    /// The controller's admin address, as after `kubectl port-forward` [default: through the API server]
+    #[arg(long, value_name = "ADDR", value_parser = admin_client::address)]
+    admin: Option<Address>,
+}
+
+/// What the checks of all Gateways share.
+struct Cluster {
+    client: kube::Client,
+    release: ObjectName,
+    rules: Vec<PoolRule>,
+    /// `None` if the controller cannot be asked.
+    status: Option<Status>,
+    token: Token,
+}
+
+/// What gateways must present to the controller.
+enum Token {
+    /// The mesh guards the controller instead.
+    NotNeeded,
+    /// With its value, if that could be read.
+    Needed(Option<Vec<u8>>),
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let client = podpick_controller::source::kube::client().await?;
+    let routes = Kind::HttpRoute.api(&client, None).list(&ListParams::default()).await;
+    let routes = routes.context("cannot list HTTPRoutes. Is the Gateway API installed?")?;
+    let rules: Vec<_> = routes.iter().flat_map(pool_rules).collect();
+    let mut gateways = BTreeSet::from_iter(args.gateway.clone());
+    if gateways.is_empty() {
+        gateways.extend(rules.iter().map(|rule| rule.gateway.clone()));
+    }
+    ensure!(!gateways.is_empty(), "no HTTPRoute leads to an InferencePool. Name a Gateway with --gateway");
+
+    let mut report = Report::default();
+    report.begin(format!("The controller {}", args.release));
+    let status = check_controller(&client, &args, &mut report).await;
+    let token = token_of(&client, &args.release).await;
+    let cluster = Cluster { client, release: args.release, rules, status, token };
+    for name in &gateways {
+        report.begin(format!("The Gateway {name}"));
+        if let Err(error) = gateway::check(&cluster, name, &mut report).await {
+            report.problem(
+                format!("it could not be checked: {error:#}"),
+                "Use a kubeconfig that may read that.",
+            );
+        }
+    }
+    emit(report.text())?;
+    ensure!(report.problems() == 0, "problems: {}", report.problems());
+    Ok(())
+}
+
+async fn check_controller(client: &kube::Client, args: &Args, report: &mut Report) -> Option<Status> {
+    let ObjectName { namespace, name } = &args.release;
+    let answer: anyhow::Result<Status> = match &args.admin {
+        Some(admin) => AdminClient::new(admin.clone()).call(Method::GET, "/status").await,
+        None => {
+            admin_client::through_api_server(client, &args.release, Service::of_chart(name).admin_port).await
+        }
+    };
+    let status = match answer {
+        Ok(status) => status,
+        Err(error) => {
+            let advice = format!(
+                "Before the install, that is as it should be. After it, run `kubectl -n {namespace} port-forward \
+                 service/{name} 9090` and pass --admin 9090."
+            );
+            report.warning(format!("it cannot be asked, so some checks are left out: {error:#}"), advice);
+            return None;
+        }
+    };
+    report.ok(format!("it answers. Pools: {}, gateways: {}", status.pools.len(), status.gateways.len()));
+    for error in &status.errors {
+        report.problem(error, "`podpick status` shows when that is over.");
+    }
+    Some(status)
+}
+
+/// Goes by the environment of the release's Deployment. Before the install, it assumes the chart's default.
+async fn token_of(client: &kube::Client, release: &ObjectName) -> Token {
+    let deployments = Api::<Deployment>::namespaced(client.clone(), &release.namespace);
+    let Some(pod) =
+        deployments.get(&release.name).await.ok().and_then(|deployment| deployment.spec?.template.spec)
+    else {
+        return Token::Needed(None);
+    };
+    match pod.containers.iter().find_map(gateway::token_source) {
+        Some(source) => Token::Needed(read_secret(client, &release.namespace, source).await.ok().flatten()),
+        None => Token::NotNeeded,
+    }
+}
+
+/// `None` if there is no such Secret or key.
+async fn read_secret(
+    client: &kube::Client,
+    namespace: &str,
+    source: &SecretKeySelector,
+) -> kube::Result<Option<Vec<u8>>> {
+    let secret = Api::<Secret>::namespaced(client.clone(), namespace).get_opt(&source.name).await?;
+    Ok(secret.and_then(|secret| secret.data?.remove(&source.key)).map(|value| value.0))
+}

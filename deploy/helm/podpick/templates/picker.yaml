@@ -1,0 +1,87 @@
+{{- /* A pool can name only a Service of its own namespace, so each such namespace gets its own replicas. */}}
+{{- $picker := .Values.picker | default dict }}
+{{- $namespaces := list }}
+{{- $name := printf "%s-picker" .Release.Name }}
+{{- $labels := dict "app.kubernetes.io/name" "podpick-picker" "app.kubernetes.io/instance" .Release.Name }}
+{{- $mesh := eq .Values.auth.mode "mesh" }}
+{{- range $picker.services }}
+{{- $namespaces = append $namespaces (dir .) }}
+---
+apiVersion: v1
+kind: Service
+metadata: {name: {{ base . | quote }}, namespace: {{ dir . | quote }}, labels: {{ toJson $labels }}}
+spec:
+  selector: {{ toJson $labels }}
+  ports: [{name: grpc-ext-proc, port: 9002, appProtocol: http2}]
+{{- end }}
+{{- range uniq $namespaces }}
+{{- $metadata := dict "name" $name "namespace" . "labels" $labels | toJson }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata: {{ $metadata }}
+data:
+  config.json: {{ mergeOverwrite (dict "failureMode" "FailOpen") ($picker.pluginConfig | default dict) | toJson | toJson }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{ $metadata }}
+spec:
+  replicas: {{ $picker.replicas | default 2 }}
+  selector: {matchLabels: {{ toJson $labels }}}
+  strategy: {rollingUpdate: {maxUnavailable: 0}}
+  template:
+    metadata:
+      {{- $mode := dict "sidecar.istio.io/inject" (toString $mesh) "istio.io/dataplane-mode" "none" }}
+      {{- if and $mesh $.Values.auth.revision }}
+      {{- $_ := set $mode "istio.io/rev" $.Values.auth.revision }}
+      {{- end }}
+      labels: {{ merge $mode $labels | toJson }}
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      # A response passes through the picker for as long as it is generated.
+      terminationGracePeriodSeconds: 310
+      {{- include "podpick.placement" $ | nindent 6 }}
+      volumes: [{name: config, configMap: {name: {{ quote $name }}}}]
+      containers:
+      - name: picker
+        {{- include "podpick.container" $ | nindent 8 }}
+        args:
+        - picker
+        - --listen=:9002
+        - --health=:9003
+        - --controller={{ include "podpick.host" $ }}:9002
+        - --config=/etc/podpick/config.json
+        - --grace=300s
+        {{- if $picker.plain }}
+        - --plain
+        {{- end }}
+        env:
+        - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+        {{- if not $mesh }}
+        - {name: PODPICK_TOKEN, valueFrom: {secretKeyRef: {name: {{ include "podpick.secretName" $ | quote }}, key: token}}}
+        {{- end }}
+        ports: [{name: ext-proc, containerPort: 9002}, {name: health, containerPort: 9003}]
+        livenessProbe: {grpc: {port: 9003, service: liveness}}
+        readinessProbe: {grpc: {port: 9003, service: readiness}, periodSeconds: 2}
+        resources: {{ $picker.resources | default dict | toJson }}
+        volumeMounts: [{name: config, mountPath: /etc/podpick, readOnly: true}]
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {{ $metadata }}
+spec: {maxUnavailable: 1, selector: {matchLabels: {{ toJson $labels }}}}
+{{- if $.Values.networkPolicy.enabled }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {{ $metadata }}
+spec:
+  podSelector: {matchLabels: {{ toJson $labels }}}
+  policyTypes: [Ingress]
+  ingress:
+  - ports: [{port: 9002}]
+    from: [{namespaceSelector: {matchExpressions: [{key: kubernetes.io/metadata.name, operator: In, values: {{ include "podpick.gatewayNamespaces" $ }}}]}}]
+{{- end }}
+{{- end }}

@@ -1,0 +1,21 @@
+//! The ext_proc host. It speaks the endpoint-picker protocol to gateways, and is one more gateway to the controller.
+//!
+//! `server` takes connections. Each gRPC stream is one request, and a `Session` passes its messages to an
+//! exchange of the core. All sessions share one [`Picker`], whose engine `link` keeps current.
+#![deny(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
+
+pub mod authority;
+mod caller;
+mod gate;
+mod health;
+mod http;
+mod link;
+mod messages;
+mod picker;
+mod pools;
+mod server;
+mod session;
+
+pub use self::link::Controller;
+pub use self::picker::{Picker, Stage};
+pub use self::server::{serve, serve_health};

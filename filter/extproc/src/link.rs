@@ -1,0 +1,151 @@
+//! Ticks the engine, and carries its stream to the controller.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use bytes::{Buf, BufMut, Bytes};
+use futures::stream::{self, BoxStream};
+use futures::{FutureExt, StreamExt, TryFutureExt};
+use podpick_core::engine::{Closure, Effect};
+use podpick_wire::names::{GRPC_METHOD, GRPC_SERVICE, TOKEN_HEADER};
+use podpick_wire::stream::MAX_MESSAGE_BYTES;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until};
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder};
+use tonic::transport::Endpoint;
+use tonic::{Code, Request, Status, Streaming};
+
+use crate::picker::Picker;
+
+/// How to reach the controller.
+#[derive(Clone)]
+pub struct Controller {
+    /// As `HOST:PORT`.
+    pub address: String,
+    pub token: Option<String>,
+}
+
+/// One stream to the controller. Dropping it closes that.
+struct Call {
+    /// The engine gives up on a controller that is silent, so this cannot grow for long.
+    outbound: mpsc::UnboundedSender<Vec<u8>>,
+    inbound: BoxStream<'static, Result<Bytes, Status>>,
+}
+
+impl Controller {
+    /// Keeps `picker` current, and reports for it.
+    pub async fn link(self, picker: &Picker) -> Infallible {
+        let mut call = Call::closed();
+        let mut next_tick = Instant::now();
+        loop {
+            let mut has_ticked = false;
+            tokio::select! {
+                message = call.inbound.next() => match message {
+                    Some(Ok(bytes)) => handle_message(picker, &bytes),
+                    ended => {
+                        call = Call::closed();
+                        let code = ended.and_then(Result::err).map_or(Code::Ok, |status| status.code());
+                        picker.with(|shared, now| shared.engine.handle_stream_closed(now, Closure::GrpcStatus(code as u32)));
+                    }
+                },
+                () = sleep_until(next_tick) => has_ticked = true,
+                () = picker.tick_sooner.notified() => has_ticked = true,
+            }
+            picker.with(|shared, now| {
+                if has_ticked {
+                    shared.engine.handle_tick(now);
+                    shared.tick_period = shared.engine.tick_period(now);
+                    next_tick = Instant::now() + Duration::from_micros(shared.tick_period);
+                }
+                while let Some(effect) = shared.engine.poll_effect(now) {
+                    match effect {
+                        Effect::OpenStream => call = self.call(),
+                        Effect::Send(message) => drop(call.outbound.send(message)),
+                        Effect::CloseStream => call = Call::closed(),
+                        Effect::Connected => {}
+                        Effect::Upkeep => shared.report_warnings(now),
+                    }
+                }
+            });
+        }
+    }
+
+    fn call(&self) -> Call {
+        let (outbound, messages) = mpsc::unbounded_channel();
+        let inbound = self.clone().open(UnboundedReceiverStream::new(messages)).boxed().try_flatten_stream();
+        Call { outbound, inbound: inbound.boxed() }
+    }
+
+    /// Each stream has a connection of its own, so that the next can reach another replica.
+    async fn open(self, messages: UnboundedReceiverStream<Vec<u8>>) -> Result<Streaming<Bytes>, Status> {
+        let unavailable = |error: tonic::transport::Error| Status::unavailable(error.to_string());
+        let endpoint = Endpoint::from_shared(format!("http://{}", self.address)).map_err(unavailable)?;
+        let channel = endpoint.connect().await.map_err(unavailable)?;
+        let mut client = tonic::client::Grpc::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        client.ready().await.map_err(unavailable)?;
+        let mut request = Request::new(messages);
+        if let Some(token) = self.token.and_then(|token| token.parse().ok()) {
+            request.metadata_mut().insert(TOKEN_HEADER, token);
+        }
+        let path = format!("/{GRPC_SERVICE}/{GRPC_METHOD}")
+            .try_into()
+            .map_err(|_| Status::internal("a bad path"))?;
+        Ok(client.streaming(request, path, AsBytes).await?.into_inner())
+    }
+}
+
+impl Call {
+    fn closed() -> Self {
+        Self { outbound: mpsc::unbounded_channel().0, inbound: stream::pending().boxed() }
+    }
+}
+
+fn handle_message(picker: &Picker, bytes: &[u8]) {
+    let state = picker.with(|shared, now| {
+        shared.engine.handle_message(now, Some(bytes));
+        shared.engine.poll_state()
+    });
+    if let Some(directory) = state {
+        let version = directory.state().version;
+        picker.set_directory(directory);
+        picker.with(|shared, _| shared.engine.handle_state_in_use(version));
+    }
+}
+
+/// The engine encodes and decodes the messages itself.
+struct AsBytes;
+
+impl Codec for AsBytes {
+    type Encode = Vec<u8>;
+    type Decode = Bytes;
+    type Encoder = Self;
+    type Decoder = Self;
+
+    fn encoder(&mut self) -> Self {
+        Self
+    }
+
+    fn decoder(&mut self) -> Self {
+        Self
+    }
+}
+
+impl Encoder for AsBytes {
+    type Item = Vec<u8>;
+    type Error = Status;
+
+    fn encode(&mut self, message: Vec<u8>, buffer: &mut EncodeBuf) -> Result<(), Status> {
+        buffer.put_slice(&message);
+        Ok(())
+    }
+}
+
+impl Decoder for AsBytes {
+    type Item = Bytes;
+    type Error = Status;
+
+    fn decode(&mut self, buffer: &mut DecodeBuf) -> Result<Option<Bytes>, Status> {
+        Ok(Some(buffer.copy_to_bytes(buffer.remaining())))
+    }
+}

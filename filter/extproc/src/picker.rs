@@ -1,0 +1,174 @@
+//! What all the sessions of one picker share: the engine, the pools, the config and the body budget.
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use podpick_core::budget::{Budget, ConnectionId, Limits, Reservations};
+use podpick_core::directory::Directory;
+use podpick_core::engine::{BUSY_TICK, Engine, Identity};
+use podpick_core::event::Decision;
+use podpick_core::{Micros, SECOND};
+use podpick_wire::config::PluginConfig;
+use tokio::sync::{Notify, Semaphore, oneshot, watch};
+
+use crate::pools::Pools;
+
+/// An idle stream costs a few KiB. Past this many, requests are refused.
+const MAX_STREAMS: usize = 65_536;
+/// What may be held of bodies that pass unread, apart from the body budget.
+const GATE_BYTES: usize = 1 << 30;
+/// A warning shows in status for this long after its cause was last seen.
+const WARNING_LASTS: Micros = 60 * SECOND;
+/// Many gateways could each have one.
+const MOST_WARNINGS: usize = 16;
+
+/// How far the picker is on its way to stopping.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Stage {
+    Serving,
+    /// Its health says so, and it still takes requests.
+    Leaving,
+    /// It finishes the requests that it has.
+    Draining,
+}
+
+pub struct Picker {
+    id: String,
+    started: Instant,
+    last_serial: AtomicU64,
+    shared: Mutex<Shared>,
+    budget: Mutex<Reservations>,
+    pub(crate) streams: Arc<Semaphore>,
+    pub(crate) gate_memory: Arc<Semaphore>,
+    /// Wakes the link when the engine needs its next tick sooner than planned.
+    pub(crate) tick_sooner: Notify,
+    pub(crate) stage: watch::Sender<Stage>,
+    /// Changes with each state and each config.
+    pub(crate) view: watch::Sender<View>,
+}
+
+/// What a request is handled by.
+#[derive(Clone)]
+pub(crate) struct View {
+    pub config: Arc<PluginConfig>,
+    /// `None` until the controller's first state arrives.
+    pub pools: Option<Arc<Pools>>,
+}
+
+pub(crate) struct Shared {
+    pub engine: Engine<oneshot::Sender<Decision>>,
+    /// The period that the link ticks at.
+    pub tick_period: Micros,
+    /// Each with the time at which it was last seen.
+    warnings: BTreeMap<String, Micros>,
+    config_error: Option<String>,
+}
+
+impl Picker {
+    /// Its id as a gateway starts with `name`.
+    pub fn new(name: &str, config: PluginConfig) -> Arc<Self> {
+        let seed = RandomState::new().hash_one(name);
+        let id = format!("{name}#{:08x}", seed as u32);
+        let engine = Engine::new(&config, Identity { gateway: id.clone(), ..Identity::default() }, seed);
+        Arc::new(Self {
+            id,
+            started: Instant::now(),
+            last_serial: AtomicU64::new(0),
+            shared: Mutex::new(Shared {
+                engine,
+                tick_period: BUSY_TICK,
+                warnings: BTreeMap::new(),
+                config_error: None,
+            }),
+            budget: Mutex::default(),
+            streams: Arc::new(Semaphore::new(MAX_STREAMS)),
+            gate_memory: Arc::new(Semaphore::new(GATE_BYTES)),
+            tick_sooner: Notify::new(),
+            stage: watch::Sender::new(Stage::Serving),
+            view: watch::Sender::new(View { config: Arc::new(config), pools: None }),
+        })
+    }
+
+    pub fn set_config(&self, config: PluginConfig) {
+        let identity =
+            Identity { gateway: self.id.clone(), epoch: self.next_serial(), ..Identity::default() };
+        self.with(|shared, now| {
+            shared.config_error = None;
+            shared.engine.handle_config(now, &config, identity);
+        });
+        self.view.send_modify(|view| view.config = Arc::new(config));
+        self.tick_sooner.notify_one();
+    }
+
+    /// Shows in status why a new config is not in force, until a good one comes.
+    pub fn refuse_config(&self, cause: &str) {
+        let error = format!("{cause} (the last good config stays in force)");
+        tracing::error!("{}", error.escape_debug());
+        self.with(|shared, _| shared.config_error = Some(error));
+    }
+
+    pub fn set_stage(&self, stage: Stage) {
+        self.stage.send_replace(stage);
+    }
+
+    pub(crate) fn set_directory(&self, directory: Arc<Directory>) {
+        let pools = Arc::new(Pools::new(directory));
+        self.view.send_modify(|view| view.pools = Some(pools));
+    }
+
+    pub(crate) fn now(&self) -> Micros {
+        self.started.elapsed().as_micros() as Micros
+    }
+
+    /// Each is greater than the one before.
+    pub(crate) fn next_serial(&self) -> u64 {
+        self.last_serial.fetch_add(1, Relaxed) + 1
+    }
+
+    /// Runs `act` on the engine, and then passes on the decisions that have come of it.
+    pub(crate) fn with<T>(&self, act: impl FnOnce(&mut Shared, Micros) -> T) -> T {
+        let mut shared = lock(&self.shared);
+        let result = act(&mut shared, self.now());
+        while let Some((waiter, decision)) = shared.engine.poll_decision() {
+            // A session that has gone has told the engine of its end.
+            let _ = waiter.send(decision);
+        }
+        if shared.tick_period != BUSY_TICK && shared.engine.is_busy() {
+            shared.tick_period = BUSY_TICK;
+            self.tick_sooner.notify_one();
+        }
+        result
+    }
+}
+
+impl Shared {
+    /// Shows `warning` in the controller's status for a while.
+    pub fn warn(&mut self, now: Micros, warning: String) {
+        if self.warnings.len() < MOST_WARNINGS || self.warnings.contains_key(&warning) {
+            self.warnings.insert(warning, now);
+        }
+    }
+
+    pub fn report_warnings(&mut self, now: Micros) {
+        self.warnings.retain(|_, seen| now < *seen + WARNING_LASTS);
+        self.engine.set_warnings(self.config_error.iter().chain(self.warnings.keys()).cloned().collect());
+    }
+}
+
+impl Budget for &Picker {
+    fn reserve(&mut self, connection: ConnectionId, bytes: u64, limits: Limits) -> bool {
+        lock(&self.budget).reserve(connection, bytes, limits)
+    }
+
+    fn release(&mut self, connection: ConnectionId, bytes: u64) {
+        lock(&self.budget).release(connection, bytes);
+    }
+}
+
+/// A panic in one session must not stop the others.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
