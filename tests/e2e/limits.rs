@@ -2,7 +2,7 @@
 //! state message.
 
 use futures::StreamExt;
-use podpick_harness::client::{CHAT, chat, post, with_header};
+use podpick_harness::client::{CHAT, chat, post, send, with_header};
 use podpick_harness::envoy::real_pid;
 use podpick_harness::pods;
 use podpick_harness::process::memory_mib;
@@ -53,6 +53,13 @@ async fn each_limit_gives_a_clear_refusal_and_memory_stays_under_a_cap() {
                 && status.endpoints().all(|pod| pod["load"]["waiting"] == 1000)
         })
         .await;
+    // The controller has those numbers before the gateway does.
+    eventually(async || {
+        let ranked = send(podpick.admin, post("/explain", "{}")).await.ok().json();
+        let is_known = (0..2).all(|place| ranked["pods"][place]["requests"].as_u64() > Some(500));
+        if is_known { Ok(()) } else { Err(format!("the Router sees {ranked}")) }
+    })
+    .await;
     let of_tenant = |tenant: usize| {
         with_header(chat("otters", 1), "x-llm-d-inference-fairness-id", tenant.to_string().repeat(500))
     };

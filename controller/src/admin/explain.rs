@@ -6,6 +6,8 @@ use axum::Json;
 use axum::extract::{Query, State};
 use axum::http::StatusCode;
 use bytes::Bytes;
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use podpick_core::budget::Reservations;
 use podpick_core::directory::Directory;
 use podpick_core::event::Pick;
@@ -14,13 +16,16 @@ use podpick_core::host::WorkerContext;
 use podpick_core::memory_stream::MemoryStream;
 use podpick_wire::config::PluginConfig;
 use podpick_wire::names::{ANY_POOL_CLUSTER, POOL_CLUSTER_PREFIX};
+use podpick_wire::stream::Explanation;
 use serde::{Deserialize, Serialize};
 
 use crate::model::States;
 use crate::sync::SharedGateways;
 
 /// A gateway answers within a tick or two, unless it is frozen.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
+/// A question is lost if the gateway changes its stream just then.
+const ATTEMPTS: usize = 3;
 
 #[derive(Clone)]
 pub(crate) struct Explainer {
@@ -73,6 +78,19 @@ pub struct Term {
 
 type Failure = (StatusCode, String);
 
+/// The first answer to come, to any of the attempts.
+async fn ask(explainer: &Explainer, gateway: &str, pick: &Pick) -> Option<Explanation> {
+    let mut answers = FuturesUnordered::new();
+    for _ in 0..ATTEMPTS {
+        answers.push(explainer.gateways.with(|gateways| gateways.ask(gateway, pick.clone().into())));
+        tokio::select! {
+            Some(Ok(answer)) = answers.next() => return Some(answer),
+            () = tokio::time::sleep(ANSWER_TIMEOUT) => {}
+        }
+    }
+    None
+}
+
 pub(super) async fn handle(
     State(explainer): State<Explainer>,
     Query(question): Query<Question>,
@@ -92,8 +110,7 @@ pub(super) async fn handle(
             unavailable("no gateway is connected, and only gateways know what pods have cached")
         })?;
     let pick = read(&config, &published.directory, question, body.into())?;
-    let answer = explainer.gateways.with(|gateways| gateways.ask(&gateway, pick.clone().into()));
-    let answer = tokio::time::timeout(ANSWER_TIMEOUT, answer).await.ok().and_then(Result::ok);
+    let answer = ask(&explainer, &gateway, &pick).await;
     let answer = answer.ok_or_else(|| unavailable("the gateway did not answer"))?;
     let endpoints = published.directory.pool(&pick.pool).map_or(&[][..], |(_, pool)| &pool.endpoints);
     let pods = answer.pods.into_iter().map(|pod| Row {

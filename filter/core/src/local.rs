@@ -23,6 +23,33 @@ pub struct LoadSummary {
     /// The Router has lost the controller.
     #[prost(bool, tag = "3")]
     pub is_cut_off: bool,
+    /// The last view under the version before, for workers that have yet to take the new state.
+    #[prost(uint64, tag = "4")]
+    pub earlier_version: u64,
+    #[prost(message, repeated, tag = "5")]
+    pub earlier_pools: Vec<PoolLoadSummary>,
+}
+
+impl LoadSummary {
+    /// This summary, as the one that replaces `last`.
+    pub fn after(self, last: &Self) -> Self {
+        let (earlier_version, earlier_pools) = if last.version == self.version {
+            (last.earlier_version, &last.earlier_pools)
+        } else {
+            (last.version, &last.pools)
+        };
+        Self { earlier_version, earlier_pools: earlier_pools.clone(), ..self }
+    }
+
+    fn pools_at(&self, version: u64) -> &[PoolLoadSummary] {
+        if version == self.version {
+            &self.pools
+        } else if version == self.earlier_version {
+            &self.earlier_pools
+        } else {
+            &[]
+        }
+    }
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -65,10 +92,7 @@ pub fn decide(
         }
         return Decision::Refuse(Rejection::NoEndpoints);
     };
-    let known = match directory.position(id) {
-        Some(position) if summary.version == directory.state().version => summary.pools.get(position),
-        _ => None,
-    };
+    let known = directory.position(id).and_then(|at| summary.pools_at(directory.state().version).get(at));
     let requests = known.iter().flat_map(|pool| &pool.requests).copied().chain(std::iter::repeat(0));
     let Routing { selector, spare_attempts, .. } = config.routing_of(id, directory.owners_settings(id));
     let catalogs = directory.catalogs(id).cloned().unwrap_or_default();
@@ -136,7 +160,7 @@ mod tests {
         let summary = LoadSummary {
             version: 1,
             pools: vec![PoolLoadSummary { requests: requests.into(), saturated: false }],
-            is_cut_off: false,
+            ..LoadSummary::default()
         };
         let prompt =
             Prompt { conversation: (conversation != 0).then_some(conversation), ..Prompt::default() };
@@ -167,6 +191,21 @@ mod tests {
                 .into_choice()
                 .unwrap();
             assert_eq!((decision.is_search, decision.endpoints.len()), (true, pods));
+        }
+    }
+
+    #[portable_test]
+    fn a_worker_that_is_one_state_behind_still_avoids_unhealthy_pods() {
+        let directory = Directory::new(test_state(&[("p", &PODS)])).unwrap();
+        let pools = vec![PoolLoadSummary { requests: vec![UNHEALTHY, 0, UNHEALTHY], saturated: false }];
+        let first = LoadSummary { version: 1, pools, ..LoadSummary::default() };
+        let next = || LoadSummary { version: 2, ..LoadSummary::default() };
+        let summary = next().after(&next().after(&first));
+        let pick = Pick { pool: "p".into(), max_endpoints: 1, ..Pick::default() };
+        for seed in 0..10 {
+            let rng = &mut Rng::with_seed(seed);
+            let decision = decide(&PluginConfig::default(), &directory, &summary, &pick, rng);
+            assert_eq!(decision.into_choice().unwrap().endpoints, [PODS[1]]);
         }
     }
 

@@ -152,7 +152,10 @@ impl Owner {
     ) -> Option<Arc<Directory>> {
         self.engine.handle_message(now, message);
         self.carry_out(host, now, membership);
-        self.engine.poll_state()
+        let state = self.engine.poll_state()?;
+        // A worker with the state and no summary of it would take new, untried pods for idle ones.
+        self.publish_summary(host, now);
+        Some(state)
     }
 
     /// Takes a state that another owner has published.
@@ -232,7 +235,7 @@ impl Owner {
     }
 
     fn publish_summary(&mut self, host: &dyn Host, now: Micros) {
-        let summary = self.engine.load_summary(now);
+        let summary = self.engine.load_summary(now).after(&self.summary);
         if summary != self.summary {
             LOAD_SUMMARY.set(host, &summary);
             self.summary = summary;

@@ -14,12 +14,13 @@ pub mod raw;
 pub mod situations;
 pub mod traffic;
 
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use podpick_sim::{Options, Pod};
+use tokio::net::TcpSocket;
 
 /// Long enough for a loaded CI machine. No test passes by waiting this out.
 pub const PATIENCE: Duration = Duration::from_secs(40);
@@ -53,7 +54,9 @@ pub fn free_address() -> SocketAddr {
         let port = 10_000
             + (std::process::id().wrapping_mul(1009) % 20_000 + NEXT.fetch_add(1, Ordering::Relaxed))
                 % 20_000;
-        TcpListener::bind((Ipv4Addr::LOCALHOST, port as u16)).and_then(|listener| listener.local_addr()).ok()
+        // It does not listen, since a child that another test is starting may hold a copy of it for a moment.
+        let (socket, address) = (TcpSocket::new_v4().ok()?, (Ipv4Addr::LOCALHOST, port as u16).into());
+        socket.set_reuseaddr(true).and_then(|()| socket.bind(address)).ok().map(|()| address)
     };
     std::iter::repeat_with(candidate).take(20_000).flatten().next().expect("no free port")
 }

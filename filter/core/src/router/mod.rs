@@ -280,7 +280,12 @@ impl Router {
             .filter_map(|id| self.pools.get(id))
             .map(|pool| pool.load_summary(now))
             .collect();
-        LoadSummary { version: self.version, pools, is_cut_off: self.reach.is_cut_off() }
+        LoadSummary {
+            version: self.version,
+            pools,
+            is_cut_off: self.reach.is_cut_off(),
+            ..LoadSummary::default()
+        }
     }
 
     /// Enters one of our own requests in the ledger, and tells the other gateways.
