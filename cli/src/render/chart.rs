@@ -8,17 +8,27 @@ pub fn values_schema() -> Value {
     let mut config = reference::schema(Kind::PluginConfig);
     allow_what_the_filter_reads(&mut config);
     config["type"] = json!(["object", "null"]);
-    let name = "[a-z0-9]([-a-z0-9.]*[a-z0-9])?";
-    let names = json!({"type": "array", "uniqueItems": true, "items": {"type": "string", "pattern": format!("^{name}/{name}$")}});
+    let namespace = "[a-z0-9]([-a-z0-9]*[a-z0-9])?";
+    let names = |name: &str| {
+        let item = json!({"type": "string", "pattern": format!("^{namespace}/{name}$")});
+        json!({"type": "array", "uniqueItems": true, "items": item})
+    };
     json!({
         // The latest that Helm 3 knows.
         "$schema": "http://json-schema.org/draft-07/schema#",
         "type": "object",
         "properties": {
             "auth": {"properties": {"mode": {"enum": ["token", "mesh"]}, "token": {"type": "string", "pattern": "^([!-~]{8,})?$"}}},
-            "picker": {"properties": {"services": names, "pluginConfig": config}},
+            // The other sections took any key in 0.1.0, and values that were stored then must still render.
+            "picker": {"additionalProperties": false, "properties": {
+                "services": names("[a-z]([-a-z0-9]*[a-z0-9])?"),
+                "replicas": {"type": "integer", "minimum": 0},
+                "plain": {"type": "boolean"},
+                "pluginConfig": config,
+                "resources": {},
+            }},
             "envoyFilter": {"properties": {
-                "gateways": names,
+                "gateways": names("[a-z0-9]([-a-z0-9.]*[a-z0-9])?"),
                 "sha256": {"type": "string", "pattern": "^([0-9a-fA-F]{64})?$"},
                 "pluginConfig": config,
             }},

@@ -49,6 +49,46 @@ fn helm_refuses_what_the_filter_would_and_takes_what_the_filter_takes() {
 }
 
 #[test]
+fn values_that_cannot_work_are_refused_or_warned_of() {
+    for (setting, cause) in [
+        ("picker.plian=true", "plian"),
+        ("picker.services={a/my.picker}", "services"),
+        ("picker.services={podpick/podpick}", "the controller's own Service"),
+        ("image.repository=registry.test:5000/podpick:1", "image.tag"),
+        ("gatewayNamespaces=null", "no gateway could reach"),
+    ] {
+        assert!(try_template(&format!("auth.mode=mesh,{setting}"), &[]).error().contains(cause), "{setting}");
+    }
+    assert!(template("picker.services={a/one},picker.replicas=0", &[]).contains("replicas: 0"));
+    template("image.repository=registry.test:5000/podpick", &[]);
+
+    let notes = |setting: &str| {
+        let settings = format!("--set=auth.mode=mesh,{setting}");
+        helm(&["install", "podpick", CHART, "--dry-run=client", &settings]).ok()
+    };
+    assert!(!notes("envoyFilter.gateways={a/gw}").contains("WARNING"));
+    for (setting, warning) in [
+        ("envoyFilter.gatways={a/gw}", "envoyFilter.gatways is not a setting"),
+        ("envoyFilter.gateway=gw", "Did you mean envoyFilter.gateways?"),
+        ("serviceMonitor.enabled=true", "networkPolicy.adminFrom"),
+    ] {
+        assert!(notes(setting).contains(warning), "{setting}");
+    }
+    assert!(
+        crate::podpick().output(["render", "istio", "--rule=0"]).error().contains("NAMESPACE.HTTPROUTE.0")
+    );
+}
+
+#[test]
+fn with_a_pinned_module_the_controller_has_no_right_to_envoy_filters() {
+    let gateways = "envoyFilter.gateways={a/gw}";
+    let pinned = template(&format!("{gateways},envoyFilter.sha256={}", "0a".repeat(32)), &[]);
+    for words in ["resources: [envoyfilters]", "--istio-gateway"] {
+        assert!(template(gateways, &[]).contains(words) && !pinned.contains(words), "{words}");
+    }
+}
+
+#[test]
 fn the_chart_lints_and_the_api_server_accepts_its_output() {
     isolated(async {
         let cluster = Cluster::start().await;

@@ -51,8 +51,16 @@ pub struct Args {
     #[arg(long, value_name = "FILE", default_value = "/opt/podpick/libpodpick.so", conflicts_with_all = ["module_url", "sha256"])]
     module_path: String,
     /// A rule that leads to a pool, by its name or as NAMESPACE.HTTPROUTE.INDEX. Only these may hold large bodies [default: all]
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_parser = rule_name)]
     rule: Vec<String>,
+}
+
+/// `render envoy-gateway --rule` takes an index, which would match no route here.
+fn rule_name(text: &str) -> Result<String, String> {
+    match text.parse::<usize>() {
+        Ok(index) => Err(format!("Istio knows a rule without a name as NAMESPACE.HTTPROUTE.{index}")),
+        Err(_) => Ok(text.to_owned()),
+    }
 }
 
 impl Args {

@@ -19,11 +19,19 @@
 {{- toJson $gateways }}
 {{- end }}
 
+{{/* Those of them whose EnvoyFilter the controller writes. A pinned one is Helm's alone. */}}
+{{- define "podpick.keptGateways" -}}
+{{- ternary "[]" (include "podpick.gateways" .) (not (empty .Values.envoyFilter.sha256)) }}
+{{- end }}
+
 {{/* Where the gateways and the pickers run, as a JSON list. */}}
 {{- define "podpick.gatewayNamespaces" -}}
 {{- $namespaces := .Values.gatewayNamespaces | default list }}
 {{- range concat (include "podpick.gateways" . | fromJsonArray) ((.Values.picker).services | default list) }}
 {{- $namespaces = append $namespaces (dir .) }}
+{{- end }}
+{{- if not $namespaces }}
+{{- fail "no gateway could reach the controller. Set gatewayNamespaces, envoyFilter.gateways or picker.services" }}
 {{- end }}
 {{- $namespaces | uniq | toJson }}
 {{- end }}
@@ -48,6 +56,9 @@ securityContext:
 
 {{/* What all our containers share. */}}
 {{- define "podpick.container" -}}
+{{- if regexMatch "^[^@]*:[^@]*$" (base .Values.image.repository) }}
+{{- fail "image.repository has a tag. Put that in image.tag" }}
+{{- end -}}
 image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}

@@ -50,7 +50,7 @@ spec:
         {{- with .Values.watchNamespace }}
         - --namespace={{ . }}
         {{- end }}
-        {{- range include "podpick.gateways" . | fromJsonArray }}
+        {{- range include "podpick.keptGateways" . | fromJsonArray }}
         - --istio-gateway={{ . }}
         {{- end }}
         {{- if $mesh }}

@@ -6,10 +6,12 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {{ toJson $metadata }}
 rules:
+{{- if has . (include "podpick.keptGateways" $ | fromJsonArray) }}
 - apiGroups: [networking.istio.io]
   resources: [envoyfilters]
   resourceNames: [{{ printf "podpick-%s" (base .) | quote }}]
   verbs: [get, list, watch, patch]
+{{- end }}
 - {apiGroups: [""], resources: [pods], verbs: [list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

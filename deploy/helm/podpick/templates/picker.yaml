@@ -5,6 +5,9 @@
 {{- $labels := dict "app.kubernetes.io/name" "podpick-picker" "app.kubernetes.io/instance" .Release.Name }}
 {{- $mesh := eq .Values.auth.mode "mesh" }}
 {{- range $picker.services }}
+{{- if eq . (printf "%s/%s" $.Release.Namespace $.Release.Name) }}
+{{- fail (printf "picker.services: %s is the controller's own Service. Choose another name" .) }}
+{{- end }}
 {{- $namespaces = append $namespaces (dir .) }}
 ---
 apiVersion: v1
@@ -27,7 +30,7 @@ apiVersion: apps/v1
 kind: Deployment
 metadata: {{ $metadata }}
 spec:
-  replicas: {{ $picker.replicas | default 2 }}
+  replicas: {{ dig "replicas" 2 $picker }}
   selector: {matchLabels: {{ toJson $labels }}}
   strategy: {rollingUpdate: {maxUnavailable: 0}}
   template:
@@ -35,6 +38,9 @@ spec:
       {{- $mode := dict "sidecar.istio.io/inject" (toString $mesh) "istio.io/dataplane-mode" "none" }}
       {{- if and $mesh $.Values.auth.revision }}
       {{- $_ := set $mode "istio.io/rev" $.Values.auth.revision }}
+      {{- end }}
+      {{- range $key, $value := $.Values.podLabels }}
+      {{- $_ := set $mode $key (toString $value) }}
       {{- end }}
       labels: {{ merge $mode $labels | toJson }}
     spec:

@@ -16,7 +16,7 @@ rules:
   verbs: [list, watch]
 - {apiGroups: [""], resources: [pods, services], verbs: [list, watch]}
 - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
-{{- if include "podpick.gateways" . | fromJsonArray }}
+{{- if include "podpick.keptGateways" . | fromJsonArray }}
 - {apiGroups: [gateway.networking.k8s.io], resources: [httproutes], verbs: [list, watch]}
 {{- end }}
 ---
