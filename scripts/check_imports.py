@@ -7,7 +7,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-CRATES = ["cli", "controller", "filter/core", "filter/extproc", "filter/native", "filter/wasm", "filter/wire"]
+CRATES = [
+    "cli",
+    "controller",
+    "filter/core",
+    "filter/extproc",
+    "filter/native",
+    "filter/wasm",
+    "filter/wire",
+]
 # A path that starts at crate, super or self. It may end in a list of names in braces.
 PATH = re.compile(r"\b((?:crate|super|self)(?:::\w+)*)(?:::\{([^;]*)\};)?")
 

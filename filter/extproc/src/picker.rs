@@ -69,6 +69,7 @@ pub(crate) struct Shared {
 
 impl Picker {
     /// Its id as a gateway starts with `name`.
+    #[expect(clippy::disallowed_methods, reason = "this host is its own process, and keeps the clock")]
     pub fn new(name: &str, config: PluginConfig) -> Arc<Self> {
         let seed = RandomState::new().hash_one(name);
         let id = format!("{name}#{:08x}", seed as u32);

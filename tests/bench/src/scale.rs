@@ -6,11 +6,12 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, ensure};
 use podpick_harness::client::{get, send};
-use podpick_harness::free_address;
 use podpick_harness::kube::objects::{pod, pool, readiness};
 use podpick_harness::kube::{CONTROLLER, Cluster};
-use podpick_harness::podpick::{Podpick, Setup};
+use podpick_harness::podpick::{Podpick, Setup, pool_of};
 use podpick_harness::process::{cpu_time, memory_mib};
+use podpick_harness::traffic::Traffic;
+use podpick_harness::{free_address, pods};
 use podpick_sim::{Options, Pod};
 use serde_json::Value;
 
@@ -28,6 +29,9 @@ pub struct Args {
     /// Pod changes to time for each size
     #[arg(long, default_value_t = 200, value_parser = clap::value_parser!(u16).range(1..))]
     changes: u16,
+    /// Endpoints that refuse connections, to add to a pool of four under load
+    #[arg(long, default_value_t = 10_000, value_parser = clap::value_parser!(u16).range(1..=30_000))]
+    dead: u16,
 }
 
 pub async fn run(podpick: &Path, args: Args) -> anyhow::Result<()> {
@@ -40,7 +44,38 @@ pub async fn run(podpick: &Path, args: Args) -> anyhow::Result<()> {
         "| Pods | Change to last ack, p50 / p99 | Page | Scrape interval | Controller CPU | Peak memory |"
     );
     println!("|---|---|---|---|---|---|\n{}", rows.join("\n"));
+    measure_dead(podpick, args.dead).await;
     Ok(())
+}
+
+/// Panics if a request fails.
+async fn measure_dead(podpick: &Path, count: u16) {
+    let live = pods(4);
+    let mut pools = pool_of(&live);
+    let podpick = Setup::new(podpick).pools(&pools).run(2).await;
+    let traffic = Traffic::start(podpick.address);
+    let dead = (0..count).map(|number| Value::from(format!("127.1.{}.{}:9", number / 250, 1 + number % 250)));
+    pools["pools"][0]["endpoints"].as_array_mut().unwrap().extend(dead);
+    let added = Instant::now();
+    podpick.write("pools.yaml", pools);
+    let status = podpick
+        .until(|status| status.pool("llama")["ready"] == count + 4 && status.pool("llama")["usable"] == 4)
+        .await;
+    let (judged, pid) = (added.elapsed(), podpick.process.pid());
+    let cores = cores_used(pid).await;
+    println!(
+        "\n{count} dead endpoints were all known as such after {judged:.1?}. Live ones were scraped every {} ms. \
+         The controller took {cores:.2} cores and {:.0} MiB. All {} requests succeeded.",
+        status.0["scrapeIntervalMs"],
+        memory_mib(pid, "VmHWM"),
+        traffic.stop().await,
+    );
+}
+
+async fn cores_used(pid: u32) -> f64 {
+    let (cpu_before, start) = (cpu_time(pid), Instant::now());
+    tokio::time::sleep(CPU_WINDOW).await;
+    (cpu_time(pid) - cpu_before).as_secs_f64() / start.elapsed().as_secs_f64()
 }
 
 async fn measure(podpick: &Path, count: u16, changes: u16) -> anyhow::Result<String> {
@@ -71,9 +106,7 @@ async fn measure(podpick: &Path, count: u16, changes: u16) -> anyhow::Result<Str
     let interval = controller.until(all_fresh).await.0["scrapeIntervalMs"].clone();
 
     let pid = controller.process.pid();
-    let (cpu_before, start) = (cpu_time(pid), Instant::now());
-    tokio::time::sleep(CPU_WINDOW).await;
-    let cores = (cpu_time(pid) - cpu_before).as_secs_f64() / start.elapsed().as_secs_f64();
+    let cores = cores_used(pid).await;
     ensure!(all_fresh(&controller.status().await), "some pods were not being scraped");
 
     let (mut delays, mut version) = (Vec::new(), controller.status().await.0["version"].clone());
