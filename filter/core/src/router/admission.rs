@@ -180,6 +180,7 @@ impl Router {
         let Some(choice) = rank::choose(pool, now, &pick, affinity) else {
             return pool.refuse(Rejection::NoneEligible);
         };
+        pool.share_trial(now, &choice.endpoints);
         let address = choice.endpoints.first().cloned().unwrap_or_default();
         self.open(
             now,

@@ -110,6 +110,19 @@ impl Health {
         self.by_model.retain(|(_, streak)| !streak.failures.is_empty());
     }
 
+    /// A client has left a request that the pod had.
+    pub fn handle_abort(&mut self, now: Micros) {
+        self.limit.handle_abort(now);
+    }
+
+    pub fn is_trial_due(&self, now: Micros, requests: u32) -> bool {
+        self.limit.is_trial_due(now, requests)
+    }
+
+    pub fn postpone_trial(&mut self, now: Micros) {
+        self.limit.postpone_trial(now);
+    }
+
     /// The pod has taken a request, so it was not full.
     pub fn handle_admission(&mut self) {
         self.limit.handle_success();
@@ -125,6 +138,7 @@ impl Health {
             self.record.failed = Some(failure.at);
         }
         let may_be_full = matches!(kind, OutcomeKind::Full | OutcomeKind::PassedOver);
+        let requests = requests.saturating_add(self.limit.aborting(moment.now));
         if may_be_full {
             self.limit.handle_refusal(moment.now, requests);
         }

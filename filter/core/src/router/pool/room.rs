@@ -29,6 +29,20 @@ impl Pool {
         Some((id, self.refuse(Rejection::QueueFull)))
     }
 
+    /// A request that tries the limit of the first pod on its list tries those of the others too, if it is refused.
+    /// A trial for each of them would only fail more requests.
+    pub fn share_trial(&mut self, now: Micros, list: &[String]) {
+        let Some((first, others)) = list.split_first() else { return };
+        if !self.pod(first).is_some_and(|pod| pod.health().is_trial_due(now, pod.requests())) {
+            return;
+        }
+        for address in others {
+            if let Some(pod) = self.slot(address).and_then(|slot| self.pods.get_mut(slot)) {
+                pod.health_mut().postpone_trial(now);
+            }
+        }
+    }
+
     /// Lets no request out of the queue before `time`.
     pub fn open_at(&mut self, time: Micros) {
         self.opens_at = time;

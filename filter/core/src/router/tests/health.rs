@@ -124,3 +124,35 @@ fn an_engine_that_says_503_is_full_until_one_of_its_requests_ends() {
     assert_eq!(std::iter::from_fn(|| rig.router.poll_decision()).count(), 1);
     assert!(rig.failing().is_empty());
 }
+
+/// Three pods that each take one request, have one, and have refused another. Four more requests wait.
+fn full_pool_with_a_queue() -> (Rig, Vec<(RequestId, Vec<String>)>) {
+    let mut rig = Rig::with_config(3, r#"{"flowControl": {}}"#);
+    let running: Vec<_> = (0..3).map(|n| rig.start(conversation(n))).collect();
+    for n in 3..6 {
+        let (id, list) = rig.start(conversation(n));
+        rig.conclude(id, &list[0], false, Outcome::of_error(503));
+    }
+    for n in 6..10 {
+        assert_eq!(rig.decide(Pick { may_wait: true, ..conversation(n) }).1, Decision::Queued);
+    }
+    (rig, running)
+}
+
+#[portable_test]
+fn the_place_of_a_client_that_leaves_is_free_only_once_the_engine_has_had_time_to_notice() {
+    let (mut rig, running) = full_pool_with_a_queue();
+    for (id, list) in running {
+        rig.conclude(id, &list[0], true, OutcomeKind::ClientLeft.into());
+    }
+    assert_eq!(rig.router.poll_decision(), None);
+    rig.wait(600 * MILLISECOND);
+    assert_eq!(std::iter::from_fn(|| rig.router.poll_decision()).count(), 3);
+}
+
+#[portable_test]
+fn one_waiting_request_tries_the_limits_of_all_the_pods_on_its_list() {
+    let (mut rig, _) = full_pool_with_a_queue();
+    rig.wait(SECOND);
+    assert_eq!(std::iter::from_fn(|| rig.router.poll_decision()).count(), 1);
+}

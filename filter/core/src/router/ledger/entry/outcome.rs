@@ -86,10 +86,12 @@ impl Entry {
     }
 
     fn settle(&mut self, now: Micros, pool: &mut Pool, slot: usize, mut outcome: Outcome) {
-        if outcome.kind == OutcomeKind::ClientLeft
-            && self.has_stalled(now, pool, slot, &ONCE_THE_CLIENT_LEAVES)
-        {
-            outcome = OutcomeKind::Stalled.into();
+        if outcome.kind == OutcomeKind::ClientLeft {
+            if self.has_stalled(now, pool, slot, &ONCE_THE_CLIENT_LEAVES) {
+                outcome = OutcomeKind::Stalled.into();
+            } else if let Some(pod) = pool.pods.get_mut(slot) {
+                pod.health_mut().handle_abort(now);
+            }
         }
         if let Some(pod) = pool.pods.get_mut(slot) {
             pod.counters().add(Count::Failed, (self.is_own() && outcome.is_failure()).into());
