@@ -189,7 +189,10 @@ impl Import {
                 "prefix-based-pd-decider" => {
                     config.min_prefill_tokens = number("nonCachedTokens").unwrap_or(0.0) as u32
                 }
-                "always-disagg-pd-decider" => config.min_prefill_tokens = 1,
+                "always-disagg-pd-decider" => {
+                    config.min_prefill_tokens = 1;
+                    config.always_split = true;
+                }
                 "utilization-detector" => {
                     let limits = &mut config.saturation;
                     limits.queue_depth =

@@ -1,7 +1,7 @@
 //! What each kind of model server calls its gauges, and how their series add up to one load.
 
 use podpick_wire::lenient::{boolean, some_number};
-use podpick_wire::state::{Load, Scrape};
+use podpick_wire::state::{Load, MAX_RANKS, RankLoad, Scrape};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -67,6 +67,15 @@ pub struct Engine {
     /// The size of the KV cache in tokens, where the page does not tell.
     #[serde(default, deserialize_with = "some_number::<_, _, 1, { 1 << 32 }>")]
     default_capacity_tokens: Option<u64>,
+    /// The size of the cache that the engine offloads to, in tokens.
+    #[serde(default)]
+    offload_tokens: Vec<Series>,
+    /// The same in blocks.
+    #[serde(default)]
+    offload_blocks: Vec<Series>,
+    /// `name@label`, where the label numbers the data-parallel ranks that `X-data-parallel-rank` chooses among.
+    #[serde(default)]
+    ranks: Vec<Series>,
     /// 0 or `False` if the server keeps no prefixes.
     #[serde(default)]
     prefix_caching: Vec<Series>,
@@ -86,6 +95,9 @@ pub struct Engine {
     /// The server keeps its last gauges when it goes idle, so gauges that stop moving are not believed.
     #[serde(default, deserialize_with = "boolean")]
     pub holds_gauges: bool,
+    /// As a decode pod, the server refuses a request that names no prefill pod.
+    #[serde(default, deserialize_with = "boolean")]
+    needs_prefill_pod: bool,
 }
 
 /// What an endpoint's labels say of how to read its page.
@@ -128,6 +140,9 @@ impl Engine {
             &self.block_size,
             &self.blocks,
             &self.total_blocks,
+            &self.offload_tokens,
+            &self.offload_blocks,
+            &self.ranks,
             &self.prefix_caching,
             &self.generated_tokens,
             &self.awake,
@@ -138,7 +153,7 @@ impl Engine {
     }
 
     /// `None` if the page has none of this engine's load gauges.
-    fn read(&self, page: &Page, hints: &Hints) -> Option<Load> {
+    fn read_gauges(&self, page: &Page, hints: &Hints) -> Option<RankLoad> {
         let for_role = if hints.only_decodes { sum(page, &self.decode_waiting, MAX_REQUESTS) } else { None };
         let waiting = for_role.or_else(|| sum(page, &self.waiting, MAX_REQUESTS));
         let running = sum(page, &self.running, MAX_REQUESTS);
@@ -146,13 +161,40 @@ impl Engine {
         waiting.or(running).or(kv_usage)?;
         let also_waiting: f64 =
             self.also_waiting.iter().flat_map(|series| series.values(page, MAX_REQUESTS)).sum();
-        Some(Load {
-            scrape: Scrape::Fresh.into(),
+        Some(RankLoad {
             waiting: (waiting.unwrap_or(0.0) + also_waiting) as u32,
             running: running.unwrap_or(0.0) as u32,
             kv_usage: kv_usage.unwrap_or(0.0).min(1.0) as f32,
+        })
+    }
+
+    /// The gauges of each rank, if there are several. The header counts a port's own ranks from 0, whatever their labels.
+    fn read_ranks(&self, page: &Page, hints: &Hints) -> Option<Vec<RankLoad>> {
+        let (label, numbers) = self.ranks.iter().find_map(|series| series.label_numbers(page))?;
+        if !(2..=MAX_RANKS).contains(&numbers.len()) {
+            return None;
+        }
+        numbers
+            .iter()
+            .map(|number| self.read_gauges(&page.with_label(label, &number.to_string()), hints))
+            .collect()
+    }
+
+    fn read(&self, page: &Page, hints: &Hints) -> Option<Load> {
+        let RankLoad { waiting, running, kv_usage } = self.read_gauges(page, hints)?;
+        let block_tokens = mean(page, &self.block_size, MAX_BLOCK_TOKENS);
+        let offload_tokens = sum(page, &self.offload_tokens, MAX_CAPACITY_TOKENS)
+            .or_else(|| Some(sum(page, &self.offload_blocks, MAX_CAPACITY_TOKENS)? * block_tokens?));
+        Some(Load {
+            scrape: Scrape::Fresh.into(),
+            waiting,
+            running,
+            kv_usage,
+            ranks: self.read_ranks(page, hints).unwrap_or_default(),
+            offload_tokens: offload_tokens.unwrap_or(0.0) as u64,
+            needs_prefill_pod: self.needs_prefill_pod,
             capacity_tokens: self.capacity(page).or(self.default_capacity_tokens).unwrap_or(0),
-            block_tokens: mean(page, &self.block_size, MAX_BLOCK_TOKENS).unwrap_or(0.0) as u32,
+            block_tokens: block_tokens.unwrap_or(0.0) as u32,
             lacks_prefix_cache: sum(page, &self.prefix_caching, 1.0) == Some(0.0),
             generated_tokens: sum(page, &self.generated_tokens, MAX_GENERATED_TOKENS).unwrap_or(0.0) as u64,
             ..Load::default()

@@ -9,6 +9,8 @@ engines:
     capacityTokens: ["vllm:cache_config_info@kv_cache_size_tokens"]
     blockSize: ["vllm:cache_config_info@block_size"]
     totalBlocks: ["vllm:cache_config_info@num_gpu_blocks"]
+    offloadBlocks: ["vllm:simple_kv_offload_info@capacity_blocks"]
+    ranks: ["vllm:num_requests_running@engine"]
     prefixCaching: ["vllm:cache_config_info@enable_prefix_caching"]
     generatedTokens: ["vllm:generation_tokens_total"]
     awake: ["vllm:engine_sleep_state{sleep_state=awake}"]
@@ -25,10 +27,14 @@ engines:
     capacityTokens: ["sglang:max_total_num_tokens", "sglang_max_total_num_tokens"]
     blockSize: ["sglang:page_size", "sglang:cache_config_info@page_size"]
     blocks: ["sglang:num_pages", "sglang:cache_config_info@num_pages"]
+    offloadTokens: ["sglang:hicache_host_total_tokens", "sglang_hicache_host_total_tokens"]
+    # Only /v1/loads has this name. /metrics lacks the ranks on other nodes, which would then get no requests.
+    ranks: ["sglang_num_waiting_reqs@dp_rank"]
     generatedTokens: ["sglang:generation_tokens_total"]
     # It has no healthPath, because its /health may generate a token.
     loadPath: /v1/loads?format=prometheus
     holdsGauges: true
+    needsPrefillPod: true
   - name: trtllm-serve
     waiting: [trtllm_num_requests_waiting]
     running: [trtllm_num_requests_running]

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::StatusCode;
-use podpick_wire::state::{Absence, Load, Scrape};
+use podpick_wire::state::{Absence, Load, RankLoad, Scrape};
 use tokio::time::Instant;
 
 use super::client::Failure;
@@ -203,7 +203,12 @@ impl Observations {
         match last {
             Some(page) if self.page_problem.is_none() && self.why_outdated(now).is_none() => {
                 let load = Load { restarts: self.restarts, ..page.load.clone() };
-                if page.is_held() { Load { waiting: 0, running: 0, kv_usage: 0.0, ..load } } else { load }
+                if page.is_held() {
+                    let ranks = vec![RankLoad::default(); load.ranks.len()];
+                    Load { waiting: 0, running: 0, kv_usage: 0.0, ranks, ..load }
+                } else {
+                    load
+                }
             }
             _ => blank,
         }

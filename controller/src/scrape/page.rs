@@ -7,7 +7,7 @@ const MAX_LINE_BYTES: usize = 64 << 10;
 /// A page with more of the wanted series than this keeps its last ones.
 const MAX_SAMPLES: usize = 2048;
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Sample {
     pub name: String,
     pub labels: Vec<(String, String)>,
@@ -60,6 +60,12 @@ impl Page {
             bytes = &bytes[end + 1..];
         }
         self.extend_partial(bytes);
+    }
+
+    /// The part of the page whose series have this label.
+    pub fn with_label(&self, name: &str, value: &str) -> Self {
+        let samples = self.samples.iter().filter(|sample| sample.label(name) == Some(value));
+        Self { samples: samples.cloned().collect(), partial: Vec::new() }
     }
 
     fn extend_partial(&mut self, bytes: &[u8]) {

@@ -37,6 +37,7 @@ pub async fn read_forever(
         lora: LoraHistory::default(),
         cost: Cost::default(),
         try_other_paths_at: first,
+        offload_tokens: 0,
     };
     let mut due = first;
     loop {
@@ -55,6 +56,8 @@ struct Reader<'a> {
     lora: LoraHistory,
     cost: Cost,
     try_other_paths_at: Instant,
+    /// As the usual page last gave it. SGLang's other page lacks it.
+    offload_tokens: u64,
 }
 
 impl<'a> Reader<'a> {
@@ -130,6 +133,12 @@ impl<'a> Reader<'a> {
             return Err(Failure::Unusable(format!("the metrics page gave {status}")));
         }
         page.feed(b"\n", names);
-        self.engines.read(&page, &self.target.hints, &mut self.lora).map_err(Failure::Unusable)
+        let mut gauges =
+            self.engines.read(&page, &self.target.hints, &mut self.lora).map_err(Failure::Unusable)?;
+        if path == self.target.metrics.path() {
+            self.offload_tokens = gauges.load.offload_tokens;
+        }
+        gauges.load.offload_tokens = gauges.load.offload_tokens.max(self.offload_tokens);
+        Ok(gauges)
     }
 }

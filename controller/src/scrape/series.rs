@@ -1,6 +1,6 @@
 //! Names one metric of a page, and reads its value for each engine behind the port.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -53,6 +53,14 @@ impl Series {
             }
         }
         by_engine.into_values().collect()
+    }
+
+    /// For `name@label`: that label, and the whole numbers that it has on the page, if there are any.
+    pub fn label_numbers(&self, page: &Page) -> Option<(&str, BTreeSet<u32>)> {
+        let label = self.value_label.as_deref()?;
+        let samples = page.samples.iter().filter(|sample| self.matches(sample));
+        let numbers: BTreeSet<_> = samples.filter_map(|sample| sample.label(label)?.parse().ok()).collect();
+        (!numbers.is_empty()).then_some((label, numbers))
     }
 
     /// As in PromQL, a label that is absent is empty.

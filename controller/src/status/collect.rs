@@ -24,6 +24,8 @@ use crate::xds::Acks;
 /// Above this share of requests at unexpected pods, Envoy is taken to ignore the lists. Round robin among two pods
 /// gives a half.
 const IGNORED_SHARE: f64 = 0.3;
+/// Whole blocks and counting by bytes never explain this few of the predicted cache hits.
+const DOUBTFUL_SHARE: f64 = 0.5;
 
 /// What status is read from. Nothing here is changed through it.
 pub struct Inputs {
@@ -94,6 +96,14 @@ fn pool(spec: &PoolSpec, gateways: &Gateways, readings: &Readings) -> PoolStatus
             unexpected * 100.0
         ));
     }
+    if let Some(share) = gateways.totals.share_of_predicted_hits(&id).filter(|&share| share < DOUBTFUL_SHARE)
+    {
+        warnings.push(format!(
+            "the pods report only {:.0}% of the cache hits that podpick predicts. Most likely promptOrder does not \
+             match the model's chat template, or other traffic shares these pods' caches",
+            share * 100.0
+        ));
+    }
     let refusals = [
         ("no_endpoints", Count::RefusedNoEndpoints),
         ("saturated", Count::RefusedSaturated),
@@ -151,6 +161,8 @@ fn endpoint(pool_id: &str, endpoint: &Endpoint, gateways: &Gateways, readings: &
             running: load.running,
             kv_usage: load.kv_usage,
             capacity_tokens: load.capacity_tokens,
+            offload_tokens: load.offload_tokens,
+            ranks: load.ranks.len().max(1),
         }),
         scrape_error: reading.problem,
     }

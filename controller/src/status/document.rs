@@ -178,6 +178,10 @@ pub struct LoadStatus {
     pub running: u32,
     pub kv_usage: f32,
     pub capacity_tokens: u64,
+    /// The size of the cache that the engine offloads to, or 0 if it does not tell.
+    pub offload_tokens: u64,
+    /// The data-parallel ranks behind the port.
+    pub ranks: usize,
 }
 
 #[derive(Clone, Default, Deserialize, Serialize)]

@@ -228,7 +228,9 @@ impl Gateways {
         gateway.streams.insert(self.last_stream, OpenStream { commands: sender, has_spoken: false });
         gateway.warnings.clear();
         gateway.module = (hello.module.len() == SHA256_DIGITS).then(|| hello.module.clone());
-        gateway.config = PluginConfig::parse(hello.config.as_bytes()).ok();
+        // A gateway of release 0.1.0 sends no whole config, and that of a later release may have keys that we lack.
+        let configs = [&hello.whole_config, &hello.config].into_iter().filter(|json| !json.is_empty());
+        gateway.config = configs.flat_map(|json| PluginConfig::parse(json.as_bytes())).next();
         Some(AcceptedStream { stream: self.last_stream, commands, is_new })
     }
 

@@ -12,6 +12,8 @@ const MAX_MODELS: usize = 256;
 const RECENT: f64 = 50.0;
 /// With fewer requests than this, a share says nothing.
 const FEWEST_RECENT: f64 = 10.0;
+/// Predictions of fewer cached tokens than this for each request are lost in the size of blocks.
+const FEWEST_PREDICTED_TOKENS: f64 = 128.0;
 
 /// A pool's id, and an endpoint or model of it.
 pub type Key = (String, Subject);
@@ -23,6 +25,9 @@ struct PoolTotals {
     /// Decaying counts of requests served, and of those that an unexpected pod served.
     recent_served: f64,
     recent_unexpected: f64,
+    /// Decaying counts of cached tokens, as predicted and as reported.
+    recent_predicted: f64,
+    recent_cached: f64,
 }
 
 /// It has the pools and endpoints of the current state, and no others.
@@ -66,6 +71,9 @@ impl Totals {
             let kept = (-served / RECENT).exp();
             pool.recent_served = pool.recent_served * kept + served;
             pool.recent_unexpected = pool.recent_unexpected * kept + unexpected;
+            pool.recent_predicted =
+                pool.recent_predicted * kept + more.get(Count::PredictedCachedTokens) as f64;
+            pool.recent_cached = pool.recent_cached * kept + more.get(Count::CachedTokens) as f64;
         }
         pool.counters.get_mut(subject).map(|total| *total = total.zip(more, u64::saturating_add)).is_some()
     }
@@ -75,6 +83,14 @@ impl Totals {
         all.filter_map(|(subject, counters)| {
             if let Subject::Model(name) = subject { Some((name.as_str(), counters)) } else { None }
         })
+    }
+
+    /// The cached tokens that pods have reported of late, as a share of those predicted. `None` if those are few.
+    pub fn share_of_predicted_hits(&self, pool: &str) -> Option<f64> {
+        let pool = self.0.get(pool)?;
+        let is_telling = pool.recent_served >= FEWEST_RECENT
+            && pool.recent_predicted >= pool.recent_served * FEWEST_PREDICTED_TOKENS;
+        is_telling.then(|| pool.recent_cached / pool.recent_predicted)
     }
 
     /// The share of recent requests that a pod served which Envoy should not have been at. 0 if there are few.

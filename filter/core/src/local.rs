@@ -85,13 +85,15 @@ pub fn decide(
         let endpoints = directory.pools().flat_map(|(_, pool)| &pool.endpoints);
         return Decision::search(endpoints.map(|endpoint| endpoint.address.as_str()));
     }
-    let Some((id, pool)) = directory.pool(&pick.pool).filter(|(_, pool)| !pool.endpoints.is_empty()) else {
+    // The pool has gone since the request was routed to it. Envoy keeps its pods for a while.
+    let Some((id, pool)) = directory.pool(&pick.pool) else { return Decision::LeftToEnvoy };
+    if pool.endpoints.is_empty() {
         let fails_open = config.failure_mode == FailureMode::FailOpen;
         if fails_open && summary.is_cut_off {
             return Decision::LeftToEnvoy;
         }
         return Decision::Refuse(Rejection::NoEndpoints);
-    };
+    }
     let known = directory.position(id).and_then(|at| summary.pools_at(directory.state().version).get(at));
     let requests = known.iter().flat_map(|pool| &pool.requests).copied().chain(std::iter::repeat(0));
     let Routing { selector, spare_attempts, .. } = config.routing_of(id, directory.owners_settings(id));

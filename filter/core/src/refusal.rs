@@ -84,6 +84,9 @@ impl Refusal {
             Self::Rejected(Rejection::NoneEligible, _) => {
                 (503, "no_eligible_endpoints", Some("rejected-no-endpoints"))
             }
+            Self::Rejected(Rejection::NoPrefillPod, _) => {
+                (503, "no_prefill_endpoints", Some("rejected-no-endpoints"))
+            }
             Self::Rejected(..) => (503, "no_endpoints", Some("rejected-no-endpoints")),
         }
     }
@@ -156,6 +159,9 @@ impl fmt::Display for Refusal {
                     Rejection::Expired => "had no room for this request in time (flowControl.timeoutMs)",
                     Rejection::NoneEligible => {
                         "has no ready decode endpoint that the subset hint and the selector allow"
+                    }
+                    Rejection::NoPrefillPod => {
+                        "has no ready prefill endpoint that its decode endpoints can pair with"
                     }
                     Rejection::NoEndpoints => "has no ready endpoints",
                 };

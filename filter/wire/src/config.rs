@@ -4,12 +4,20 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::lenient::{boolean, header_value, number, some_number};
+use crate::lenient::{boolean, header_value, number, some_boolean, some_number};
 use crate::names::CONTROLLER_CLUSTER;
-use crate::routing::{FlowControl, PolicyName, Routing, Saturation, Scorers, Selector};
+use crate::routing::{FlowControl, PolicyName, PromptOrder, Routing, Saturation, Scorers, Selector};
 
 pub const MIB: usize = 1 << 20;
-const KEYS_AFTER_FIRST_RELEASE: [&str; 3] = ["spareAttempts", "prefillTokensPerSecond", "uploadTimeoutMs"];
+const KEYS_AFTER_FIRST_RELEASE: &[&str] = &[
+    "spareAttempts",
+    "prefillTokensPerSecond",
+    "uploadTimeoutMs",
+    "alwaysSplit",
+    "offloadTokens",
+    "routeToRanks",
+    "promptOrder",
+];
 
 /// The filter's settings. Every key is optional.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -74,6 +82,9 @@ pub struct PluginConfig {
     #[serde(deserialize_with = "number::<_, _, 0, { 1 << 30 }>")]
     #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 1_073_741_824)))]
     pub min_prefill_tokens: u32,
+    /// Name a prefill pod however short the prompt, and answer 503 if there is none. SGLang pods get this anyway.
+    #[serde(deserialize_with = "boolean")]
+    pub always_split: bool,
     /// A pod's prefill speed, until it has been learned. The default suits an 8B model on one H100.
     #[serde(
         deserialize_with = "some_number::<_, _, 1, 10_000_000>",
@@ -81,6 +92,18 @@ pub struct PluginConfig {
     )]
     #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 10_000_000)))]
     pub prefill_tokens_per_second: Option<u32>,
+    /// The tokens of KV cache that a pod can offload, as to host memory. By default it is read from metrics, or learned.
+    #[serde(
+        deserialize_with = "some_number::<_, _, 0, { 1 << 32 }>",
+        skip_serializing_if = "Option::is_none"
+    )]
+    #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 4_294_967_296_u64)))]
+    pub offload_tokens: Option<u64>,
+    /// Choose among the data-parallel ranks behind a port. `false` leaves that to the engine.
+    #[serde(deserialize_with = "boolean")]
+    pub route_to_ranks: bool,
+    /// Whether the model's chat template puts the tools or the system prompt first.
+    pub prompt_order: PromptOrder,
     /// How the filter reaches the controller.
     pub controller: ControllerConfig,
     /// Settings for single pools, by `name` or `namespace/name`.
@@ -118,7 +141,11 @@ impl Default for PluginConfig {
             saturation: Saturation::default(),
             flow_control: None,
             min_prefill_tokens: 256,
+            always_split: false,
             prefill_tokens_per_second: None,
+            offload_tokens: None,
+            route_to_ranks: true,
+            prompt_order: PromptOrder::ToolsFirst,
             controller: ControllerConfig::default(),
             pools: BTreeMap::new(),
         }
@@ -206,6 +233,9 @@ pub struct PoolConfig {
     )]
     #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 1_073_741_824)))]
     pub min_prefill_tokens: Option<u32>,
+    /// Replaces the top-level `alwaysSplit`.
+    #[serde(deserialize_with = "some_boolean", skip_serializing_if = "Option::is_none")]
+    pub always_split: Option<bool>,
     /// Replaces the top-level `prefillTokensPerSecond`.
     #[serde(
         deserialize_with = "some_number::<_, _, 1, 10_000_000>",
@@ -213,6 +243,19 @@ pub struct PoolConfig {
     )]
     #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 10_000_000)))]
     pub prefill_tokens_per_second: Option<u32>,
+    /// Replaces the top-level `offloadTokens`.
+    #[serde(
+        deserialize_with = "some_number::<_, _, 0, { 1 << 32 }>",
+        skip_serializing_if = "Option::is_none"
+    )]
+    #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 4_294_967_296_u64)))]
+    pub offload_tokens: Option<u64>,
+    /// Replaces the top-level `routeToRanks`.
+    #[serde(deserialize_with = "some_boolean", skip_serializing_if = "Option::is_none")]
+    pub route_to_ranks: Option<bool>,
+    /// Replaces the top-level `promptOrder`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_order: Option<PromptOrder>,
     /// Further Envoy clusters whose routes lead to this pool. A final `*` matches any ending.
     pub clusters: Vec<String>,
 }
@@ -232,12 +275,13 @@ impl PluginConfig {
         serde_json::to_string(self).unwrap_or_default()
     }
 
-    /// As JSON for a controller of any release. The first rejects keys that it does not know, and none needs these.
-    pub fn to_json_for_controller(&self) -> String {
+    /// As JSON for a controller of release 0.1.0, which rejects keys and values that it does not know.
+    pub fn to_json_for_first_release(&self) -> String {
         let mut value = serde_json::to_value(self).unwrap_or_default();
         let strip = |settings: &mut serde_json::Value| {
             if let Some(members) = settings.as_object_mut() {
                 members.retain(|key, _| !KEYS_AFTER_FIRST_RELEASE.contains(&key.as_str()));
+                members.retain(|key, value| key != "policy" || value != "round-robin");
             }
         };
         strip(&mut value);
@@ -280,9 +324,17 @@ impl PluginConfig {
                 .prefill_tokens_per_second
                 .or(owner.prefill_tokens_per_second)
                 .or(self.prefill_tokens_per_second),
+            always_split: own.always_split.or(owner.always_split).unwrap_or(self.always_split),
+            offload_tokens: own.offload_tokens.or(owner.offload_tokens).or(self.offload_tokens),
+            route_to_ranks: own.route_to_ranks.or(owner.route_to_ranks).unwrap_or(self.route_to_ranks),
             spare_attempts: self.spare_attempts,
             fails_open: self.failure_mode == FailureMode::FailOpen,
         }
+    }
+
+    pub fn prompt_order_of(&self, pool_id: &str, owner: &PoolConfig) -> PromptOrder {
+        let own = self.pool(pool_id).and_then(|pool| pool.prompt_order);
+        own.or(owner.prompt_order).unwrap_or(self.prompt_order)
     }
 
     pub fn has_flow_control(&self, pool_id: &str, owner: &PoolConfig) -> bool {

@@ -15,7 +15,10 @@ pub struct Routing {
     pub saturation: Saturation,
     pub flow_control: Option<FlowControl>,
     pub min_prefill_tokens: u32,
+    pub always_split: bool,
     pub prefill_tokens_per_second: Option<u32>,
+    pub offload_tokens: Option<u64>,
+    pub route_to_ranks: bool,
     pub spare_attempts: u32,
     pub fails_open: bool,
 }
@@ -27,6 +30,18 @@ pub enum PolicyName {
     #[default]
     Default,
     Weighted,
+    #[serde(rename = "round-robin", alias = "roundRobin")]
+    RoundRobin,
+}
+
+/// Which of a request's tools and system prompt the model's chat template puts first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "camelCase")]
+pub enum PromptOrder {
+    #[default]
+    ToolsFirst,
+    SystemFirst,
 }
 
 /// A scorer that is left out has weight 0.

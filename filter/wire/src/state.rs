@@ -1,13 +1,15 @@
 //! Pool state, and its limits. `proto/podpick/v1/state.proto` describes the messages.
 
 pub use crate::proto::{
-    Absence, Catalog, Endpoint, Load, Loads, Lora, Pool, PoolLoads, Rewrite, Scrape, State, Target,
+    Absence, Catalog, Endpoint, Load, Loads, Lora, Pool, PoolLoads, RankLoad, Rewrite, Scrape, State, Target,
 };
 
 /// A gateway rejects a state with more pools than this.
 pub const MAX_POOLS: usize = 1024;
 /// A gateway rejects a state with more endpoints than this, over all its pools.
 pub const MAX_ENDPOINTS: usize = 1 << 15;
+/// An endpoint with more data-parallel ranks than this is taken for one engine.
+pub const MAX_RANKS: usize = 256;
 
 impl Pool {
     /// Unique among pools: `name`, or `namespace/name` in Kubernetes.

@@ -81,7 +81,13 @@ pub(super) struct Link {
 impl Link {
     pub fn new(config: &PluginConfig, Identity { gateway, epoch, module }: Identity) -> Self {
         Self {
-            hello: Hello { gateway, epoch, module, config: config.to_json_for_controller() },
+            hello: Hello {
+                gateway,
+                epoch,
+                module,
+                config: config.to_json_for_first_release(),
+                whole_config: config.to_json(),
+            },
             cluster: config.controller.cluster.clone(),
             phase: Phase::Closed,
             deadline: 0,

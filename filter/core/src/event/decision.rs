@@ -20,6 +20,8 @@ pub struct Choice {
     pub reason: Reason,
     /// The address of the pod that is to compute the prompt, if that is not the one that serves.
     pub prefill: Option<String>,
+    /// The data-parallel rank to run it on. Every pod of the list has a rank of this number.
+    pub rank: Option<u32>,
     /// The pool has pods that must not get this request, so Envoy must stop at the end of the list.
     pub is_restricted: bool,
     /// How many other pods Envoy may try once the list is used up.
@@ -48,6 +50,8 @@ pub enum Rejection {
     NoEndpoints,
     /// The pool has pods, but none for this request.
     NoneEligible,
+    /// Its decode pods need a prefill pod, and none is there.
+    NoPrefillPod,
     Saturated,
     QueueFull,
     Expired,
@@ -81,6 +85,7 @@ impl Decision {
             Self::LeftToEnvoy => "LeftToEnvoy",
             Self::Refuse(Rejection::NoEndpoints) => "NoEndpoints",
             Self::Refuse(Rejection::NoneEligible) => "NoneEligible",
+            Self::Refuse(Rejection::NoPrefillPod) => "NoPrefillPod",
             Self::Refuse(Rejection::Saturated) => "Saturated",
             Self::Refuse(Rejection::QueueFull) => "QueueFull",
             Self::Refuse(Rejection::Expired) => "Expired",

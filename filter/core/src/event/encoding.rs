@@ -33,6 +33,8 @@ impl From<Pick> for proto::Pick {
             batch: pick.batch,
             choices: pick.choices,
             is_uploading: pick.is_uploading,
+            may_split: pick.may_split,
+            rank: pick.rank,
         }
     }
 }
@@ -57,6 +59,8 @@ impl From<proto::Pick> for Pick {
             batch: pick.batch,
             choices: pick.choices,
             is_uploading: pick.is_uploading,
+            may_split: pick.may_split,
+            rank: pick.rank,
         }
     }
 }
@@ -93,26 +97,38 @@ impl From<Decision> for proto::Decision {
             Decision::LeftToEnvoy => Verdict::LeftToEnvoy,
             Decision::Refuse(Rejection::NoEndpoints) => Verdict::NoEndpoints,
             Decision::Refuse(Rejection::NoneEligible) => Verdict::NoneEligible,
+            Decision::Refuse(Rejection::NoPrefillPod) => Verdict::NoPrefillPod,
             Decision::Refuse(Rejection::Saturated) => Verdict::Saturated,
             Decision::Refuse(Rejection::QueueFull) => Verdict::QueueFull,
             Decision::Refuse(Rejection::Expired) => Verdict::Expired,
         };
-        let Choice { endpoints, prefill, is_restricted, spare_attempts, is_search, pool, .. } =
+        let Choice { endpoints, prefill, rank, is_restricted, spare_attempts, is_search, pool, .. } =
             decision.into_choice().unwrap_or_default();
-        Self { verdict: verdict.into(), endpoints, prefill, is_restricted, spare_attempts, is_search, pool }
+        Self {
+            verdict: verdict.into(),
+            endpoints,
+            prefill,
+            rank,
+            is_restricted,
+            spare_attempts,
+            is_search,
+            pool,
+        }
     }
 }
 
 impl From<proto::Decision> for Decision {
     fn from(decision: proto::Decision) -> Self {
         let verdict = decision.verdict();
-        let proto::Decision { endpoints, prefill, is_restricted, spare_attempts, is_search, pool, .. } =
-            decision;
+        let proto::Decision {
+            endpoints, prefill, rank, is_restricted, spare_attempts, is_search, pool, ..
+        } = decision;
         if endpoints.is_empty() {
             return match verdict {
                 Verdict::Queued => Self::Queued,
                 Verdict::LeftToEnvoy => Self::LeftToEnvoy,
                 Verdict::NoneEligible => Self::Refuse(Rejection::NoneEligible),
+                Verdict::NoPrefillPod => Self::Refuse(Rejection::NoPrefillPod),
                 Verdict::Saturated => Self::Refuse(Rejection::Saturated),
                 Verdict::QueueFull => Self::Refuse(Rejection::QueueFull),
                 Verdict::Expired => Self::Refuse(Rejection::Expired),
@@ -126,19 +142,28 @@ impl From<proto::Decision> for Decision {
             Verdict::Local => Reason::Local,
             _ => Reason::Load,
         };
-        Self::Send(Choice { endpoints, reason, prefill, is_restricted, spare_attempts, is_search, pool })
+        Self::Send(Choice {
+            endpoints,
+            reason,
+            prefill,
+            rank,
+            is_restricted,
+            spare_attempts,
+            is_search,
+            pool,
+        })
     }
 }
 
 impl From<Live> for proto::Live {
-    fn from(Live { pick, address, decoding, prefill, awaits_token }: Live) -> Self {
-        Self { pick: Some(pick.into()), address, decoding, prefill, awaits_token }
+    fn from(Live { pick, address, decoding, prefill, rank, awaits_token }: Live) -> Self {
+        Self { pick: Some(pick.into()), address, decoding, prefill, rank, awaits_token }
     }
 }
 
 impl From<proto::Live> for Live {
-    fn from(proto::Live { pick, address, decoding, prefill, awaits_token }: proto::Live) -> Self {
-        Self { pick: pick.unwrap_or_default().into(), address, decoding, prefill, awaits_token }
+    fn from(proto::Live { pick, address, decoding, prefill, rank, awaits_token }: proto::Live) -> Self {
+        Self { pick: pick.unwrap_or_default().into(), address, decoding, prefill, rank, awaits_token }
     }
 }
 

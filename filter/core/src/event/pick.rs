@@ -41,6 +41,10 @@ pub struct Pick {
     pub choices: u32,
     /// The request goes to its pod while its body is still coming, so a long wait may be the client's doing.
     pub is_uploading: bool,
+    /// llm-d's sidecar sends requests on this path to a prefill pod, if one is named.
+    pub may_split: bool,
+    /// The data-parallel rank that the client has asked for.
+    pub rank: Option<u32>,
 }
 
 impl Pick {

@@ -13,6 +13,8 @@ pub struct Live {
     /// Its first token has been seen.
     pub decoding: bool,
     pub prefill: Option<String>,
+    /// The data-parallel rank that the Router named.
+    pub rank: Option<u32>,
     /// The pod has accepted it, and it counts as served once a token comes.
     pub awaits_token: bool,
 }

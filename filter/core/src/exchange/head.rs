@@ -1,7 +1,7 @@
 //! What a request's headers say, read in one pass.
 
 use podpick_wire::config::{ControlHeader, PluginConfig};
-use podpick_wire::names::{OWNED_HEADERS, POOL_HEADER};
+use podpick_wire::names::{OWNED_HEADERS, POOL_HEADER, RANK_HEADER};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::number;
@@ -43,6 +43,8 @@ pub(super) struct Head {
     pub encoding: Option<String>,
     /// A hash of the subagent that sent it.
     pub agent: Option<u64>,
+    /// The data-parallel rank that it asks for.
+    pub rank: Option<u32>,
     /// A hash of its API key, or 0.
     pub credentials: u64,
     /// The session header's place among the configured ones, and the hash of its value.
@@ -66,6 +68,7 @@ impl Head {
                 let name = String::from_utf8_lossy(value).trim().to_ascii_lowercase();
                 head.encoding = (!matches!(name.as_str(), "" | "identity")).then_some(name);
             }
+            RANK_HEADER => head.rank = number(value),
             "upgrade" => head.is_upgrade = true,
             "expect" => head.expects_continue = true,
             "accept-encoding" | "grpc-accept-encoding" => head.accepts_compression = true,

@@ -15,7 +15,7 @@ mod upload;
 use std::mem;
 
 use podpick_wire::config::PluginConfig;
-use podpick_wire::names::{ALL_POOLS, DESTINATION_HEADER, POOL_HEADER, PREFILL_HEADER};
+use podpick_wire::names::{ALL_POOLS, DESTINATION_HEADER, POOL_HEADER, PREFILL_HEADER, RANK_HEADER};
 
 use self::head::Head;
 use self::upload::Upload;
@@ -99,6 +99,7 @@ pub struct Exchange {
     /// The list that was sent. After the response headers, only the pod that serves.
     endpoints: Vec<String>,
     prefill: Option<String>,
+    rank: Option<u32>,
     sent_at: Micros,
     reader: Option<Box<Reader>>,
     /// The outcome of its last attempt is known.
@@ -174,6 +175,7 @@ impl Exchange {
             address,
             decoding: matches!(self.phase, Phase::Decoding),
             prefill: self.prefill.clone(),
+            rank: self.rank.or(self.pick.rank),
             awaits_token: matches!(self.phase, Phase::Answered) && self.reader.is_some(),
         })
     }
@@ -223,6 +225,9 @@ impl Exchange {
         if choice.prefill.is_some() {
             stream.set_request_header(PREFILL_HEADER, choice.prefill.as_deref());
         }
+        if let Some(rank) = choice.rank {
+            stream.set_request_header(RANK_HEADER, Some(&rank.to_string()));
+        }
         if choice.is_restricted || choice.spare_attempts > 0 || self.sets_retries || self.is_search {
             // Past the end of the list, Envoy retries on any pod of the cluster.
             let retries = choice.endpoints.len() - 1 + choice.spare_attempts as usize;
@@ -230,6 +235,7 @@ impl Exchange {
         }
         self.endpoints = choice.endpoints;
         self.prefill = choice.prefill;
+        self.rank = choice.rank;
         self.sent_at = now;
         self.phase = Phase::Sent;
     }

@@ -2,6 +2,7 @@
 
 use podpick_wire::config::{ControlHeader, PluginConfig};
 use podpick_wire::names::POOL_HEADER;
+use podpick_wire::routing::PromptOrder;
 use podpick_wire::state::Pool;
 
 use super::{BodyUse, Exchange, Phase, Step};
@@ -88,7 +89,11 @@ impl Exchange {
             }
             self.note_priority(pool);
         }
-        self.note_prompt(read.request, model);
+        let order =
+            worker.config.prompt_order_of(&self.pick.pool, directory.owners_settings(&self.pick.pool));
+        self.note_prompt(read.request, model, order);
+        self.pick.may_split = self.head.is_post && self.head.url.is_split_by_sidecar();
+        self.pick.rank = self.head.rank;
         let can_wait = content == Content::Whole || worker.config.headers_only;
         if can_wait && self.api.is_some() && !self.pick.pool.is_empty() {
             self.pick.may_wait = true;
@@ -169,11 +174,11 @@ impl Exchange {
     }
 
     /// A request that no parser claims is charged no prefill.
-    fn note_prompt(&mut self, request: Request, model: String) {
+    fn note_prompt(&mut self, request: Request, model: String, order: PromptOrder) {
         let pick = &mut self.pick;
         pick.is_auxiliary = self.api.is_none();
         if !pick.is_auxiliary {
-            pick.prompt = request.prompt(self.hash_key, &model);
+            pick.prompt = request.prompt(self.hash_key, &model, order);
             if pick.prompt.bytes == 0 {
                 pick.prompt = Prompt::opaque(self.upload.received.min(MAX_OPAQUE_BYTES));
             }

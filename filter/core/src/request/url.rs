@@ -6,6 +6,9 @@ use std::ops::Range;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode, utf8_percent_encode};
 
 const MODELS_PATH: &str = "/v1/models";
+/// The paths on which llm-d's sidecar uses a prefill pod. It passes all others straight to its own engine.
+const SPLIT_PATHS: [&str; 5] =
+    ["/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses", "/inference/v1/generate"];
 /// What must be escaped in a model's name. Names often have a slash, which is safe in both places.
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.');
 
@@ -30,6 +33,11 @@ impl Url {
 
     pub fn is_model_list(&self) -> bool {
         self.path.ends_with(MODELS_PATH)
+    }
+
+    /// A route may still remove a prefix from the path, so only its end counts.
+    pub fn is_split_by_sidecar(&self) -> bool {
+        SPLIT_PATHS.iter().any(|path| self.path.ends_with(path))
     }
 
     /// The id in `/responses/ID`, `/responses/ID/cancel` and the like.

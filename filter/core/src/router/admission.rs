@@ -5,8 +5,9 @@ use podpick_wire::counters::Count;
 use podpick_wire::routing::Routing;
 
 use super::Router;
+use super::choice::choose;
 use super::queue::Waiting;
-use super::rank;
+use super::ranking::Affinity;
 use crate::event::{Decision, Live, Pick, Rejection, RequestId};
 use crate::{MILLISECOND, Micros};
 
@@ -108,9 +109,8 @@ impl Router {
     }
 
     fn admit(&mut self, now: Micros, id: RequestId, pick: Pick) -> Decision {
-        let Some(pool) = self.pools.get_mut(&pick.pool) else {
-            return Decision::Refuse(Rejection::NoEndpoints);
-        };
+        // The request's worker has a state in which the pool still exists. Envoy keeps its pods for a while.
+        let Some(pool) = self.pools.get_mut(&pick.pool) else { return Decision::LeftToEnvoy };
         if self.reach.is_cut_off() && pool.pods.is_empty() && pool.settings().fails_open {
             return Decision::LeftToEnvoy;
         }
@@ -176,16 +176,17 @@ impl Router {
         let Some(pool) = self.pools.get_mut(&pick.pool) else {
             return Decision::Refuse(Rejection::NoEndpoints);
         };
-        let affinity = rank::Affinity::of(pool, &pick, &self.sessions, self.reach);
-        let Some(choice) = rank::choose(pool, now, &pick, affinity) else {
-            return pool.refuse(Rejection::NoneEligible);
+        let affinity = Affinity::of(pool, &pick, &self.sessions, self.reach);
+        let choice = match choose(pool, now, &pick, affinity) {
+            Ok(choice) => choice,
+            Err(rejection) => return pool.refuse(rejection),
         };
         pool.share_trial(now, &choice.endpoints);
         let address = choice.endpoints.first().cloned().unwrap_or_default();
         self.open(
             now,
             id,
-            Live { pick, address, prefill: choice.prefill.clone(), ..Live::default() },
+            Live { pick, address, prefill: choice.prefill.clone(), rank: choice.rank, ..Live::default() },
             waited,
         );
         Decision::Send(choice)

@@ -1,6 +1,6 @@
-//! What a request would take on one pod. Policies rank pods by this, and the ledger charges by it.
+//! What a request would take on one rank of a pod. Policies go by this, and the ledger charges by it.
 
-use super::pod::Pod;
+use super::pod::Rank;
 use super::pool::Pool;
 use super::speed;
 use crate::Micros;
@@ -8,6 +8,14 @@ use crate::event::Pick;
 
 /// Even a request with no prompt keeps a pod a little busy.
 const MIN_TOKENS: f64 = 8.0;
+
+/// The prefix that an engine need not compute.
+#[derive(Clone, Copy)]
+pub(super) struct Cached {
+    pub bytes: u32,
+    /// The part of that which it must load from an offload tier.
+    pub offloaded_bytes: u32,
+}
 
 #[derive(Clone, Copy)]
 pub(super) struct Estimate {
@@ -24,18 +32,18 @@ pub(super) struct Estimate {
 }
 
 impl Estimate {
-    /// `cached_bytes` is the length of the prefix that the pod need not compute.
-    pub fn new(now: Micros, pool: &Pool, pod: &Pod, pick: &Pick, cached_bytes: u32) -> Self {
+    pub fn new(now: Micros, pool: &Pool, rank: &Rank, pick: &Pick, cached: Cached) -> Self {
         // The pod will turn down a prompt that it has no room for, not spend an hour on it.
-        let most = pod.cache().capacity_tokens as f64 * f64::from(pick.batch.max(1));
+        let most = rank.capacity_tokens() as f64 * f64::from(pick.batch.max(1));
         let tokens = pool.tokens(pick.prompt.bytes).min(most).max(MIN_TOKENS);
-        let uncached = (tokens - pool.tokens(cached_bytes)).max(0.0);
+        let uncached = (tokens - pool.tokens(cached.bytes)).max(0.0);
+        let loading = speed::loading_seconds(pool.tokens(cached.offloaded_bytes.min(cached.bytes)));
         Self {
             tokens,
             uncached,
-            nominal_prefill: speed::nominal_seconds(tokens, uncached, pick.batch),
-            backlog: pod.backlog(now, pool.typical()),
-            resident_tokens: pod.resident_tokens(pool.typical()),
+            nominal_prefill: speed::nominal_seconds(tokens, uncached, pick.batch) + loading,
+            backlog: rank.backlog(now, pool.typical()),
+            resident_tokens: rank.resident_tokens(pool.typical()),
         }
     }
 }

@@ -1,8 +1,8 @@
-//! A pod's last scraped gauges, corrected by what the ledger has seen since.
+//! A rank's last scraped gauges, corrected by what the ledger has seen since.
 //!
 //! Counts here are of sequences, as engines count. A request for several answers is several of them.
 
-use podpick_wire::state::{Load, Scrape};
+use podpick_wire::state::RankLoad;
 
 #[derive(Default)]
 pub(super) struct Gauges {
@@ -33,19 +33,19 @@ impl Gauges {
     }
 
     /// Returns whether `load` is a new reading. The controller repeats the last one whenever another pod's changes.
-    pub fn set(&mut self, load: &Load) -> bool {
-        if load.scrape() != Scrape::Fresh {
+    pub fn set(&mut self, reading: u32, load: Option<&RankLoad>) -> bool {
+        let Some(load) = load else {
             self.forget();
             self.peaks = [self.in_ledger, self.peaks[0]];
             return false;
-        }
-        if load.reading != 0 && load.reading == self.reading {
+        };
+        if reading != 0 && reading == self.reading {
             return false;
         }
         // The reading is a little old, and may show requests of ours that have since ended.
         let recently_ours = self.peaks[0].max(self.peaks[1]);
         self.peaks = [self.in_ledger, self.peaks[0]];
-        self.reading = load.reading;
+        self.reading = reading;
 
         let total = load.waiting.saturating_add(load.running);
         let kv_usage = if load.kv_usage > 0.0 { f64::from(load.kv_usage.min(1.0)) } else { 0.0 };

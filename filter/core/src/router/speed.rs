@@ -6,6 +6,8 @@ use crate::{MILLISECOND, Micros, SECOND, seconds};
 const SECONDS_PER_TOKEN: f64 = 28e-6;
 /// Attention makes a token at this position twice as slow as the first.
 const DOUBLING_POSITION: f64 = 30_000.0;
+/// Loading a token from an offload tier takes about this share of the time to compute it. Dynamo assumes the same.
+pub(super) const OFFLOAD_COST: f64 = 0.25;
 /// A first token that takes less than this, and was expected to, shows mostly the network and the batch.
 const SHORTEST_SAMPLE: Micros = 150 * MILLISECOND;
 /// So does a prompt with less to compute than this, when it runs alone.
@@ -28,6 +30,11 @@ pub(super) fn nominal_seconds(tokens: f64, uncached: f64, batch: u32) -> f64 {
     uncached * SECONDS_PER_TOKEN * (1.0 + position * DOUBLING_POSITION.recip())
 }
 
+/// The seconds it takes the model engine to bring `tokens` offloaded tokens back to the GPU.
+pub(super) fn loading_seconds(tokens: f64) -> f64 {
+    tokens * SECONDS_PER_TOKEN * OFFLOAD_COST
+}
+
 /// Converts a slowdown to tokens a second, or the reverse.
 pub(super) fn invert(slowdown_or_speed: f64) -> f64 {
     (SECONDS_PER_TOKEN * slowdown_or_speed).recip()
@@ -37,6 +44,8 @@ pub(super) fn invert(slowdown_or_speed: f64) -> f64 {
 pub(super) struct Sample {
     pub nominal_seconds: f64,
     pub elapsed: Micros,
+    /// The part of that since the first token before it.
+    pub own_time: Micros,
     /// It had no other prefill ahead of it.
     pub ran_alone: bool,
 }
@@ -69,21 +78,17 @@ pub(super) struct Speed {
     samples: u32,
     /// The time for which it had a prefill to do, against the work that it did. It serves until there is a median.
     under_load: Ratio,
-    last_first_token: Micros,
     output: Ratio,
 }
 
 impl Speed {
-    pub fn observe_prefill(&mut self, now: Micros, sample: &Sample) {
+    pub fn observe_prefill(&mut self, sample: &Sample) {
         let nominal = sample.nominal_seconds;
-        // Prefill is first come, first served, so this one began when the one before it ended.
-        let own_time = sample.elapsed.min(now.saturating_sub(self.last_first_token));
-        self.last_first_token = now;
         if nominal.max(seconds(sample.elapsed)) < seconds(SHORTEST_SAMPLE) {
             return;
         }
         if nominal >= FEWEST_QUEUED_TOKENS * SECONDS_PER_TOKEN {
-            self.under_load.add(seconds(own_time), nominal);
+            self.under_load.add(seconds(sample.own_time), nominal);
         }
         if sample.ran_alone && nominal >= FEWEST_TOKENS * SECONDS_PER_TOKEN {
             let slowdown = (seconds(sample.elapsed) / nominal).clamp(SLOWDOWNS.0, SLOWDOWNS.1);

@@ -12,6 +12,7 @@ use std::ops::Range;
 
 use podpick_wire::config::ParserName;
 use podpick_wire::names::{H2C, HTTP};
+use podpick_wire::routing::PromptOrder;
 
 pub use self::model_only::{may_name_model, read_model};
 use crate::request::body::{Body, Unreadable};
@@ -82,9 +83,14 @@ impl ModelPlace {
 
 impl Request {
     /// The prompt as the engine caches it when it is sent for `model`.
-    pub fn prompt(&self, hash_key: u64, model: &str) -> Prompt {
+    pub fn prompt(&self, hash_key: u64, model: &str, order: PromptOrder) -> Prompt {
         let seed = mix(mix(hash_key, Digest::of(model.as_bytes()).hash), self.salt.hash);
-        chain(seed, &[&self.tools, &self.system, &self.turns, &self.media])
+        let (tools, system, media) = (self.tools.whole(), self.system.whole(), self.media.whole());
+        let (system_turns, other_turns) = self.turns.split_after_system();
+        match order {
+            PromptOrder::ToolsFirst => chain(seed, &[tools, system, system_turns, other_turns, media]),
+            PromptOrder::SystemFirst => chain(seed, &[system, system_turns, tools, other_turns, media]),
+        }
     }
 }
 

@@ -13,7 +13,7 @@ const COMPLETIONS: &str = "/v1/completions";
 
 fn read(path: &str, body: &dyn Body) -> Result<Prompt, Unreadable> {
     let request = select(&[Openai, Anthropic, Sglang], &Url::new(path.as_bytes())).unwrap().read(body)?;
-    Ok(request.prompt(7, request.model.as_deref().unwrap_or_default()))
+    Ok(request.prompt(7, request.model.as_deref().unwrap_or_default(), PromptOrder::ToolsFirst))
 }
 
 fn prompt(path: &str, body: Value) -> Prompt {
@@ -232,7 +232,10 @@ fn grpc_requests_hash_as_the_same_prompt_does_in_json() {
         for window in [1, 100] {
             let request = grpc(path, &frame(message), window).unwrap();
             assert!(request.stream);
-            assert_eq!(request.prompt(7, request.model.as_deref().unwrap_or_default()), expected);
+            assert_eq!(
+                request.prompt(7, request.model.as_deref().unwrap_or_default(), PromptOrder::ToolsFirst),
+                expected
+            );
         }
     }
 }
@@ -251,8 +254,9 @@ fn grpc_lengths_near_the_limits_and_damaged_frames_are_unreadable_at_worst() {
     let sample = frame(b"\x12\x01m\x22\x05\x0a\x03\x01\xac\x02\x52\x03\x12\x01s\x72\x02ab\x7a\x01l");
     for seed in 0..2000 {
         let body = damage(&mut Rng::with_seed(seed), &sample);
-        let [whole, cut] =
-            [100, 1].map(|window| grpc(INFERENCE, &body, window).map(|request| request.prompt(7, "")));
+        let [whole, cut] = [100, 1].map(|window| {
+            grpc(INFERENCE, &body, window).map(|request| request.prompt(7, "", PromptOrder::ToolsFirst))
+        });
         assert_eq!(whole, cut, "seed {seed}");
     }
 }

@@ -8,8 +8,8 @@ mod digest;
 mod pieces;
 
 pub(crate) use digest::Digest;
-use pieces::End;
 pub(crate) use pieces::Pieces;
+use pieces::{End, Span};
 
 /// Text is about this many bytes to a token, and a token id is counted as this many.
 pub const BYTES_PER_TOKEN: u32 = 4;
@@ -48,14 +48,14 @@ const EARLY_BLOCK_BYTES: u32 = 2048;
 
 /// Joins `parts` into blocks. A block ends by what comes before it alone, so a prompt's blocks are also
 /// the first blocks of every prompt that extends it.
-pub(crate) fn chain(seed: u64, parts: &[&Pieces]) -> Prompt {
-    let count = parts.iter().map(|part| part.list().len()).sum::<usize>().min(1024);
+pub(crate) fn chain(seed: u64, parts: &[Span]) -> Prompt {
+    let count = parts.iter().map(|part| part.list.len()).sum::<usize>().min(1024);
     let mut prompt =
         Prompt { hashes: Vec::with_capacity(count), ends: Vec::with_capacity(count), ..Prompt::default() };
     let (mut hash, mut position, mut block_start) = (seed, 0_u32, 0);
     let mut after_first_user_turn = None;
     for part in parts {
-        for piece in part.list() {
+        for piece in part.list {
             hash = mix(hash, piece.hash);
             position = position.saturating_add(piece.bytes);
             if piece.end == End::UserTurn {
@@ -76,7 +76,7 @@ pub(crate) fn chain(seed: u64, parts: &[&Pieces]) -> Prompt {
                 block_start = position;
             }
         }
-        prompt.bytes = prompt.bytes.saturating_add(part.bytes());
+        prompt.bytes = prompt.bytes.saturating_add(part.bytes);
     }
     if position > block_start {
         prompt.hashes.push(hash);

@@ -26,10 +26,20 @@ pub(super) struct Piece {
     pub end: End,
 }
 
+/// Some pieces in a row.
+#[derive(Clone, Copy)]
+pub(crate) struct Span<'a> {
+    pub(super) list: &'a [Piece],
+    /// Their length, with that of any that were too many to keep.
+    pub(super) bytes: u32,
+}
+
 #[derive(Default)]
 pub(crate) struct Pieces {
     list: Vec<Piece>,
     bytes: u32,
+    /// How many pieces belong to the system turns that it opens with.
+    system_pieces: usize,
     /// Token ids that do not yet fill a chunk.
     tokens: Vec<u8>,
     /// The bytes of the current run of token ids that are already in `list`.
@@ -42,8 +52,15 @@ impl Pieces {
         (offset / 4).clamp(64, MAX_CHUNK).next_power_of_two()
     }
 
-    pub(super) fn list(&self) -> &[Piece] {
-        &self.list
+    pub fn whole(&self) -> Span<'_> {
+        Span { list: &self.list, bytes: self.bytes }
+    }
+
+    /// The system turns that it opens with, and the rest.
+    pub fn split_after_system(&self) -> (Span<'_>, Span<'_>) {
+        let (system, rest) = self.list.split_at(self.system_pieces.min(self.list.len()));
+        let bytes = system.iter().fold(0_u32, |sum, piece| sum.saturating_add(piece.bytes));
+        (Span { list: system, bytes }, Span { list: rest, bytes: self.bytes.saturating_sub(bytes) })
     }
 
     pub fn bytes(&self) -> u32 {
@@ -94,6 +111,9 @@ impl Pieces {
         }
         if let Some(last) = turn.last_mut() {
             last.end = if role == b"user" { End::UserTurn } else { End::Turn };
+        }
+        if start == self.system_pieces && matches!(role, b"system" | b"developer") {
+            self.system_pieces = self.list.len();
         }
         self.bytes = self.bytes.saturating_add(TURN_OVERHEAD_BYTES);
     }

@@ -60,6 +60,15 @@ pub(super) struct Health {
     by_model: Vec<(String, Streak)>,
     limit: QueueLimit,
     record: Record,
+    suspicion: Option<Suspicion>,
+}
+
+/// Since its last token, a decode pod has given an error that was put down to a prefill pod.
+#[derive(Clone, Copy)]
+pub(super) struct Suspicion {
+    pub since: Micros,
+    /// The identity of that pod.
+    pub prefill_pod: u64,
 }
 
 impl Health {
@@ -103,11 +112,21 @@ impl Health {
         self.record.answered = Some(now);
         if proof >= Proof::Token {
             self.record.generated = Some(now);
+            self.suspicion = None;
         }
         for streak in self.streaks_mut(model) {
             streak.handle_success(proof);
         }
         self.by_model.retain(|(_, streak)| !streak.failures.is_empty());
+    }
+
+    pub fn suspicion(&self) -> Option<Suspicion> {
+        self.suspicion
+    }
+
+    /// The pod has given an error that may be that of `prefill_pod`. Returns the first such since its last token.
+    pub fn suspect(&mut self, now: Micros, prefill_pod: u64) -> Suspicion {
+        *self.suspicion.get_or_insert(Suspicion { since: now, prefill_pod })
     }
 
     /// A client has left a request that the pod had.

@@ -1,83 +1,62 @@
-//! Which pods of a pool have which prefixes cached, modelled on the engine's own cache.
+//! Which KV caches of a pool have which prefixes, modelled on the engine's own cache.
 //!
-//! A pod that holds a block holds every block before it, too: blocks are pinned from the first, and
+//! A cache that holds a block holds every block before it, too: blocks are pinned from the first, and
 //! released and evicted from the last.
 
 mod cache;
+mod evicted;
+mod matches;
 mod node;
 
 use std::collections::BTreeSet;
 use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
+use slab::Slab;
 
+pub(super) use self::cache::Capacity;
 use self::cache::{BlockId, Cache};
+use self::evicted::Evicted;
+pub(super) use self::matches::Matches;
 use self::node::Node;
 use crate::Micros;
-use crate::request::prompt::{BYTES_PER_TOKEN, Prompt};
+use crate::request::prompt::Prompt;
 
-/// A prefix is popular, and worth a copy on one more pod, once each pod that holds it has seen this many
-/// different continuations of it...
-const FORKS_PER_HOLDER: u32 = 2;
-/// ...and one more for each of these many bytes that a copy would have to compute.
-const BYTES_PER_FORK: u32 = 512 * BYTES_PER_TOKEN;
+/// Names the cache of one pod, or of one data-parallel rank.
+pub(super) type CacheId = usize;
 
-/// A prefix is popular too if this many running requests share it on each pod that holds it.
-const SHARERS_PER_HOLDER: u32 = 4;
-/// This many holders stand for all of them. Each look is a miss in the processor's cache.
-const HOLDERS_ASKED: usize = 32;
-
-/// The blocks of one request on one pod. They cannot be evicted until they are unpinned.
+/// The blocks of one request in one cache. They cannot be evicted until they are unpinned.
 pub(super) struct Pins {
-    slot: usize,
+    pub cache: CacheId,
     epoch: u32,
     blocks: Vec<BlockId>,
 }
 
-/// How much of one prompt one pod had when the prompt was sent there.
+/// How much of one prompt one cache had when the prompt was sent there.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Hit {
     /// What it has computed or is computing, less what is in doubt.
     pub sure_bytes: u32,
     /// What it has computed, in doubt or not.
     pub confirmed_bytes: u32,
-    /// When the last block of that was released, unless a request was using it.
+    /// The last part of that, which is not on the GPU.
+    pub offloaded_bytes: u32,
+    /// What it once had beyond that, and we have evicted.
+    pub evicted_bytes: u32,
+    /// When the last confirmed block was released, unless a request was using it.
     pub released: Option<Micros>,
-}
-
-/// How much of one prompt each pod has.
-pub(super) struct Matches {
-    by_slot: Vec<u32>,
-    /// For pods that may have lost some of their cache: the slot, and the bytes that are not in doubt.
-    sure: Vec<(usize, u32)>,
-    /// The length of the longest prefix that any pod has.
-    pub known_bytes: u32,
-    /// The same, if more pods should have that prefix. Otherwise 0.
-    pub popular_bytes: u32,
-}
-
-impl Matches {
-    pub fn cached_bytes(&self, slot: usize) -> u32 {
-        self.by_slot.get(slot).copied().unwrap_or(0)
-    }
-
-    /// The part of [`Self::cached_bytes`] that is not in doubt.
-    pub fn sure_bytes(&self, slot: usize) -> u32 {
-        match self.sure.binary_search_by_key(&slot, |&(slot, _)| slot).ok().and_then(|at| self.sure.get(at)) {
-            Some(&(_, bytes)) => bytes,
-            None => self.cached_bytes(slot),
-        }
-    }
 }
 
 #[derive(Default)]
 pub(super) struct Index {
     nodes: FxHashMap<u64, Node>,
-    /// By pod slot.
-    caches: Vec<Cache>,
-    /// The slots whose cache has blocks in doubt.
-    doubted: BTreeSet<usize>,
-    max_blocks_per_pod: usize,
+    caches: Slab<Cache>,
+    last_epoch: u32,
+    /// The caches that have blocks in doubt.
+    doubted: BTreeSet<CacheId>,
+    evicted: Evicted,
+    /// Some cache may have offloaded blocks.
+    has_offloaded: bool,
     /// The age at which evicting a block is taken to lose nothing.
     stale_age: Micros,
     /// Some response has counted more than 0 cached tokens. Some servers always say 0.
@@ -85,23 +64,29 @@ pub(super) struct Index {
 }
 
 impl Index {
-    pub fn set_max_blocks_per_pod(&mut self, blocks: usize) {
-        self.max_blocks_per_pod = blocks;
+    pub fn add_cache(&mut self) -> CacheId {
+        let cache = self.new_cache();
+        self.caches.insert(cache)
+    }
+
+    pub fn remove_cache(&mut self, id: CacheId) {
+        self.forget(id);
+        self.caches.try_remove(id);
     }
 
     /// Updates what is too slow to work out on every pick.
     pub fn refresh(&mut self, now: Micros) {
-        let mut ages: Vec<_> =
-            (0..self.caches.len()).filter_map(|slot| self.eviction_age(now, slot)).collect();
+        let mut ages: Vec<_> = self.caches.iter().filter_map(|(id, _)| self.eviction_age(now, id)).collect();
         ages.sort_unstable();
         // One pod with an ancient block should not make all the others look fresh.
         let cap = ages.get(ages.len() / 2).map_or(0, |median| median.saturating_mul(2));
         self.stale_age = ages.last().map_or(0, |&oldest| oldest.min(cap));
+        self.has_offloaded = self.caches.iter().any(|(_, cache)| cache.has_offloaded());
     }
 
-    /// From 0, if the pod has room or would evict the pool's stalest block, to 1 if it would evict a fresh one.
-    pub fn eviction_loss(&self, now: Micros, slot: usize) -> f64 {
-        match self.eviction_age(now, slot) {
+    /// From 0, if the cache has room or would evict the pool's stalest block, to 1 if it would evict a fresh one.
+    pub fn eviction_loss(&self, now: Micros, id: CacheId) -> f64 {
+        match self.eviction_age(now, id) {
             Some(age) if age < self.stale_age => 1.0 - age as f64 / self.stale_age as f64,
             _ => 0.0,
         }
@@ -112,50 +97,35 @@ impl Index {
         self.has_seen_hit |= tokens > 0;
     }
 
-    /// `slots` is one more than the highest pod slot.
-    pub fn find(&self, prompt: &Prompt, slots: usize) -> Matches {
-        let blocks = prompt.hashes.iter().zip(&prompt.ends);
-        let path: Vec<(&Node, u32)> =
-            blocks.map_while(|(hash, &end)| Some((self.nodes.get(hash)?, end))).collect();
-        let mut found = Matches { by_slot: Vec::new(), sure: Vec::new(), known_bytes: 0, popular_bytes: 0 };
-        let Some(&(deepest, end)) = path.last() else { return found };
-        found.known_bytes = end;
-        let forks_wanted = deepest.holders() as u64 * u64::from(FORKS_PER_HOLDER + end / BYTES_PER_FORK);
-        let sharers =
-            |(slot, block): (usize, BlockId)| self.caches.get(slot).map_or(0, |cache| cache.pins(block));
-        let is_crowded =
-            deepest.blocks().take(HOLDERS_ASKED).all(|holder| sharers(holder) >= SHARERS_PER_HOLDER);
-        if is_crowded || (u64::from(deepest.forks()) >= forks_wanted && forks_at(prompt, path.len())) {
-            found.popular_bytes = end;
-        }
-        for &slot in &self.doubted {
-            let is_sure = |node: &Node| {
-                let held = node.get(slot).zip(self.caches.get(slot));
-                held.is_some_and(|(block, cache)| !cache.state(block).is_doubted)
-            };
-            let sure = path.iter().take_while(|(node, _)| is_sure(node)).last();
-            found.sure.push((slot, sure.map_or(0, |&(_, end)| end)));
-        }
-        found.by_slot.resize(slots, 0);
-        let mut seen = 0;
-        // From the deepest block up, holders are only ever added, so most blocks need no look.
-        for (node, end) in path.into_iter().rev() {
-            if node.holders() > seen {
-                seen = node.holders();
-                for (slot, _) in node.blocks() {
-                    if let Some(cached @ 0) = found.by_slot.get_mut(slot) {
-                        *cached = end;
-                    }
-                }
-            }
-        }
-        found
+    /// A response has shown whether its engine still had blocks that we had evicted.
+    pub fn observe_evicted_blocks(&mut self, was_hit: bool) {
+        self.evicted.observe_return(was_hit);
     }
 
-    /// Makes the prompt's blocks visible on the pod at once, and evicts nothing for them yet.
-    pub fn pin(&mut self, slot: usize, prompt: &Prompt) -> (Pins, Hit) {
-        let mut pins = Pins { slot, epoch: 0, blocks: Vec::with_capacity(prompt.hashes.len()) };
-        let Some(cache) = cache_of(&mut self.caches, slot) else { return (pins, Hit::default()) };
+    /// A response has shown that its engine lacked blocks that we took for offloaded.
+    pub fn observe_offload_miss(&mut self) {
+        self.evicted.observe_offload_miss();
+    }
+
+    /// The share of evicted blocks that a later request asks for.
+    pub fn return_rate(&self) -> f64 {
+        self.evicted.return_rate()
+    }
+
+    /// How often an engine still has blocks that we have evicted.
+    pub fn evicted_hit_rate(&self) -> f64 {
+        self.evicted.hit_rate
+    }
+
+    /// How many times the size of its GPU's cache an engine seems to keep.
+    pub fn learned_multiple(&self) -> f64 {
+        self.evicted.multiple
+    }
+
+    /// Makes the prompt's blocks visible in the cache at once, and evicts nothing for them yet.
+    pub fn pin(&mut self, id: CacheId, prompt: &Prompt) -> (Pins, Hit) {
+        let mut pins = Pins { cache: id, epoch: 0, blocks: Vec::with_capacity(prompt.hashes.len()) };
+        let Some(cache) = self.caches.get_mut(id) else { return (pins, Hit::default()) };
         pins.epoch = cache.epoch;
         let (mut start, mut hit, mut known) = (0, Hit::default(), 0_usize);
         for (&hash, &end) in prompt.hashes.iter().zip(&prompt.ends) {
@@ -164,7 +134,7 @@ impl Index {
                 Entry::Occupied(mut node) => {
                     known += 1;
                     let node = node.get_mut();
-                    match node.get(slot) {
+                    match node.get(id) {
                         Some(block) => {
                             let state = cache.state(block);
                             if !state.is_doubted {
@@ -174,19 +144,30 @@ impl Index {
                                 hit.confirmed_bytes = end;
                                 hit.released = state.released;
                             }
+                            if state.is_offloaded {
+                                hit.offloaded_bytes += bytes;
+                            }
                             cache.pin(block)
                         }
-                        None => node.insert(slot, cache.insert(hash, bytes)),
+                        None => node.insert(id, cache.insert(hash, bytes)),
                     }
                 }
                 Entry::Vacant(node) => {
                     let block = cache.insert(hash, bytes);
-                    node.insert(Node::new(slot, block));
+                    node.insert(Node::new(id, block));
                     block
                 }
             };
             pins.blocks.push(block);
             start = end;
+        }
+        let former = self.evicted.find(prompt, known);
+        let once_known = former.map_or(known, |(_, bytes)| prompt.ends.partition_point(|&end| end <= bytes));
+        self.evicted.observe_request(once_known.saturating_sub(known));
+        if let Some((epoch, bytes)) = former
+            && epoch == pins.epoch
+        {
+            hit.evicted_bytes = bytes.saturating_sub(hit.confirmed_bytes);
         }
         let last_known = known.checked_sub(1).and_then(|index| prompt.hashes.get(index));
         if forks_at(prompt, known)
@@ -197,87 +178,97 @@ impl Index {
         (pins, hit)
     }
 
-    /// The pod has computed the prompt: its blocks are to stay, and others make room for them.
-    pub fn confirm(&mut self, pins: &Pins, capacity_bytes: u64) {
-        let Some(cache) = self.caches.get_mut(pins.slot).filter(|cache| cache.epoch == pins.epoch) else {
+    /// The engine has computed the prompt: its blocks are to stay, and others make room for them.
+    pub fn confirm(&mut self, pins: &Pins, capacity: Capacity) {
+        let Some(cache) = self.caches.get_mut(pins.cache).filter(|cache| cache.epoch == pins.epoch) else {
             return;
         };
         for &block in &pins.blocks {
             cache.confirm(block);
         }
-        while let Some(hash) = cache.evict_over(capacity_bytes, self.max_blocks_per_pod) {
-            remove_holder(&mut self.nodes, hash, pins.slot);
+        while let Some(hash) = cache.evict_over(capacity) {
+            remove_holder(&mut self.nodes, hash, pins.cache);
+            self.evicted.insert(hash, pins.epoch);
         }
+        cache.offload_over(capacity);
+        self.has_offloaded |= cache.has_offloaded();
     }
 
-    /// Blocks that were never confirmed go. The rest become the pod's most recently used.
-    pub fn unpin(&mut self, now: Micros, pins: Pins) {
-        let Some(cache) = self.caches.get_mut(pins.slot).filter(|cache| cache.epoch == pins.epoch) else {
+    /// Blocks that were never confirmed go. The rest become the most recently used, along with the request's output.
+    pub fn unpin(&mut self, now: Micros, pins: Pins, output_bytes: u32) {
+        let Some(cache) = self.caches.get_mut(pins.cache).filter(|cache| cache.epoch == pins.epoch) else {
             return;
         };
+        if let Some(&last) = pins.blocks.last() {
+            cache.add_output(last, output_bytes);
+        }
         for &block in pins.blocks.iter().rev() {
             if let Some(hash) = cache.unpin(now, block) {
-                remove_holder(&mut self.nodes, hash, pins.slot);
+                remove_holder(&mut self.nodes, hash, pins.cache);
             }
         }
     }
 
-    /// The hash and size of each block of a pod, most recently used first.
-    pub fn export(&self, slot: usize) -> impl Iterator<Item = (u64, u32)> {
-        self.caches.get(slot).into_iter().flat_map(Cache::newest_first)
+    /// The hash and size of each block of a cache, most recently used first.
+    pub fn export(&self, id: CacheId) -> impl Iterator<Item = (u64, u32)> {
+        self.caches.get(id).into_iter().flat_map(Cache::newest_first)
     }
 
-    /// Adds what [`Self::export`] gave elsewhere, behind the blocks that the pod has and while it has room.
-    pub fn import(&mut self, slot: usize, blocks: impl Iterator<Item = (u64, u32)>, capacity_bytes: u64) {
-        let Some(cache) = cache_of(&mut self.caches, slot) else { return };
+    /// Adds what [`Self::export`] gave elsewhere, behind the blocks that the cache has and while it has room.
+    pub fn import(&mut self, id: CacheId, blocks: impl Iterator<Item = (u64, u32)>, capacity: Capacity) {
+        let Some(cache) = self.caches.get_mut(id) else { return };
         for (hash, size) in blocks {
-            if self.nodes.get(&hash).is_some_and(|node| node.get(slot).is_some()) {
+            if self.nodes.get(&hash).is_some_and(|node| node.get(id).is_some()) {
                 continue;
             }
-            let Some(block) = cache.insert_oldest(hash, size, capacity_bytes, self.max_blocks_per_pod) else {
-                break;
-            };
-            let node = self.nodes.entry(hash).or_insert(Node::new(slot, block));
-            if node.get(slot).is_none() {
-                node.insert(slot, block);
+            let Some(block) = cache.insert_oldest(hash, size, capacity) else { break };
+            let node = self.nodes.entry(hash).or_insert(Node::new(id, block));
+            if node.get(id).is_none() {
+                node.insert(id, block);
             }
         }
     }
 
-    /// Puts in doubt the blocks that a pod released until this time. `None` lifts the doubt.
-    pub fn set_doubt(&mut self, slot: usize, until: Option<Micros>) {
-        if let Some(cache) = self.caches.get_mut(slot) {
-            cache.doubted_until = until;
-        }
+    /// Puts in doubt the blocks that a cache released until this time. `None` lifts the doubt.
+    pub fn set_doubt(&mut self, id: CacheId, until: Option<Micros>) {
+        let Some(cache) = self.caches.get_mut(id) else { return };
+        cache.doubted_until = until;
         if until.is_some() {
-            self.doubted.insert(slot);
+            self.doubted.insert(id);
         } else {
-            self.doubted.remove(&slot);
+            self.doubted.remove(&id);
         }
     }
 
-    /// A pod has lost a block that it released at `time`. Engines evict the oldest first, so older ones are gone too.
+    /// A cache has lost a block that it released at `time`. Engines evict the oldest first, so older ones are gone too.
     /// In a pool whose servers have never reported a hit, a miss proves nothing.
-    pub fn handle_lost_block(&mut self, slot: usize, time: Micros) {
+    pub fn handle_lost_block(&mut self, id: CacheId, time: Micros) {
         if !self.has_seen_hit {
             return;
         }
-        while let Some(hash) = self.caches.get_mut(slot).and_then(|cache| cache.evict_released_until(time)) {
-            remove_holder(&mut self.nodes, hash, slot);
+        while let Some(hash) = self.caches.get_mut(id).and_then(|cache| cache.evict_released_until(time)) {
+            remove_holder(&mut self.nodes, hash, id);
         }
     }
 
-    /// Empties a pod's cache. Pins into it are void from now on.
-    pub fn forget(&mut self, slot: usize) {
-        self.doubted.remove(&slot);
-        for hash in self.caches.get_mut(slot).into_iter().flat_map(Cache::clear) {
-            remove_holder(&mut self.nodes, hash, slot);
+    /// Empties a cache. Pins into it are void from now on.
+    pub fn forget(&mut self, id: CacheId) {
+        self.doubted.remove(&id);
+        let empty = self.new_cache();
+        let Some(cache) = self.caches.get_mut(id) else { return };
+        for hash in std::mem::replace(cache, empty).hashes() {
+            remove_holder(&mut self.nodes, hash, id);
         }
     }
 
-    /// The age of the block that the pod would evict next, if its cache has ever been full.
-    fn eviction_age(&self, now: Micros, slot: usize) -> Option<Micros> {
-        self.caches.get(slot)?.next_victim_released().map(|released| now.saturating_sub(released))
+    fn new_cache(&mut self) -> Cache {
+        self.last_epoch = self.last_epoch.wrapping_add(1);
+        Cache::new(self.last_epoch)
+    }
+
+    /// The age of the block that a cache would evict next, if it has ever been full.
+    fn eviction_age(&self, now: Micros, id: CacheId) -> Option<Micros> {
+        self.caches.get(id)?.next_victim_released().map(|released| now.saturating_sub(released))
     }
 
     #[cfg(test)]
@@ -286,21 +277,14 @@ impl Index {
     }
 }
 
-fn cache_of(caches: &mut Vec<Cache>, slot: usize) -> Option<&mut Cache> {
-    if caches.len() <= slot {
-        caches.resize_with(slot + 1, Cache::default);
-    }
-    caches.get_mut(slot)
-}
-
 /// Whether the prompt goes on after its first `blocks` blocks with one that others could share.
 fn forks_at(prompt: &Prompt, blocks: usize) -> bool {
     prompt.hashes.len() > blocks + usize::from(prompt.open_ended)
 }
 
-fn remove_holder(nodes: &mut FxHashMap<u64, Node>, hash: u64, slot: usize) {
+fn remove_holder(nodes: &mut FxHashMap<u64, Node>, hash: u64, cache: CacheId) {
     if let Entry::Occupied(mut node) = nodes.entry(hash)
-        && node.get_mut().remove_is_last(slot)
+        && node.get_mut().remove_is_last(cache)
     {
         node.remove();
     }

@@ -1,10 +1,10 @@
-//! One block, and the pods that hold it. Nearly always there is just one, which needs no allocation.
+//! One block, and the caches that hold it. Nearly always there is just one, which needs no allocation.
 
 use super::cache::BlockId;
 
 #[derive(Clone, Copy)]
 pub(super) struct Holder {
-    slot: u32,
+    cache: u32,
     block: BlockId,
 }
 
@@ -14,7 +14,7 @@ pub(super) enum Node {
         forks: u32,
         holder: Holder,
     },
-    /// Sorted by slot.
+    /// Sorted by cache.
     #[expect(clippy::box_collection)]
     Many {
         forks: u32,
@@ -23,8 +23,8 @@ pub(super) enum Node {
 }
 
 impl Node {
-    pub fn new(slot: usize, block: BlockId) -> Self {
-        Self::One { forks: 0, holder: Holder { slot: slot as u32, block } }
+    pub fn new(cache: usize, block: BlockId) -> Self {
+        Self::One { forks: 0, holder: Holder { cache: cache as u32, block } }
     }
 
     /// How many different prompts have parted from the known ones right after this block.
@@ -42,29 +42,29 @@ impl Node {
         self.as_slice().len()
     }
 
-    /// Each holder's slot, and its own id for the block.
+    /// Each holder's cache, and its own id for the block.
     pub fn blocks(&self) -> impl Iterator<Item = (usize, BlockId)> {
-        self.as_slice().iter().map(|holder| (holder.slot as usize, holder.block))
+        self.as_slice().iter().map(|holder| (holder.cache as usize, holder.block))
     }
 
-    pub fn get(&self, slot: usize) -> Option<BlockId> {
-        self.as_slice().get(self.search(slot).ok()?).map(|holder| holder.block)
+    pub fn get(&self, cache: usize) -> Option<BlockId> {
+        self.as_slice().get(self.search(cache).ok()?).map(|holder| holder.block)
     }
 
-    /// Adds a pod that is not a holder yet, and returns `block`.
-    pub fn insert(&mut self, slot: usize, block: BlockId) -> BlockId {
+    /// Adds a cache that is not a holder yet, and returns `block`.
+    pub fn insert(&mut self, cache: usize, block: BlockId) -> BlockId {
         if let Self::One { forks, holder } = *self {
             *self = Self::Many { forks, holders: Box::new(vec![holder]) };
         }
-        if let (Err(place), Self::Many { holders, .. }) = (self.search(slot), self) {
-            holders.insert(place, Holder { slot: slot as u32, block });
+        if let (Err(place), Self::Many { holders, .. }) = (self.search(cache), self) {
+            holders.insert(place, Holder { cache: cache as u32, block });
         }
         block
     }
 
-    /// Removes a pod, unless it is the last holder: then it returns true, and the caller drops the lot.
-    pub fn remove_is_last(&mut self, slot: usize) -> bool {
-        match (self.search(slot), self) {
+    /// Removes a cache, unless it is the last holder: then it returns true, and the caller drops the lot.
+    pub fn remove_is_last(&mut self, cache: usize) -> bool {
+        match (self.search(cache), self) {
             (Ok(place), Self::Many { holders, .. }) if holders.len() > 1 => {
                 holders.remove(place);
                 false
@@ -73,8 +73,8 @@ impl Node {
         }
     }
 
-    fn search(&self, slot: usize) -> Result<usize, usize> {
-        self.as_slice().binary_search_by_key(&slot, |holder| holder.slot as usize)
+    fn search(&self, cache: usize) -> Result<usize, usize> {
+        self.as_slice().binary_search_by_key(&cache, |holder| holder.cache as usize)
     }
 
     fn as_slice(&self) -> &[Holder] {

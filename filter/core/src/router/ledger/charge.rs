@@ -1,9 +1,11 @@
-//! What one request adds to one pod: its load, and its blocks in the prefix index.
+//! What one request adds to one rank of a pod: its load, and its blocks in the prefix index.
 
-use crate::event::Pick;
-use crate::router::estimate::Estimate;
-use crate::router::index::{Hit, Pins};
-use crate::router::pod::{Pod, Work};
+use std::cmp::Reverse;
+
+use crate::event::Live;
+use crate::router::estimate::{Cached, Estimate};
+use crate::router::index::{CacheId, Hit, Pins};
+use crate::router::pod::{Pod, Rank, Typical, Work};
 use crate::router::pool::Pool;
 use crate::{Micros, SECOND};
 
@@ -18,6 +20,8 @@ pub(super) enum Prefill {
 pub(super) struct Charge {
     pub slot: usize,
     serial: u64,
+    /// The number of the rank.
+    pub rank: u32,
     work: Work,
     /// What the index expected the pod to have of the prompt.
     pub hit: Hit,
@@ -30,6 +34,8 @@ pub(super) struct Charge {
     /// No other prefill was ahead of it.
     pub runs_alone: bool,
     pins: Pins,
+    /// The output that the request leaves in the cache, once that is known.
+    pub output_tokens: u32,
 }
 
 impl Charge {
@@ -38,20 +44,24 @@ impl Charge {
         now: Micros,
         pool: &mut Pool,
         address: &str,
-        pick: &Pick,
+        live: &Live,
         is_own: bool,
         prefill: Prefill,
     ) -> Option<Self> {
-        let slot = pool.slot(address)?;
-        let (pins, hit) = pool.index.pin(slot, &pick.prompt);
+        let (slot, pick) = (pool.slot(address)?, &live.pick);
         let pod = pool.pods.get(slot)?;
+        let rank = rank_for(pool, pod, live)?.number();
+        let cache = pod.rank(rank)?.cache();
+        let (pins, hit) = pool.index.pin(cache, &pick.prompt);
+        let cached = Cached { bytes: hit.sure_bytes, offloaded_bytes: hit.offloaded_bytes };
         let Estimate { tokens, uncached, nominal_prefill, .. } =
-            Estimate::new(now, pool, pod, pick, hit.sure_bytes);
+            Estimate::new(now, pool, pod.rank(rank)?, pick, cached);
         let computes = prefill == Prefill::ThisPod;
         let nominal = if computes { nominal_prefill } else { 0.0 };
         let seconds = nominal * pod.slowdown();
-        let runs_alone = pod.is_clear();
-        let turn = pool.count_dispatch(tokens, seconds);
+        let runs_alone = pod.rank(rank)?.is_clear();
+        let is_known_work = computes && !pick.prompt.hashes.is_empty() && hit.evicted_bytes == 0;
+        let turn = pool.count_dispatch(Typical { tokens, uncached, prefill: seconds });
 
         let moment = pool.moment(now, pick.is_auxiliary);
         let work = Work { tokens: tokens as u64, sequences: pick.sequences(), is_own };
@@ -61,14 +71,16 @@ impl Charge {
         Some(Self {
             slot,
             serial: pod.serial(),
+            rank,
             work,
             hit,
             cached_tokens: (tokens - uncached) as u64,
             prefill: Some(prefill),
-            first_token_due: pod.admit(now, work, prefill),
-            nominal_seconds: (computes && !pick.prompt.hashes.is_empty()).then_some(nominal),
+            first_token_due: pod.rank_mut(rank)?.admit(now, work, prefill, turn),
+            nominal_seconds: is_known_work.then_some(nominal),
             runs_alone,
             pins,
+            output_tokens: 0,
         })
     }
 
@@ -77,28 +89,48 @@ impl Charge {
         pool.pods.get_mut(self.slot).filter(|pod| pod.serial() == self.serial)
     }
 
+    pub fn rank<'a>(&self, pool: &'a mut Pool) -> Option<&'a mut Rank> {
+        self.pod(pool)?.rank_mut(self.rank)
+    }
+
+    pub fn cache(&self) -> CacheId {
+        self.pins.cache
+    }
+
     pub fn is_prefilling(&self) -> bool {
         self.prefill.is_some()
     }
 
     /// The pod has computed the prompt, and so has it cached.
     pub fn confirm_prefix(&self, pool: &mut Pool) {
-        if self.pod(pool).is_some_and(|pod| pod.cache().keeps_prefixes) {
-            pool.index.confirm(&self.pins, pool.capacity_bytes(self.slot));
+        if let Some(pod) = pool.pods.get(self.slot).filter(|pod| pod.cache().keeps_prefixes) {
+            pool.index.confirm(&self.pins, pool.capacity(pod));
         }
     }
 
     pub fn end_prefill(&mut self, now: Micros, pool: &mut Pool) {
-        if let (Some(prefill), Some(pod)) = (self.prefill.take(), self.pod(pool)) {
-            pod.end_prefill(now, prefill);
+        if let (Some(prefill), Some(rank)) = (self.prefill.take(), self.rank(pool)) {
+            rank.end_prefill(now, prefill);
         }
     }
 
     pub fn release(mut self, now: Micros, pool: &mut Pool) {
         self.end_prefill(now, pool);
-        if let Some(pod) = self.pod(pool) {
-            pod.dismiss(self.work);
-            pool.index.unpin(now, self.pins);
+        if let Some(rank) = self.rank(pool) {
+            rank.dismiss(self.work);
         }
+        let output_bytes = u32::try_from(pool.bytes(self.output_tokens.into())).unwrap_or(u32::MAX);
+        pool.index.unpin(now, self.pins, output_bytes);
     }
+}
+
+/// The rank that a request names. If it names none the engine chooses, and we can only guess.
+fn rank_for<'a>(pool: &Pool, pod: &'a Pod, live: &Live) -> Option<&'a Rank> {
+    if let [only] = pod.ranks() {
+        return Some(only);
+    }
+    live.rank.or(live.pick.rank).and_then(|number| pod.rank(number)).or_else(|| {
+        let matches = pool.index.find(&live.pick.prompt);
+        pod.ranks().iter().min_by_key(|rank| (Reverse(matches.cached_bytes(rank.cache())), rank.requests()))
+    })
 }

@@ -1,21 +1,22 @@
 //! One endpoint of a pool: what it is, what scrapes say of it, and what its requests have shown.
 
 mod load;
+mod rank;
+mod scrapes;
 
 use std::collections::BTreeMap;
 
 use podpick_wire::counters::Counters;
 use podpick_wire::report::{Condition, Levels, Report, Subject};
 use podpick_wire::routing::Selector;
-use podpick_wire::state::{Absence, Endpoint, Load, Scrape};
+use podpick_wire::state::{Absence, Endpoint};
 use xxhash_rust::xxh3::xxh3_64;
 
-use self::load::Charged;
-
-pub(super) use self::load::{Typical, Work};
+pub(super) use self::rank::{Rank, Typical, Work};
+pub(super) use self::scrapes::Ranks;
 use super::adapters::Adapters;
-use super::gauges::Gauges;
 use super::health::{Failure, Health, Moment, Proof, Standing};
+use super::index::Index;
 use super::series::{ReportScope, Series};
 use super::speed::{self, Sample, Speed};
 use crate::catalog::CatalogId;
@@ -26,16 +27,17 @@ use crate::{Micros, SECOND};
 
 /// Assumed for a pod that does not report the size of its KV cache.
 const DEFAULT_CAPACITY_TOKENS: u64 = 460_000;
-/// No KV cache is larger, so a pod that says so is broken.
-const MAX_CAPACITY_TOKENS: u64 = 1 << 32;
+/// The pods of one rollout of a prefill and decode set share this label. KV does not transfer between rollouts.
+const REVISION_LABEL: &str = "disaggregatedset.x-k8s.io/revision";
 /// Assumed for a pod that does not report the size of its blocks. Few engines have larger ones.
 const DEFAULT_BLOCK_TOKENS: u32 = 128;
 /// A pod that the controller cannot reach counts as present for this long after it has given a token.
 const TOKENS_OVERRULE_FOR: Micros = 2 * SECOND;
 
-/// What the pod has told of its KV cache.
+/// What the pod has told of its KV cache. Sizes are those of all its ranks together.
 pub(super) struct CacheShape {
     pub capacity_tokens: u64,
+    pub offload_tokens: Option<u64>,
     pub block_tokens: u32,
     pub keeps_prefixes: bool,
 }
@@ -48,13 +50,18 @@ pub(super) struct Pod {
     serial: u64,
     labels: BTreeMap<String, String>,
     role: Role,
+    /// The hash of its revision.
+    revision: Option<u64>,
+    /// As a decode pod, its engine refuses a request that names no prefill pod.
+    needs_prefill_pod: bool,
     is_cordoned: bool,
     /// The controller has yet to get an answer from it.
     is_untried: bool,
     catalog: Option<CatalogId>,
     health: Health,
     cache: CacheShape,
-    gauges: Gauges,
+    /// There is at least one.
+    ranks: Vec<Rank>,
     adapters: Adapters,
     series: Series,
     /// Breaks ties in favour of the pod that has gone longest without being a first choice.
@@ -69,11 +76,10 @@ pub(super) struct Pod {
     generated: (u64, Micros),
     /// That count has grown since this time.
     counted_output_since: Option<Micros>,
-    charged: Charged,
 }
 
 impl Pod {
-    pub fn new(spec: &Endpoint, serial: u64) -> Self {
+    pub fn new(spec: &Endpoint, serial: u64, index: &mut Index) -> Self {
         Self {
             address: spec.address.clone(),
             identity: Self::identity_of(spec),
@@ -82,14 +88,17 @@ impl Pod {
             is_cordoned: false,
             is_untried: false,
             role: Role::default(),
+            revision: None,
+            needs_prefill_pod: false,
             catalog: None,
             health: Health::default(),
             cache: CacheShape {
                 capacity_tokens: DEFAULT_CAPACITY_TOKENS,
+                offload_tokens: None,
                 block_tokens: DEFAULT_BLOCK_TOKENS,
                 keeps_prefixes: true,
             },
-            gauges: Gauges::default(),
+            ranks: vec![Rank::new(0, index.add_cache(), DEFAULT_CAPACITY_TOKENS)],
             adapters: Adapters::default(),
             series: Series::new(serial),
             last_turn: LastTurn::default(),
@@ -99,7 +108,6 @@ impl Pod {
             restarts: None,
             generated: (0, 0),
             counted_output_since: None,
-            charged: Charged::default(),
         }
     }
 
@@ -139,8 +147,34 @@ impl Pod {
         &self.cache
     }
 
-    pub fn gauges(&self) -> &Gauges {
-        &self.gauges
+    pub fn ranks(&self) -> &[Rank] {
+        &self.ranks
+    }
+
+    pub fn rank(&self, number: u32) -> Option<&Rank> {
+        self.ranks.get(number as usize)
+    }
+
+    pub fn rank_mut(&mut self, number: u32) -> Option<&mut Rank> {
+        self.ranks.get_mut(number as usize)
+    }
+
+    /// Names one of its ranks, on every gateway. That of the first is the pod's own identity.
+    pub fn identity_of_rank(&self, number: u32) -> u64 {
+        self.identity.wrapping_add(number.into())
+    }
+
+    pub fn revision(&self) -> Option<u64> {
+        self.revision
+    }
+
+    /// Whether it can exchange KV with a pod of this revision. A pod without one pairs with any.
+    pub fn pairs_with(&self, revision: Option<u64>) -> bool {
+        self.revision.is_none() || revision.is_none() || self.revision == revision
+    }
+
+    pub fn needs_prefill_pod(&self) -> bool {
+        self.needs_prefill_pod
     }
 
     pub fn adapters(&self) -> &Adapters {
@@ -160,6 +194,7 @@ impl Pod {
     pub fn set_spec(&mut self, spec: &Endpoint, catalog: Option<CatalogId>, selector: &Selector) {
         self.is_cordoned = spec.cordoned;
         self.labels.clone_from(&spec.labels);
+        self.revision = spec.labels.get(REVISION_LABEL).map(|name| xxh3_64(name.as_bytes()));
         self.catalog = catalog;
         self.apply_selector(selector);
     }
@@ -202,44 +237,6 @@ impl Pod {
         self.health.last_generated().max(self.counted_output_since) > Some(time)
     }
 
-    /// Returns whether the pod has lost its cache.
-    pub fn set_load(&mut self, now: Micros, load: &Load) -> bool {
-        self.is_untried = load.is_untried;
-        let absence = (load.scrape() == Scrape::Silent).then(|| load.absence());
-        if absence != self.absence.map(|(absence, _)| absence) {
-            self.absence = absence.map(|absence| (absence, now));
-            if absence.is_none() {
-                self.health.handle_return();
-            }
-        }
-        if load.capacity_tokens > 0 {
-            self.cache.capacity_tokens = load.capacity_tokens.min(MAX_CAPACITY_TOKENS);
-        }
-        if self.gauges.set(load) {
-            self.read_details(now, load);
-        }
-        // A new controller counts from zero again, which is no restart.
-        let has_restarted = self.restarts.replace(load.restarts).is_some_and(|before| load.restarts > before);
-        // vLLM drops its KV cache when it goes to sleep.
-        has_restarted || absence == Some(Absence::Asleep) || !self.cache.keeps_prefixes
-    }
-
-    /// Scrapes are coming, so one that has had none is new, and may not be there at all.
-    pub fn await_first_scrape(&mut self) {
-        self.is_untried |= self.restarts.is_none();
-    }
-
-    /// With no scrapes to say when an absent pod is back, requests have to find that out.
-    pub fn forget_load(&mut self, moment: Moment) {
-        self.is_untried = false;
-        match self.absence.take() {
-            Some((Absence::Asleep, _)) => self.health.presume_failing(moment, Proof::Token),
-            Some(_) => self.health.presume_failing(moment, Proof::Answer),
-            None => {}
-        }
-        self.gauges.forget();
-    }
-
     /// `pick` is being sent to it, as the pool's dispatch number `turn`.
     pub fn handle_dispatch(&mut self, moment: Moment, pick: &Pick, turn: u64) {
         self.last_turn.any = turn;
@@ -263,8 +260,8 @@ impl Pod {
         &mut self.health
     }
 
-    pub fn observe_prefill(&mut self, now: Micros, sample: &Sample) {
-        self.speed.observe_prefill(now, sample);
+    pub fn observe_prefill(&mut self, sample: &Sample) {
+        self.speed.observe_prefill(sample);
     }
 
     /// A stream has taken `elapsed` over `tokens` tokens after its first.
@@ -311,18 +308,6 @@ impl Pod {
             self.speed.inherit(condition.prefill_tokens_per_second.into());
         }
         self.series.continue_from(report);
-    }
-
-    fn read_details(&mut self, now: Micros, load: &Load) {
-        self.adapters.set(load.lora.as_ref());
-        self.cache.keeps_prefixes = !load.lacks_prefix_cache;
-        if load.block_tokens > 0 {
-            self.cache.block_tokens = load.block_tokens;
-        }
-        let (count_before, read_at) = std::mem::replace(&mut self.generated, (load.generated_tokens, now));
-        if load.generated_tokens > count_before {
-            self.counted_output_since = Some(read_at);
-        }
     }
 }
 

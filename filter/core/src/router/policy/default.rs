@@ -3,20 +3,23 @@
 use super::{Candidate, Policy, Term};
 use crate::router::adapters::Fit;
 
-/// Recomputing a prefix also delays other requests and evicts their cache, so it costs several times its own length.
-const PREFILL_WEIGHT: f64 = 5.0;
+/// Recomputing a prefix also delays other requests that come meanwhile, so it costs more than its own length.
+const PREFILL_WEIGHT: f64 = 1.5;
 /// Each request on the pod has its next token delayed by a prefill.
-const PREFILL_WEIGHT_PER_REQUEST: f64 = 0.05;
+const PREFILL_WEIGHT_PER_REQUEST: f64 = 0.015;
+/// The more context a pod holds, the slower each step of a prefill, and the less room for the prompt.
+const PREFILL_WEIGHT_PER_RESIDENT_TOKEN: f64 = 0.35 / 100_000.0;
 /// A prefill that evicts fresh blocks makes some other conversation pay for them again.
-const EVICTION_WEIGHT: f64 = 0.5;
+const EVICTION_WEIGHT: f64 = 4.0;
 /// What a conversation's home is let off its prefill weight: enough to agree on a home, and too little to overload it.
-const HOME_DISCOUNT: f64 = 1.25;
+const HOME_DISCOUNT: f64 = 0.75;
 /// The same in seconds, for prompts that are too short for the discount to decide.
 const HOME_SECONDS: f64 = 0.05;
 /// Every token in a batch slows each step of it a little.
-const SECONDS_PER_RESIDENT_TOKEN: f64 = 0.3 / 100_000.0;
-/// A request that does not fit waits for others to end. All of them do in about this time.
-const SECONDS_TO_FREE_KV: f64 = 30.0;
+const SECONDS_PER_RESIDENT_TOKEN: f64 = 0.1 / 100_000.0;
+/// A request that does not fit waits for others to end. A larger cost would move prefixes about in a pool whose
+/// caches are all full, and so fill them further.
+const SECONDS_TO_FREE_KV: f64 = 10.0;
 /// A slow pod shows mostly in its backlog. Shunning it any more would overload the fast ones.
 const SLOWNESS_WEIGHT: f64 = 1.0 / 3.0;
 /// About the time that it takes to copy an adapter to the GPU.
@@ -39,9 +42,11 @@ impl Seconds {
 
 impl Policy for Seconds {
     fn terms(&self, candidate: &Candidate) -> impl IntoIterator<Item = Term> {
-        let Candidate { pod, estimate, .. } = candidate;
+        let Candidate { pod, rank, estimate, .. } = candidate;
         let prefill = estimate.nominal_prefill * self.fastest;
-        let prefill_weight = PREFILL_WEIGHT + PREFILL_WEIGHT_PER_REQUEST * f64::from(pod.requests());
+        let prefill_weight = PREFILL_WEIGHT
+            + PREFILL_WEIGHT_PER_REQUEST * f64::from(rank.requests())
+            + PREFILL_WEIGHT_PER_RESIDENT_TOKEN * estimate.resident_tokens;
         let slowness = estimate.nominal_prefill * (pod.slowdown() - self.fastest);
         let adapter = match candidate.fit {
             Fit::Ready => 0.0,

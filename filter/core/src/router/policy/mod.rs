@@ -3,6 +3,7 @@
 //! What holds for all of them is decided outside: roles, subsets, failing pods, stored responses and ties.
 
 mod default;
+mod round_robin;
 mod weighted;
 
 use podpick_wire::routing::{PolicyName, Routing};
@@ -10,18 +11,20 @@ use podpick_wire::routing::{PolicyName, Routing};
 use super::adapters::Fit;
 use super::estimate::Estimate;
 use super::health::Standing;
-use super::pod::Pod;
+use super::pod::{Pod, Rank};
 
-/// A pod that may take the request, as a policy sees it.
+/// A rank of a pod that may take the request, as a policy sees it.
 #[derive(Clone, Copy)]
 pub(super) struct Candidate<'a> {
-    pub slot: usize,
     pub pod: &'a Pod,
+    pub rank: &'a Rank,
+    /// The number of the last dispatch that had the pod as first choice.
+    pub last_turn: u64,
     pub standing: Standing,
     pub estimate: Estimate,
     /// The tokens of the prompt that the pod has.
     pub cached: f64,
-    /// From 0, if the pod has room or would evict the pool's stalest block, to 1 for a fresh one.
+    /// The chance that a block which it evicts is wanted again, beyond that of the pool's stalest block.
     pub eviction_loss: f64,
     /// By how much of its KV cache it would be over, with this request and those that wait.
     pub overflow: f64,
@@ -61,6 +64,7 @@ pub(super) fn price_and_show(
 ) {
     match settings.policy {
         PolicyName::Default => sum_terms(default::Seconds::new(candidates), candidates, show),
+        PolicyName::RoundRobin => sum_terms(round_robin::RoundRobin::new(candidates), candidates, show),
         PolicyName::Weighted => {
             sum_terms(weighted::Weighted::new(&settings.scorers, candidates), candidates, show)
         }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use podpick_wire::config::PoolConfig;
-use podpick_wire::routing::Routing;
+use podpick_wire::routing::{PolicyName, Routing};
 use podpick_wire::state::{Endpoint, Load};
 use rustc_hash::FxHashMap;
 use slab::Slab;
@@ -19,8 +19,8 @@ use self::lanes::Lane;
 pub(super) use self::reports::PodCache;
 use super::calibration::Calibration;
 use super::health::{self, Failure, FailureHistory, Moment, Peer, Turns};
-use super::index::Index;
-use super::pod::{Pod, Typical};
+use super::index::{Capacity, Index};
+use super::pod::{Pod, Ranks, Typical};
 use super::queue::Queue;
 use super::series::Series;
 use super::speed;
@@ -62,6 +62,8 @@ pub(super) struct Pool {
     dispatches: u64,
     /// The requests that have come, whatever became of them.
     turns: Turns,
+    /// The blocks that the index may hold for each pod.
+    max_blocks_per_pod: usize,
     catalogs: Arc<Catalogs>,
     has_lora: bool,
     calibration: Calibration,
@@ -91,6 +93,7 @@ impl Pool {
             dispatches: 0,
             turns: Turns::default(),
             failure_history: FailureHistory::default(),
+            max_blocks_per_pod: 0,
             catalogs: Arc::default(),
             has_lora: false,
             calibration: Calibration::default(),
@@ -121,7 +124,7 @@ impl Pool {
                     before.remove(&endpoint.address);
                     slot
                 }
-                _ => self.pods.insert(Pod::new(endpoint, rng.u64(..))),
+                _ => self.pods.insert(Pod::new(endpoint, rng.u64(..), &mut self.index)),
             };
             if let Some(pod) = self.pods.get_mut(slot) {
                 pod.set_spec(endpoint, self.catalogs.of_endpoint(self.order.len()), &self.settings.selector);
@@ -129,11 +132,12 @@ impl Pool {
             self.slots.insert(endpoint.address.clone(), slot);
             self.order.push(slot);
         }
-        for slot in before.into_values() {
-            self.pods.try_remove(slot);
-            self.index.forget(slot);
+        for pod in before.into_values().filter_map(|slot| self.pods.try_remove(slot)) {
+            for rank in pod.ranks() {
+                self.index.remove_cache(rank.cache());
+            }
         }
-        self.index.set_max_blocks_per_pod(max_blocks_per_pod);
+        self.max_blocks_per_pod = max_blocks_per_pod;
         self.refresh_slowdowns();
     }
 
@@ -144,9 +148,14 @@ impl Pool {
     }
 
     pub fn set_loads(&mut self, now: Micros, loads: &[Load]) {
+        // The sidecar would pass a rank's number on to the prefill pod, which may have no such rank.
+        let splits = self.pods.iter().any(|(_, pod)| pod.role().prefill);
+        let names_ranks =
+            self.settings.route_to_ranks && self.settings.policy != PolicyName::RoundRobin && !splits;
+        let ranks = if names_ranks { Ranks::Apart } else { Ranks::Together };
         for (&slot, load) in self.order.iter().zip(loads) {
-            if self.pods.get_mut(slot).is_some_and(|pod| pod.set_load(now, load)) {
-                self.index.forget(slot);
+            if let Some(pod) = self.pods.get_mut(slot) {
+                pod.set_load(now, load, ranks, &mut self.index);
             }
         }
         self.has_lora = self.pods.iter().any(|(_, pod)| pod.adapters().are_known());
@@ -166,11 +175,12 @@ impl Pool {
     }
 
     /// A request of this size is being sent to a pod. Returns its number.
-    pub fn count_dispatch(&mut self, tokens: f64, prefill_seconds: f64) -> u64 {
+    pub fn count_dispatch(&mut self, request: Typical) -> u64 {
         self.dispatches += 1;
         let weight = 1.0 / self.dispatches.min(TYPICAL_SAMPLES) as f64;
-        self.typical.tokens += (tokens - self.typical.tokens) * weight;
-        self.typical.prefill += (prefill_seconds - self.typical.prefill) * weight;
+        self.typical.tokens += (request.tokens - self.typical.tokens) * weight;
+        self.typical.uncached += (request.uncached - self.typical.uncached) * weight;
+        self.typical.prefill += (request.prefill - self.typical.prefill) * weight;
         self.dispatches
     }
 
@@ -219,9 +229,25 @@ impl Pool {
         self.calibration.tokens(bytes)
     }
 
-    /// The size of a pod's KV cache, in bytes of prompt.
-    pub fn capacity_bytes(&self, slot: usize) -> u64 {
-        self.pods.get(slot).map_or(0, |pod| self.calibration.bytes(pod.cache().capacity_tokens))
+    pub fn bytes(&self, tokens: u64) -> u64 {
+        self.calibration.bytes(tokens)
+    }
+
+    /// The size of a pod's offload tier, by the settings or its metrics. `None` if that has to be learned.
+    pub fn offload_tokens(&self, pod: &Pod) -> Option<u64> {
+        self.settings.offload_tokens.or(pod.cache().offload_tokens)
+    }
+
+    /// What the cache of each of a pod's ranks may hold, in bytes of prompt.
+    pub fn capacity(&self, pod: &Pod) -> Capacity {
+        let (ranks, on_gpu) = (pod.ranks().len(), pod.cache().capacity_tokens);
+        let in_all =
+            self.offload_tokens(pod).unwrap_or((on_gpu as f64 * self.index.learned_multiple()) as u64);
+        Capacity {
+            gpu_bytes: self.bytes(on_gpu) / ranks as u64,
+            total_bytes: self.bytes(in_all.max(on_gpu)) / ranks as u64,
+            blocks: self.max_blocks_per_pod / ranks,
+        }
     }
 
     /// Learns from a pod's own count of a prompt.

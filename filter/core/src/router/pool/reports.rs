@@ -14,7 +14,7 @@ use crate::router::series::{ReportScope, Series};
 const MAX_MODELS: usize = 100;
 const OTHER_MODELS: &str = "other";
 
-/// The blocks that a pod is believed to have, most recently used first.
+/// The blocks that one rank of a pod is believed to have, most recently used first.
 #[derive(Clone, PartialEq, Message)]
 pub(in crate::router) struct PodCache {
     #[prost(string, tag = "1")]
@@ -27,6 +27,8 @@ pub(in crate::router) struct PodCache {
     hashes: Vec<u64>,
     #[prost(uint32, repeated, tag = "5")]
     sizes: Vec<u32>,
+    #[prost(uint32, tag = "6")]
+    rank: u32,
 }
 
 impl Pool {
@@ -79,23 +81,27 @@ impl Pool {
     }
 
     pub fn export_caches(&self, id: &str, blocks_per_pod: usize) -> impl Iterator<Item = PodCache> {
-        self.pods.iter().map(move |(slot, pod)| {
-            let (hashes, sizes) = self.index.export(slot).take(blocks_per_pod).unzip();
+        let ranks = self.pods.iter().flat_map(|(_, pod)| pod.ranks().iter().map(move |rank| (pod, rank)));
+        ranks.map(move |(pod, rank)| {
+            let (hashes, sizes) =
+                self.index.export(rank.cache()).take(blocks_per_pod / pod.ranks().len()).unzip();
             PodCache {
                 pool: id.to_owned(),
                 address: pod.address().to_owned(),
                 identity: pod.identity(),
                 hashes,
                 sizes,
+                rank: rank.number(),
             }
         })
     }
 
     pub fn import_cache(&mut self, cache: PodCache) {
-        if let Some(slot) = self.slot(&cache.address)
-            && self.pods.get(slot).is_some_and(|pod| pod.identity() == cache.identity)
+        if let Some(pod) = self.pod(&cache.address).filter(|pod| pod.identity() == cache.identity)
+            && let Some(rank) = pod.rank(cache.rank)
         {
-            self.index.import(slot, cache.hashes.into_iter().zip(cache.sizes), self.capacity_bytes(slot));
+            let (id, capacity) = (rank.cache(), self.capacity(pod));
+            self.index.import(id, cache.hashes.into_iter().zip(cache.sizes), capacity);
         }
     }
 }

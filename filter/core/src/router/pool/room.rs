@@ -13,6 +13,7 @@ impl Pool {
     pub fn refuse(&mut self, rejection: Rejection) -> Decision {
         let (rejection, count) = match rejection {
             _ if self.pods.is_empty() => (Rejection::NoEndpoints, Count::RefusedNoEndpoints),
+            Rejection::NoPrefillPod => (rejection, Count::RefusedNoEndpoints),
             Rejection::Saturated if self.can_decode() => (rejection, Count::RefusedSaturated),
             Rejection::QueueFull if self.can_decode() => (rejection, Count::RefusedQueueFull),
             Rejection::Expired if self.can_decode() => (rejection, Count::RefusedExpired),

@@ -227,3 +227,12 @@ fn a_request_that_waits_under_another_config_is_served_even_once_that_config_is_
     rig.router.set_config(rig.now, config, None);
     assert_eq!(rig.drain(running), [99]);
 }
+
+#[portable_test]
+fn a_request_for_a_pool_that_has_just_gone_is_left_to_envoy() {
+    let (mut rig, pick) = (Rig::new(1), Pick { pool: "renamed".into(), ..long(0) });
+    let directory = Directory::new(test_state(&[("p", &PODS[..1])])).unwrap();
+    let (config, summary) = Default::default();
+    let by_worker = crate::local::decide(&config, &directory, &summary, &pick, &mut Rng::with_seed(0));
+    assert_eq!([by_worker, rig.decide(pick).1], [Decision::LeftToEnvoy, Decision::LeftToEnvoy]);
+}

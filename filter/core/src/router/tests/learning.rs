@@ -2,25 +2,6 @@
 
 use super::*;
 
-impl Rig {
-    fn serve_with_cached(&mut self, pick: Pick, cached: u32) {
-        self.now += MILLISECOND;
-        let usage = Usage { prompt: Some(pick.prompt.bytes / 4), cached: Some(cached), ..Usage::default() };
-        let (id, list) = self.start(pick);
-        self.now += MILLISECOND;
-        let attribution = Some(served_by(&list[0], &[]));
-        self.tell(id, Progress { attribution, usage: Some(usage), finished: true, ..Progress::default() });
-    }
-
-    fn believed(&self, pick: Pick) -> u32 {
-        self.router.explain(self.now, &pick).pods[0].cached_tokens
-    }
-}
-
-fn long(number: u64) -> Pick {
-    pick(number * 100..number * 100 + 8)
-}
-
 #[portable_test]
 fn a_miss_puts_the_cache_in_doubt_and_the_next_request_settles_it() {
     for (next_is_cached, left) in [(true, [2000; 3]), (false, [0, 2000, 0])] {

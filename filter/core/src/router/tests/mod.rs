@@ -3,13 +3,16 @@ mod affinity;
 mod health;
 mod learning;
 mod peers;
+mod ranks;
 mod sick_pools;
+mod split;
+mod tiers;
 
 use std::collections::BTreeSet;
 
 use podpick_wire::counters::Count;
 use podpick_wire::report::Subject;
-use podpick_wire::state::{Load, PoolLoads, Scrape};
+use podpick_wire::state::{Load, PoolLoads, RankLoad, Scrape};
 
 use super::*;
 use crate::directory::test_state;
@@ -40,7 +43,7 @@ fn pick(blocks: impl IntoIterator<Item = u64>) -> Pick {
         .collect();
     let ends = (1..=hashes.len() as u32).map(|n| n * 1000).collect();
     let prompt = Prompt { bytes: hashes.len() as u32 * 1000, hashes, ends, ..Prompt::default() };
-    Pick { pool: "p".into(), prompt, stream: true, max_endpoints: 3, ..Pick::default() }
+    Pick { pool: "p".into(), prompt, stream: true, may_split: true, max_endpoints: 3, ..Pick::default() }
 }
 
 /// The first turn of a conversation of its own.
@@ -49,6 +52,11 @@ fn conversation(number: u64) -> Pick {
     pick.prompt.conversation = Some(pick.prompt.hashes[1]);
     pick.prompt.conversation_bytes = 2000;
     pick
+}
+
+/// A prompt of 2,000 tokens that shares nothing with others.
+fn long(number: u64) -> Pick {
+    pick(number * 100..number * 100 + 8)
 }
 
 fn served_by(address: &str, failed: &[String]) -> Attribution {
@@ -142,6 +150,28 @@ impl Rig {
         let (id, mut list) = self.start(pick);
         self.end(id, served_by(&list[0], &[]));
         list.remove(0)
+    }
+
+    /// Like [`Self::serve`], with a response that counts this many cached tokens.
+    fn serve_with_cached(&mut self, pick: Pick, cached: u32) {
+        self.serve_with_usage(pick, |_| Usage { cached: Some(cached), ..Usage::default() });
+    }
+
+    /// `usage_on` gives the counts of the pod that serves, apart from that of the prompt. Returns that pod.
+    fn serve_with_usage(&mut self, pick: Pick, usage_on: impl Fn(&str) -> Usage) -> String {
+        self.now += MILLISECOND;
+        let prompt = Some(pick.prompt.bytes / 4);
+        let (id, mut list) = self.start(pick);
+        self.now += MILLISECOND;
+        let (attribution, usage) =
+            (Some(served_by(&list[0], &[])), Some(Usage { prompt, ..usage_on(&list[0]) }));
+        self.tell(id, Progress { attribution, usage, finished: true, ..Progress::default() });
+        list.remove(0)
+    }
+
+    /// The tokens of the prompt that the best pod is believed to have.
+    fn believed(&self, pick: Pick) -> u32 {
+        self.router.explain(self.now, &pick).pods[0].cached_tokens
     }
 
     /// The list that a request would get. It leaves no blocks behind.
@@ -341,6 +371,7 @@ fn nothing_leaks_whatever_the_order_of_events() {
                         address: pod.into(),
                         decoding: rng.bool(),
                         awaits_token: rng.bool(),
+                        rank: rng.bool().then(|| rng.u32(..4)),
                         prefill: rng.bool().then(|| PODS[1].into()),
                     },
                 ),
@@ -349,6 +380,8 @@ fn nothing_leaks_whatever_the_order_of_events() {
                     Load {
                         capacity_tokens: rng.u64(..3000),
                         kv_usage: f32::NAN,
+                        offload_tokens: rng.u64(..6000),
+                        ranks: vec![RankLoad::default(); rng.usize(..4)],
                         ..fresh(u32::MAX, 9)
                     };
                     4
@@ -359,6 +392,12 @@ fn nothing_leaks_whatever_the_order_of_events() {
                     let progress = Progress {
                         attribution,
                         first_token: rng.bool().then(|| rng.u64(..)),
+                        usage: rng.bool().then(|| Usage {
+                            prompt: Some(rng.u32(..2000)),
+                            output: Some(rng.u32(..)),
+                            cached: Some(rng.u32(..2000)),
+                            estimated_output: 0,
+                        }),
                         finished: rng.bool(),
                         ..Progress::default()
                     };

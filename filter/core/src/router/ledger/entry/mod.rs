@@ -1,5 +1,6 @@
 //! One request that has been sent. It is charged to one decode pod at a time, and released exactly once.
 
+mod blame;
 mod outcome;
 mod usage;
 
@@ -45,11 +46,16 @@ impl Entry {
         let prefill = live
             .prefill
             .as_ref()
-            .and_then(|address| Charge::open(now, pool, address, &live.pick, is_own, Prefill::ThisPod));
+            .and_then(|address| Charge::open(now, pool, address, &live, is_own, Prefill::ThisPod));
         let computed_by = if prefill.is_some() { Prefill::Elsewhere } else { Prefill::ThisPod };
-        let charge = Charge::open(now, pool, &live.address, &live.pick, is_own, computed_by);
+        let charge = Charge::open(now, pool, &live.address, &live, is_own, computed_by);
         let mut entry = Self {
-            expected_wait: charge.as_ref().map_or(0, |charge| charge.first_token_due - now),
+            expected_wait: prefill
+                .iter()
+                .chain(&charge)
+                .map(|charge| charge.first_token_due - now)
+                .max()
+                .unwrap_or(0),
             first_token_at: live.decoding.then_some(now),
             live,
             via,
@@ -59,7 +65,7 @@ impl Entry {
             is_overdue: false,
             was_accepted: false,
         };
-        entry.remember(pool, sessions, entry.live.pick.session);
+        entry.remember_session(pool, sessions);
         if entry.live.decoding {
             entry.end_prefill(now, pool);
         }
@@ -88,15 +94,15 @@ impl Entry {
     pub fn advance(&mut self, now: Micros, pool: &mut Pool, sessions: &mut Sessions, progress: &Progress) {
         if let Some(attribution) = &progress.attribution {
             self.attribute(now, pool, attribution, progress.outcome);
-            self.remember(pool, sessions, self.live.pick.session);
+            self.remember_session(pool, sessions);
             if attribution.accepted {
-                self.remember(pool, sessions, self.live.pick.continues);
+                self.remember_response(pool, sessions, self.live.pick.continues);
             }
         }
         if let Some(elapsed) = progress.first_token {
             self.handle_first_token(now, pool, elapsed, progress);
         }
-        self.remember(pool, sessions, progress.stored);
+        self.remember_response(pool, sessions, progress.stored);
         if let Some(usage) = progress.usage {
             self.handle_usage(now, pool, usage);
         }
@@ -125,7 +131,7 @@ impl Entry {
         }
         if let (Some(address), None) = (served, &self.charge) {
             let computed_by = if self.live.prefill.is_some() { Prefill::Elsewhere } else { Prefill::ThisPod };
-            self.charge = Charge::open(now, pool, address, &self.live.pick, self.is_own(), computed_by);
+            self.charge = Charge::open(now, pool, address, &self.live, self.is_own(), computed_by);
             if let Some(charge) = &mut self.charge {
                 // Its time to the first token includes the attempts before this one.
                 charge.nominal_seconds = None;
@@ -160,9 +166,10 @@ impl Entry {
         let times_prefill = self.live.pick.stream || progress.usage.is_some_and(is_brief);
         if times_prefill
             && let Some(charge) = self.prefill.as_ref().or(self.charge.as_ref())
+            && let Some(own_time) = charge.rank(pool).map(|rank| rank.handle_first_token(now, elapsed))
             && let (Some(nominal_seconds), Some(pod)) = (charge.nominal_seconds, charge.pod(pool))
         {
-            pod.observe_prefill(now, &Sample { nominal_seconds, elapsed, ran_alone: charge.runs_alone });
+            pod.observe_prefill(&Sample { nominal_seconds, elapsed, own_time, ran_alone: charge.runs_alone });
         }
 
         let waited = if let Via::Local { waited } = self.via { waited } else { 0 };
@@ -175,7 +182,13 @@ impl Entry {
 
     /// The pod has run the request as far as `proof`, so it works, and has the prompt cached.
     fn confirm(&mut self, now: Micros, pool: &mut Pool, proof: Proof) {
-        self.first_token_at.get_or_insert(now);
+        if self.first_token_at.is_none() {
+            self.first_token_at = Some(now);
+            // The first token is the end of a prefill pod's part.
+            if let Some(pod) = self.prefill_slot(pool).and_then(|slot| pool.pods.get_mut(slot)) {
+                pod.handle_success(now, &self.live.pick.model, Proof::End);
+            }
+        }
         let Some(charge) = &self.charge else { return };
         charge.confirm_prefix(pool);
         if let Some(pod) = charge.pod(pool) {
@@ -223,8 +236,18 @@ impl Entry {
         }
     }
 
-    /// Makes its pod the one for later requests with this key.
-    fn remember(&self, pool: &mut Pool, sessions: &mut Sessions, key: Option<u64>) {
+    /// Makes its rank the one for later requests of its session.
+    fn remember_session(&self, pool: &mut Pool, sessions: &mut Sessions) {
+        let salt = pool.salt();
+        if let (Some(key), Some(charge)) = (self.live.pick.session, &self.charge)
+            && let Some(pod) = charge.pod(pool)
+        {
+            sessions.set(salt, key, pod.identity_of_rank(charge.rank));
+        }
+    }
+
+    /// Makes its pod the one for later requests about this stored response.
+    fn remember_response(&self, pool: &mut Pool, sessions: &mut Sessions, key: Option<u64>) {
         let salt = pool.salt();
         if let Some(key) = key
             && let Some(pod) = self.charge.as_ref().and_then(|charge| charge.pod(pool))

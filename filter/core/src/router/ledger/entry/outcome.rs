@@ -32,16 +32,19 @@ impl Entry {
         outcome: Option<Outcome>,
     ) {
         let last = if attempts.accepted { None } else { attempts.last().zip(outcome) };
-        for address in &attempts.failed {
-            if last.is_none_or(|(last, _)| last != address)
-                && let Some(slot) = pool.slot(address)
-            {
-                self.settle(now, pool, slot, OutcomeKind::PassedOver.into());
+        let last = last.and_then(|(address, outcome)| Some((pool.slot(address)?, outcome)));
+        let culprit = last.map(|(slot, outcome)| (self.culprit(now, pool, slot, outcome), outcome));
+        // Every attempt went through the same prefill pod, so its error explains them all.
+        if culprit == last {
+            for address in &attempts.failed {
+                if let Some(slot) =
+                    pool.slot(address).filter(|&slot| last.is_none_or(|(last, _)| last != slot))
+                {
+                    self.settle(now, pool, slot, OutcomeKind::PassedOver.into());
+                }
             }
         }
-        if let Some((address, outcome)) = last
-            && let Some(slot) = pool.slot(address)
-        {
+        if let Some((slot, outcome)) = culprit {
             self.settle(now, pool, slot, outcome);
         }
     }
@@ -62,7 +65,8 @@ impl Entry {
             // The pod's limit is the number of requests that it has without this one.
             self.release(now, pool);
         }
-        self.settle(now, pool, slot, outcome);
+        let culprit = self.culprit(now, pool, slot, outcome);
+        self.settle(now, pool, culprit, outcome);
     }
 
     /// Holds a stall against the pod while the client still waits. It counts as failed only if no token ever comes.
@@ -78,16 +82,17 @@ impl Entry {
         }
         let patience = if pick.stream { FOR_A_STREAM } else { FOR_A_WHOLE_RESPONSE };
         if let Some(slot) = self.charge.as_ref().and_then(|charge| charge.pod(pool).map(|_| charge.slot))
-            && self.has_stalled(now, pool, slot, &patience)
+            && let Some(slot) = self.stalled_pod(now, pool, slot, &patience)
         {
             self.hold_against(now, pool, slot, OutcomeKind::Stalled.into());
             self.is_overdue = true;
         }
     }
 
-    fn settle(&mut self, now: Micros, pool: &mut Pool, slot: usize, mut outcome: Outcome) {
+    fn settle(&mut self, now: Micros, pool: &mut Pool, mut slot: usize, mut outcome: Outcome) {
         if outcome.kind == OutcomeKind::ClientLeft {
-            if self.has_stalled(now, pool, slot, &ONCE_THE_CLIENT_LEAVES) {
+            if let Some(stalled) = self.stalled_pod(now, pool, slot, &ONCE_THE_CLIENT_LEAVES) {
+                slot = stalled;
                 outcome = OutcomeKind::Stalled.into();
             } else if let Some(pod) = pool.pods.get_mut(slot) {
                 pod.health_mut().handle_abort(now);
@@ -110,14 +115,12 @@ impl Entry {
         }
     }
 
-    fn has_stalled(&self, now: Micros, pool: &Pool, slot: usize, patience: &Patience) -> bool {
+    /// The slot of the pod that has stalled, if one has. `slot` is that of the decode pod.
+    fn stalled_pod(&self, now: Micros, pool: &Pool, slot: usize, patience: &Patience) -> Option<usize> {
         let expected = self.expected_wait.max(pool.waits.usual(self.live.pick.stream).unwrap_or(0));
         let allowed = expected.saturating_mul(patience.times_expected).max(patience.at_least);
-        self.first_token_at.is_none()
-            && now.saturating_sub(self.sent_at) >= allowed
-            // With a prefill pod, either of the two may be the one that keeps it waiting.
-            && self.live.prefill.is_none()
-            && pool.pods.get(slot).is_some_and(|pod| !pod.has_generated_since(self.sent_at))
+        let is_late = self.first_token_at.is_none() && now.saturating_sub(self.sent_at) >= allowed;
+        if is_late { self.idle_pod(pool, slot) } else { None }
     }
 
     fn hold_against(&self, now: Micros, pool: &mut Pool, slot: usize, outcome: Outcome) {

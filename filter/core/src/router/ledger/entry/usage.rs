@@ -9,13 +9,15 @@ use crate::router::pool::Pool;
 
 /// A prediction of fewer tokens than this, past the last whole block, is lost in the error of counting by bytes.
 const FEWEST_TOKENS_TO_CHECK: f64 = 64.0;
+/// Counting by bytes can be off by this share of a prefix.
+const COUNTING_ERROR: f64 = 0.2;
 /// A pod that had less than this share of what the index predicted contradicts it.
 const CONTRADICTING_SHARE: f64 = 0.5;
 /// One that had more than this share bears it out.
 const AGREEING_SHARE: f64 = 0.8;
 
 impl Entry {
-    pub(super) fn handle_usage(&self, now: Micros, pool: &mut Pool, usage: Usage) {
+    pub(super) fn handle_usage(&mut self, now: Micros, pool: &mut Pool, usage: Usage) {
         let pick = &self.live.pick;
         let [prompt, output, cached] =
             [usage.prompt, usage.output, usage.cached].map(|count| u64::from(count.unwrap_or(0)));
@@ -53,6 +55,9 @@ impl Entry {
         if self.is_own() {
             pool.queue.charge(pick, output.into());
         }
+        if let Some(charge) = &mut self.charge {
+            charge.output_tokens = output;
+        }
     }
 
     /// Believes the engine over the index, where the two disagree on what was cached.
@@ -61,10 +66,26 @@ impl Entry {
         pool.index.observe_cached_tokens(cached_tokens);
         // With a prefill pod or a batch, the count is not about this one prefix on this one pod.
         let (Some(charge), None, 0..=1) = (&self.charge, &self.live.prefill, pick.batch) else { return };
-        let Some(pod) = charge.pod(pool) else { return };
-        let hit = charge.hit;
-        let share = f64::from(hit.confirmed_bytes) / f64::from(pick.prompt.bytes.max(1));
-        let expected = share * f64::from(prompt_tokens) - f64::from(pod.cache().block_tokens);
+        let Some(pod) = pool.pods.get(charge.slot) else { return };
+        let (hit, cache, block_tokens) = (charge.hit, charge.cache(), f64::from(pod.cache().block_tokens));
+        let learns_size = pool.offload_tokens(pod).is_none();
+        let tokens =
+            |bytes: u32| f64::from(bytes) / f64::from(pick.prompt.bytes.max(1)) * f64::from(prompt_tokens);
+        // Whether the engine had the `bytes` that follow the first `start`, if its count can tell.
+        let had = |start: u32, bytes: u32| {
+            let is_telling =
+                tokens(bytes) >= (block_tokens + FEWEST_TOKENS_TO_CHECK).max(tokens(start) * COUNTING_ERROR);
+            is_telling.then(|| f64::from(cached_tokens) >= tokens(start) + tokens(bytes) / 2.0)
+        };
+        if let Some(was_hit) = had(hit.confirmed_bytes, hit.evicted_bytes) {
+            pool.index.observe_evicted_blocks(was_hit);
+        }
+        let on_gpu = hit.confirmed_bytes.saturating_sub(hit.offloaded_bytes);
+        if learns_size && had(on_gpu, hit.offloaded_bytes) == Some(false) {
+            return pool.index.observe_offload_miss();
+        }
+
+        let expected = tokens(hit.confirmed_bytes) - block_tokens;
         if expected < FEWEST_TOKENS_TO_CHECK {
             return;
         }
@@ -73,11 +94,11 @@ impl Entry {
         if found < CONTRADICTING_SHARE {
             // The first miss puts the pod's blocks in doubt, and a second one proves the loss.
             if tested_doubt && let Some(released) = hit.released {
-                pool.index.handle_lost_block(charge.slot, released);
+                pool.index.handle_lost_block(cache, released);
             }
-            pool.index.set_doubt(charge.slot, Some(self.sent_at));
+            pool.index.set_doubt(cache, Some(self.sent_at));
         } else if found > AGREEING_SHARE && tested_doubt {
-            pool.index.set_doubt(charge.slot, None);
+            pool.index.set_doubt(cache, None);
         }
     }
 }

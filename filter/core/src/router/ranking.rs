@@ -1,4 +1,4 @@
-//! From a pool's pods to a list: who may take the request, how each stands, and the policy's order of them.
+//! One request's view of a pool: how each rank of each pod stands, and the policy's order of them.
 
 use std::cmp::Ordering;
 
@@ -6,22 +6,24 @@ use podpick_wire::state::Absence;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::adapters::Fit;
-use super::estimate::Estimate;
+use super::estimate::{Cached, Estimate};
 use super::health::{Source, Standing};
-use super::index::Matches;
-use super::pod::Pod;
+use super::index::{CacheId, Matches};
+use super::pod::{Pod, Rank};
 use super::policy::{self, Candidate};
 use super::pool::Pool;
 use super::reach::Reach;
 use super::sessions::Sessions;
 use crate::Micros;
 use crate::catalog::Servers;
-use crate::event::{Choice, Pick, Reason};
+use crate::event::Pick;
 use crate::local::distance;
+use crate::request::prompt::mix;
 
 /// The identities of the pods that a request has ties to.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Affinity {
+    /// That of a rank.
     pub session: Option<u64>,
     /// It has the response that the request continues. No other pod can serve that.
     pub stored: Option<u64>,
@@ -44,7 +46,7 @@ pub(super) struct Ranking<'a> {
     pub affinity: Affinity,
     pub matches: Matches,
     pub servers: Servers,
-    pick: &'a Pick,
+    pub pick: &'a Pick,
     /// The identities of the pods that have just failed this request.
     avoided: Vec<u64>,
 }
@@ -59,50 +61,13 @@ impl Affinity {
     }
 }
 
-/// Returns `None` if no pod may take the request.
-pub(super) fn choose(pool: &Pool, now: Micros, pick: &Pick, affinity: Affinity) -> Option<Choice> {
-    let mut ranking = Ranking::new(pool, now, pick, affinity);
-    let is_search = pick.may_search() && affinity.stored.is_none();
-    let best = ranking.best(pick.list_length(is_search), |pod| ranking.may_decode(pod));
-    let first = *best.first()?;
-    let reason = if first.has_session || affinity.stored == Some(first.pod.identity()) {
-        Reason::Session
-    } else if first.cached > 0.0 {
-        Reason::Prefix
-    } else if pool.has_lora() && first.fit == Fit::Ready {
-        Reason::Adapter
-    } else {
-        Reason::Load
-    };
-    let endpoints = best.iter().map(|candidate| candidate.pod.address().to_owned()).collect();
-    let mut choice = Choice { endpoints, reason, is_search, ..Choice::default() };
-
-    let mut has_prefill_pods = false;
-    for (_, pod) in &pool.pods {
-        choice.is_restricted |=
-            !ranking.may_decode(pod) || pod.is_cordoned() || pod.absence(now) == Some(Absence::Asleep);
-        has_prefill_pods |= pod.role().prefill;
-    }
-    // More attempts would only add to the load of a pool that is full.
-    if first.standing < Standing::Full {
-        choice.allow_spare_attempts(pool.settings().spare_attempts, pool.pods.len());
-    }
-
-    let threshold = f64::from(pool.settings().min_prefill_tokens);
-    let is_long = !pick.prompt.hashes.is_empty() && first.estimate.tokens - first.cached >= threshold;
-    if has_prefill_pods && threshold > 0.0 && is_long && !is_search {
-        choice.prefill = ranking.prefill_pod(&choice.endpoints);
-    }
-    Some(choice)
-}
-
 impl<'a> Ranking<'a> {
     pub fn new(pool: &'a Pool, now: Micros, pick: &'a Pick, affinity: Affinity) -> Self {
         Self {
             pool,
             now,
             affinity,
-            matches: pool.index.find(&pick.prompt, pool.pods.capacity()),
+            matches: pool.index.find(&pick.prompt),
             servers: pool.catalogs().servers(&pick.model),
             pick,
             avoided: pool.failure_history.avoided_by(Source::of(pick)),
@@ -113,23 +78,33 @@ impl<'a> Ranking<'a> {
         pod.role().decode && pod.is_in(self.pick.subset.as_ref()) && self.servers.include(pod.catalog())
     }
 
-    /// The best `wanted` of the pods that are `eligible`, best first.
-    pub fn best(&self, wanted: usize, eligible: impl Fn(&Pod) -> bool) -> Vec<Candidate<'a>> {
+    /// Whether the request goes from pod to pod, in search of a stored response.
+    pub fn is_search(&self) -> bool {
+        self.pick.may_search() && self.affinity.stored.is_none()
+    }
+
+    /// The number of the only rank that may be asked on each pod, if we cannot choose.
+    pub fn fixed_rank(&self) -> Option<u32> {
+        self.pick.rank.or(self.is_search().then_some(0))
+    }
+
+    /// The ranks of the pods that are `eligible`, each with its cost.
+    pub fn candidates(&self, eligible: impl Fn(&Pod) -> bool) -> Vec<Candidate<'a>> {
         let pool = self.pool;
-        let pods = self.usable(eligible);
-        let home = self.home_by_hash(&pods);
+        let usable = self.usable(eligible);
+        let home = self.home_by_hash(&usable);
         let needs_room =
             pool.settings().flow_control.is_some() && !pool.queue.is_overtaken_by(self.pick.priority);
         let model = xxh3_64(self.pick.model.as_bytes());
-        let mut candidates: Vec<_> = pods
+        let mut candidates: Vec<_> = usable
             .into_iter()
-            .map(|(slot, pod, standing)| {
-                let mut candidate = self.candidate(slot, pod, standing, home == Some(slot));
+            .map(|(pod, rank, standing)| {
+                let mut candidate = self.candidate(pod, rank, standing, home == Some(rank.cache()));
                 candidate.fit = self.fit(pod, model);
                 if needs_room {
-                    candidate.is_crowded = !pod.has_room(self.now, pool.settings());
+                    candidate.is_crowded = !pod.has_room_at(rank, self.now, pool.settings());
                 } else {
-                    candidate.overflow = pod.overflow(candidate.estimate.uncached, pool.typical());
+                    candidate.overflow = rank.overflow(candidate.estimate.uncached, pool.typical());
                 }
                 candidate
             })
@@ -138,11 +113,15 @@ impl<'a> Ranking<'a> {
             self.exempt_pods_with_affinity(&mut candidates);
         }
         policy::price(pool.settings(), &mut candidates);
+        candidates
+    }
 
+    /// The best `wanted` of `candidates`, best first.
+    pub fn best(&self, wanted: usize, candidates: &[Candidate<'a>]) -> Vec<Candidate<'a>> {
         let mut best: Vec<Candidate> = Vec::with_capacity(wanted.min(candidates.len()) + 1);
         // The class and cost of the last entry of a full list. Most candidates are ruled out by that alone.
         let mut to_beat = None;
-        for candidate in &candidates {
+        for candidate in candidates {
             if to_beat.is_some_and(|to_beat| (self.class(candidate), candidate.cost) > to_beat) {
                 continue;
             }
@@ -159,29 +138,19 @@ impl<'a> Ranking<'a> {
         best
     }
 
-    /// The address of the best prefill pod that is not among `decoders`.
-    fn prefill_pod(&mut self, decoders: &[String]) -> Option<String> {
-        self.affinity = Affinity { by_hash: self.affinity.by_hash, ..Affinity::default() };
-        let may_prefill = |pod: &Pod| {
-            pod.role().prefill
-                && self.servers.include(pod.catalog())
-                && decoders.iter().all(|address| address != pod.address())
-        };
-        let best = *self.best(1, may_prefill).first()?;
-        // The sidecar has no second prefill pod to try, so one that is down is worse than none.
-        (best.standing < Standing::Absent).then(|| best.pod.address().to_owned())
-    }
-
-    /// The eligible pods with their slot and standing. Those that are down or cordoned are left out, unless nothing better is left.
-    fn usable(&self, eligible: impl Fn(&Pod) -> bool) -> Vec<(usize, &'a Pod, Standing)> {
-        let mut pods = Vec::with_capacity(self.pool.pods.len());
-        let mut best = Standing::Asleep;
-        for (slot, pod) in self.pool.pods.iter().filter(|(_, pod)| eligible(pod)) {
-            let standing = self.standing(slot, pod);
-            best = best.min(standing);
-            pods.push((slot, pod, standing));
+    /// The ranks of the eligible pods. Those that are down or cordoned are left out, unless nothing better is left.
+    fn usable(&self, eligible: impl Fn(&Pod) -> bool) -> Vec<(&'a Pod, &'a Rank, Standing)> {
+        let mut ranks = Vec::with_capacity(self.pool.pods.len());
+        let (mut best, fixed_rank) = (Standing::Asleep, self.fixed_rank());
+        for (_, pod) in self.pool.pods.iter().filter(|(_, pod)| eligible(pod)) {
+            let only = fixed_rank.map(|number| if pod.rank(number).is_some() { number } else { 0 });
+            for rank in pod.ranks().iter().filter(|rank| only.is_none_or(|only| only == rank.number())) {
+                let standing = self.standing(pod, rank);
+                best = best.min(standing);
+                ranks.push((pod, rank, standing));
+            }
         }
-        pods.retain(|(_, pod, standing)| match pod.absence(self.now) {
+        ranks.retain(|(pod, _, standing)| match pod.absence(self.now) {
             None => {
                 *standing != Standing::Cordoned || best >= Standing::Cordoned || self.pick.continues.is_some()
             }
@@ -189,16 +158,16 @@ impl<'a> Ranking<'a> {
             // No other pod can serve a stored response, so this one is worth a try.
             Some(_) => best >= Standing::Absent || self.affinity.stored == Some(pod.identity()),
         });
-        pods
+        ranks
     }
 
-    fn standing(&self, slot: usize, pod: &Pod) -> Standing {
+    fn standing(&self, pod: &Pod, rank: &Rank) -> Standing {
         let standing = pod.standing(self.pool.moment(self.now, self.pick.is_auxiliary), &self.pick.model);
-        if pod.is_cordoned() && !self.has_conversation(slot, pod) {
+        if pod.is_cordoned() && !self.has_conversation(pod, rank) {
             standing.max(Standing::Cordoned)
         } else if self.avoided.contains(&pod.identity()) {
             standing.max(Standing::FailedThis)
-        } else if matches!(standing, Standing::Doubted(_)) && self.has_conversation(slot, pod) {
+        } else if matches!(standing, Standing::Doubted(_)) && self.has_conversation(pod, rank) {
             // The failure may have been another client's doing, which must not cost this one its cache.
             Standing::Good
         } else {
@@ -207,37 +176,45 @@ impl<'a> Ranking<'a> {
     }
 
     /// Whether the pod has more of the prompt than a system prompt that many conversations share.
-    fn has_conversation(&self, slot: usize, pod: &Pod) -> bool {
-        self.affinity.session == Some(pod.identity())
-            || self.matches.cached_bytes(slot) >= self.pick.prompt.conversation_bytes.max(1)
+    fn has_conversation(&self, pod: &Pod, rank: &Rank) -> bool {
+        self.affinity.session == Some(pod.identity_of_rank(rank.number()))
+            || self.matches.cached_bytes(rank.cache()) >= self.pick.prompt.conversation_bytes.max(1)
     }
 
-    /// The slot that gateways which cannot hear each other all choose for a new conversation.
-    fn home_by_hash(&self, pods: &[(usize, &Pod, Standing)]) -> Option<usize> {
+    /// The cache that gateways which cannot hear each other all choose for a new conversation.
+    fn home_by_hash(&self, usable: &[(&Pod, &Rank, Standing)]) -> Option<CacheId> {
         let prompt = &self.pick.prompt;
         if !self.affinity.by_hash || self.matches.known_bytes >= prompt.conversation_bytes {
             return None;
         }
         let conversation = prompt.conversation?;
-        let healthy = pods.iter().filter(|(_, _, standing)| *standing < Standing::Failing);
-        healthy.min_by_key(|(_, pod, _)| distance(conversation, pod.address())).map(|&(slot, ..)| slot)
+        let healthy = usable.iter().filter(|(_, _, standing)| *standing < Standing::Failing);
+        let (_, home, _) = healthy.min_by_key(|(pod, rank, _)| {
+            (distance(conversation, pod.address()), mix(conversation, rank.number().into()))
+        })?;
+        Some(home.cache())
     }
 
-    fn candidate(&self, slot: usize, pod: &'a Pod, standing: Standing, is_home: bool) -> Candidate<'a> {
-        let (pool, found) = (self.pool, &self.matches);
+    fn candidate(&self, pod: &'a Pod, rank: &'a Rank, standing: Standing, is_home: bool) -> Candidate<'a> {
+        let (pool, found, cache) = (self.pool, &self.matches, rank.cache());
         // Blocks in doubt count half. That is enough to send a request that will show whether they are there.
-        let cached = found.sure_bytes(slot).midpoint(found.cached_bytes(slot));
+        let cached = found.sure_bytes(cache).midpoint(found.cached_bytes(cache));
         // An idle pod takes a copy of a popular prefix for free, and ahead of pods that have one.
-        let copies = cached < found.popular_bytes && pod.requests() == 0;
-        let counted = if copies || is_home { found.known_bytes } else { cached };
+        let copies = cached < found.popular_bytes && rank.requests() == 0;
+        let hoped_for = (f64::from(found.evicted_bytes(cache)) * pool.index.evicted_hit_rate()) as u32;
+        let counted = Cached {
+            bytes: (if copies || is_home { found.known_bytes } else { cached }).saturating_add(hoped_for),
+            offloaded_bytes: found.offloaded_bytes(cache).saturating_add(hoped_for),
+        };
         Candidate {
-            slot,
             pod,
+            rank,
+            last_turn: pod.last_turn(self.pick.is_auxiliary),
             standing,
-            estimate: Estimate::new(self.now, pool, pod, self.pick, counted),
+            estimate: Estimate::new(self.now, pool, rank, self.pick, counted),
             cached: pool.tokens(cached),
-            eviction_loss: pool.index.eviction_loss(self.now, slot),
-            has_session: self.affinity.session == Some(pod.identity()),
+            eviction_loss: pool.index.eviction_loss(self.now, cache) * pool.index.return_rate(),
+            has_session: self.affinity.session == Some(pod.identity_of_rank(rank.number())),
             is_home,
             copies,
             fit: Fit::Ready,
@@ -269,8 +246,8 @@ impl<'a> Ranking<'a> {
 
     fn compare(&self, a: &Candidate, b: &Candidate) -> Ordering {
         let tie = |candidate: &Candidate| {
-            let last_turn = candidate.pod.last_turn(self.pick.is_auxiliary);
-            (!candidate.is_home, !candidate.copies, last_turn, candidate.pod.serial())
+            let turns = (candidate.last_turn, candidate.rank.last_turn());
+            (!candidate.is_home, !candidate.copies, turns, candidate.pod.serial())
         };
         self.class(a).cmp(&self.class(b)).then(a.cost.total_cmp(&b.cost)).then_with(|| tie(a).cmp(&tie(b)))
     }
@@ -283,7 +260,9 @@ impl<'a> Ranking<'a> {
         for candidate in candidates {
             let is_worth_it = candidate.has_session
                 || candidate.cached - cached_elsewhere >= candidate.estimate.tokens / 2.0;
-            if is_worth_it && !candidate.pod.is_full(self.now, &self.pool.settings().saturation) {
+            if is_worth_it
+                && !candidate.pod.is_full_at(candidate.rank, self.now, &self.pool.settings().saturation)
+            {
                 candidate.is_crowded = false;
             }
         }
