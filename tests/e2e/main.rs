@@ -3,6 +3,7 @@
 mod access;
 mod affinity;
 mod bodies;
+mod caches;
 mod clients;
 mod commands;
 mod envoy_gateway;
@@ -29,6 +30,8 @@ mod overload;
 mod picker;
 mod plain_envoy;
 mod pool_routing;
+mod prefill;
+mod ranks;
 mod recordings;
 mod released;
 mod running;

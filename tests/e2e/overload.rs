@@ -1,10 +1,10 @@
-//! Shedding, the queue, trust in headers, and prefill pods.
+//! Shedding, the queue, and trust in headers.
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use podpick_harness::client::{Body, Connection, Reply, chat, send, streamed_chat, try_send, with_header};
-use podpick_harness::{pods, pods_with};
-use podpick_sim::{Fault, Options};
+use podpick_harness::client::{Body, Reply, chat, send, try_send, with_header};
+use podpick_harness::pods;
+use podpick_sim::Fault;
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
 
@@ -12,7 +12,6 @@ use crate::*;
 
 const OBJECTIVE: &str = "x-llm-d-inference-objective";
 const FAIRNESS: &str = "x-gateway-inference-fairness-id";
-const PREFILL: &str = "x-prefiller-host-port";
 
 fn with_objectives(pods: &[Pod]) -> Value {
     let mut pools = pool_of(pods);
@@ -24,7 +23,7 @@ fn as_objective(name: &str) -> http::Request<Body> {
     with_header(chat(name, 1), OBJECTIVE, name)
 }
 
-fn refusal(reply: &Reply) -> (u16, Option<&str>, Option<&str>) {
+pub fn refusal(reply: &Reply) -> (u16, Option<&str>, Option<&str>) {
     (reply.status, reply.header("x-llm-d-request-dropped-reason"), reply.header("retry-after"))
 }
 
@@ -165,7 +164,7 @@ async fn control_headers_can_be_ignored_and_never_reach_a_pod() {
     let names = [
         OBJECTIVE,
         FAIRNESS,
-        PREFILL,
+        "x-prefiller-host-port",
         SERVED,
         "x-llm-d-model-name-rewrite",
         "x-slo-ttft-ms",
@@ -182,50 +181,4 @@ async fn control_headers_can_be_ignored_and_never_reach_a_pod() {
             && !seen.body.windows(5).any(|part| part == b"batch"),
         "{seen:?}"
     );
-}
-
-#[tokio::test]
-async fn a_prefill_pod_is_named_for_long_prompts_and_never_gets_the_request_itself() {
-    let pods = pods_with(3, Options { time_scale: 1.0, ..Options::default() });
-    let pool = |indexes: &[usize]| {
-        let endpoint = |&index: &usize| json!({"address": pods[index].address(), "labels": {"llm-d.ai/role": if index == 0 { "prefill" } else { "decode" }}});
-        json!({"pools": [{"name": "llama", "endpoints": indexes.iter().map(endpoint).collect::<Vec<_>>()}]})
-    };
-    let podpick = podpick().pools(pool(&[0, 1, 2])).run(WORKERS).await;
-    let prefill_for = async |request| {
-        let seen = pod_at(&pods, podpick.send(with_header(request, PREFILL, "127.0.0.1:1")).await.ok().pod())
-            .last_request()
-            .unwrap();
-        seen.headers.get(PREFILL).map(|value| value.to_str().unwrap().parse::<SocketAddr>().unwrap())
-    };
-    assert_eq!(
-        [prefill_for(chat("a", 9)).await, prefill_for(chat("a", 10)).await, prefill_for(chat("b", 1)).await],
-        [Some(pods[0].address()), None, None]
-    );
-
-    // After a fallback and the first token, only the decode pod that serves is charged.
-    pods[1].set_fault(Fault::Status(503));
-    pods[2].set_extra_load(50, 0);
-    podpick.until(|status| status.endpoint(pods[2].address())["load"]["waiting"] == 50).await;
-    let stream = eventually(async || {
-        let (mut connection, before) =
-            (Connection::open(podpick.address, false).await.unwrap(), pods[1].received());
-        let response =
-            connection.begin(streamed_chat(format!("{:200}", pods[2].received()), 20_000)).await.unwrap();
-        (pods[1].received() > before).then_some((response, connection)).ok_or("there was no fallback".into())
-    })
-    .await;
-    podpick.until(|status| status.each("inFlight") == [0, 0, 1] && status.total("fallbacks") == 1).await;
-    drop(stream);
-    pods[2].set_fault(Fault::Status(503));
-    assert_eq!((podpick.send(chat("c", 9)).await.status, pods[0].received()), (503, 0));
-    podpick.until(|status| status.total("inFlight") == 0 && status.each("prefills")[0] >= 2).await;
-
-    pods[2].set_fault(Fault::None);
-    podpick.write("pools.yaml", pool(&[2]));
-    podpick.until(|status| status.pool("llama")["ready"] == 1 && status.is_current()).await;
-    assert_eq!(prefill_for(chat("d", 9)).await, None);
-    podpick.write("pools.yaml", pool(&[0]));
-    podpick.until(|status| status.endpoint(pods[0].address()).is_object() && status.is_current()).await;
-    assert_eq!(refusal(&podpick.send(chat("d", 9)).await), (503, Some("rejected-no-endpoints"), None));
 }

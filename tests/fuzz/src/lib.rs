@@ -46,7 +46,7 @@ pub fn read_request(api: &dyn Api, body: &[u8], cut: u8) -> Option<Prompt> {
     let read = |size| {
         let request = api.read(&Windows(body, size)).ok()?;
         Some((
-            request.prompt(1, "model"),
+            request.prompt(1, "model", Default::default()),
             request.model,
             request.model_place,
             request.stream,

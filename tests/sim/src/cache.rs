@@ -1,6 +1,8 @@
-//! The KV cache: blocks shared by prefix, pinned while in use, and evicted least recently released first.
+//! The KV cache on the GPU: blocks shared by prefix, pinned while in use, and evicted least recently released first.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
 
 struct Block {
     users: usize,
@@ -10,16 +12,16 @@ struct Block {
 
 pub struct Cache {
     capacity: usize,
-    blocks: HashMap<u64, Block>,
+    blocks: FxHashMap<u64, Block>,
     idle: BTreeMap<u64, u64>,
     releases: u64,
-    /// Blocks held by running requests that cannot be shared: not yet computed, or for their output.
+    /// Blocks held by running requests that cannot be shared: they are not yet computed, or not yet full.
     private: usize,
 }
 
 impl Cache {
     pub fn new(capacity: usize) -> Self {
-        Self { capacity, blocks: HashMap::new(), idle: BTreeMap::new(), releases: 0, private: 0 }
+        Self { capacity, blocks: FxHashMap::default(), idle: BTreeMap::new(), releases: 0, private: 0 }
     }
 
     pub fn usage(&self) -> f64 {
@@ -39,12 +41,20 @@ impl Cache {
             return None;
         }
         hashes[..cached].iter().for_each(|&hash| self.pin(hash));
-        self.private += total - cached;
+        self.reserve(total - cached).then_some(cached)
+    }
+
+    /// Reserves more blocks, if there is room.
+    pub fn reserve(&mut self, blocks: usize) -> bool {
+        if self.in_use() + blocks > self.capacity {
+            return false;
+        }
+        self.private += blocks;
         while self.blocks.len() + self.private > self.capacity {
             let (_, hash) = self.idle.pop_first().expect("the blocks in use were seen to fit");
             self.blocks.remove(&hash);
         }
-        Some(cached)
+        true
     }
 
     /// Turns reserved blocks that have now been computed into shared ones.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::Instant;
 
-use crate::engine::{Engine, Job, Shape, Token};
+use crate::engine::{Engine, Gauges, Job, Shape, Token};
 
 pub struct Driver {
     state: Mutex<State>,
@@ -36,10 +36,12 @@ impl Driver {
         Some(receiver)
     }
 
-    /// Waiting requests, running requests, and KV usage.
-    pub fn gauges(&self) -> (usize, usize, f64) {
-        let engine = &self.state.lock().unwrap().engine;
-        (engine.waiting(), engine.running(), engine.kv_usage())
+    pub fn gauges(&self) -> Gauges {
+        self.state.lock().unwrap().engine.gauges()
+    }
+
+    pub fn requests(&self) -> usize {
+        self.state.lock().unwrap().engine.requests()
     }
 
     pub fn reset_prefix_cache(&self) {
@@ -78,6 +80,7 @@ impl Driver {
     fn step(&self) -> Option<(f64, Vec<Token>)> {
         let State { engine, listeners } = &mut *self.state.lock().unwrap();
         listeners.extract_if(|_, listener| listener.is_closed()).for_each(|(id, _)| engine.cancel(id));
-        engine.step()
+        let mut tokens = Vec::new();
+        engine.step(|token| tokens.push(token)).map(|seconds| (seconds, tokens))
     }
 }

@@ -1,28 +1,40 @@
-//! First come first served, with continuous batching and chunked prefill. It has no clock: each step says
-//! how long it took.
+//! vLLM's scheduler: first come first served, with continuous batching and chunked prefill. A request needs room for
+//! its prompt alone, and grows. When the cache is full, the newest request is preempted, and is computed again later.
+//!
+//! The engine has no clock: each step says how long it took.
+
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
 
-use crate::cache::Cache;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-const PREFILL_CHUNK: usize = 8192;
-const STEP_SECONDS: f64 = 6e-3;
-const PREFILL_SECONDS_PER_TOKEN: f64 = 28e-6;
-const DOUBLING_POSITION: f64 = 30_000.0;
-const SECONDS_PER_SEQUENCE: f64 = 30e-6;
-const SECONDS_PER_CONTEXT_TOKEN: f64 = 0.043e-6;
+use crate::cache::Cache;
+use crate::lru::Lru;
+use crate::timing::{Batch, Timing};
+
+/// The most tokens in one step.
+const TOKEN_BUDGET: usize = 8192;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
     pub block_tokens: usize,
     pub blocks: usize,
+    /// The size of the offload tier in host memory. It keeps a copy of what is on the GPU.
+    pub host_blocks: usize,
     pub max_running: usize,
+    pub timing: Timing,
 }
 
-impl Default for Shape {
-    fn default() -> Self {
-        Self { block_tokens: 16, blocks: 28_800, max_running: 256 }
-    }
+impl Shape {
+    pub const DEFAULT: Self = Self {
+        block_tokens: 16,
+        blocks: 28_800,
+        host_blocks: 0,
+        max_running: 1024,
+        timing: Timing::LLAMA_8B,
+    };
 }
 
 pub struct Job {
@@ -43,180 +55,205 @@ pub struct Token {
     pub cached_tokens: usize,
 }
 
-struct Running {
+#[derive(Clone, Copy, Default)]
+pub struct Gauges {
+    pub waiting: usize,
+    pub running: usize,
+    pub kv_usage: f64,
+    pub generated_tokens: u64,
+}
+
+struct Sequence {
+    /// Its hashes grow with its output.
     job: Job,
     /// All the blocks it holds, and those of them that are shared.
     blocks: usize,
     shared: usize,
-    cached_tokens: usize,
-    prefilled: usize,
+    /// What was cached of its prompt when it was first admitted.
+    cached_tokens: Option<usize>,
+    computed: usize,
     generated: usize,
+}
+
+impl Sequence {
+    fn length(&self) -> usize {
+        self.job.prompt_tokens + self.generated
+    }
 }
 
 pub struct Engine {
     shape: Shape,
     cache: Cache,
-    waiting: VecDeque<Job>,
-    running: Vec<Running>,
+    host: Lru,
+    waiting: VecDeque<Sequence>,
+    running: Vec<Sequence>,
+    /// The requests that the last step left waiting.
+    left_waiting: usize,
+    gauges: Gauges,
 }
 
 impl Engine {
     pub fn new(shape: Shape) -> Self {
-        Self { shape, cache: Cache::new(shape.blocks), waiting: VecDeque::new(), running: Vec::new() }
+        Self {
+            shape,
+            cache: Cache::new(shape.blocks),
+            host: Lru::default(),
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+            left_waiting: 0,
+            gauges: Gauges::default(),
+        }
     }
 
-    pub fn waiting(&self) -> usize {
-        self.waiting.len()
+    pub fn requests(&self) -> usize {
+        self.waiting.len() + self.running.len()
     }
 
-    pub fn running(&self) -> usize {
-        self.running.len()
+    /// As of the end of the last step. They lack the requests that came during it or since.
+    pub fn gauges(&self) -> Gauges {
+        self.gauges
     }
 
-    pub fn kv_usage(&self) -> f64 {
-        self.cache.usage()
-    }
-
-    /// How many of the leading blocks are cached, as the KV events of a real engine would tell.
-    pub fn cached_blocks(&self, hashes: &[u64]) -> usize {
-        self.cache.cached(hashes)
+    /// How many of the leading blocks are on the GPU, and how many more in host memory, as KV events would tell.
+    pub fn cached_blocks(&self, hashes: &[u64]) -> (usize, usize) {
+        let on_gpu = self.cache.cached(hashes);
+        (on_gpu, self.host.matched(&hashes[on_gpu..]))
     }
 
     /// The prompt tokens that are still to be computed.
     pub fn unfilled_tokens(&self) -> usize {
-        let uncached =
-            |job: &Job| job.prompt_tokens - self.cached_blocks(&job.hashes) * self.shape.block_tokens;
-        let begun = self.running.iter().map(|running| running.job.prompt_tokens - running.prefilled);
-        self.waiting.iter().map(uncached).chain(begun).sum()
+        let unfilled = |sequence: &Sequence| {
+            let cached = self.cache.cached(&sequence.job.hashes) * self.shape.block_tokens;
+            sequence.job.prompt_tokens.saturating_sub(sequence.computed.max(cached))
+        };
+        self.waiting.iter().chain(&self.running).map(unfilled).sum()
     }
 
     /// Returns false for a job that the cache could never hold.
     pub fn submit(&mut self, job: Job) -> bool {
-        let fits = self.blocks_for(&job) <= self.shape.blocks;
-        self.waiting.extend(fits.then_some(job));
+        let fits = job.prompt_tokens + job.output_tokens <= self.shape.blocks * self.shape.block_tokens;
+        if fits {
+            self.waiting.push_back(Sequence {
+                job,
+                blocks: 0,
+                shared: 0,
+                cached_tokens: None,
+                computed: 0,
+                generated: 0,
+            });
+        }
         fits
     }
 
     pub fn reset_prefix_cache(&mut self) {
         self.cache.reset();
+        self.host = Lru::default();
     }
 
     pub fn cancel(&mut self, id: u64) {
-        self.waiting.retain(|job| job.id != id);
-        self.retire(|running| running.job.id == id);
+        self.waiting.retain(|sequence| sequence.job.id != id);
+        self.retire(|sequence| sequence.job.id == id);
     }
 
-    /// Runs one batch. Returns the seconds it took and the tokens ready after them, or `None` when idle.
-    pub fn step(&mut self) -> Option<(f64, Vec<Token>)> {
-        self.retire(|running| running.generated >= running.job.output_tokens);
-        let (mut seconds, mut budget, mut tokens) = (STEP_SECONDS, PREFILL_CHUNK, Vec::new());
-        for index in 0.. {
-            if index == self.running.len() && (budget == 0 || !self.admit()) {
-                break;
+    /// Runs one batch, and gives `emit` the tokens that are ready after it. Returns its seconds, or `None` when idle.
+    pub fn step(&mut self, mut emit: impl FnMut(Token)) -> Option<f64> {
+        self.retire(|sequence| sequence.generated >= sequence.job.output_tokens);
+        let waiting = self.left_waiting.min(self.waiting.len());
+        self.gauges =
+            Gauges { waiting, running: self.running.len(), kv_usage: self.cache.usage(), ..self.gauges };
+
+        let may_admit = !self.grow_or_preempt();
+        let (mut batch, mut place) = (Batch::default(), 0);
+        while batch.tokens < TOKEN_BUDGET
+            && (place < self.running.len() || (may_admit && self.admit(&mut batch)))
+        {
+            if let Some(token) = self.compute(place, &mut batch) {
+                self.gauges.generated_tokens += 1;
+                emit(token);
             }
-            let running = &mut self.running[index];
-            let job = &running.job;
-            let chunk = (job.prompt_tokens - running.prefilled).min(budget);
-            let position = running.prefilled as f64 + chunk as f64 / 2.0;
-            seconds += SECONDS_PER_SEQUENCE
-                + chunk as f64 * PREFILL_SECONDS_PER_TOKEN * (1.0 + position / DOUBLING_POSITION);
-            budget -= chunk;
-            running.prefilled += chunk;
-            let computed =
-                (running.prefilled / self.shape.block_tokens).clamp(running.shared, job.hashes.len());
-            self.cache.publish(&job.hashes[running.shared..computed]);
-            running.shared = computed;
-            if running.prefilled == job.prompt_tokens {
-                if chunk == 0 {
-                    seconds += (job.prompt_tokens + running.generated) as f64 * SECONDS_PER_CONTEXT_TOKEN;
-                }
-                let last = running.generated + 1 >= job.output_tokens;
-                tokens.push(Token {
-                    id: job.id,
-                    index: running.generated,
-                    last,
-                    cached_tokens: running.cached_tokens,
-                });
-                running.generated += 1;
+            place += 1;
+        }
+        self.left_waiting = self.waiting.len();
+        (self.requests() > 0).then(|| self.shape.timing.seconds(&batch))
+    }
+
+    /// Gives each running request the blocks for its next token. Returns whether any had to be preempted for that.
+    fn grow_or_preempt(&mut self) -> bool {
+        let (mut place, running_before) = (0, self.running.len());
+        while let Some(sequence) = self.running.get_mut(place) {
+            if sequence.length() <= sequence.blocks * self.shape.block_tokens {
+                place += 1;
+            } else if self.cache.reserve(1) {
+                sequence.blocks += 1;
+            } else if let Some(newest) = self.running.pop() {
+                self.release(&newest);
+                self.waiting.push_front(Sequence { blocks: 0, shared: 0, computed: 0, ..newest });
             }
         }
-        (!self.running.is_empty()).then_some((seconds, tokens))
+        self.running.len() < running_before
     }
 
-    fn admit(&mut self) -> bool {
-        let Some(job) = self.waiting.front().filter(|_| self.running.len() < self.shape.max_running) else {
+    fn admit(&mut self, batch: &mut Batch) -> bool {
+        let block_tokens = self.shape.block_tokens;
+        let Some(next) = self.waiting.front().filter(|_| self.running.len() < self.shape.max_running) else {
             return false;
         };
-        let blocks = self.blocks_for(job);
-        let Some(shared) = self.cache.admit(&job.hashes, blocks) else { return false };
-        let job = self.waiting.pop_front().expect("it was there a moment ago");
-        // The last token is always computed, since the first output comes from it.
-        let cached_tokens = (shared * self.shape.block_tokens).min(job.prompt_tokens.saturating_sub(1));
-        self.running.push(Running {
-            job,
-            blocks,
-            shared,
-            cached_tokens,
-            prefilled: cached_tokens,
-            generated: 0,
-        });
+        let blocks = next.length().div_ceil(block_tokens);
+        let Some(shared) = self.cache.admit(&next.job.hashes, blocks) else { return false };
+        let loaded = self.host.matched(&next.job.hashes[shared..]);
+        batch.loaded_tokens += loaded * block_tokens;
+        // The last token is always computed, since the next output comes from it.
+        let computed = ((shared + loaded) * block_tokens).min(next.length() - 1);
+        let next = self.waiting.pop_front().expect("it was there a moment ago");
+        let cached_tokens = next.cached_tokens.or(Some(computed));
+        self.running.push(Sequence { blocks, shared, cached_tokens, computed, ..next });
         true
     }
 
-    fn retire(&mut self, done: impl Fn(&Running) -> bool) {
-        for running in self.running.extract_if(.., |running| done(running)) {
-            self.cache.release(&running.job.hashes[..running.shared], running.blocks - running.shared);
+    /// Adds as much of a running request to the batch as fits.
+    fn compute(&mut self, place: usize, batch: &mut Batch) -> Option<Token> {
+        let sequence = &mut self.running[place];
+        let chunk = (sequence.length() - sequence.computed).min(TOKEN_BUDGET - batch.tokens);
+        batch.tokens += chunk;
+        if chunk == 1 {
+            batch.context_tokens += sequence.computed;
+        } else {
+            batch.token_pairs += chunk as f64 * (sequence.computed as f64 + chunk as f64 / 2.0);
+        }
+        sequence.computed += chunk;
+        let job = &mut sequence.job;
+        while (sequence.shared + 1) * self.shape.block_tokens <= sequence.computed {
+            if sequence.shared == job.hashes.len() {
+                // Output stays cached too. No later prompt matches it, as when a template drops reasoning.
+                job.hashes.push(xxh3_64_with_seed(&sequence.shared.to_le_bytes(), job.id));
+            }
+            self.cache.publish(&job.hashes[sequence.shared..=sequence.shared]);
+            sequence.shared += 1;
+        }
+        if sequence.computed < sequence.length() {
+            return None;
+        }
+        sequence.generated += 1;
+        Some(Token {
+            id: sequence.job.id,
+            index: sequence.generated - 1,
+            last: sequence.generated >= sequence.job.output_tokens,
+            cached_tokens: sequence.cached_tokens.unwrap_or(0),
+        })
+    }
+
+    fn retire(&mut self, is_done: impl Fn(&Sequence) -> bool) {
+        while let Some(place) = self.running.iter().position(&is_done) {
+            let sequence = self.running.remove(place);
+            self.release(&sequence);
         }
     }
 
-    fn blocks_for(&self, job: &Job) -> usize {
-        (job.prompt_tokens + job.output_tokens).div_ceil(self.shape.block_tokens)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn job(id: u64, blocks: std::ops::Range<u64>) -> Job {
-        Job {
-            id,
-            prompt_tokens: blocks.clone().count() * 100 + 1,
-            hashes: blocks.collect(),
-            output_tokens: 3,
+    fn release(&mut self, sequence: &Sequence) {
+        let shared = &sequence.job.hashes[..sequence.shared];
+        self.cache.release(shared, sequence.blocks - sequence.shared);
+        if self.shape.host_blocks > 0 {
+            self.host.insert(shared, self.shape.host_blocks);
         }
-    }
-
-    fn engine() -> Engine {
-        Engine::new(Shape { block_tokens: 100, blocks: 10, max_running: 8 })
-    }
-
-    /// The job's time to first token and its cached tokens.
-    fn run(engine: &mut Engine, job: Job) -> (f64, usize) {
-        assert!(engine.submit(job));
-        let steps: Vec<_> = std::iter::from_fn(|| engine.step()).collect();
-        assert_eq!((steps.len(), engine.kv_usage()), (3, 0.0));
-        (steps[0].0, steps[0].1[0].cached_tokens)
-    }
-
-    #[test]
-    fn a_cached_prefix_is_faster_until_it_is_evicted_from_its_end() {
-        let mut engine = engine();
-        let (cold, warm) = (run(&mut engine, job(1, 0..6)), run(&mut engine, job(2, 0..6)));
-        assert!((cold.1, warm.1) == (0, 600) && warm.0 < cold.0 / 2.0);
-        run(&mut engine, job(3, 100..106));
-        assert_eq!(run(&mut engine, job(4, 0..6)).1, 300);
-    }
-
-    #[test]
-    fn a_job_waits_for_room_and_gets_it_when_another_is_cancelled() {
-        let mut engine = engine();
-        assert!(
-            engine.submit(job(1, 0..6)) && engine.submit(job(2, 10..16)) && !engine.submit(job(3, 20..40))
-        );
-        engine.step();
-        assert_eq!((engine.running(), engine.waiting()), (1, 1));
-        engine.cancel(1);
-        assert_eq!(engine.step().unwrap().1[0].id, 2);
     }
 }

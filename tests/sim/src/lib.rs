@@ -8,9 +8,12 @@ mod cache;
 mod driver;
 pub mod engine;
 mod fault;
+pub mod lru;
 mod metrics;
 mod pod;
 mod routes;
+mod sidecar;
+pub mod timing;
 
 pub use api::grpc;
 pub use fault::{Fault, POISON};

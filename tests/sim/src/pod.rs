@@ -17,15 +17,21 @@ use tokio::sync::{oneshot, watch};
 use tokio::task::{JoinHandle, JoinSet};
 
 use crate::driver::Driver;
-use crate::engine::Shape;
+use crate::engine::{Gauges, Shape};
 use crate::fault::Fault;
-use crate::metrics::Gauges;
 use crate::routes;
 
 #[derive(Clone)]
 pub struct Options {
     pub listen: SocketAddr,
+    /// That of each rank.
     pub shape: Shape,
+    /// The data-parallel engines behind its port.
+    pub ranks: usize,
+    /// llm-d's sidecar is in front of it, and sends requests to the prefill pod that they name.
+    pub has_sidecar: bool,
+    /// Its chat template puts the system prompt ahead of the tools.
+    pub system_first: bool,
     /// Real seconds to a simulated one. At 0, tokens come as fast as they can be sent.
     pub time_scale: f64,
     /// Answers at once, with no engine and without looking at the body, so as to cost a benchmark little.
@@ -43,7 +49,10 @@ impl Default for Options {
         let listen = (Ipv4Addr::LOCALHOST, 0).into();
         Self {
             listen,
-            shape: Shape::default(),
+            shape: Shape::DEFAULT,
+            ranks: 1,
+            has_sidecar: false,
+            system_first: false,
             time_scale: 0.0,
             hollow: false,
             http2_only: false,
@@ -96,11 +105,20 @@ pub(crate) struct Record {
 
 pub(crate) struct Server {
     pub options: Options,
-    pub driver: Driver,
+    pub ranks: Vec<Driver>,
     record: Arc<Mutex<Record>>,
 }
 
 impl Server {
+    /// The rank that a request asks for, or else the least busy. `None` if there is no such rank.
+    pub fn rank_for(&self, headers: &HeaderMap) -> Option<&Driver> {
+        match headers.get("x-data-parallel-rank").and_then(|value| value.to_str().ok()?.parse::<usize>().ok())
+        {
+            Some(number) => self.ranks.get(number),
+            None => self.ranks.iter().min_by_key(|rank| rank.requests()),
+        }
+    }
+
     pub fn record(&self) -> MutexGuard<'_, Record> {
         self.record.lock().unwrap()
     }
@@ -142,7 +160,7 @@ impl Pod {
         self.record().generated_tokens = 0;
         let server = Server {
             options: self.options.clone(),
-            driver: Driver::new(self.options.shape),
+            ranks: (0..self.options.ranks).map(|_| Driver::new(self.options.shape)).collect(),
             record: self.record.clone(),
         };
         let (stop, stopped) = oneshot::channel();
@@ -195,7 +213,9 @@ impl Pod {
 async fn serve(listener: TcpListener, server: Arc<Server>, mut stopped: oneshot::Receiver<()>) {
     let (mut connections, (alive, dying)) = (JoinSet::new(), watch::channel(()));
     let engine = server.clone();
-    let engine = tokio::spawn(async move { engine.driver.run(engine.options.time_scale).await });
+    let engine = tokio::spawn(async move {
+        futures::future::join_all(engine.ranks.iter().map(|rank| rank.run(engine.options.time_scale))).await;
+    });
     loop {
         tokio::select! {
             Ok((stream, _)) = listener.accept() => drop(connections.spawn(converse(stream, server.clone(), dying.clone()))),

@@ -15,8 +15,8 @@ use serde_json::json;
 use crate::api::Call;
 use crate::engine::Token;
 use crate::fault::{Fault, POISON};
-use crate::metrics;
 use crate::pod::{Flavor, Seen, Server};
+use crate::{metrics, sidecar};
 
 type Body = UnsyncBoxBody<Bytes, anyhow::Error>;
 
@@ -45,7 +45,9 @@ pub async fn handle(server: Arc<Server>, request: Request<Incoming>) -> anyhow::
             observe(&server, request.uri()).await
         }
         "/reset_prefix_cache" => {
-            server.driver.reset_prefix_cache();
+            for rank in &server.ranks {
+                rank.reset_prefix_cache();
+            }
             whole(200, JSON, "{}")
         }
         path if path.ends_with("/render") => render(request).await?,
@@ -100,14 +102,21 @@ async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Resu
             path: path.clone(),
             query: head.uri.query().map(str::to_owned),
             version: head.version,
-            headers: head.headers,
+            headers: head.headers.clone(),
             trailers,
             body: body.clone(),
         });
         record.received += 1;
         (record.received, record.fault.clone())
     };
-    let (waiting, running, _) = server.driver.gauges();
+    let Some(rank) = server.rank_for(&head.headers) else {
+        return Ok(error(400, "data_parallel_rank is out of range"));
+    };
+    if server.options.has_sidecar
+        && let Some(status) = sidecar::prefill(server.options.flavor, &path, &head.headers, &body).await
+    {
+        return Ok(error(status, "the request could not be prefilled"));
+    }
     match fault {
         Fault::Status(status) => return Ok(error(status, "a simulated fault")),
         Fault::Loading => return Ok(error(503, "Loading model")),
@@ -115,7 +124,7 @@ async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Resu
         Fault::Poison if String::from_utf8_lossy(&body).contains(POISON) => {
             return Ok(error(500, "a simulated fault"));
         }
-        Fault::QueueLimit(limit) if waiting + running >= limit => return Ok(error(503, "the queue is full")),
+        Fault::QueueLimit(limit) if rank.requests() >= limit => return Ok(error(503, "the queue is full")),
         Fault::Hang => std::future::pending().await,
         Fault::Reset => bail!("a simulated reset"),
         _ => {}
@@ -123,7 +132,12 @@ async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Resu
     if lacks_stored_response(server, &path, &body) {
         return Ok(error(404, "Response not found."));
     }
-    let call = match Call::parse(&path, &body, format!("{}_{id}", server.options.listen.port())) {
+    let call = match Call::parse(
+        &path,
+        &body,
+        format!("{}_{id}", server.options.listen.port()),
+        server.options.system_first,
+    ) {
         None => return Ok(other(server, &path)),
         Some(Err(cause)) => return Ok(error(400, &cause)),
         Some(Ok(call)) => call,
@@ -150,7 +164,7 @@ async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Resu
         (Fault::NoTokens | Fault::Asleep, false) => std::future::pending().await,
         _ => {}
     }
-    let Some(mut tokens) = server.driver.submit(call.job(id, server.options.shape.block_tokens)) else {
+    let Some(mut tokens) = rank.submit(call.job(id, server.options.shape.block_tokens)) else {
         return Ok(error(400, "the prompt is longer than the context"));
     };
     let every = server.options.tokens_per_event;
@@ -197,7 +211,8 @@ fn lacks_stored_response(server: &Server, path: &str, body: &[u8]) -> bool {
 /// vLLM's way of tokenizing a request without running it, which `vllm-router` needs.
 async fn render(request: Request<Incoming>) -> anyhow::Result<Response<Body>> {
     let path = request.uri().path().trim_end_matches("/render").to_owned();
-    let Some(Ok(call)) = Call::parse(&path, &request.into_body().collect().await?.to_bytes(), String::new())
+    let Some(Ok(call)) =
+        Call::parse(&path, &request.into_body().collect().await?.to_bytes(), String::new(), false)
     else {
         return Ok(error(400, "this cannot be rendered"));
     };

@@ -44,7 +44,8 @@ impl Driver {
             .handle_state(0, &Directory::new(State { version: 1, hash_key: 1, pools }).expect("it is valid"));
         let api =
             parser::select(&[ParserName::Openai], &Url::new(CHAT.as_bytes())).expect("chats have a parser");
-        let sample = api.read(&body(&CASES[1]).as_bytes()).expect("it is JSON").prompt(1, "sim");
+        let sample =
+            api.read(&body(&CASES[1]).as_bytes()).expect("it is JSON").prompt(1, "sim", Default::default());
         Self { router, now: 0, sample, running: VecDeque::new(), most_running: pods * RUNNING_PER_POD }
     }
 

@@ -12,7 +12,7 @@ use podpick_sim::Options;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::summary::{HEADING, Outcome, Summary, measured};
-use super::trace::{PATH, Trace};
+use super::trace::{BLOCK_TOKENS, BYTES_PER_TOKEN, PATH, Trace};
 use super::{PODS, SHAPE};
 use crate::contenders::{Contender, Kind, Programs};
 use crate::plot::{self, Bar};
@@ -66,10 +66,12 @@ pub async fn run(programs: &Programs, trace: &Trace, args: &Args) -> anyhow::Res
                 args.time_scale,
                 progress.clone(),
             );
+            let call = trace.calls[index].clone();
             clients.spawn(async move {
                 sleep_until(start + Duration::from_secs_f64(at * scale)).await;
                 let clock = || start.elapsed().as_secs_f64() / scale;
-                let (body, mut outcome) = (request.body(), Outcome::new(clock(), &request));
+                let (body, mut outcome) =
+                    (request.body(BLOCK_TOKENS, BYTES_PER_TOKEN), Outcome::new(clock(), &call));
                 if !matches!(
                     timeout(LONGEST_REQUEST, send(address, body, &mut outcome, clock)).await,
                     Ok(Ok(()))

@@ -3,19 +3,24 @@
 use fastrand::Rng;
 use podpick_wire::config::PluginConfig;
 
-use super::replay::{self, Setup};
-use super::rules::Rule;
-use super::summary::{Outcome, Summary, measured};
+use super::replay;
+use super::setup::Setup;
+use super::summary::{Class, Outcome, Summary, measured};
 use super::trace::Trace;
 
+const HIGH: Class = Class { priority: 1, tenant: None };
 const HEAVY: u64 = 100;
 const LIGHT_TENANTS: u64 = 10;
 
 /// 30% has high priority. Of the rest, one tenant sends half, and ten others a tenth as much each: still more
 /// than their share, so all of them are backlogged.
-fn classify(rng: &mut Rng) -> Option<(i32, u64)> {
+fn classify(rng: &mut Rng) -> Option<Class> {
     let (class, tenant) = (rng.u32(..100), rng.u64(1..=LIGHT_TENANTS));
-    Some(if class < 30 { (1, 0) } else { (0, if class < 65 { HEAVY } else { tenant }) })
+    Some(if class < 30 {
+        HIGH
+    } else {
+        Class { priority: 0, tenant: Some(if class < 65 { HEAVY } else { tenant }) }
+    })
 }
 
 /// The tokens and requests a second that `wanted` got while requests were arriving, after warm-up.
@@ -32,27 +37,29 @@ fn throughput(outcomes: &[Outcome], wanted: impl Fn(&Outcome) -> bool) -> (f64, 
 
 pub fn run(trace: &Trace, seeds: &[u64], config: &PluginConfig) {
     let rows = super::in_parallel(seeds, |&seed| {
-        let plain = Setup::new(trace, Rule::Podpick, 1, seed);
+        let plain = Setup { gateways: 1, seed, ..Setup::default() };
         // The peak is the best that the pool does at any of these rates, with nothing held back from it.
         let at = |factor: f64| {
-            throughput(&replay::run(&Setup { rate: plain.rate * factor, ..plain.clone() }), |_| true)
+            throughput(
+                &replay::run(&plain, trace, trace.rate * plain.engines() as f64 * factor, |_| {
+                    Some(Class::default())
+                }),
+                |_| true,
+            )
         };
         let (peak, capacity) = [1.25, 1.5, 1.75, 2.0, 3.0]
             .map(at)
             .into_iter()
             .max_by(|a, b| a.0.total_cmp(&b.0))
             .unwrap_or_default();
-        let overloaded = Setup { rate: 2.0 * capacity, classify, ..plain };
+        let rate = 2.0 * capacity;
         let high = |outcomes: &[Outcome]| {
-            Summary::of(measured(outcomes).iter().filter(|outcome| outcome.class == Some((1, 0)))).p90
+            Summary::of(measured(outcomes).iter().filter(|outcome| outcome.class == HIGH)).p90
         };
-        let alone = replay::run(&Setup {
-            classify: |rng| classify(rng).filter(|&(priority, _)| priority > 0),
-            ..overloaded.clone()
-        });
-        let unmanaged = replay::run(&overloaded);
-        let managed = replay::run(&Setup { config: config.clone(), ..overloaded });
-        let tenant = |tenant| throughput(&managed, |outcome| outcome.class == Some((0, tenant))).0;
+        let alone = replay::run(&plain, trace, rate, |rng| classify(rng).filter(|&class| class == HIGH));
+        let unmanaged = replay::run(&plain, trace, rate, classify);
+        let managed = replay::run(&Setup { config: config.clone(), ..plain }, trace, rate, classify);
+        let tenant = |tenant| throughput(&managed, |outcome| outcome.class.tenant == Some(tenant)).0;
         let least = (1..=LIGHT_TENANTS).map(tenant).fold(f64::MAX, f64::min);
         [
             capacity,

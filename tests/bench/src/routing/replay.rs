@@ -1,297 +1,233 @@
-//! Replays a trace in virtual time against the simulated engine.
+//! Runs requests in virtual time against simulated engines.
 //!
-//! A gateway is told what it would be told in production: the prompt, the first token and the end of its own
+//! A router is told what it would be told in production: the prompt, the first token and the end of its own
 //! requests, and scrapes. Peers scrape every 50 ms, as the EPP does. podpick scrapes every 350 ms, which is its own
-//! pace for a page as dear as vLLM's, and hears the other gateways' events 10 to 20 ms late.
+//! pace for a page as dear as vLLM's.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use fastrand::Rng;
-use podpick_core::directory::Directory;
-use podpick_core::event::{Attribution, Decision, Pick, Progress, Usage};
-use podpick_core::response::outcome::OutcomeKind;
-use podpick_core::router::Router;
+use podpick_core::engine::BUSY_TICK;
+use podpick_core::event::Decision;
 use podpick_core::{MILLISECOND, Micros, SECOND};
-use podpick_sim::engine::{Engine, Job, Token};
-use podpick_wire::config::PluginConfig;
-use podpick_wire::state::{Endpoint, Load, Loads, Pool, PoolLoads, Scrape, State};
+use podpick_sim::engine::{Engine, Gauges, Job, Shape, Token};
 
+use super::gateways::Gateways;
 use super::rules::{Peer, Rule};
-use super::summary::Outcome;
-use super::trace::Trace;
-use super::{PODS, SHAPE};
+use super::setup::Setup;
+use super::summary::{Class, Outcome};
+use super::trace::{Call, Trace};
 
-const RELAY: Micros = 10 * MILLISECOND;
 const SCRAPE: Micros = 50 * MILLISECOND;
 const PODPICK_SCRAPE: Micros = 350 * MILLISECOND;
 const SMG_POLL: Micros = 10 * SECOND;
-
-#[derive(Clone)]
-pub struct Setup<'a> {
-    pub trace: &'a Trace,
-    pub rule: Rule,
-    pub gateways: usize,
-    /// Requests a second, in all.
-    pub rate: f64,
-    pub seed: u64,
-    pub config: PluginConfig,
-    /// Draws a request's priority and tenant, or `None` to leave it out.
-    pub classify: fn(&mut Rng) -> Option<(i32, u64)>,
-    /// How many times slower than the model engine the first half of the pods is.
-    pub slow_half: f64,
-    /// Whether gateways can see a first token.
-    pub streams: bool,
-}
-
-impl<'a> Setup<'a> {
-    pub fn new(trace: &'a Trace, rule: Rule, gateways: usize, seed: u64) -> Self {
-        let rate = trace.rate * PODS as f64;
-        Self {
-            trace,
-            rule,
-            gateways,
-            rate,
-            seed,
-            config: PluginConfig::default(),
-            classify: |_| Some((0, 0)),
-            slow_half: 1.0,
-            streams: true,
-        }
-    }
-}
+/// Requests start after this many seconds, by when every router has had a scrape.
+pub const START: f64 = 1.0;
 
 enum Event {
     Arrival(usize),
-    /// A pod's batch is through.
+    /// An engine's batch is through, with these first and last tokens.
     Step(usize, Vec<Token>),
     Clock,
-    Scraped(Vec<Load>),
-    Relayed(usize, Vec<u8>),
+    Scraped(Vec<Gauges>),
 }
 
-struct Replay<'a> {
-    setup: &'a Setup<'a>,
+struct Route {
+    call: Arc<Call>,
+    gateway: usize,
+    sent_at: Micros,
+}
+
+pub struct Replay<'a> {
+    setup: &'a Setup,
+    rng: Rng,
     now: Micros,
     /// By their time, and then their order.
     events: BTreeMap<(Micros, u64), Event>,
     scheduled: u64,
     engines: Vec<Engine>,
-    is_stepping: [bool; PODS],
-    routers: Vec<Router>,
+    is_stepping: Vec<bool>,
+    /// One of these two has no members.
+    gateways: Gateways<'a>,
     peers: Vec<Peer>,
-    outcomes: Vec<Outcome>,
-    /// Each request's gateway, and when it was sent on.
-    routes: Vec<(usize, Micros)>,
+    /// By the requests' numbers, as `outcomes` is.
+    routes: Vec<Route>,
+    pub outcomes: Vec<Outcome>,
     unfinished: usize,
+    ended: VecDeque<usize>,
 }
 
-fn address(pod: usize) -> String {
-    format!("10.0.0.{pod}:80")
-}
-
-/// Returns the outcomes in the order of the trace.
-pub fn run(setup: &Setup) -> Vec<Outcome> {
-    let rng = &mut Rng::with_seed(setup.seed);
-    let endpoints = (0..PODS).map(|pod| Endpoint { address: address(pod), ..Endpoint::default() }).collect();
-    let pools = vec![Pool { name: "p".into(), endpoints, ..Pool::default() }];
-    let directory = Directory::new(State { version: 1, hash_key: 1, pools }).expect("the state is valid");
-    let arrivals = setup.trace.arrivals(setup.rate, rng);
-    let mut replay = Replay {
-        setup,
-        now: 0,
-        events: BTreeMap::new(),
-        scheduled: 0,
-        engines: (0..PODS).map(|_| Engine::new(SHAPE)).collect(),
-        is_stepping: [false; PODS],
-        routers: Vec::new(),
-        peers: Vec::new(),
-        outcomes: Vec::new(),
-        routes: arrivals.iter().map(|_| (rng.usize(..setup.gateways), 0)).collect(),
-        unfinished: 0,
-    };
-    for (id, (at, request)) in arrivals.into_iter().zip(&setup.trace.requests).enumerate() {
-        let class = (setup.classify)(rng);
-        replay.outcomes.push(Outcome { class, ..Outcome::new(at + 1.0, request) });
-        if class.is_some() {
-            replay.unfinished += 1;
-            replay.schedule(((at + 1.0) * SECOND as f64) as Micros, Event::Arrival(id));
+/// Replays a trace at `rate` requests a second in all. `classify` draws a request's class, or `None` to leave it out.
+pub fn run(setup: &Setup, trace: &Trace, rate: f64, classify: fn(&mut Rng) -> Option<Class>) -> Vec<Outcome> {
+    let (mut replay, rng) = (Replay::new(setup), &mut Rng::with_seed(setup.seed));
+    for (at, call) in trace.arrivals(rate, rng).into_iter().zip(&trace.calls) {
+        if let Some(class) = classify(rng) {
+            replay.submit(START + at, call.clone(), class);
         }
     }
-    for _ in 0..setup.gateways {
-        if setup.rule == Rule::Podpick {
-            let mut router = Router::new(setup.config.clone(), rng.u64(..));
-            router.handle_state(0, &directory);
-            replay.routers.push(router);
-        } else {
-            replay.peers.push(Peer::new(setup.rule, PODS, rng.fork()));
-        }
-    }
-    replay.schedule(0, Event::Clock);
-    while let Some(((now, _), event)) = replay.events.pop_first().filter(|_| replay.unfinished > 0) {
-        replay.now = now;
-        replay.handle(event);
-    }
+    while replay.next_end().is_some() {}
     replay.outcomes
 }
 
-impl Replay<'_> {
+impl<'a> Replay<'a> {
+    pub fn new(setup: &'a Setup) -> Self {
+        let mut rng = Rng::with_seed(!setup.seed);
+        let (routers, peers) =
+            if setup.rule == Rule::Podpick { (setup.gateways, 0) } else { (0, setup.gateways) };
+        let engine = |number| {
+            let speed = if number < setup.engines() / 2 { setup.slow_half.recip() } else { 1.0 };
+            Engine::new(Shape { timing: setup.shape.timing.faster(speed), ..setup.shape })
+        };
+        Self {
+            setup,
+            now: 0,
+            events: [((0, 0), Event::Clock)].into(),
+            scheduled: 0,
+            engines: (0..setup.engines()).map(engine).collect(),
+            is_stepping: vec![false; setup.engines()],
+            gateways: Gateways::new(setup, routers, &mut rng),
+            peers: (0..peers)
+                .map(|_| Peer::new(setup.rule, setup.engines(), setup.shape, rng.fork()))
+                .collect(),
+            routes: Vec::new(),
+            outcomes: Vec::new(),
+            unfinished: 0,
+            ended: VecDeque::new(),
+            rng,
+        }
+    }
+
+    /// In seconds.
+    pub fn now(&self) -> f64 {
+        self.now as f64 / SECOND as f64
+    }
+
+    /// A request will come to some gateway at the second `at`. Requests are numbered from 0.
+    pub fn submit(&mut self, at: f64, call: Arc<Call>, class: Class) {
+        self.schedule((at * SECOND as f64) as Micros, Event::Arrival(self.routes.len()));
+        self.outcomes.push(Outcome { class, ..Outcome::new(at, &call) });
+        self.routes.push(Route { call, gateway: self.rng.usize(..self.setup.gateways), sent_at: 0 });
+        self.unfinished += 1;
+    }
+
+    /// Runs until a request has ended or been refused, and returns its number. `None` if no request is left.
+    pub fn next_end(&mut self) -> Option<usize> {
+        while self.ended.is_empty() && self.unfinished > 0 {
+            let ((now, _), event) = self.events.pop_first()?;
+            self.now = now;
+            self.handle(event);
+        }
+        self.ended.pop_front().inspect(|_| self.unfinished -= 1)
+    }
+
     fn schedule(&mut self, at: Micros, event: Event) {
         self.scheduled += 1;
         self.events.insert((at, self.scheduled), event);
     }
 
     fn handle(&mut self, event: Event) {
-        let now = self.now;
+        self.gateways.relay(self.now);
         match event {
             Event::Arrival(id) => self.route(id),
-            Event::Step(pod, tokens) => {
-                tokens
-                    .into_iter()
-                    .filter(|token| token.index == 0 || token.last)
-                    .for_each(|token| self.deliver(pod, token));
-                self.step(pod);
+            Event::Step(engine, tokens) => {
+                for token in tokens {
+                    self.deliver(engine, token);
+                }
+                self.step(engine);
             }
             Event::Clock => self.keep_time(),
-            Event::Scraped(endpoints) => {
-                if self.setup.rule != Rule::Smg || now % SMG_POLL < SCRAPE {
-                    self.peers.iter_mut().for_each(|peer| peer.handle_loads(&endpoints));
-                }
-                if now % PODPICK_SCRAPE < SCRAPE {
-                    let loads = Loads { version: 1, pools: vec![PoolLoads { endpoints }] };
-                    self.routers.iter_mut().for_each(|router| router.handle_loads(now, &loads));
-                }
-            }
-            Event::Relayed(from, events) => {
-                let others = self.routers.iter_mut().enumerate().filter(|(gateway, _)| *gateway != from);
-                others.for_each(|(_, router)| router.handle_events(now, from as u64 + 1, &events));
-            }
+            Event::Scraped(gauges) => self.handle_scrape(&gauges),
         }
-        while let Some((id, decision)) = self.routers.iter_mut().find_map(Router::poll_decision) {
+        while let Some((id, decision)) = self.gateways.poll_decision() {
             self.follow(id as usize, &decision);
         }
+        self.gateways.relay(self.now);
     }
 
     fn keep_time(&mut self) {
-        let now = self.now;
-        self.schedule(now + RELAY, Event::Clock);
-        for gateway in 0..self.routers.len() {
-            let router = &mut self.routers[gateway];
-            if now.is_multiple_of(10 * RELAY) {
-                router.handle_tick(now)
-            } else {
-                router.serve_queues(now)
-            }
-            if router.has_events() {
-                let events = router.poll_events();
-                self.schedule(now + RELAY, Event::Relayed(gateway, events));
-            }
+        self.schedule(self.now + BUSY_TICK, Event::Clock);
+        self.gateways.handle_tick(self.now);
+        let period = match self.setup.rule {
+            Rule::Podpick => PODPICK_SCRAPE,
+            Rule::Smg => SMG_POLL,
+            _ => SCRAPE,
+        };
+        if self.now.is_multiple_of(period) {
+            self.schedule(
+                self.now + SCRAPE / 2,
+                Event::Scraped(self.engines.iter().map(Engine::gauges).collect()),
+            );
         }
-        if now.is_multiple_of(SCRAPE) {
-            let scrape = |engine: &Engine| Load {
-                scrape: Scrape::Fresh.into(),
-                waiting: engine.waiting() as u32,
-                running: engine.running() as u32,
-                kv_usage: engine.kv_usage() as f32,
-                capacity_tokens: (SHAPE.blocks * SHAPE.block_tokens) as u64,
-                block_tokens: SHAPE.block_tokens as u32,
-                ..Load::default()
-            };
-            self.schedule(now + SCRAPE / 2, Event::Scraped(self.engines.iter().map(scrape).collect()));
+    }
+
+    fn handle_scrape(&mut self, gauges: &[Gauges]) {
+        self.gateways.handle_scrape(self.now, gauges);
+        for peer in &mut self.peers {
+            peer.handle_scrape(gauges);
         }
     }
 
     fn route(&mut self, id: usize) {
-        let (gateway, request) = (self.routes[id].0, &self.setup.trace.requests[id]);
-        if let Some(peer) = self.peers.get_mut(gateway) {
-            let pod = peer.pick(id, request.input_length, &request.blocks(), &self.engines);
-            return self.send(id, pod);
+        let Route { call, gateway, .. } = &self.routes[id];
+        if let Some(peer) = self.peers.get_mut(*gateway) {
+            let engine = peer.pick(id, call.prompt_tokens, &call.blocks, &self.engines);
+            return self.send(id, engine);
         }
-        let (prompt, (priority, tenant)) =
-            (self.setup.trace.prompts[id].clone(), self.outcomes[id].class.unwrap_or_default());
-        let pick = Pick {
-            pool: "p".into(),
-            may_wait: true,
-            body_bytes: prompt.bytes,
-            prompt,
-            stream: self.setup.streams,
-            max_endpoints: 1,
-            priority,
-            tenant: (tenant != 0).then_some(tenant),
-            ..Pick::default()
-        };
-        let decision = self.routers[gateway].pick(self.now, id as u64, pick);
+        let decision = self.gateways.pick(self.now, *gateway, id, call, self.outcomes[id].class);
         self.follow(id, &decision);
     }
 
     fn follow(&mut self, id: usize, decision: &Decision) {
         match decision {
-            Decision::Send(choice) => {
-                let pod = (0..PODS).find(|&pod| address(pod) == choice.endpoints[0]);
-                self.send(id, pod.expect("the Router chooses among its pods"));
-            }
+            Decision::Send(choice) => self.send(id, self.gateways.engine_of(choice)),
             Decision::Queued => {}
-            Decision::Refuse(_) | Decision::LeftToEnvoy => self.unfinished -= 1,
+            Decision::Refuse(_) | Decision::LeftToEnvoy => self.ended.push_back(id),
         }
     }
 
-    fn send(&mut self, id: usize, pod: usize) {
-        let request = &self.setup.trace.requests[id];
-        let job = Job {
-            id: id as u64,
-            hashes: request.blocks(),
-            prompt_tokens: request.input_length,
-            output_tokens: request.output_length.max(1),
-        };
-        assert!(self.engines[pod].submit(job), "request {id} is too long for a pod");
-        self.routes[id].1 = self.now;
-        if !self.is_stepping[pod] {
-            self.step(pod);
+    fn send(&mut self, id: usize, engine: usize) {
+        let Call { ref blocks, prompt_tokens, output_tokens, .. } = *self.routes[id].call;
+        let job = Job { id: id as u64, hashes: blocks.clone(), prompt_tokens, output_tokens };
+        assert!(self.engines[engine].submit(job), "request {id} is too long for a pod");
+        self.routes[id].sent_at = self.now;
+        if !self.is_stepping[engine] {
+            self.step(engine);
         }
     }
 
-    fn step(&mut self, pod: usize) {
-        let step = self.engines[pod].step();
-        self.is_stepping[pod] = step.is_some();
-        if let Some((seconds, tokens)) = step {
-            let slowdown = if pod < PODS / 2 { self.setup.slow_half } else { 1.0 };
-            self.schedule(
-                self.now + (seconds * slowdown * SECOND as f64) as Micros,
-                Event::Step(pod, tokens),
-            );
+    fn step(&mut self, engine: usize) {
+        let mut tokens = Vec::new();
+        let seconds = self.engines[engine].step(|token| {
+            if token.index == 0 || token.last {
+                tokens.push(token);
+            }
+        });
+        self.is_stepping[engine] = seconds.is_some();
+        if let Some(seconds) = seconds {
+            self.schedule(self.now + (seconds * SECOND as f64) as Micros, Event::Step(engine, tokens));
         }
     }
 
-    fn deliver(&mut self, pod: usize, token: Token) {
-        let (id, first, seconds) = (token.id as usize, token.index == 0, self.now as f64 / SECOND as f64);
-        let ((gateway, sent), outcome) = (self.routes[id], &mut self.outcomes[id]);
+    fn deliver(&mut self, engine: usize, token: Token) {
+        let (id, seconds) = (token.id as usize, self.now());
+        let (route, outcome) = (&self.routes[id], &mut self.outcomes[id]);
         outcome.first_token.get_or_insert(seconds);
-        (outcome.end, outcome.cached_tokens) = (seconds, token.cached_tokens);
-        self.unfinished -= usize::from(token.last);
-        if let Some(peer) = self.peers.get_mut(gateway) {
-            if first {
-                peer.handle_first_token(id);
-            }
-            if token.last {
-                peer.handle_end(id);
-            }
-            return;
+        outcome.end = seconds;
+        outcome.cached_tokens = token.cached_tokens;
+        if token.last {
+            self.ended.push_back(id);
         }
-        let begins = if self.setup.streams { first } else { token.last };
-        let [prompt, output, cached] = [outcome.prompt_tokens, outcome.output_tokens, token.cached_tokens]
-            .map(|count| Some(count as u32));
-        let progress = Progress {
-            attribution: begins.then(|| Attribution {
-                served: Some(address(pod)),
-                accepted: true,
-                awaits_token: true,
-                ..Attribution::default()
-            }),
-            first_token: begins.then(|| self.now - sent),
-            usage: token.last.then_some(Usage { prompt, output, cached, estimated_output: 0 }),
-            outcome: token.last.then(|| OutcomeKind::Delivered.into()),
-            finished: token.last,
-            stored: None,
-        };
-        self.routers[gateway].handle_progress(self.now, token.id, &progress);
+        match self.peers.get_mut(route.gateway) {
+            Some(peer) => peer.handle_token(token),
+            None => self.gateways.handle_token(
+                self.now,
+                route.gateway,
+                engine,
+                &route.call,
+                token,
+                self.now - route.sent_at,
+            ),
+        }
     }
 }

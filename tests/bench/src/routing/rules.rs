@@ -1,15 +1,17 @@
 //! The rules that podpick's peers have published, written anew, at their defaults.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
+use clap::ValueEnum;
 use fastrand::Rng;
-use podpick_sim::engine::Engine;
-use podpick_wire::state::Load;
+use podpick_sim::engine::{Engine, Gauges, Shape, Token};
+use podpick_sim::lru::Lru;
 use rustc_hash::FxHashMap;
 
-use super::trace::BLOCK_TOKENS;
+/// What Dynamo counts a block in host memory as, against one on the GPU.
+const HOST_HIT: f64 = 0.75;
 
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Rule {
     RoundRobin,
     LeastRequest,
@@ -30,28 +32,13 @@ pub enum Rule {
     Podpick,
 }
 
-/// Blocks, of which the least recently used go first.
-#[derive(Default)]
-pub struct Lru {
-    used: FxHashMap<u64, u64>,
-    by_age: BTreeMap<u64, u64>,
-    clock: u64,
-}
-
-impl Lru {
-    pub fn matched(&self, blocks: &[u64]) -> usize {
-        blocks.iter().take_while(|block| self.used.contains_key(block)).count()
+impl Rule {
+    pub fn peers() -> impl Iterator<Item = Self> {
+        Self::value_variants().iter().copied().filter(|&rule| rule != Self::Podpick)
     }
 
-    pub fn insert(&mut self, blocks: &[u64], capacity: usize) {
-        for &block in blocks.iter().rev() {
-            self.clock += 1;
-            self.used.insert(block, self.clock).and_then(|before| self.by_age.remove(&before));
-            self.by_age.insert(self.clock, block);
-        }
-        while self.used.len() > capacity {
-            self.by_age.pop_first().and_then(|(_, block)| self.used.remove(&block));
-        }
+    pub fn name(self) -> String {
+        self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
     }
 }
 
@@ -63,12 +50,14 @@ struct View {
     prefilling: f64,
     /// The blocks of its requests, and how many hold each.
     active: FxHashMap<u64, u32>,
-    load: Load,
+    load: Gauges,
 }
 
-/// One replica of a peer. It knows its own requests and the scrapes.
+/// One replica of a peer. It knows its own requests and the scrapes. It takes each rank for a pod of its own, and
+/// is told the engines' speed and the size of their tiers.
 pub struct Peer {
     rule: Rule,
+    shape: Shape,
     pods: Vec<View>,
     /// Each request's pod, uncached tokens and blocks.
     open: HashMap<usize, (usize, f64, Vec<u64>)>,
@@ -77,21 +66,33 @@ pub struct Peer {
 }
 
 impl Peer {
-    pub fn new(rule: Rule, pods: usize, rng: Rng) -> Self {
-        Self { rule, pods: (0..pods).map(|_| View::default()).collect(), open: HashMap::new(), turn: 0, rng }
+    pub fn new(rule: Rule, pods: usize, shape: Shape, rng: Rng) -> Self {
+        Self {
+            rule,
+            shape,
+            pods: (0..pods).map(|_| View::default()).collect(),
+            open: HashMap::new(),
+            turn: 0,
+            rng,
+        }
     }
 
     /// Only the rules that KV events feed look at `engines`, and they get those events without delay.
     pub fn pick(&mut self, id: usize, tokens: usize, blocks: &[u64], engines: &[Engine]) -> usize {
+        let block_tokens = self.shape.block_tokens;
         let seen =
-            if self.rule == Rule::Epp { &blocks[..blocks.len().min(4096 / BLOCK_TOKENS)] } else { blocks };
+            if self.rule == Rule::Epp { &blocks[..blocks.len().min(4096 / block_tokens)] } else { blocks };
         let matched = |(view, engine): (&View, &Engine)| match self.rule {
-            Rule::LlmdPrecise | Rule::Dynamo => engine.cached_blocks(seen),
-            _ => view.index.matched(seen),
+            Rule::LlmdPrecise | Rule::Dynamo => {
+                let (on_gpu, on_host) = engine.cached_blocks(seen);
+                on_gpu as f64 + on_host as f64 * HOST_HIT
+            }
+            _ => view.index.matched(seen) as f64,
         };
         let matched: Vec<_> = self.pods.iter().zip(engines).map(matched).collect();
-        let share: Vec<_> = matched.iter().map(|&count| count as f64 / seen.len().max(1) as f64).collect();
-        let uncached: Vec<_> = matched.iter().map(|count| (tokens - count * BLOCK_TOKENS) as f64).collect();
+        let share: Vec<_> = matched.iter().map(|&count| count / seen.len().max(1) as f64).collect();
+        let uncached: Vec<_> =
+            matched.iter().map(|count| tokens as f64 - count * block_tokens as f64).collect();
         let costs = self.costs(&share, &uncached, blocks);
         let ties: Vec<_> = costs.iter().map(|_| self.rng.u32(..)).collect();
         let pod = (0..costs.len())
@@ -104,7 +105,7 @@ impl Peer {
         let capacity = if matches!(self.rule, Rule::Sglang | Rule::Smg) {
             usize::MAX
         } else {
-            view.load.capacity_tokens as usize / BLOCK_TOKENS
+            self.shape.blocks.max(self.shape.host_blocks)
         };
         view.index.insert(seen, capacity);
         view.requests += 1.0;
@@ -116,12 +117,18 @@ impl Peer {
         pod
     }
 
-    pub fn handle_first_token(&mut self, id: usize) {
-        let (pod, uncached, _) = &self.open[&id];
-        self.pods[*pod].prefilling -= uncached;
+    pub fn handle_token(&mut self, token: Token) {
+        let id = token.id as usize;
+        if token.index == 0 {
+            let (pod, uncached, _) = &self.open[&id];
+            self.pods[*pod].prefilling -= uncached;
+        }
+        if token.last {
+            self.handle_end(id);
+        }
     }
 
-    pub fn handle_end(&mut self, id: usize) {
+    fn handle_end(&mut self, id: usize) {
         let (pod, _, blocks) = self.open.remove(&id).expect("a request ends once");
         let view = &mut self.pods[pod];
         view.requests -= 1.0;
@@ -132,8 +139,10 @@ impl Peer {
         }
     }
 
-    pub fn handle_loads(&mut self, loads: &[Load]) {
-        self.pods.iter_mut().zip(loads).for_each(|(view, load)| view.load = load.clone());
+    pub fn handle_scrape(&mut self, gauges: &[Gauges]) {
+        for (view, &load) in self.pods.iter_mut().zip(gauges) {
+            view.load = load;
+        }
     }
 
     fn costs(&self, share: &[f64], uncached: &[f64], blocks: &[u64]) -> Vec<f64> {
@@ -150,10 +159,10 @@ impl Peer {
             Rule::RoundRobin | Rule::Podpick => each(&|pod, _| f64::from(pod != self.turn % self.pods.len())),
             Rule::LeastRequest => requests,
             Rule::Epp | Rule::EppFull => {
-                let queues = each(&|_, view| view.load.waiting.into());
+                let queues = each(&|_, view| view.load.waiting as f64);
                 let queue =
                     |pod: usize| (queues[pod] - least(&queues)) / (most(&queues) - least(&queues)).max(1.0);
-                each(&|pod, view| 2.0 * queue(pod) + 2.0 * f64::from(view.load.kv_usage) - 3.0 * share[pod])
+                each(&|pod, view| 2.0 * queue(pod) + 2.0 * view.load.kv_usage - 3.0 * share[pod])
             }
             Rule::Sglang => {
                 let is_uneven =
@@ -174,9 +183,10 @@ impl Peer {
                 }
             }
             Rule::Llmd | Rule::LlmdPrecise => {
+                let speed = self.shape.timing.prefill_tokens_per_second();
                 let waits = |sticky: bool| {
                     least(&each(&|pod, view| {
-                        if (share[pod] >= 0.8) == sticky { view.prefilling / 15_928.0 } else { f64::MAX }
+                        if (share[pod] >= 0.8) == sticky { view.prefilling / speed } else { f64::MAX }
                     }))
                 };
                 let sticks = most(share) >= 0.8 && waits(true) - waits(false) <= 18.0;
@@ -187,7 +197,7 @@ impl Peer {
             Rule::Dynamo => each(&|pod, view| {
                 let active = view.active.len()
                     + blocks.iter().filter(|block| !view.active.contains_key(block)).count();
-                (view.prefilling + uncached[pod]) / BLOCK_TOKENS as f64 + active as f64
+                (view.prefilling + uncached[pod]) / self.shape.block_tokens as f64 + active as f64
             }),
             Rule::Lmetric => each(&|pod, view| (view.prefilling + uncached[pod]) * (view.requests + 1.0)),
         }

@@ -1,13 +1,18 @@
 //! What became of each request, and the figures that follow from that.
 
-use super::trace::Request;
-use crate::stats::quantile;
+use super::trace::Call;
+use crate::stats::{mean_and_margin, quantile};
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Class {
+    pub priority: i32,
+    pub tenant: Option<u64>,
+}
 
 /// Times are in simulated seconds.
 #[derive(Clone)]
 pub struct Outcome {
-    /// Its priority and tenant. `None` if it was not sent.
-    pub class: Option<(i32, u64)>,
+    pub class: Class,
     pub arrival: f64,
     /// `None` if it was refused.
     pub first_token: Option<f64>,
@@ -18,10 +23,10 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    pub fn new(arrival: f64, request: &Request) -> Self {
-        let (prompt_tokens, output_tokens) = (request.input_length, request.output_length.max(1));
+    pub fn new(arrival: f64, call: &Call) -> Self {
+        let Call { prompt_tokens, output_tokens, .. } = *call;
         Self {
-            class: Some((0, 0)),
+            class: Class::default(),
             arrival,
             first_token: None,
             end: 0.0,
@@ -41,6 +46,8 @@ pub fn measured<T>(all: &[T]) -> &[T] {
 #[derive(Clone, Copy, Default)]
 pub struct Summary {
     pub mean: f64,
+    /// Half the 95% interval of `mean` over several runs. 0 for one run.
+    pub margin: f64,
     pub p90: f64,
     pub p99: f64,
     pub per_token: f64,
@@ -62,6 +69,7 @@ impl Summary {
         let mean = |all: &[f64]| all.iter().sum::<f64>() / all.len() as f64;
         Self {
             mean: mean(&waits),
+            margin: 0.0,
             p90: quantile(&waits, 0.9),
             p99: quantile(&waits, 0.99),
             per_token: mean(&paces),
@@ -73,6 +81,7 @@ impl Summary {
         let mean = |field: fn(&Self) -> f64| all.iter().map(field).sum::<f64>() / all.len() as f64;
         Self {
             mean: mean(|one| one.mean),
+            margin: mean_and_margin(&all.iter().map(|one| one.mean).collect::<Vec<_>>()).1,
             p90: mean(|one| one.p90),
             p99: mean(|one| one.p99),
             per_token: mean(|one| one.per_token),
@@ -80,11 +89,23 @@ impl Summary {
         }
     }
 
+    pub fn mean_cell(&self) -> String {
+        if self.margin > 0.0 {
+            format!("{:.0} ± {:.0}", self.mean, self.margin)
+        } else {
+            format!("{:.0}", self.mean)
+        }
+    }
+
     /// The cells under [`HEADING`].
     pub fn cells(&self) -> String {
         format!(
-            "{:.0} / {:.0} / {:.0} | {:.1} | {:.1}%",
-            self.mean, self.p90, self.p99, self.per_token, self.hits
+            "{} / {:.0} / {:.0} | {:.1} | {:.1}%",
+            self.mean_cell(),
+            self.p90,
+            self.p99,
+            self.per_token,
+            self.hits
         )
     }
 }

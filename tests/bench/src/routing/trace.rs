@@ -1,6 +1,7 @@
-//! Workloads: traces in Mooncake's format, and generated ones.
+//! Workloads as lists of requests in Mooncake's format.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use fastrand::Rng;
@@ -8,137 +9,105 @@ use podpick_core::request::parser;
 use podpick_core::request::prompt::{Prompt, mix};
 use podpick_core::request::url::Url;
 use podpick_wire::config::ParserName;
+use podpick_wire::routing::PromptOrder;
 use serde::Deserialize;
 
 pub const BLOCK_TOKENS: usize = 512;
-const BYTES_PER_TOKEN: usize = 4;
+pub const BYTES_PER_TOKEN: usize = 4;
 pub const PATH: &str = "/v1/completions";
+
+/// The defaults are tuned on one half of each trace, and figures are reported on the other.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Half {
+    Tuning,
+    HeldOut,
+}
 
 #[derive(Clone, Deserialize)]
 pub struct Request {
     /// In milliseconds.
-    timestamp: f64,
+    pub timestamp: f64,
     pub input_length: usize,
     pub output_length: usize,
     /// Of each block, a last partial one too.
-    hash_ids: Vec<u64>,
+    pub hash_ids: Vec<u64>,
+}
+
+/// A request as an engine and a gateway see it.
+pub struct Call {
+    /// The hashes of its full blocks, each covering all before it.
+    pub blocks: Vec<u64>,
+    /// What the filter's own parser makes of its body.
+    pub prompt: Prompt,
+    pub prompt_tokens: usize,
+    pub output_tokens: usize,
 }
 
 impl Request {
-    /// Those of its full blocks, each covering all before it.
-    pub fn blocks(&self) -> Vec<u64> {
+    /// A streaming completion whose text has the same blocks.
+    pub fn body(&self, block_tokens: usize, bytes_per_token: usize) -> String {
+        let block =
+            |&id: &u64| format!("{:015x} ", mix(id, 0) >> 4).repeat(block_tokens * bytes_per_token / 16);
+        let mut text: String = self.hash_ids.iter().map(block).collect();
+        text.truncate(self.input_length * bytes_per_token);
+        let options = r#""stream":true,"stream_options":{"include_usage":true}"#;
+        format!(r#"{{"model":"sim","prompt":"{text}","max_tokens":{},{options}}}"#, self.output_length.max(1))
+    }
+
+    pub fn call(&self, block_tokens: usize, bytes_per_token: usize) -> Arc<Call> {
+        let api = parser::select(&[ParserName::Openai], &Url::new(PATH.as_bytes()))
+            .expect("completions have a parser");
+        let read = api.read(&self.body(block_tokens, bytes_per_token).as_bytes()).expect("the body is JSON");
         let chained = self.hash_ids.iter().scan(0, |hash, &id| {
             *hash = mix(*hash, id);
             Some(*hash)
         });
-        chained.take(self.input_length / BLOCK_TOKENS).collect()
-    }
-
-    /// A streaming completion whose text has the same blocks.
-    pub fn body(&self) -> String {
-        let mut text: String = self
-            .hash_ids
-            .iter()
-            .map(|&id| format!("{:015x} ", mix(id, 0) >> 4).repeat(BLOCK_TOKENS * BYTES_PER_TOKEN / 16))
-            .collect();
-        text.truncate(self.input_length * BYTES_PER_TOKEN);
-        let options = r#""stream":true,"stream_options":{"include_usage":true}"#;
-        format!(r#"{{"model":"sim","prompt":"{text}","max_tokens":{},{options}}}"#, self.output_length.max(1))
+        Arc::new(Call {
+            blocks: chained.take(self.input_length / block_tokens).collect(),
+            prompt: read.prompt(1, "sim", PromptOrder::default()),
+            prompt_tokens: self.input_length,
+            output_tokens: self.output_length.max(1),
+        })
     }
 }
 
 pub struct Trace {
     pub name: String,
-    /// Requests a second for each pod.
+    /// Requests a second for each engine.
     pub rate: f64,
     pub requests: Vec<Request>,
-    /// Each request as the filter's own parser reads its body.
-    pub prompts: Vec<Prompt>,
+    pub calls: Vec<Arc<Call>>,
 }
 
 impl Trace {
-    fn new(name: &str, rate: f64, mut requests: Vec<Request>, share: f64) -> Self {
+    pub fn new(name: &str, rate: f64, mut requests: Vec<Request>, bytes_per_token: usize) -> Self {
         requests.sort_by(|a, b| a.timestamp.total_cmp(&b.timestamp));
-        requests.truncate((requests.len() as f64 * share) as usize);
-        let api = parser::select(&[ParserName::Openai], &Url::new(PATH.as_bytes()))
-            .expect("completions have a parser");
-        let read = |request: &Request| {
-            api.read(&request.body().as_bytes()).expect("the body is JSON").prompt(1, "sim")
-        };
-        Self { name: name.to_owned(), rate, prompts: requests.iter().map(read).collect(), requests }
+        let calls = requests.iter().map(|request| request.call(BLOCK_TOKENS, bytes_per_token)).collect();
+        Self { name: name.to_owned(), rate, requests, calls }
     }
 
-    /// Takes the first `share` of the file.
-    pub fn load(path: &Path, rate: f64, share: f64) -> anyhow::Result<Self> {
+    pub fn load(path: &Path, rate: f64, half: Half) -> anyhow::Result<Self> {
         let text = std::fs::read_to_string(path).with_context(|| path.display().to_string())?;
         let lines = text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
         let parse = |(line, number): (&str, u32)| {
             serde_json::from_str(line).with_context(|| format!("{}: line {number}", path.display()))
         };
-        let requests: Vec<Request> = lines.map(parse).collect::<anyhow::Result<_>>()?;
-        ensure!(requests.len() as f64 * share >= 100.0, "{} has too few requests", path.display());
-        Ok(Self::new(&path.file_stem().unwrap_or_default().to_string_lossy(), rate, requests, share))
+        let mut first: Vec<Request> = lines.map(parse).collect::<anyhow::Result<_>>()?;
+        ensure!(first.len() >= 200, "{} has too few requests", path.display());
+        first.sort_by(|a, b| a.timestamp.total_cmp(&b.timestamp));
+        let second = first.split_off(first.len() / 2);
+        let requests = if half == Half::Tuning { first } else { second };
+        Ok(Self::new(
+            &path.file_stem().unwrap_or_default().to_string_lossy(),
+            rate,
+            requests,
+            BYTES_PER_TOKEN,
+        ))
     }
 
-    /// Coding agents: conversations of 5 to 30 turns that grow towards 100,000 tokens, with pauses of up to a minute.
-    pub fn agents(share: f64) -> Self {
-        Self::generate("generated agents", 0.2, share, 200, |rng| Talk {
-            turns: rng.usize(5..=30),
-            system_tokens: 12_000,
-            first_tokens: rng.usize(5000..25_000),
-            added_tokens: 200..5500,
-            output_tokens: 20..900,
-            longest_pause: 60.0,
-        })
-    }
-
-    /// Chat: a few turns each, some of them about a long document.
-    pub fn chats(share: f64) -> Self {
-        Self::generate("generated chats", 2.0, share, 2500, |rng| Talk {
-            turns: rng.usize(1..=5),
-            system_tokens: 1100,
-            first_tokens: if rng.u32(..4) == 0 { rng.usize(8000..40_000) } else { rng.usize(50..3000) },
-            added_tokens: 20..600,
-            output_tokens: 20..700,
-            longest_pause: 90.0,
-        })
-    }
-
-    fn generate(
-        name: &str,
-        rate: f64,
-        share: f64,
-        conversations: u64,
-        talk: impl Fn(&mut Rng) -> Talk,
-    ) -> Self {
-        let (rng, mut requests) = (&mut Rng::with_seed(0), Vec::new());
-        let talks: Vec<_> = (0..conversations).map(|_| talk(rng)).collect();
-        let seconds = talks.iter().map(|talk| talk.turns).sum::<usize>() as f64 / (rate * super::PODS as f64);
-        for (talk, conversation) in talks.into_iter().zip(10..) {
-            let (system, mut at, mut tokens) =
-                (rng.u64(..3), rng.f64() * seconds, talk.system_tokens + talk.first_tokens);
-            for turn in 0..talk.turns {
-                let id = |block: usize| match (block + 1) * BLOCK_TOKENS {
-                    end if end <= talk.system_tokens => mix(system, block as u64),
-                    end if end <= tokens => mix(conversation, block as u64),
-                    _ => mix(mix(conversation, block as u64), turn as u64),
-                };
-                let (hash_ids, output_length) = (
-                    (0..tokens.div_ceil(BLOCK_TOKENS)).map(id).collect(),
-                    rng.usize(talk.output_tokens.clone()),
-                );
-                requests.extend((at < seconds && tokens <= 100_000).then_some(Request {
-                    timestamp: at * 1e3,
-                    input_length: tokens,
-                    output_length,
-                    hash_ids,
-                }));
-                // The answer is taken to come at 30 ms a token.
-                at += output_length as f64 * 0.03 + rng.f64() * talk.longest_pause;
-                tokens += output_length + rng.usize(talk.added_tokens.clone());
-            }
-        }
-        Self::new(name, rate, requests, share)
+    /// The same requests, in a language whose tokens have this many bytes.
+    pub fn with_bytes_per_token(&self, bytes: usize) -> Self {
+        Self::new(&self.name, self.rate, self.requests.clone(), bytes)
     }
 
     /// The second at which each request arrives, for `rate` in all. Requests that share a timestamp, as all in
@@ -157,14 +126,4 @@ impl Trace {
         };
         stamps.iter().map(spread).collect()
     }
-}
-
-/// One generated conversation.
-struct Talk {
-    turns: usize,
-    system_tokens: usize,
-    first_tokens: usize,
-    added_tokens: std::ops::Range<usize>,
-    output_tokens: std::ops::Range<usize>,
-    longest_pause: f64,
 }

@@ -10,7 +10,7 @@ use crate::podpick::{Podpick, Setup, pool_of};
 use crate::pods_with;
 
 /// A stream that goes on until it is dropped.
-async fn open_stream(podpick: &Podpick, topic: usize) -> impl Sized + use<> {
+async fn open_stream(podpick: &Podpick, topic: String) -> impl Sized + use<> {
     let mut connection = Connection::open(podpick.address, false).await.unwrap();
     let mut events = connection.begin(streamed_chat(topic, 100_000)).await.unwrap().into_body();
     events.frame().await.unwrap().unwrap();
@@ -27,7 +27,7 @@ pub async fn full_queues(setup: Setup) -> String {
     let podpick = setup.pools(pools).config("{}").run(WORKERS).await;
     let mut streams = Vec::new();
     for topic in 0..3 {
-        streams.push(open_stream(&podpick, topic).await);
+        streams.push(open_stream(&podpick, topic.to_string()).await);
     }
     // Their gauges show an empty queue, so only the engines' own word says that they are full.
     let is_shed = async || {
@@ -61,14 +61,16 @@ pub async fn full_queues(setup: Setup) -> String {
 pub async fn held_gauges(setup: Setup) -> String {
     let flavor = Flavor::Sglang { loads: false };
     let pods = pods_with(1, Options { time_scale: 1.0, flavor, ..Options::default() });
-    let config = json!({"saturation": {"kvUsage": 0.4}, "flowControl": {"timeoutMs": 20_000}});
+    let config = json!({"saturation": {"kvUsage": 0.04}, "flowControl": {"timeoutMs": 20_000}});
     let podpick = setup.pools(pool_of(&pods)).config(config).run(WORKERS).await;
     let until_saturated = async || {
         podpick.until(|status| status.pool("llama")["saturated"] == true).await;
     };
 
     // The gauges are left over from our own requests.
-    let streams = [open_stream(&podpick, 0).await, open_stream(&podpick, 1).await];
+    // Each prompt takes 3% of the cache.
+    let streams =
+        [open_stream(&podpick, "a".repeat(5500)).await, open_stream(&podpick, "b".repeat(5500)).await];
     until_saturated().await;
     drop(streams);
     assert!(is_whole(&podpick.send(streamed_chat("next", 4)).await));

@@ -46,17 +46,20 @@ pub struct Call {
 
 impl Call {
     /// `None` for a path that is no inference API.
-    pub fn parse(path: &str, body: &[u8], id: String) -> Option<Result<Self, String>> {
+    pub fn parse(path: &str, body: &[u8], id: String, system_first: bool) -> Option<Result<Self, String>> {
         if [grpc::ENGINE, grpc::INFERENCE].contains(&path) {
             return Some(Self::parse_grpc(path, body).map_err(|error| error.to_string()));
         }
         let &(_, api, keys) =
             APIS.iter().find(|(suffix, ..)| path.trim_end_matches('/').ends_with(suffix))?;
-        let body: Value = match serde_json::from_slice(body) {
+        let mut body: Value = match serde_json::from_slice(body) {
             Ok(body) => body,
             Err(error) => return Some(Err(format!("the body is not JSON: {error}"))),
         };
         let mut text = Vec::new();
+        if system_first {
+            lay_out(&take_system_prompt(&mut body), &mut text);
+        }
         for key in keys {
             lay_out(&body[key], &mut text);
         }
@@ -117,6 +120,12 @@ impl Call {
         let hashes = self.text.chunks_exact(block_tokens * 4).map(chained).collect();
         Job { id, hashes, prompt_tokens: self.prompt_tokens, output_tokens: self.output_tokens }
     }
+}
+
+fn take_system_prompt(body: &mut Value) -> Value {
+    let opens_with_system = body["messages"][0]["role"] == "system";
+    let places = ["/system", "/instructions"].into_iter().chain(opens_with_system.then_some("/messages/0"));
+    places.filter_map(|place| body.pointer_mut(place).map(Value::take)).collect()
 }
 
 fn lay_out(value: &Value, text: &mut Vec<u8>) {
