@@ -80,7 +80,7 @@ test-llama: test-tools
 	LLAMA_SERVER="$(abspath $(LLAMA_SERVER))" MODEL="$(abspath $(MODEL))" $(E2E) llama_cpp -- --ignored --nocapture
 
 test-vllm: test-tools
-	VLLM="$(abspath $(VLLM))" $(E2E) vllm:: -- --ignored --nocapture
+	VLLM="$(abspath $(VLLM))" $(E2E) vllm:: -- --ignored --nocapture --test-threads 1
 
 test-recordings: test-tools
 	VLLM_RECORDINGS="$(abspath $(VLLM_RECORDINGS))" $(E2E) recordings:: -- --ignored

@@ -37,6 +37,7 @@ mod released;
 mod running;
 mod scraping;
 mod seeing;
+mod sessions;
 mod tls;
 mod versions;
 mod vllm;

@@ -44,7 +44,7 @@ static_resources:
               "@type": type.googleapis.com/envoy.extensions.http.early_header_mutation.header_mutation.v3.HeaderMutation
               mutations: [{remove: x-podpick-pool}, {remove: x-podpick-unbuffered}]
           use_remote_address: true # Keeps clients from setting x-envoy-* retry headers.
-          request_timeout: 300s # For the upload only.
+          request_timeout: 900s # For the upload, and any wait in podpick's queue.
           stream_idle_timeout: 3600s # A response that does not stream is silent until it is complete.
           local_reply_config:
             mappers:

@@ -86,10 +86,15 @@ fn check(text: &str) -> anyhow::Result<Checked> {
     }
     let config = plugin_config::parse(text, &Value::Null)?;
     let mut warnings = advice::on_config(&config);
-    let mut scopes =
-        document["pools"].as_object().into_iter().flat_map(|pools| pools.values()).chain([&document]);
-    if scopes.any(|scope| scope.get("flowControl").is_some_and(Value::is_null)) {
+    let scopes =
+        || document["pools"].as_object().into_iter().flat_map(|pools| pools.values()).chain([&document]);
+    if scopes().any(|scope| scope.get("flowControl").is_some_and(Value::is_null)) {
         warnings.push("flowControl without a value has no effect. `flowControl: {}` turns it on".to_owned());
+    }
+    if scopes().any(|scope| scope["flowControl"].get("sessions").is_some_and(Value::is_null)) {
+        warnings.push(
+            "flowControl.sessions without a value has no effect. `sessions: {}` turns it on".to_owned(),
+        );
     }
     for warning in &warnings {
         eprintln!("warning: {}", one_line(warning));

@@ -4,7 +4,9 @@ use std::io::IsTerminal;
 use std::time::Duration;
 
 use http::Method;
-use podpick_controller::status::{EndpointState, EndpointStatus, GatewayStatus, PoolStatus, Status};
+use podpick_controller::status::{
+    EndpointState, EndpointStatus, GatewayStatus, PoolStatus, SessionsStatus, Status,
+};
 use podpick_controller::text::one_line;
 
 use crate::admin_client::AdminClient;
@@ -88,6 +90,13 @@ fn pool_lines(pool: &PoolStatus) -> Vec<String> {
             .map(|(reason, count)| format!(", {count} refused as {reason}"));
         let state = if pool.saturated { "saturated" } else { "not saturated" };
         lines.push(one_line(&format!("  {state}, {} queued{}", pool.queued, refused.collect::<String>())));
+    }
+    let SessionsStatus { live, waiting, displaced, needed_tokens, capacity_tokens } = pool.sessions;
+    if live > 0 || waiting > 0 {
+        lines.push(format!(
+            "  sessions: {live} live, {waiting} waiting, {displaced} displaced. They need {needed_tokens} of \
+             {capacity_tokens} tokens of cache"
+        ));
     }
     lines.extend(pool.errors.iter().map(|error| format!("  error: {}", one_line(error))));
     lines.extend(pool.warnings.iter().map(|warning| format!("  warning: {}", one_line(warning))));

@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use super::advice;
 use super::document::{
     EndpointState, EndpointStatus, EnvoyStatus, GatewayStatus, Held, LoadStatus, MissingGateway, PoolStatus,
-    Rejected, Status,
+    Rejected, SessionsStatus, Status,
 };
 use crate::access::Access;
 use crate::diagnostics::Diagnostics;
@@ -96,7 +96,15 @@ fn pool(spec: &PoolSpec, gateways: &Gateways, readings: &Readings) -> PoolStatus
             unexpected * 100.0
         ));
     }
-    if let Some(share) = gateways.totals.share_of_predicted_hits(&id).filter(|&share| share < DOUBTFUL_SHARE)
+    let sessions = traffic.sessions;
+    if sessions.thrashing {
+        warnings.push(format!(
+            "its {} live sessions need {} tokens of cache and its pods have {}, so the sessions evict each other. \
+             Add pods, or set flowControl.sessions to make new sessions wait",
+            sessions.live, sessions.live_tokens, sessions.capacity_tokens
+        ));
+    } else if let Some(share) =
+        gateways.totals.share_of_predicted_hits(&id).filter(|&share| share < DOUBTFUL_SHARE)
     {
         warnings.push(format!(
             "the pods report only {:.0}% of the cache hits that podpick predicts. Most likely promptOrder does not \
@@ -113,6 +121,13 @@ fn pool(spec: &PoolSpec, gateways: &Gateways, readings: &Readings) -> PoolStatus
     PoolStatus {
         queued: traffic.queued,
         saturated: traffic.saturated,
+        sessions: SessionsStatus {
+            live: sessions.live,
+            waiting: sessions.waiting,
+            displaced: sessions.displaced,
+            needed_tokens: sessions.live_tokens.saturating_add(sessions.waiting_tokens),
+            capacity_tokens: sessions.capacity_tokens,
+        },
         picks_ignored: unexpected > IGNORED_SHARE,
         refused: refusals.map(|(code, count)| (code.to_owned(), traffic.counters.get(count))).into(),
         totals: traffic.counters.into(),

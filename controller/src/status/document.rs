@@ -43,6 +43,7 @@ pub struct PoolStatus {
     pub queued: u64,
     /// Some gateway finds every pod full.
     pub saturated: bool,
+    pub sessions: SessionsStatus,
     /// Envoy does not follow the lists.
     pub picks_ignored: bool,
     /// Requests that podpick refused, by `error.code`.
@@ -53,6 +54,22 @@ pub struct PoolStatus {
     /// Why it is not healthy.
     pub errors: Vec<String>,
     pub warnings: Vec<String>,
+}
+
+/// Conversations with long prompts, such as those of agents.
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SessionsStatus {
+    /// They have a turn running, or had one a moment ago.
+    pub live: u32,
+    /// They wait in gateways for room in a cache.
+    pub waiting: u32,
+    /// They have had to give up their room. Each also counts as waiting once its next turn has come.
+    pub displaced: u32,
+    /// The cache that the live and the waiting sessions need.
+    pub needed_tokens: u64,
+    /// The cache that the pods have for them.
+    pub capacity_tokens: u64,
 }
 
 impl PoolStatus {

@@ -90,6 +90,21 @@ const POOL: &[Metric<PoolStatus>] = &[
     ("podpick_saturated", Gauge, "1 if some gateway finds every pod full", |pool| {
         Some(pool.saturated.into())
     }),
+    ("podpick_sessions_live", Gauge, "Sessions that have a turn running, or just had one", |pool| {
+        Some(pool.sessions.live.into())
+    }),
+    ("podpick_sessions_waiting", Gauge, "Sessions that wait for room in a cache", |pool| {
+        Some(pool.sessions.waiting.into())
+    }),
+    ("podpick_sessions_displaced", Gauge, "Sessions that have had to give up their room", |pool| {
+        Some(pool.sessions.displaced.into())
+    }),
+    ("podpick_sessions_needed_tokens", Gauge, "The cache that live and waiting sessions need", |pool| {
+        Some(pool.sessions.needed_tokens as f64)
+    }),
+    ("podpick_sessions_capacity_tokens", Gauge, "The cache that the pods have for sessions", |pool| {
+        Some(pool.sessions.capacity_tokens as f64)
+    }),
     ("podpick_picks_ignored", Gauge, "1 if Envoy does not follow the lists", |pool| {
         Some(pool.picks_ignored.into())
     }),

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 use podpick_wire::config::PluginConfig;
 use podpick_wire::counters::Counters;
 use podpick_wire::proto::Pick;
-use podpick_wire::report::{Condition, Levels, Report};
+use podpick_wire::report::{Condition, Levels, Report, SessionLevels};
 use podpick_wire::state::State;
 use podpick_wire::stream::{Ack, Explanation, Hello, Question, ToController};
 use tokio::sync::{mpsc, oneshot};
@@ -108,6 +108,7 @@ pub struct Traffic {
     pub failing: bool,
     pub queued: u64,
     pub saturated: bool,
+    pub sessions: SessionLevels,
     pub counters: Counters,
     /// For an endpoint: the view of the gateway that thinks worst of it.
     pub condition: Condition,
@@ -158,6 +159,9 @@ impl Gateways {
             in_flight: levels().map(|levels| u64::from(levels.in_flight)).sum(),
             failing: worst.is_some_and(|levels| levels.failing),
             queued: levels().map(|levels| u64::from(levels.queued)).sum(),
+            sessions: levels()
+                .map(|levels| levels.sessions)
+                .fold(SessionLevels::default(), SessionLevels::merge),
             saturated: levels().any(|levels| levels.saturated),
             condition: worst.and_then(|levels| levels.condition.clone()).unwrap_or_default(),
             counters: self.totals.get(key).cloned().unwrap_or_default(),

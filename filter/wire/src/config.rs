@@ -282,6 +282,9 @@ impl PluginConfig {
             if let Some(members) = settings.as_object_mut() {
                 members.retain(|key, _| !KEYS_AFTER_FIRST_RELEASE.contains(&key.as_str()));
                 members.retain(|key, value| key != "policy" || value != "round-robin");
+                if let Some(flow) = members.get_mut("flowControl").and_then(|flow| flow.as_object_mut()) {
+                    flow.remove("sessions");
+                }
             }
         };
         strip(&mut value);

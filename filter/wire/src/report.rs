@@ -2,7 +2,7 @@
 
 use crate::counters::Counters;
 use crate::proto;
-pub use crate::proto::Condition;
+pub use crate::proto::{Condition, SessionLevels};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Report {
@@ -36,11 +36,27 @@ pub struct Levels {
     pub queued: u32,
     /// Every pod of a pool is full.
     pub saturated: bool,
+    pub sessions: SessionLevels,
+}
+
+impl SessionLevels {
+    /// The view of two gateways together. Each has its own waiting sessions, and both see all the others.
+    pub fn merge(self, other: Self) -> Self {
+        Self {
+            live: self.live.max(other.live),
+            waiting: self.waiting.saturating_add(other.waiting),
+            displaced: self.displaced.max(other.displaced),
+            live_tokens: self.live_tokens.max(other.live_tokens),
+            waiting_tokens: self.waiting_tokens.saturating_add(other.waiting_tokens),
+            capacity_tokens: self.capacity_tokens.max(other.capacity_tokens),
+            thrashing: self.thrashing || other.thrashing,
+        }
+    }
 }
 
 impl From<Report> for proto::Report {
     fn from(report: Report) -> Self {
-        let Levels { in_flight, failing, condition, queued, saturated } = report.levels;
+        let Levels { in_flight, failing, condition, queued, saturated, sessions } = report.levels;
         let common = Self {
             pool: report.pool,
             counters: Some(report.counters),
@@ -51,6 +67,7 @@ impl From<Report> for proto::Report {
             Subject::Pool => Self {
                 queued: Some(queued),
                 saturated: Some(saturated),
+                sessions: Some(sessions),
                 // A controller of release 0.1.0 reads the two from these tags.
                 in_flight: queued,
                 failing: saturated,
@@ -73,7 +90,8 @@ impl From<proto::Report> for Report {
                 // A gateway of release 0.1.0 sends only the older tags.
                 let queued = queued.unwrap_or(in_flight);
                 let saturated = saturated.unwrap_or(failing);
-                (Subject::Pool, Levels { queued, saturated, ..Levels::default() })
+                let sessions = report.sessions.unwrap_or_default();
+                (Subject::Pool, Levels { queued, saturated, sessions, ..Levels::default() })
             }
             Some(proto::report::Subject::Endpoint(address)) => {
                 (Subject::Endpoint(address), Levels { in_flight, failing, condition, ..Levels::default() })

@@ -23,6 +23,12 @@ pub struct Routing {
     pub fails_open: bool,
 }
 
+impl Routing {
+    pub fn session_admission(&self) -> Option<SessionAdmission> {
+        self.flow_control.as_ref()?.sessions
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase")]
@@ -175,6 +181,9 @@ pub struct FlowControl {
     /// Requests also wait while the pool has no pods, for scale-from-zero.
     #[serde(deserialize_with = "boolean")]
     pub hold_when_empty: bool,
+    /// New sessions also wait while live ones fill the pods' caches. `{}` turns it on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sessions: Option<SessionAdmission>,
 }
 
 impl Default for FlowControl {
@@ -186,6 +195,27 @@ impl Default for FlowControl {
             timeout_ms: 60_000,
             max_backlog_ms: 200,
             hold_when_empty: true,
+            sessions: None,
         }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct SessionAdmission {
+    /// The longest that a session waits for room. It then takes the place of the one that has been live longest.
+    #[serde(deserialize_with = "number::<_, _, 1, 3_600_000>")]
+    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 3_600_000)))]
+    pub max_wait_ms: u64,
+    /// A session keeps its room for this long after each answer.
+    #[serde(deserialize_with = "number::<_, _, 1, 3_600_000>")]
+    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 3_600_000)))]
+    pub idle_ms: u64,
+}
+
+impl Default for SessionAdmission {
+    fn default() -> Self {
+        Self { max_wait_ms: 300_000, idle_ms: 15_000 }
     }
 }

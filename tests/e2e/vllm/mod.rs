@@ -1,6 +1,7 @@
 //! Two real vLLM servers behind `podpick run`, judged by the servers' own counters.
 
 mod server;
+mod sessions;
 
 use std::time::{Duration, Instant};
 

@@ -31,7 +31,7 @@ pub const ON_KEYS: &[Comment] = &[
     },
     Comment { on: "podpick.strip", text: "Routes match on these headers before the filter can remove them." },
     Comment { on: "use_remote_address", text: "Keeps clients from setting x-envoy-* retry headers." },
-    Comment { on: "request_timeout", text: "For the upload only." },
+    Comment { on: "request_timeout", text: "For the upload, and any wait in podpick's queue." },
     Comment {
         on: "stream_idle_timeout",
         text: "A response that does not stream is silent until it is complete.",

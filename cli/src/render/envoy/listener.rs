@@ -2,6 +2,7 @@
 
 use std::net::Ipv6Addr;
 
+use podpick_wire::config::PluginConfig;
 use podpick_wire::names::{OWNED_HEADERS, POOL_HEADER, UNBUFFERED_HEADER};
 use serde_json::{Value, json};
 
@@ -12,6 +13,10 @@ use crate::module::Module;
 pub const MANAGER_NAME: &str = "envoy.filters.network.http_connection_manager";
 pub const MANAGER_TYPE: &str =
     "type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager";
+
+const UPLOAD_SECONDS: u64 = 300;
+/// A pool's owner can set a wait too, long after the listener is made. This much is allowed for that.
+const OWNERS_WAIT_SECONDS: u64 = 600;
 
 /// Where the connection manager gets its routes.
 pub enum Routes {
@@ -60,7 +65,7 @@ fn manager(bootstrap: &Bootstrap, routes: Routes, filter: Value) -> Value {
             },
         }],
         "use_remote_address": true,
-        "request_timeout": "300s",
+        "request_timeout": format!("{}s", request_timeout_seconds(&bootstrap.config)),
         "stream_idle_timeout": "3600s",
         "local_reply_config": no_pod_answered(),
     });
@@ -79,6 +84,15 @@ fn manager(bootstrap: &Bootstrap, routes: Routes, filter: Value) -> Value {
     });
     manager["http_filters"] = json!([filter, router]);
     manager
+}
+
+/// Envoy's timer runs on while the filter keeps a request in its queue.
+fn request_timeout_seconds(config: &PluginConfig) -> u64 {
+    let flows =
+        config.pools.values().filter_map(|pool| pool.flow_control.as_ref()).chain(&config.flow_control);
+    let waits_ms =
+        flows.map(|flow| flow.timeout_ms.max(flow.sessions.map_or(0, |sessions| sessions.max_wait_ms)));
+    UPLOAD_SECONDS + waits_ms.max().unwrap_or(0).div_ceil(1000).max(OWNERS_WAIT_SECONDS)
 }
 
 /// Gives Envoy's own replies for upstream failures the shape of an OpenAI error.

@@ -6,6 +6,7 @@ use podpick_wire::routing::Routing;
 
 use super::Router;
 use super::choice::choose;
+use super::newcomers::seat_deadline;
 use super::queue::Waiting;
 use super::ranking::Affinity;
 use crate::event::{Decision, Live, Pick, Rejection, RequestId};
@@ -42,14 +43,14 @@ impl Router {
             queues.push((id.clone(), None));
             queues.extend(pool.lane_settings().map(|settings| (id.clone(), Some(settings.clone()))));
         }
+        let reviews_seats = self.is_seat_review_due(now);
         // No listener may always come first.
         self.rng.shuffle(&mut queues);
         for (pool_id, lane) in queues {
             match lane {
-                Some(settings) => {
-                    self.in_lane(&pool_id, settings, |router| router.serve_queue(now, &pool_id))
-                }
-                None => self.serve_queue(now, &pool_id),
+                Some(settings) => self
+                    .in_lane(&pool_id, settings, |router| router.serve_queue(now, &pool_id, reviews_seats)),
+                None => self.serve_queue(now, &pool_id, reviews_seats),
             }
         }
     }
@@ -128,16 +129,20 @@ impl Router {
         };
         // Waiting would not help such a request, so it is refused at once.
         let has_no_eligible_pod = pool.can_decode() && !pool.can_take(&pick);
-        if has_no_eligible_pod
-            || pool.lets_overtake(now, &pick)
-            || (pool.queue.len() == 0 && pool.has_room(now))
-        {
+        if has_no_eligible_pod {
             return self.dispatch(now, id, pick, 0);
         }
-
-        self.waiting.insert(id, pick.pool.clone());
         let tokens = pool.tokens(pick.prompt.bytes) as u64;
-        pool.queue.push(Waiting { id, since: now, deadline: now + timeout_ms * MILLISECOND, tokens, pick });
+        let request = Waiting { id, since: now, deadline: now + timeout_ms * MILLISECOND, tokens, pick };
+        let (pick, pool_id) = (&request.pick, request.pick.pool.clone());
+        if let Some(deadline) = seat_deadline(pool, now, &request, &self.sessions, self.reach) {
+            pool.newcomers.push(Waiting { deadline, ..request });
+        } else if pool.lets_overtake(now, pick) || (pool.queue.len() == 0 && pool.has_room(now)) {
+            return self.dispatch(now, id, request.pick, 0);
+        } else {
+            pool.queue.push(request);
+        }
+        self.waiting.insert(id, pool_id);
         let mut decision = Decision::Queued;
         while let Some((evicted, refusal)) = pool.evict_over_limits() {
             self.waiting.remove(&evicted);
@@ -150,26 +155,46 @@ impl Router {
         decision
     }
 
-    fn serve_queue(&mut self, now: Micros, pool_id: &str) {
+    /// Sends a request that has left a queue.
+    pub(super) fn send_waiting(&mut self, now: Micros, request: Waiting) {
+        let waited = now.saturating_sub(request.since);
+        if let Some(pool) = self.pools.get_mut(&request.pick.pool) {
+            pool.counters().add(Count::Queued, 1);
+            pool.counters().add(Count::QueuedMicros, waited);
+        }
+        let decision = self.dispatch(now, request.id, request.pick, waited);
+        self.waiting.remove(&request.id);
+        self.decisions.push_back((request.id, decision));
+    }
+
+    /// Refuses a request that has left a queue.
+    pub(super) fn expire_waiting(&mut self, request: &Waiting) {
+        if let Some(pool) = self.pools.get_mut(&request.pick.pool) {
+            self.decisions.push_back((request.id, pool.refuse(Rejection::Expired)));
+        }
+        self.waiting.remove(&request.id);
+    }
+
+    fn serve_queue(&mut self, now: Micros, pool_id: &str, reviews_seats: bool) {
         while let Some(pool) = self.pools.get_mut(pool_id) {
             let holds = pool.can_decode()
                 || pool.settings().flow_control.as_ref().is_some_and(|flow| flow.hold_when_empty);
-            let (id, decision) = if let Some(id) = pool.queue.expire(if holds { now } else { Micros::MAX }) {
-                (id, pool.refuse(Rejection::Expired))
+            if let Some(request) = pool.queue.expire(if holds { now } else { Micros::MAX }) {
+                self.expire_waiting(&request);
             } else if pool.queue.len() > 0
                 && pool.has_room(now)
-                && let Some(Waiting { id, since, pick, .. }) = pool.queue.pop()
+                && let Some(request) = pool.queue.pop()
             {
-                let waited = now.saturating_sub(since);
-                pool.counters().add(Count::Queued, 1);
-                pool.counters().add(Count::QueuedMicros, waited);
-                (id, self.dispatch(now, id, pick, waited))
+                // Others may have taken the last seats while it waited here.
+                match seat_deadline(pool, now, &request, &self.sessions, self.reach) {
+                    Some(deadline) => pool.newcomers.push(Waiting { deadline, ..request }),
+                    None => self.send_waiting(now, request),
+                }
             } else {
                 break;
-            };
-            self.waiting.remove(&id);
-            self.decisions.push_back((id, decision));
+            }
         }
+        self.serve_newcomers(now, pool_id, reviews_seats);
     }
 
     fn dispatch(&mut self, now: Micros, id: RequestId, pick: Pick, waited: Micros) -> Decision {
@@ -181,6 +206,10 @@ impl Router {
             Ok(choice) => choice,
             Err(rejection) => return pool.refuse(rejection),
         };
+        if waited == 0 {
+            let tokens = pool.tokens(pick.prompt.bytes) as u64;
+            pool.newcomers.charge(&pick, tokens);
+        }
         pool.share_trial(now, &choice.endpoints);
         let address = choice.endpoints.first().cloned().unwrap_or_default();
         self.open(

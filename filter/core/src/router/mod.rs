@@ -10,6 +10,7 @@ mod gauges;
 mod health;
 mod index;
 mod ledger;
+mod newcomers;
 mod peers;
 mod pod;
 mod policy;
@@ -17,8 +18,10 @@ mod pool;
 mod queue;
 mod ranking;
 mod reach;
+mod residents;
 mod series;
 mod sessions;
+mod snapshot;
 mod speed;
 mod split;
 #[cfg(test)]
@@ -29,20 +32,20 @@ use std::collections::{BTreeMap, VecDeque};
 
 use fastrand::Rng;
 use podpick_wire::config::PluginConfig;
-use podpick_wire::proto;
 use podpick_wire::report::Report;
 use podpick_wire::state::Loads;
 use podpick_wire::stream::Explanation;
-use prost::Message;
 use rustc_hash::FxHashMap;
 
 use self::ledger::{Key, Ledger, Origin, Via};
 use self::peers::Peers;
-use self::pool::{PodCache, Pool};
+use self::pool::Pool;
 use self::ranking::Affinity;
 pub use self::reach::Reach;
 pub use self::series::ReportScope;
-use self::sessions::{Session, Sessions};
+use self::sessions::Sessions;
+use self::snapshot::InheritedWait;
+pub use self::snapshot::Snapshot;
 use crate::directory::Directory;
 use crate::event::{Decision, Live, Pick, Progress, Rejection, RequestId};
 use crate::local::LoadSummary;
@@ -56,24 +59,6 @@ const ENDPOINT_LAG: Micros = SECOND;
 const RETIREMENT: Micros = 2 * SECOND;
 /// The blocks that all the prefix indexes of a Router may hold. A few more would double the size of the hash table.
 const MAX_BLOCKS: usize = 1_750_000;
-/// Taking in this many holds up picks for some tens of milliseconds.
-const MAX_EXPORTED_BLOCKS: usize = 250_000;
-
-/// What a Router has learned and counted, for another to start from.
-#[derive(Clone, PartialEq, Message)]
-pub struct Snapshot {
-    #[prost(message, repeated, tag = "1")]
-    caches: Vec<PodCache>,
-    #[prost(message, repeated, tag = "2")]
-    sessions: Vec<Session>,
-    #[prost(message, repeated, tag = "3")]
-    reports: Vec<proto::Report>,
-    #[prost(message, optional, tag = "4")]
-    loads: Option<Loads>,
-    /// What other gateways have not been told yet.
-    #[prost(bytes, tag = "5")]
-    events: Vec<u8>,
-}
 
 pub struct Router {
     reach: Reach,
@@ -88,6 +73,8 @@ pub struct Router {
     waiting: FxHashMap<RequestId, String>,
     /// For requests that have left a queue.
     decisions: VecDeque<(RequestId, Decision)>,
+    inherited_waits: Vec<InheritedWait>,
+    next_seat_review: Micros,
     sessions: Sessions,
     peers: Peers,
     /// The last scrapes, and when they expire.
@@ -107,6 +94,8 @@ impl Router {
             ledger: Ledger::default(),
             waiting: FxHashMap::default(),
             decisions: VecDeque::new(),
+            inherited_waits: Vec::new(),
+            next_seat_review: 0,
             sessions: Sessions::default(),
             peers: Peers::default(),
             loads: None,
@@ -231,6 +220,7 @@ impl Router {
         }
         self.ledger.handle_tick(now, &mut self.pools);
         self.tick_peers(now);
+        self.continue_inherited_waits(now);
         self.serve_queues(now);
     }
 
@@ -243,36 +233,6 @@ impl Router {
     /// The numbers of pools, endpoints and models.
     pub fn poll_reports(&mut self, now: Micros, scope: ReportScope) -> Vec<Report> {
         self.pools.iter_mut().flat_map(|(id, pool)| pool.poll_reports(now, id, scope)).collect()
-    }
-
-    /// A snapshot has only the most recently used part of the prefix index.
-    pub fn export(&mut self, now: Micros) -> Snapshot {
-        let blocks_per_pod = MAX_EXPORTED_BLOCKS / self.endpoints.max(1);
-        let caches =
-            self.pools.iter().flat_map(|(id, pool)| pool.export_caches(id, blocks_per_pod)).collect();
-        let loads = self.loads.as_ref().map(|(loads, _)| loads.clone());
-        let reports = self.poll_reports(now, ReportScope::All).into_iter().map(Into::into).collect();
-        Snapshot { caches, loads, sessions: self.sessions.export(), reports, events: self.poll_events() }
-    }
-
-    pub fn import(&mut self, now: Micros, snapshot: Snapshot) {
-        if self.loads.is_none()
-            && let Some(loads) = snapshot.loads
-        {
-            self.handle_loads(now, &loads);
-        }
-        self.sessions.import(snapshot.sessions);
-        self.peers.inherit(snapshot.events);
-        for report in snapshot.reports.into_iter().map(Report::from) {
-            if let Some(pool) = self.pools.get_mut(&report.pool) {
-                pool.import_report(now, &report);
-            }
-        }
-        for cache in snapshot.caches {
-            if let Some(pool) = self.pools.get_mut(&cache.pool) {
-                pool.import_cache(cache);
-            }
-        }
     }
 
     pub fn load_summary(&self, now: Micros) -> LoadSummary {

@@ -1,7 +1,7 @@
 //! The requests that wait for one pool: by priority, and within a priority shared among tenants by tokens.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
 
@@ -19,15 +19,14 @@ pub(super) struct Waiting {
     pub deadline: Micros,
 }
 
-/// Counts arrivals. All requests of a queue wait equally long, so it orders their deadlines too.
+/// Counts arrivals.
 type Ticket = u64;
 
 #[derive(Default)]
 struct Tenant {
     /// The tokens it has had. The tenant with the fewest goes next.
     spent: u64,
-    /// Each with its prompt's tokens.
-    tickets: BTreeMap<Ticket, u64>,
+    tickets: BTreeSet<Ticket>,
 }
 
 #[derive(Default)]
@@ -44,13 +43,28 @@ pub(super) struct Queue {
     bands: BTreeMap<i32, Band>,
     waiting: BTreeMap<Ticket, Waiting>,
     tickets: FxHashMap<RequestId, Ticket>,
+    deadlines: BTreeSet<(Micros, Ticket)>,
     last_ticket: Ticket,
     bytes: u64,
+    tokens: u64,
 }
 
 impl Queue {
     pub fn len(&self) -> usize {
         self.waiting.len()
+    }
+
+    /// The size of the requests' bodies.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    pub fn tokens(&self) -> u64 {
+        self.tokens
+    }
+
+    pub fn lowest_priority(&self) -> Option<i32> {
+        self.bands.iter().find(|(_, band)| band.len > 0).map(|(&priority, _)| priority)
     }
 
     pub fn holds_at_least(&self, priority: i32) -> bool {
@@ -67,26 +81,33 @@ impl Queue {
         let band = self.bands.entry(request.pick.priority).or_default();
         let tenant = band.tenants.entry(request.pick.tenant).or_default();
         tenant.spent = tenant.spent.max(band.clock);
-        tenant.tickets.insert(self.last_ticket, request.tokens);
+        tenant.tickets.insert(self.last_ticket);
         band.len += 1;
         self.bytes += u64::from(request.pick.body_bytes);
+        self.tokens += request.tokens;
+        self.deadlines.insert((request.deadline, self.last_ticket));
         self.tickets.insert(request.id, self.last_ticket);
         self.waiting.insert(self.last_ticket, request);
     }
 
-    /// Takes the request whose turn it is, and charges its tenant for the prompt.
-    pub fn pop(&mut self) -> Option<Waiting> {
-        let band = self.bands.values_mut().rev().find(|band| band.len > 0)?;
-        let heads = band.tenants.values_mut().filter_map(|tenant| {
-            Some((tenant.tickets.first_key_value().map(|(&ticket, &tokens)| (ticket, tokens))?, tenant))
-        });
-        let ((ticket, tokens), tenant) = heads.min_by_key(|((ticket, _), tenant)| (tenant.spent, *ticket))?;
-        band.clock = tenant.spent;
-        tenant.spent += tokens.max(1);
-        self.take(ticket)
+    /// The request whose turn it is.
+    pub fn peek(&self) -> Option<&Waiting> {
+        let band = self.bands.values().rev().find(|band| band.len > 0)?;
+        let heads = band.tenants.values().filter_map(|tenant| Some((tenant.spent, tenant.tickets.first()?)));
+        self.waiting.get(heads.min()?.1)
     }
 
-    /// Charges a tenant for output, which is known only afterwards.
+    /// Takes the request whose turn it is, and charges its tenant for the prompt.
+    pub fn pop(&mut self) -> Option<Waiting> {
+        let request = self.remove(self.peek()?.id)?;
+        let band = self.bands.get_mut(&request.pick.priority)?;
+        let tenant = band.tenants.get_mut(&request.pick.tenant)?;
+        band.clock = tenant.spent;
+        tenant.spent += request.tokens.max(1);
+        Some(request)
+    }
+
+    /// Charges a tenant for tokens that did not pass through the queue, such as output.
     pub fn charge(&mut self, pick: &Pick, tokens: u64) {
         if let Some(tenant) =
             self.bands.get_mut(&pick.priority).and_then(|band| band.tenants.get_mut(&pick.tenant))
@@ -95,30 +116,39 @@ impl Queue {
         }
     }
 
-    /// If the queue is over either limit, gives up one request: of the lowest priority, the newest from the
-    /// tenant with the most waiting. So a flood from one tenant cannot keep the others out.
-    pub fn evict_over(&mut self, requests: usize, bytes: u64) -> Option<RequestId> {
-        if self.len() <= requests && self.bytes <= bytes {
-            return None;
-        }
+    /// Gives up one request: of the lowest priority, the newest from the tenant with the most waiting. So a flood from
+    /// one tenant cannot keep the others out.
+    pub fn evict(&mut self) -> Option<RequestId> {
         let band = self.bands.values().find(|band| band.len > 0)?;
-        let newest = band
-            .tenants
-            .values()
-            .filter_map(|tenant| Some((tenant.tickets.len(), *tenant.tickets.last_key_value()?.0)));
+        let newest =
+            band.tenants.values().filter_map(|tenant| Some((tenant.tickets.len(), *tenant.tickets.last()?)));
         Some(self.take(newest.max()?.1)?.id)
     }
 
     /// Takes a request whose time is up.
-    pub fn expire(&mut self, now: Micros) -> Option<RequestId> {
-        let (&ticket, _) = self.waiting.first_key_value().filter(|(_, request)| request.deadline <= now)?;
-        Some(self.take(ticket)?.id)
+    pub fn expire(&mut self, now: Micros) -> Option<Waiting> {
+        let &(_, ticket) = self.deadlines.first().filter(|(deadline, _)| *deadline <= now)?;
+        self.take(ticket)
     }
 
-    pub fn remove(&mut self, id: RequestId) {
-        if let Some(&ticket) = self.tickets.get(&id) {
-            self.take(ticket);
+    pub fn remove(&mut self, id: RequestId) -> Option<Waiting> {
+        self.take(*self.tickets.get(&id)?)
+    }
+
+    pub fn requests(&self) -> impl Iterator<Item = &Waiting> {
+        self.waiting.values()
+    }
+
+    /// Counts a request's wait from an earlier time. Returns whether it is in this queue.
+    pub fn backdate(&mut self, id: RequestId, since: Micros) -> bool {
+        let Some(&ticket) = self.tickets.get(&id) else { return false };
+        if let Some(request) = self.waiting.get_mut(&ticket).filter(|request| since < request.since) {
+            self.deadlines.remove(&(request.deadline, ticket));
+            request.deadline -= request.since - since;
+            request.since = since;
+            self.deadlines.insert((request.deadline, ticket));
         }
+        true
     }
 
     /// Forgets idle tenants that owe nothing, and those that owe least if there are too many.
@@ -136,6 +166,8 @@ impl Queue {
     fn take(&mut self, ticket: Ticket) -> Option<Waiting> {
         let request = self.waiting.remove(&ticket)?;
         self.tickets.remove(&request.id);
+        self.deadlines.remove(&(request.deadline, ticket));
+        self.tokens -= request.tokens;
         self.bytes -= u64::from(request.pick.body_bytes);
         let band = self.bands.get_mut(&request.pick.priority)?;
         band.len -= 1;

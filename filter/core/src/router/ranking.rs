@@ -29,6 +29,8 @@ pub(super) struct Affinity {
     pub stored: Option<u64>,
     /// A conversation that we do not know has a home by its hash.
     pub by_hash: bool,
+    /// We hear of all sessions, and so know which ranks have room for one.
+    pub knows_seats: bool,
 }
 
 /// What comes before cost in the order of a list. The least is best.
@@ -37,6 +39,7 @@ struct Class {
     lacks_stored_response: bool,
     standing: Standing,
     is_crowded: bool,
+    lacks_seat: bool,
 }
 
 /// One request's view of a pool.
@@ -57,6 +60,7 @@ impl Affinity {
             session: sessions.get(pool.salt(), pick.session),
             stored: sessions.get(pool.salt(), pick.continues),
             by_hash: reach == Reach::CutOffFromPeers,
+            knows_seats: !reach.is_cut_off(),
         }
     }
 }
@@ -93,8 +97,10 @@ impl<'a> Ranking<'a> {
         let pool = self.pool;
         let usable = self.usable(eligible);
         let home = self.home_by_hash(&usable);
-        let needs_room =
-            pool.settings().flow_control.is_some() && !pool.queue.is_overtaken_by(self.pick.priority);
+        let seat = pool.seat_request(self.pick).filter(|_| self.affinity.knows_seats);
+        let needs_room = seat.is_none()
+            && pool.settings().flow_control.is_some()
+            && !pool.queue.is_overtaken_by(self.pick.priority);
         let model = xxh3_64(self.pick.model.as_bytes());
         let mut candidates: Vec<_> = usable
             .into_iter()
@@ -105,6 +111,10 @@ impl<'a> Ranking<'a> {
                     candidate.is_crowded = !pod.has_room_at(rank, self.now, pool.settings());
                 } else {
                     candidate.overflow = rank.overflow(candidate.estimate.uncached, pool.typical());
+                }
+                if let Some(seat) = &seat {
+                    candidate.is_crowded = pod.is_at_limit(self.now, &pool.settings().saturation);
+                    candidate.lacks_seat = !pool.has_seat(pod, rank, seat);
                 }
                 candidate
             })
@@ -220,6 +230,7 @@ impl<'a> Ranking<'a> {
             fit: Fit::Ready,
             overflow: 0.0,
             is_crowded: false,
+            lacks_seat: false,
             cost: 0.0,
         }
     }
@@ -241,6 +252,7 @@ impl<'a> Ranking<'a> {
             lacks_stored_response: self.affinity.stored != Some(candidate.pod.identity()),
             standing: candidate.standing,
             is_crowded: candidate.is_crowded,
+            lacks_seat: candidate.lacks_seat,
         }
     }
 

@@ -85,6 +85,14 @@ impl Kind {
         turns
     }
 
+    /// The mean context of a turn, without the system prompt that conversations share.
+    pub fn mean_own_tokens(&self) -> f64 {
+        let rng = &mut Rng::with_seed(0);
+        let turns: Vec<_> = (0..1000).flat_map(|number| self.conversation(number, rng)).collect();
+        turns.iter().map(|turn| turn.input_length - self.system_tokens).sum::<usize>() as f64
+            / turns.len() as f64
+    }
+
     /// An open loop for this many engines. Each half has conversations of its own.
     pub fn trace(&self, half: Half, engines: usize) -> Trace {
         let rng = &mut Rng::with_seed(half as u64);

@@ -1,5 +1,6 @@
 //! `make bench-routing`: how well requests are routed, beside the peers.
 
+mod agents;
 mod compare;
 mod gateways;
 mod generated;
@@ -42,6 +43,8 @@ enum Part {
     Caches,
     /// llm-d's published benchmark
     Ladder,
+    /// Agents in a closed loop, with and without session admission
+    Agents,
     Overload,
     Live,
 }
@@ -91,6 +94,7 @@ pub async fn run(programs: &Programs, args: Args) -> anyhow::Result<()> {
             Part::Engines => comparison.by_engine(&traces),
             Part::Caches => comparison.by_cache(&traces, &workloads(&args, PORTS * RANKS)?, PORTS, RANKS),
             Part::Ladder => ladder::run(&args.seeds),
+            Part::Agents => agents::run(&comparison),
             Part::Overload => {
                 let config =
                     PluginConfig::parse(args.overload_config.as_bytes()).map_err(anyhow::Error::msg)?;

@@ -2,11 +2,12 @@
 
 use std::cmp::Reverse;
 
-use crate::event::Live;
+use crate::event::{Live, Pick};
 use crate::router::estimate::{Cached, Estimate};
 use crate::router::index::{CacheId, Hit, Pins};
 use crate::router::pod::{Pod, Rank, Typical, Work};
 use crate::router::pool::Pool;
+use crate::router::residents::SessionId;
 use crate::{Micros, SECOND};
 
 /// Who computes the prompt.
@@ -36,6 +37,9 @@ pub(super) struct Charge {
     pins: Pins,
     /// The output that the request leaves in the cache, once that is known.
     pub output_tokens: u32,
+    /// The session that it is a turn of.
+    session: Option<SessionId>,
+    is_computed: bool,
 }
 
 impl Charge {
@@ -81,7 +85,18 @@ impl Charge {
             runs_alone,
             pins,
             output_tokens: 0,
+            session: None,
+            is_computed: false,
         })
+    }
+
+    /// Makes its rank the home of the request's session. That is for the pod that decodes.
+    pub fn start_turn(&mut self, now: Micros, pool: &mut Pool, pick: &Pick) {
+        if pool.is_session_turn(pick)
+            && let Some(rank) = self.pod(pool).map(|pod| pod.identity_of_rank(self.rank))
+        {
+            self.session = pool.residents.start_turn(now, rank, pick);
+        }
     }
 
     /// The pod that it was made to, unless that has left the pool since.
@@ -102,7 +117,8 @@ impl Charge {
     }
 
     /// The pod has computed the prompt, and so has it cached.
-    pub fn confirm_prefix(&self, pool: &mut Pool) {
+    pub fn confirm_prefix(&mut self, pool: &mut Pool) {
+        self.is_computed = true;
         if let Some(pod) = pool.pods.get(self.slot).filter(|pod| pod.cache().keeps_prefixes) {
             pool.index.confirm(&self.pins, pool.capacity(pod));
         }
@@ -121,6 +137,9 @@ impl Charge {
         }
         let output_bytes = u32::try_from(pool.bytes(self.output_tokens.into())).unwrap_or(u32::MAX);
         pool.index.unpin(now, self.pins, output_bytes);
+        if let Some(session) = self.session {
+            pool.residents.end_turn(now, session, self.is_computed.then_some(output_bytes.into()));
+        }
     }
 }
 

@@ -41,7 +41,7 @@ impl Pod {
     }
 
     /// These limits are on the port as a whole.
-    fn is_at_limit(&self, now: Micros, limits: &Saturation) -> bool {
+    pub fn is_at_limit(&self, now: Micros, limits: &Saturation) -> bool {
         let requests = self.requests();
         (limits.max_requests > 0 && requests >= limits.max_requests) || self.health.is_full(now, requests)
     }

@@ -32,6 +32,8 @@ pub(super) struct Candidate<'a> {
     pub has_session: bool,
     /// Under flow control: it comes after the pods that have room, whatever its cost.
     pub is_crowded: bool,
+    /// Under session admission: its cache has no room for the session, so it comes after those that have.
+    pub lacks_seat: bool,
     /// Gateways that cannot hear each other all prefer this pod for the conversation.
     pub is_home: bool,
     /// It is idle, and should get a copy of a popular prefix.

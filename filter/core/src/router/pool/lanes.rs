@@ -14,12 +14,20 @@ use crate::router::queue::Queue;
 pub(in crate::router) struct Lane {
     settings: Routing,
     queue: Queue,
+    newcomers: Queue,
 }
 
 impl Pool {
     /// The requests that wait, in all lanes.
     pub fn queued(&self) -> usize {
-        self.queue.len() + self.lanes.iter().map(|lane| lane.queue.len()).sum::<usize>()
+        let in_lanes = self.lanes.iter().map(|lane| lane.queue.len() + lane.newcomers.len());
+        self.queue.len() + self.newcomers.len() + in_lanes.sum::<usize>()
+    }
+
+    /// The sessions that wait for room in a cache, in all lanes, and their tokens.
+    pub(super) fn waiting_sessions(&self) -> (u32, u64) {
+        let queues = self.lanes.iter().map(|lane| &lane.newcomers).chain([&self.newcomers]);
+        queues.fold((0, 0), |(count, tokens), queue| (count + queue.len() as u32, tokens + queue.tokens()))
     }
 
     /// The settings of each lane that has requests waiting.
@@ -34,28 +42,31 @@ impl Pool {
         let lane = match self.lanes.iter().position(|lane| lane.settings == settings) {
             Some(place) => self.lanes.swap_remove(place),
             None if self.settings == settings => return None,
-            None => Lane { settings, queue: Queue::default() },
+            None => Lane { settings, queue: Queue::default(), newcomers: Queue::default() },
         };
         Some(self.swap_with(lane))
     }
 
     pub fn leave_lane(&mut self, own: Lane) {
         let lane = self.swap_with(own);
-        if lane.queue.len() > 0 {
+        if lane.queue.len() + lane.newcomers.len() > 0 {
             self.lanes.push(lane);
         }
     }
 
     pub fn remove_from_queues(&mut self, id: RequestId) {
         self.queue.remove(id);
+        self.newcomers.remove(id);
         for lane in &mut self.lanes {
             lane.queue.remove(id);
+            lane.newcomers.remove(id);
         }
     }
 
     fn swap_with(&mut self, mut lane: Lane) -> Lane {
         mem::swap(&mut self.settings, &mut lane.settings);
         mem::swap(&mut self.queue, &mut lane.queue);
+        mem::swap(&mut self.newcomers, &mut lane.newcomers);
         if self.settings.selector != lane.settings.selector {
             for (_, pod) in &mut self.pods {
                 pod.apply_selector(&self.settings.selector);

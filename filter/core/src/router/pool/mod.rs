@@ -3,6 +3,7 @@
 mod lanes;
 mod reports;
 mod room;
+mod seats;
 
 use std::sync::Arc;
 
@@ -22,6 +23,7 @@ use super::health::{self, Failure, FailureHistory, Moment, Peer, Turns};
 use super::index::{Capacity, Index};
 use super::pod::{Pod, Ranks, Typical};
 use super::queue::Queue;
+use super::residents::Residents;
 use super::series::Series;
 use super::speed;
 use super::waits::Waits;
@@ -40,6 +42,9 @@ pub(super) struct Pool {
     pub pods: Slab<Pod>,
     pub index: Index,
     pub queue: Queue,
+    /// The first turns of sessions that wait for room in a cache.
+    pub newcomers: Queue,
+    pub residents: Residents,
     pub waits: Waits,
     pub failure_history: FailureHistory,
     /// What the pool's owner has set. `settings` has that merged with the Router's own config.
@@ -85,6 +90,8 @@ impl Pool {
             order: Vec::new(),
             index: Index::default(),
             queue: Queue::default(),
+            newcomers: Queue::default(),
+            residents: Residents::default(),
             lanes: Vec::new(),
             opens_at: 0,
             retired_until: None,
@@ -144,6 +151,7 @@ impl Pool {
     pub fn retire(&mut self, until: Micros) {
         self.retired_until.get_or_insert(until);
         self.queue = Queue::default();
+        self.newcomers = Queue::default();
         self.lanes.clear();
     }
 
@@ -206,6 +214,8 @@ impl Pool {
         self.index.refresh(now);
         self.refresh_slowdowns();
         self.queue.tidy();
+        self.newcomers.tidy();
+        self.refresh_sessions(now);
         self.failure_history.forget_old(now);
         for (_, pod) in &mut self.pods {
             pod.health_mut().forget_old(now);

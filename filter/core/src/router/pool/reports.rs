@@ -51,8 +51,12 @@ impl Pool {
     }
 
     pub fn poll_reports(&mut self, now: Micros, id: &str, scope: ReportScope) -> Vec<Report> {
-        let levels =
-            Levels { queued: self.queued() as u32, saturated: self.is_saturated(now), ..Levels::default() };
+        let levels = Levels {
+            queued: self.queued() as u32,
+            saturated: self.is_saturated(now),
+            sessions: self.session_levels(now),
+            ..Levels::default()
+        };
         let mut reports = Vec::from_iter(self.series.poll(id, || Subject::Pool, levels, scope));
         for (_, pod) in &mut self.pods {
             reports.extend(pod.poll_report(now, id, scope));

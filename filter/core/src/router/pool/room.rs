@@ -23,10 +23,18 @@ impl Pool {
         Decision::Refuse(rejection)
     }
 
-    /// Refuses one waiting request, if the queue is over its limits.
+    /// Refuses one waiting request, if the two queues together are over the limits.
     pub fn evict_over_limits(&mut self) -> Option<(RequestId, Decision)> {
         let flow = self.settings.flow_control.as_ref()?;
-        let id = self.queue.evict_over(flow.max_requests as usize, flow.max_bytes)?;
+        let queues = [&mut self.newcomers, &mut self.queue];
+        let requests: usize = queues.iter().map(|queue| queue.len()).sum();
+        let bytes: u64 = queues.iter().map(|queue| queue.bytes()).sum();
+        if requests <= flow.max_requests as usize && bytes <= flow.max_bytes {
+            return None;
+        }
+        let lowest =
+            queues.into_iter().filter(|queue| queue.len() > 0).min_by_key(|queue| queue.lowest_priority());
+        let id = lowest?.evict()?;
         Some((id, self.refuse(Rejection::QueueFull)))
     }
 
@@ -51,9 +59,17 @@ impl Pool {
 
     /// The queue leaves pods some headroom. A request that outranks all those in the queue may use that headroom.
     pub fn lets_overtake(&self, now: Micros, pick: &Pick) -> bool {
-        self.queue.is_overtaken_by(pick.priority)
-            && self.is_open(now)
-            && !self.is_blocked(now, &pick.model, |pod| pod.is_queueing(now, &self.settings.saturation))
+        self.queue.is_overtaken_by(pick.priority) && self.has_headroom(now, pick)
+    }
+
+    /// Whether some pod can take the request without a queue building up in it.
+    pub fn has_headroom(&self, now: Micros, pick: &Pick) -> bool {
+        self.is_open(now) && !self.is_backed_up(now, pick)
+    }
+
+    /// Whether requests queue up in all the pods that could take this one.
+    pub fn is_backed_up(&self, now: Micros, pick: &Pick) -> bool {
+        self.is_blocked(now, &pick.model, |pod| pod.is_queueing(now, &self.settings.saturation))
     }
 
     pub fn can_decode(&self) -> bool {

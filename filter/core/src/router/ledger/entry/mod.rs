@@ -48,7 +48,10 @@ impl Entry {
             .as_ref()
             .and_then(|address| Charge::open(now, pool, address, &live, is_own, Prefill::ThisPod));
         let computed_by = if prefill.is_some() { Prefill::Elsewhere } else { Prefill::ThisPod };
-        let charge = Charge::open(now, pool, &live.address, &live, is_own, computed_by);
+        let mut charge = Charge::open(now, pool, &live.address, &live, is_own, computed_by);
+        if let Some(charge) = &mut charge {
+            charge.start_turn(now, pool, &live.pick);
+        }
         let mut entry = Self {
             expected_wait: prefill
                 .iter()
@@ -133,6 +136,7 @@ impl Entry {
             let computed_by = if self.live.prefill.is_some() { Prefill::Elsewhere } else { Prefill::ThisPod };
             self.charge = Charge::open(now, pool, address, &self.live, self.is_own(), computed_by);
             if let Some(charge) = &mut self.charge {
+                charge.start_turn(now, pool, &self.live.pick);
                 // Its time to the first token includes the attempts before this one.
                 charge.nominal_seconds = None;
                 self.expected_wait = charge.first_token_due.saturating_sub(self.sent_at);
@@ -189,7 +193,7 @@ impl Entry {
                 pod.handle_success(now, &self.live.pick.model, Proof::End);
             }
         }
-        let Some(charge) = &self.charge else { return };
+        let Some(charge) = &mut self.charge else { return };
         charge.confirm_prefix(pool);
         if let Some(pod) = charge.pod(pool) {
             pod.handle_success(now, &self.live.pick.model, proof);
@@ -200,7 +204,7 @@ impl Entry {
         if let Some(charge) = &mut self.charge {
             charge.end_prefill(now, pool);
         }
-        if let Some(charge) = self.prefill.take() {
+        if let Some(mut charge) = self.prefill.take() {
             charge.confirm_prefix(pool);
             if let Some(pod) = charge.pod(pool) {
                 pod.counters().add(Count::Prefills, self.is_own().into());
