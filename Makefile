@@ -87,8 +87,9 @@ test-recordings: test-tools
 
 CHROMIUM ?= chromium
 PROMTOOL ?= promtool
+PROMETHEUS ?= $(subst promtool,prometheus,$(PROMTOOL))
 test-monitoring: test-tools
-	CHROMIUM="$(CHROMIUM)" PROMTOOL="$(PROMTOOL)" $(E2E) monitoring:: -- --ignored
+	CHROMIUM="$(CHROMIUM)" PROMTOOL="$(PROMTOOL)" PROMETHEUS="$(PROMETHEUS)" $(E2E) -- monitoring:: prometheus:: --ignored
 
 test-install: test-tools
 	$(E2E) cargo_install -- --ignored

@@ -26,6 +26,8 @@ SMG = "1.13.0"
 VLLM_ROUTER = "0.1.17"
 OPENAI = "3.76.1"
 ANTHROPIC = "2.25.0"
+OTLP = "1.46.2"
+GRPCIO = "1.86.1"
 RUFF = "0.14.10"
 MYPY = "1.19.1"
 
@@ -130,6 +132,8 @@ def wasm_runner() -> None:
 def clients() -> None:
     link("openai-package", wheel("openai", OPENAI))
     link("anthropic-package", wheel("anthropic", ANTHROPIC))
+    link("otlp-package", wheel("opentelemetry-proto", OTLP))
+    link("grpcio-package", wheel("grpcio", GRPCIO))
 
 
 def peers() -> None:

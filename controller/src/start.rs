@@ -120,7 +120,10 @@ impl Controller {
             more_routes: options.more_routes,
         };
         tasks.spawn(grpc::serve(grpc_listener, services, access.clone(), leadership.clone()));
+        let history = status::history::History::default();
+        tasks.spawn(history.clone().record(states.clone(), gateways.clone()));
         let routes = admin::Routes {
+            history,
             explain: explain::Explainer { states: states.clone(), gateways: gateways.clone() },
             versions: versions::Versions::new(states.clone(), gateways, acks.clone()),
             standby: standby::Standby {

@@ -2,6 +2,7 @@
 
 mod access;
 mod affinity;
+mod autoscaling;
 mod bodies;
 mod caches;
 mod clients;
@@ -31,6 +32,7 @@ mod picker;
 mod plain_envoy;
 mod pool_routing;
 mod prefill;
+mod prometheus;
 mod ranks;
 mod recordings;
 mod released;
@@ -38,7 +40,9 @@ mod running;
 mod scraping;
 mod seeing;
 mod sessions;
+mod telemetry;
 mod tls;
+mod token_budget;
 mod versions;
 mod vllm;
 mod whole_api;

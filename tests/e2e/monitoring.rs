@@ -70,6 +70,11 @@ async fn the_page_shows_pods_gateways_fallbacks_and_warnings_with_hostile_names_
     let endpoints = json!([{"address": pods[0].address(), "name": HOSTILE}, {"address": pods[1].address(), "name": "plain"}]);
     let podpick =
         podpick().pools(json!({"pools": [{"name": "llama", "endpoints": endpoints}]})).run(WORKERS).await;
+    let history = async || send(podpick.admin, get("/history")).await.text();
+    eventually(async || {
+        Some(history().await).filter(|text| text.contains("inFlight")).ok_or("no history".into())
+    })
+    .await;
     let mut body = chat_body("otters", 1);
     body["model"] = json!(HOSTILE);
     let home = podpick.send(post(CHAT, body.to_string())).await.ok().pod();
@@ -77,6 +82,10 @@ async fn the_page_shows_pods_gateways_fallbacks_and_warnings_with_hostile_names_
     podpick.send(post(CHAT, body.to_string())).await.ok();
     podpick.write("pools.yaml", "pools: [<b>");
     podpick.until(|status| status.total("fallbacks") == 1 && status.0["errors"][0].is_string()).await;
+    pod_at(&pods, home).set_fault(Fault::Asleep);
+    podpick.until(|status| status.endpoint(home)["state"] == "asleep").await;
+    // Only the controller's history can give a plot a second point so soon after the page has opened.
+    tokio::time::sleep(std::time::Duration::from_secs(4)).await;
 
     let mut browser = tokio::process::Command::new(given("CHROMIUM"));
     browser.args([
@@ -100,6 +109,8 @@ async fn the_page_shows_pods_gateways_fallbacks_and_warnings_with_hostile_names_
         &format!("Models served: {escaped} (2)"),
         "Pool llama",
         "<polyline",
+        " ms<svg",
+        "It gets no requests until it is woken.",
         ">current<",
         "served 1 in another's place",
         "pools.yaml",
@@ -107,6 +118,8 @@ async fn the_page_shows_pods_gateways_fallbacks_and_warnings_with_hostile_names_
     for text in &expected {
         assert!(main.contains(text), "no {text} in {main}");
     }
+    let mut lines = main.split("points=\"").skip(1).map(|rest| rest.split('"').next().unwrap());
+    assert!(lines.any(|points| points.matches(',').count() > 1), "the page has no past: {main}");
     assert!(
         dom.contains("<title>podpick</title>") && !main.contains("<img") && !main.contains("<script"),
         "{dom}"

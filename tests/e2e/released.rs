@@ -1,6 +1,6 @@
 //! Releases mix. The files that 0.1.0's users have stored still work, and so do its module and its controller.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use podpick_harness::client::{chat, send};
@@ -146,4 +146,25 @@ async fn a_conversation_keeps_its_pod_between_modules_of_both_releases_under_eit
             }
         }
     }
+}
+
+#[tokio::test]
+#[ignore = "needs a build of 0.1.0: make test-upgrade"]
+async fn every_metric_and_label_of_the_last_release_is_still_there() {
+    let (pods, mut shapes) = (pods(1), Vec::new());
+    for setup in [old_podpick(), podpick()] {
+        let podpick = setup.pools(pool_of(&pods)).run(1).await;
+        podpick.send(chat("otters", 1)).await.ok();
+        podpick
+            .until(|status| {
+                status.total("outputTokens") > 0 && status.endpoints().all(|pod| pod["load"].is_object())
+            })
+            .await;
+        let page = send(podpick.admin, get("/metrics")).await.text();
+        // A sample's name and the names of its labels.
+        let shape = |line: &str| line.rsplit_once(' ').unwrap().0.split('"').step_by(2).collect::<String>();
+        shapes.push(BTreeSet::from_iter(page.lines().filter(|line| !line.starts_with('#')).map(shape)));
+    }
+    assert!(shapes[0].len() > 40, "{shapes:?}");
+    assert_eq!(&shapes[0] - &shapes[1], BTreeSet::new());
 }

@@ -34,6 +34,7 @@ use crate::module::Module;
 use crate::render::envoy::Bootstrap;
 use crate::render::envoy::memory::HeapArgs;
 use crate::render::envoy::retries::Retries;
+use crate::render::envoy::telemetry::{LogFormat, Telemetry};
 use crate::render::envoy::tls::ListenerTls;
 use crate::signals::StopSignals;
 
@@ -65,6 +66,8 @@ pub struct Args {
     #[command(flatten)]
     heap: HeapArgs,
     #[command(flatten)]
+    telemetry: Telemetry,
+    #[command(flatten)]
     listener_tls: ListenerTls,
     #[command(flatten)]
     controller: ControllerFlags,
@@ -74,12 +77,21 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let (config_file, config) = match &args.config {
         Some(path) => {
             let (file, text) = Watched::open(path)?;
-            (Some(file), read_config(&text, args.retries).with_context(|| path.display().to_string())?)
+            (
+                Some(file),
+                read_config(&text, args.retries, &args.telemetry)
+                    .with_context(|| path.display().to_string())?,
+            )
         }
-        None => (None, read_config("{}", args.retries)?),
+        None => (None, read_config("{}", args.retries, &args.telemetry)?),
     };
     args.listener_tls.check()?;
     let mut launcher = Launcher::find(args.envoy, args.workers, args.module).await?;
+    args.telemetry.check(launcher.version)?;
+    let mut telemetry = args.telemetry;
+    if config.access_log {
+        telemetry.access_log.get_or_insert(LogFormat::Json);
+    }
     // Envoy would share a busy port with another Envoy, and say nothing. This also resolves port 0.
     let mut reserved = Vec::new();
     for &address in &args.listen {
@@ -134,6 +146,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         config,
         pools,
         retries: args.retries,
+        telemetry,
         original_dst: false,
     };
     let setup = Arc::new(Mutex::new(Setup::new(template, xds.clone(), pickers)));

@@ -21,14 +21,16 @@ use crate::plugin_config;
 use crate::render::envoy::PoolCluster;
 use crate::render::envoy::memory::buffer_limit;
 use crate::render::envoy::retries::Retries;
+use crate::render::envoy::telemetry::Telemetry;
 
 /// How often to look for pools that have lingered long enough, and for what Envoy has rejected.
 const REVIEW: Duration = Duration::from_millis(500);
 /// Short, since the filter hears of a new pool only after Envoy has acknowledged it.
 const ACK_POLL: Duration = Duration::from_millis(5);
 
-pub fn read_config(text: &str, retries: Retries) -> anyhow::Result<PluginConfig> {
+pub fn read_config(text: &str, retries: Retries, telemetry: &Telemetry) -> anyhow::Result<PluginConfig> {
     let mut defaults = retries.config_defaults();
+    telemetry.add_config_defaults(&mut defaults);
     defaults["exposeServed"] = true.into();
     plugin_config::parse(text, &defaults)
 }
@@ -50,7 +52,7 @@ pub async fn follow_config(
     let started_with = lock(setup).template().clone();
     loop {
         let apply = |text: &str| {
-            let config = read_config(text, started_with.retries)?;
+            let config = read_config(text, started_with.retries, &started_with.telemetry)?;
             ensure!(
                 buffer_limit(&config) <= buffer_limit(&started_with.config),
                 "raising maxBodyBytes needs a restart"

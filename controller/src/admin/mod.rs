@@ -17,6 +17,7 @@ use sha2::{Digest, Sha256};
 use tokio::net::TcpListener;
 
 use crate::access::Access;
+use crate::status::history::History;
 use crate::status::{StatusCache, metrics, readiness};
 
 /// Twice the default of maxBodyBytes, so that any usual request can be explained.
@@ -25,6 +26,7 @@ const MAX_BODY_BYTES: usize = 64 << 20;
 /// What each group of routes works with.
 pub(crate) struct Routes {
     pub status: StatusCache,
+    pub history: History,
     pub explain: explain::Explainer,
     pub versions: versions::Versions,
     pub standby: standby::Standby,
@@ -40,6 +42,7 @@ pub(crate) async fn serve(listener: TcpListener, routes: Routes, access: Arc<Acc
         .route_layer(middleware::from_fn_with_state(access, guard))
         .route("/behind", get(versions::behind).with_state(routes.versions))
         .route("/status", get(status))
+        .route("/history", get(async move || Json(routes.history.samples())))
         .route_layer(middleware::from_fn_with_state(routes.standby, standby::pass_on))
         .route("/", get(page))
         .route("/healthz", get(async || "ok\n"))

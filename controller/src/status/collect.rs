@@ -1,6 +1,6 @@
 //! Makes the status document from what the controller's parts know.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use podpick_wire::counters::Count;
@@ -8,11 +8,11 @@ use podpick_wire::report::{Condition, Subject};
 use podpick_wire::state::{Absence, Endpoint, Scrape};
 use tokio::sync::watch;
 
-use super::advice;
 use super::document::{
     EndpointState, EndpointStatus, EnvoyStatus, GatewayStatus, Held, LoadStatus, MissingGateway, PoolStatus,
     Rejected, SessionsStatus, Status,
 };
+use super::{advice, saturation};
 use crate::access::Access;
 use crate::diagnostics::Diagnostics;
 use crate::leader::{Leadership, Role};
@@ -68,6 +68,8 @@ pub fn collect(inputs: &Inputs) -> Status {
         for spec in specs {
             let mut pool = pool(spec, gateways, &readings);
             pool.warnings.extend(advice::on_pool(directory, &spec.pool, &configs, &clusters));
+            pool.saturation =
+                saturation::by_stage(directory, &spec.pool, &pool.endpoints, configs.first().copied());
             status.pools.push(pool);
         }
     });
@@ -121,6 +123,7 @@ fn pool(spec: &PoolSpec, gateways: &Gateways, readings: &Readings) -> PoolStatus
     PoolStatus {
         queued: traffic.queued,
         saturated: traffic.saturated,
+        saturation: BTreeMap::new(),
         sessions: SessionsStatus {
             live: sessions.live,
             waiting: sessions.waiting,
@@ -180,6 +183,7 @@ fn endpoint(pool_id: &str, endpoint: &Endpoint, gateways: &Gateways, readings: &
             ranks: load.ranks.len().max(1),
         }),
         scrape_error: reading.problem,
+        flows: traffic.flows,
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use podpick_wire::counters::{Count, Counters};
+use podpick_wire::report::Flow;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Default, Deserialize, Serialize)]
@@ -43,6 +44,8 @@ pub struct PoolStatus {
     pub queued: u64,
     /// Some gateway finds every pod full.
     pub saturated: bool,
+    /// By stage, and `effective` for the higher of the two. 1 is the point at which pods count as full.
+    pub saturation: BTreeMap<String, f64>,
     pub sessions: SessionsStatus,
     /// Envoy does not follow the lists.
     pub picks_ignored: bool,
@@ -113,6 +116,9 @@ pub struct EndpointStatus {
     pub load: Option<LoadStatus>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scrape_error: Option<String>,
+    /// For `/metrics`.
+    #[serde(skip)]
+    pub flows: Vec<Flow>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize)]
@@ -157,6 +163,8 @@ pub struct Totals {
     pub estimated_output_tokens: u64,
     pub predicted_cached_tokens: u64,
     pub prefills: u64,
+    /// The requests that have had a first token.
+    pub first_tokens: u64,
     /// `None` before the first.
     pub mean_first_token_ms: Option<f64>,
     /// All of them, for `/metrics`.
@@ -166,7 +174,7 @@ pub struct Totals {
 
 impl From<Counters> for Totals {
     fn from(counters: Counters) -> Self {
-        let timed = counters.first_tokens.iter().fold(0, |sum: u64, &count| sum.saturating_add(count));
+        let timed = counters.first_token_count();
         Self {
             served: counters.get(Count::Served),
             failed: counters.get(Count::Failed),
@@ -178,6 +186,7 @@ impl From<Counters> for Totals {
             estimated_output_tokens: counters.get(Count::EstimatedOutputTokens),
             predicted_cached_tokens: counters.get(Count::PredictedCachedTokens),
             prefills: counters.get(Count::Prefills),
+            first_tokens: timed,
             mean_first_token_ms: counters
                 .get(Count::FirstTokenMicros)
                 .checked_div(timed)

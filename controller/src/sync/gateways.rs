@@ -7,7 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 use podpick_wire::config::PluginConfig;
 use podpick_wire::counters::Counters;
 use podpick_wire::proto::Pick;
-use podpick_wire::report::{Condition, Levels, Report, SessionLevels};
+use podpick_wire::report::{Condition, Flow, Levels, Report, SessionLevels};
 use podpick_wire::state::State;
 use podpick_wire::stream::{Ack, Explanation, Hello, Question, ToController};
 use tokio::sync::{mpsc, oneshot};
@@ -109,6 +109,8 @@ pub struct Traffic {
     pub queued: u64,
     pub saturated: bool,
     pub sessions: SessionLevels,
+    /// Those of each gateway, one after the other.
+    pub flows: Vec<Flow>,
     pub counters: Counters,
     /// For an endpoint: the view of the gateway that thinks worst of it.
     pub condition: Condition,
@@ -162,6 +164,7 @@ impl Gateways {
             sessions: levels()
                 .map(|levels| levels.sessions)
                 .fold(SessionLevels::default(), SessionLevels::merge),
+            flows: levels().flat_map(|levels| levels.flows.iter().cloned()).collect(),
             saturated: levels().any(|levels| levels.saturated),
             condition: worst.and_then(|levels| levels.condition.clone()).unwrap_or_default(),
             counters: self.totals.get(key).cloned().unwrap_or_default(),

@@ -23,6 +23,12 @@ pub struct Catalogs {
 #[derive(Default)]
 pub struct Servers(Option<Vec<bool>>);
 
+impl Catalog {
+    fn lists(&self, name: &str) -> bool {
+        self.models.contains(name) || self.adapters.contains(name)
+    }
+}
+
 impl Servers {
     /// An endpoint whose list is not known may serve anything.
     pub fn include(&self, catalog: Option<CatalogId>) -> bool {
@@ -65,16 +71,18 @@ impl Catalogs {
         self.catalogs.get(catalog).is_some_and(|catalog| catalog.models.contains(model))
     }
 
+    /// Whether some endpoint lists this model or adapter.
+    pub fn lists(&self, model: &str) -> bool {
+        self.catalogs.iter().any(|catalog| catalog.lists(model))
+    }
+
     pub fn servers(&self, model: &str) -> Servers {
         if !self.differ() {
             return Servers(None);
         }
         // SGLang names an adapter as `base:adapter`.
         let (base, adapter) = model.rsplit_once(':').unzip();
-        let listing = |name: &str| -> Vec<bool> {
-            let lists = |catalog: &Catalog| catalog.models.contains(name) || catalog.adapters.contains(name);
-            self.catalogs.iter().map(lists).collect()
-        };
+        let listing = |name: &str| Vec::from_iter(self.catalogs.iter().map(|catalog| catalog.lists(name)));
         let names = [Some(model), adapter, base].into_iter().flatten();
         Servers(names.map(listing).find(|has_model| has_model.contains(&true)))
     }

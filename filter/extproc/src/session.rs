@@ -30,6 +30,8 @@ use crate::pools::Candidates;
 
 /// How often a body that is still to come is checked for having stalled.
 const UPLOAD_CHECK: Duration = Duration::from_millis(500);
+/// A response's usage goes along with each of its first chunks, and then with one in this many.
+const CHUNKS_PER_ANNOTATION: u64 = 8;
 
 pub struct Session {
     picker: Arc<Picker>,
@@ -44,6 +46,7 @@ pub struct Session {
     request_mode: BodySendMode,
     response_mode: BodySendMode,
     unanswered: Unanswered,
+    response_chunks: u64,
     gate: Option<Gate>,
     answers: VecDeque<ProcessingResponse>,
     /// While the request waits in a queue.
@@ -93,6 +96,7 @@ impl Session {
             response_mode: BodySendMode::FullDuplexStreamed,
             unanswered: Unanswered::default(),
             answers: VecDeque::new(),
+            response_chunks: 0,
             gate: None,
             queued: None,
             next_upload_check: Instant::now() + UPLOAD_CHECK,
@@ -149,6 +153,7 @@ impl Session {
             Some(Part::ResponseTrailers(trailers)) => {
                 self.http.response_trailers = trailers.trailers.into();
                 self.exchange.handle_response_trailers(&self.http, || self.picker.now());
+                self.exchange.annotate_usage(&mut self.http);
                 self.send(Answer::ResponseTrailers(TrailersResponse::default()));
             }
             None => {}
@@ -207,12 +212,21 @@ impl Session {
             self.exchange.forgo_response_body();
         }
         self.with_exchange(|exchange, worker, http| exchange.handle_response_headers(worker, http, end));
+        self.exchange.annotate_usage(&mut self.http);
         let response = Some(self.http.take_changes());
         self.send(Answer::ResponseHeaders(HeadersResponse { response }));
     }
 
     fn handle_response_body(&mut self, HttpBody { body, end_of_stream, .. }: HttpBody) {
         let changed = self.exchange.handle_response_body(&body, end_of_stream, || self.picker.now());
+        // If the client leaves, the gateway closes the stream, and takes no more from us.
+        if end_of_stream
+            || self.response_chunks < CHUNKS_PER_ANNOTATION
+            || self.response_chunks.is_multiple_of(CHUNKS_PER_ANNOTATION)
+        {
+            self.exchange.annotate_usage(&mut self.http);
+        }
+        self.response_chunks += 1;
         if self.response_mode == BodySendMode::FullDuplexStreamed {
             messages::stream_body(changed.unwrap_or(body), end_of_stream, |piece| {
                 self.send(Answer::ResponseBody(piece))

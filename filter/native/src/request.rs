@@ -101,18 +101,22 @@ impl Request {
         }
         if end {
             self.exchange.handle_response_body(&[], true, now);
+            // Envoy finishes its span before it tells us that the stream is complete.
+            self.exchange.annotate_usage(stream);
         }
         self.report();
     }
 
-    pub fn handle_response_trailers(&mut self, stream: &HttpStream) {
+    pub fn handle_response_trailers(&mut self, stream: &mut HttpStream) {
         self.exchange.handle_response_trailers(stream, || self.context.gateway.now());
+        self.exchange.annotate_usage(stream);
         self.report();
     }
 
-    pub fn handle_end(&mut self, stream: &HttpStream) {
+    pub fn handle_end(&mut self, stream: &mut HttpStream) {
         self.stop_being_watched();
         self.exchange.handle_end(&mut self.context.gateway.budget(), stream);
+        self.exchange.annotate_usage(stream);
         self.report();
     }
 

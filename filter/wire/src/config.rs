@@ -17,6 +17,7 @@ const KEYS_AFTER_FIRST_RELEASE: &[&str] = &[
     "offloadTokens",
     "routeToRanks",
     "promptOrder",
+    "annotations",
 ];
 
 /// The filter's settings. Every key is optional.
@@ -65,7 +66,10 @@ pub struct PluginConfig {
     pub session_headers: Vec<String>,
     /// Control headers that clients may not use. They are removed and have no effect.
     pub ignore_headers: Vec<ControlHeader>,
-    /// Put the list and the reason for it in filter state, for Envoy's access log.
+    /// Record each request's pick and tokens where Envoy's access logs, traces and rate limits can read them.
+    #[serde(deserialize_with = "boolean")]
+    pub annotations: bool,
+    /// The same, and the Envoy of `run` or `render envoy` logs each request to standard output.
     #[serde(deserialize_with = "boolean")]
     pub access_log: bool,
     /// How pods are ranked.
@@ -134,6 +138,7 @@ impl Default for PluginConfig {
             .map(String::from)
             .into(),
             ignore_headers: Vec::new(),
+            annotations: false,
             access_log: false,
             policy: PolicyName::Default,
             scorers: Scorers { queue: 2.0, kv: 2.0, prefix: 3.0, ..Scorers::default() },

@@ -5,6 +5,8 @@ pub use crate::proto::{Count, Counters};
 /// The upper bounds of the buckets for time to first token, in milliseconds. One more takes the rest.
 pub const FIRST_TOKEN_BUCKETS_MS: [u64; 12] =
     [10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10_000, 30_000, 120_000];
+/// The same for the mean time between the tokens of one stream.
+pub const OUTPUT_TOKEN_BUCKETS_MS: [u64; 12] = [2, 5, 10, 15, 20, 30, 50, 75, 100, 200, 500, 2000];
 
 impl Counters {
     pub fn get(&self, count: Count) -> u64 {
@@ -24,6 +26,20 @@ impl Counters {
         );
     }
 
+    pub fn add_output_token(&mut self, micros: u64) {
+        self.add(Count::OutputTokenMicros, micros);
+        add_at(
+            &mut self.output_tokens,
+            OUTPUT_TOKEN_BUCKETS_MS.partition_point(|&bound| bound * 1000 < micros),
+            1,
+        );
+    }
+
+    /// The requests that have had a first token.
+    pub fn first_token_count(&self) -> u64 {
+        self.first_tokens.iter().fold(0, |sum, &count| sum.saturating_add(count))
+    }
+
     /// Applies `merge` to each pair of totals.
     pub fn zip(&self, other: &Self, merge: fn(u64, u64) -> u64) -> Self {
         /// Bounds what a newer or broken gateway can make the controller keep.
@@ -37,6 +53,7 @@ impl Counters {
         Self {
             values: zip(&self.values, &other.values),
             first_tokens: zip(&self.first_tokens, &other.first_tokens),
+            output_tokens: zip(&self.output_tokens, &other.output_tokens),
         }
     }
 }

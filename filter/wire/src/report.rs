@@ -2,7 +2,7 @@
 
 use crate::counters::Counters;
 use crate::proto;
-pub use crate::proto::{Condition, SessionLevels};
+pub use crate::proto::{Condition, Flow, SessionLevels};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Report {
@@ -32,6 +32,8 @@ pub struct Levels {
     pub failing: bool,
     /// What requests have shown of an endpoint.
     pub condition: Option<Condition>,
+    /// The generations that the gateway has open on an endpoint.
+    pub flows: Vec<Flow>,
     /// A pool's requests that wait in the gateway.
     pub queued: u32,
     /// Every pod of a pool is full.
@@ -56,7 +58,7 @@ impl SessionLevels {
 
 impl From<Report> for proto::Report {
     fn from(report: Report) -> Self {
-        let Levels { in_flight, failing, condition, queued, saturated, sessions } = report.levels;
+        let Levels { in_flight, failing, condition, flows, queued, saturated, sessions } = report.levels;
         let common = Self {
             pool: report.pool,
             counters: Some(report.counters),
@@ -75,7 +77,7 @@ impl From<Report> for proto::Report {
             },
             Subject::Endpoint(address) => {
                 let subject = Some(proto::report::Subject::Endpoint(address));
-                Self { subject, in_flight, failing, condition, ..common }
+                Self { subject, in_flight, failing, condition, flows, ..common }
             }
             Subject::Model(name) => Self { subject: Some(proto::report::Subject::Model(name)), ..common },
         }
@@ -84,7 +86,7 @@ impl From<Report> for proto::Report {
 
 impl From<proto::Report> for Report {
     fn from(report: proto::Report) -> Self {
-        let proto::Report { in_flight, failing, condition, queued, saturated, .. } = report;
+        let proto::Report { in_flight, failing, condition, flows, queued, saturated, .. } = report;
         let (subject, levels) = match report.subject {
             None => {
                 // A gateway of release 0.1.0 sends only the older tags.
@@ -93,9 +95,10 @@ impl From<proto::Report> for Report {
                 let sessions = report.sessions.unwrap_or_default();
                 (Subject::Pool, Levels { queued, saturated, sessions, ..Levels::default() })
             }
-            Some(proto::report::Subject::Endpoint(address)) => {
-                (Subject::Endpoint(address), Levels { in_flight, failing, condition, ..Levels::default() })
-            }
+            Some(proto::report::Subject::Endpoint(address)) => (
+                Subject::Endpoint(address),
+                Levels { in_flight, failing, condition, flows, ..Levels::default() },
+            ),
             Some(proto::report::Subject::Model(name)) => (Subject::Model(name), Levels::default()),
         };
         let counters = report.counters.unwrap_or_default();

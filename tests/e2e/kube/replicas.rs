@@ -52,7 +52,10 @@ fn gateways_gather_on_the_leader_and_follow_it_through_a_stop_and_a_freeze() {
                 .await;
             podpick_harness::eventually(async || {
                 let page = send(standby.admin, get("/metrics")).await.text();
-                if page.contains("podpick_leader 0") && page.contains("podpick_gateways 0") {
+                if page.contains("podpick_leader 0")
+                    && page.contains("podpick_gateways 0")
+                    && !page.contains("=\"llama\"")
+                {
                     Ok(())
                 } else {
                     Err(page)

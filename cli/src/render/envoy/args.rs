@@ -11,6 +11,7 @@ use serde_json::json;
 
 use super::memory::HeapArgs;
 use super::retries::{Retries, longest_list};
+use super::telemetry::Telemetry;
 use super::tls::ListenerTls;
 use super::{Bootstrap, PoolCluster};
 use crate::flags::{DEFAULT_GRPC, DEFAULT_LISTEN, DEFAULT_PICKER, EndpointTls, listen_address};
@@ -51,6 +52,8 @@ pub struct Args {
     #[command(flatten)]
     heap: HeapArgs,
     #[command(flatten)]
+    telemetry: Telemetry,
+    #[command(flatten)]
     listener_tls: ListenerTls,
     #[command(flatten)]
     endpoint_tls: EndpointTls,
@@ -66,8 +69,12 @@ impl Args {
                 pools.push(PoolCluster { transport: pool.transport(endpoint_tls.as_ref()), id: pool.name });
             }
         }
-        let defaults =
+        let mut defaults =
             if self.original_dst { json!({"maxEndpoints": 1}) } else { self.retries.config_defaults() };
+        self.telemetry.add_config_defaults(&mut defaults);
+        if let Some(version) = self.envoy_version {
+            self.telemetry.check(version)?;
+        }
         let config = plugin_config::read(self.config.as_deref(), &defaults)?;
         ensure!(
             !self.original_dst || longest_list(&config) == 1,
@@ -96,6 +103,7 @@ impl Args {
             config,
             pools,
             retries: self.retries,
+            telemetry: self.telemetry,
             original_dst: self.original_dst,
         })
     }

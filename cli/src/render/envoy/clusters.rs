@@ -1,4 +1,4 @@
-//! The clusters of pods, of the controller and of a picker.
+//! The clusters of pods, of the controller, of a picker and of a collector.
 
 use podpick_controller::model::Transport;
 use podpick_controller::source::address::Address;
@@ -6,6 +6,7 @@ use podpick_wire::names::{ANY_POOL_CLUSTER, DESTINATION_HEADER, TOKEN_HEADER, TO
 use serde_json::{Value, json};
 
 use super::memory::BACK_PRESSURE_BYTES;
+use super::telemetry::COLLECTOR_CLUSTER;
 use super::{Bootstrap, PICKER_CLUSTER, filter, socket_address, tls};
 
 /// A circuit breaker's threshold that is never reached. The filter does the limiting.
@@ -102,6 +103,15 @@ pub fn picker(address: &Address) -> Value {
     cluster["typed_extension_protocol_options"] = json!({HTTP_OPTIONS: {
         "@type": format!("type.googleapis.com/{HTTP_OPTIONS}"),
         "explicit_http_config": {"http2_protocol_options": {"initial_stream_window_size": BACK_PRESSURE_BYTES}},
+    }});
+    cluster
+}
+
+pub fn collector(address: &Address) -> Value {
+    let mut cluster = at_address(COLLECTOR_CLUSTER, address);
+    cluster["typed_extension_protocol_options"] = json!({HTTP_OPTIONS: {
+        "@type": format!("type.googleapis.com/{HTTP_OPTIONS}"),
+        "explicit_http_config": {"http2_protocol_options": {}},
     }});
     cluster
 }

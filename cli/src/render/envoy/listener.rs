@@ -7,6 +7,7 @@ use podpick_wire::names::{OWNED_HEADERS, POOL_HEADER, UNBUFFERED_HEADER};
 use serde_json::{Value, json};
 
 use super::memory::{buffer_limit, connection_buffer_limit};
+use super::telemetry::{LogFormat, access_log};
 use super::{Bootstrap, NAME, socket_address};
 use crate::module::Module;
 
@@ -69,8 +70,12 @@ fn manager(bootstrap: &Bootstrap, routes: Routes, filter: Value) -> Value {
         "stream_idle_timeout": "3600s",
         "local_reply_config": no_pod_answered(),
     });
-    if bootstrap.config.access_log {
-        manager["access_log"] = json!([access_log(bootstrap.module)]);
+    let by_config = bootstrap.config.access_log.then_some(LogFormat::Text);
+    if let Some(format) = bootstrap.telemetry.access_log.or(by_config) {
+        manager["access_log"] = json!([access_log(bootstrap.module, format)]);
+    }
+    if let Some(tracing) = bootstrap.telemetry.tracing(bootstrap.module) {
+        manager["tracing"] = tracing;
     }
     match routes {
         Routes::Inline(routes) => manager["route_config"] = routes,
@@ -106,22 +111,4 @@ fn no_pod_answered() -> Value {
         "filter": {"response_flag_filter": {"flags": ["UF", "UH", "UC", "UR", "URX"]}},
         "body_format_override": {"json_format": {"error": error}},
     }]})
-}
-
-fn access_log(module: Module) -> Value {
-    let [reason, list] = ["reason", "list"].map(|key| match module {
-        Module::ExtProc => format!("%DYNAMIC_METADATA({NAME}:{key})%"),
-        Module::Wasm | Module::Native => format!("%FILTER_STATE(wasm.podpick.{key}:PLAIN)%"),
-    });
-    let line = format!(
-        "%START_TIME% %RESPONSE_CODE% %DURATION%ms pod=%UPSTREAM_HOST% attempts=%UPSTREAM_REQUEST_ATTEMPT_COUNT% \
-         reason={reason} list={list}\n"
-    );
-    json!({
-        "name": "stdout",
-        "typed_config": {
-            "@type": "type.googleapis.com/envoy.extensions.access_loggers.stream.v3.StdoutAccessLog",
-            "log_format": {"text_format_source": {"inline_string": line}},
-        },
-    })
 }

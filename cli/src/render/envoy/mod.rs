@@ -8,6 +8,7 @@ pub mod listener;
 pub mod memory;
 pub mod retries;
 mod routes;
+pub mod telemetry;
 pub mod tls;
 
 use std::net::SocketAddr;
@@ -21,6 +22,7 @@ use serde_json::{Value, json};
 pub use self::args::Args;
 use self::listener::Routes;
 use self::retries::Retries;
+use self::telemetry::Telemetry;
 use self::tls::ListenerTls;
 use super::yaml;
 use crate::module::{Module, Version};
@@ -59,6 +61,7 @@ pub struct Bootstrap {
     pub config: PluginConfig,
     pub pools: Vec<PoolCluster>,
     pub retries: Retries,
+    pub telemetry: Telemetry,
     pub original_dst: bool,
 }
 
@@ -84,6 +87,7 @@ impl Bootstrap {
         if self.module == Module::ExtProc {
             clusters.push(clusters::picker(&self.picker));
         }
+        clusters.extend(self.telemetry.otlp.as_ref().map(clusters::collector));
         clusters.push(clusters::controller(&self.config.controller.cluster, &self.controller));
         json!({
             "node": {"id": self.node, "cluster": NAME},

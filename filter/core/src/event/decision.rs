@@ -1,6 +1,7 @@
 //! The Router's answer to a [`Pick`](super::Pick).
 
 use super::pick::MAX_SEARCHED_PODS;
+use crate::Micros;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Decision {
@@ -8,7 +9,7 @@ pub enum Decision {
     /// The request waits in the gateway's queue. Another decision will follow.
     Queued,
     Refuse(Rejection),
-    /// The pool had no pods when the controller was last heard. Envoy may know better, and chooses.
+    /// The pool has just gone, or had no pods when the controller was last heard. Envoy may know better, and chooses.
     LeftToEnvoy,
 }
 
@@ -30,6 +31,16 @@ pub struct Choice {
     pub is_search: bool,
     /// The pool that has the stored response, for a pick without a pool.
     pub pool: Option<String>,
+    pub forecast: Forecast,
+    /// The time that it spent in the gateway's queue.
+    pub waited: Micros,
+}
+
+/// What the Router expects of a request on its first choice. All 0 if a worker picked alone.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Forecast {
+    pub prompt_tokens: u32,
+    pub cached_tokens: u32,
 }
 
 /// Why a request got its first choice.

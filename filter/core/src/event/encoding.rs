@@ -2,7 +2,7 @@
 
 use podpick_wire::proto::{self, Verdict};
 
-use super::decision::{Choice, Decision, Reason, Rejection};
+use super::decision::{Choice, Decision, Forecast, Reason, Rejection};
 use super::pick::Pick;
 use super::progress::{Attribution, Live, Progress, Usage};
 use crate::eligibility::Subset;
@@ -33,6 +33,7 @@ impl From<Pick> for proto::Pick {
             batch: pick.batch,
             choices: pick.choices,
             is_uploading: pick.is_uploading,
+            tenant_name: pick.tenant_name,
             may_split: pick.may_split,
             rank: pick.rank,
         }
@@ -59,6 +60,7 @@ impl From<proto::Pick> for Pick {
             batch: pick.batch,
             choices: pick.choices,
             is_uploading: pick.is_uploading,
+            tenant_name: pick.tenant_name,
             may_split: pick.may_split,
             rank: pick.rank,
         }
@@ -102,8 +104,18 @@ impl From<Decision> for proto::Decision {
             Decision::Refuse(Rejection::QueueFull) => Verdict::QueueFull,
             Decision::Refuse(Rejection::Expired) => Verdict::Expired,
         };
-        let Choice { endpoints, prefill, rank, is_restricted, spare_attempts, is_search, pool, .. } =
-            decision.into_choice().unwrap_or_default();
+        let Choice {
+            endpoints,
+            prefill,
+            rank,
+            is_restricted,
+            spare_attempts,
+            is_search,
+            pool,
+            forecast,
+            waited,
+            ..
+        } = decision.into_choice().unwrap_or_default();
         Self {
             verdict: verdict.into(),
             endpoints,
@@ -113,6 +125,9 @@ impl From<Decision> for proto::Decision {
             spare_attempts,
             is_search,
             pool,
+            prompt_tokens: forecast.prompt_tokens,
+            cached_tokens: forecast.cached_tokens,
+            waited_micros: waited,
         }
     }
 }
@@ -151,6 +166,11 @@ impl From<proto::Decision> for Decision {
             spare_attempts,
             is_search,
             pool,
+            forecast: Forecast {
+                prompt_tokens: decision.prompt_tokens,
+                cached_tokens: decision.cached_tokens,
+            },
+            waited: decision.waited_micros,
         })
     }
 }

@@ -5,7 +5,7 @@ mod encoding;
 mod pick;
 mod progress;
 
-pub use self::decision::{Choice, Decision, Reason, Rejection};
+pub use self::decision::{Choice, Decision, Forecast, Reason, Rejection};
 pub use self::pick::Pick;
 pub use self::progress::{Attribution, Live, Progress, Usage};
 

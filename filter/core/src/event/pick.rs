@@ -27,6 +27,8 @@ pub struct Pick {
     pub priority: i32,
     /// The hash of the fairness id.
     pub tenant: Option<u64>,
+    /// The start of that id, for metrics.
+    pub tenant_name: String,
     /// The request can wait in the gateway's queue.
     pub may_wait: bool,
     /// What its body counts against the queue's limit.

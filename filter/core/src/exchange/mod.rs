@@ -3,6 +3,7 @@
 //! The host calls the `handle_*` methods as Envoy's callbacks arrive, and passes what
 //! [`Exchange::poll_progress`] returns on to the engine.
 
+mod annotations;
 mod head;
 mod pick;
 mod request;
@@ -17,6 +18,7 @@ use std::mem;
 use podpick_wire::config::PluginConfig;
 use podpick_wire::names::{ALL_POOLS, DESTINATION_HEADER, POOL_HEADER, PREFILL_HEADER, RANK_HEADER};
 
+use self::annotations::Notes;
 use self::head::Head;
 use self::upload::Upload;
 use crate::Micros;
@@ -93,7 +95,8 @@ pub struct Exchange {
     api: Option<&'static dyn Api>,
     /// The model that the client asked for, if the pod was given another.
     client_model: Option<String>,
-    annotates: bool,
+    /// `None` unless annotations are wanted.
+    notes: Option<Notes>,
     sets_retries: bool,
     hash_key: u64,
     /// The list that was sent. After the response headers, only the pod that serves.
@@ -192,7 +195,7 @@ impl Exchange {
                 Step::Hold
             }
             Decision::Refuse(rejection) => {
-                let pool = mem::take(&mut self.pick.pool);
+                let pool = self.pick.pool.clone();
                 self.refuse(stream, Refusal::Rejected(rejection, pool))
             }
             Decision::LeftToEnvoy => {
@@ -206,7 +209,7 @@ impl Exchange {
     fn send_to(&mut self, now: Micros, stream: &mut dyn Stream, choice: Choice) {
         if self.pick.pool.is_empty() {
             stream.set_request_header(POOL_HEADER, Some(choice.pool.as_deref().unwrap_or(ALL_POOLS)));
-            self.pick.pool = choice.pool.unwrap_or_default();
+            self.pick.pool = choice.pool.clone().unwrap_or_default();
         }
         self.is_search = choice.is_search;
         if self.is_search {
@@ -216,10 +219,7 @@ impl Exchange {
             stream.set_request_header("x-envoy-retriable-status-codes", Some("404,503"));
         }
         let list = choice.endpoints.join(",");
-        if self.annotates {
-            stream.annotate("podpick.list", &list);
-            stream.annotate("podpick.reason", choice.reason.name());
-        }
+        self.annotate_choice(stream, &choice, &list);
         stream.set_request_header(DESTINATION_HEADER, Some(&list));
         stream.set_destination(&list);
         if choice.prefill.is_some() {
@@ -262,17 +262,19 @@ impl Exchange {
         self.progress.finished |= !matches!(self.phase, Phase::Idle | Phase::Reading | Phase::Refused);
         if let Some(reader) = self.reader.take() {
             self.progress.usage = Some(reader.usage());
+            if let Some(notes) = &mut self.notes {
+                notes.usage = self.progress.usage;
+            }
         }
         self.phase = Phase::Idle;
         self.endpoints.clear();
     }
 
     fn refuse(&mut self, stream: &mut dyn Stream, refusal: Refusal) -> Step {
-        if self.annotates {
-            stream.annotate("podpick.reason", refusal.code());
-        }
-        stream.reply(refusal.reply(self.head.is_grpc));
+        self.annotate_request(stream, refusal.code());
         self.finish();
+        self.annotate_usage(stream);
+        stream.reply(refusal.reply(self.head.is_grpc));
         self.phase = Phase::Refused;
         self.refusal = Some(refusal);
         Step::Hold

@@ -18,6 +18,9 @@ use crate::response::id_hash;
 /// A prompt that was not read counts by the bytes that have come, up to this. Larger bodies are mostly media.
 const MAX_OPAQUE_BYTES: usize = 64 << 10;
 
+/// A longer fairness id is cut short in metrics.
+const LONGEST_TENANT_NAME: usize = 64;
+
 /// What we have of a request's body.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Content {
@@ -156,8 +159,10 @@ impl Exchange {
             session = Some(mix(parent, agent));
         }
         let stored = self.head.url.stored_response().and_then(|id| id_hash(id.as_bytes()));
-        let tenant = self.head.control(ControlHeader::Fairness).and_then(|name| id_hash(name.as_bytes()));
+        let tenant_name = self.head.control(ControlHeader::Fairness);
+        let tenant = tenant_name.and_then(|name| id_hash(name.as_bytes()));
         let pick = &mut self.pick;
+        pick.tenant_name = tenant_name.unwrap_or_default().chars().take(LONGEST_TENANT_NAME).collect();
         let keyed = |hash| mix(self.hash_key, hash);
         pick.session = session.map(keyed);
         pick.continues = stored.or(request.continues).map(keyed);

@@ -25,7 +25,7 @@ impl Exchange {
         let Some(mut route) = cluster.as_deref().and_then(|cluster| Route::of(worker.config, cluster)) else {
             return Step::Continue;
         };
-        self.annotates = worker.config.access_log;
+        self.notes = (worker.config.annotations || worker.config.access_log).then(Default::default);
         self.head = Head::take(worker.config, stream);
         // Envoy matched the route before we could remove the client's own pool header.
         if matches!(route, Route::Pool(_)) && self.head.named_a_pool {

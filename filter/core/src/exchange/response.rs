@@ -79,6 +79,9 @@ impl Exchange {
             let is_delivered = outcome.is_some_and(|outcome| outcome.kind == OutcomeKind::Delivered);
             if matches!(self.phase, Phase::Answered) && (reader.has_token() || is_delivered) {
                 self.progress.first_token = Some(now().saturating_sub(self.sent_at));
+                if let Some(notes) = &mut self.notes {
+                    notes.first_token = self.progress.first_token;
+                }
                 self.phase = Phase::Decoding;
             }
             if let Some(outcome) = outcome {

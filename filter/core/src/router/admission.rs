@@ -9,7 +9,7 @@ use super::choice::choose;
 use super::newcomers::seat_deadline;
 use super::queue::Waiting;
 use super::ranking::Affinity;
-use crate::event::{Decision, Live, Pick, Rejection, RequestId};
+use crate::event::{Choice, Decision, Live, Pick, Rejection, RequestId};
 use crate::{MILLISECOND, Micros};
 
 impl Router {
@@ -218,6 +218,6 @@ impl Router {
             Live { pick, address, prefill: choice.prefill.clone(), rank: choice.rank, ..Live::default() },
             waited,
         );
-        Decision::Send(choice)
+        Decision::Send(Choice { waited, ..choice })
     }
 }

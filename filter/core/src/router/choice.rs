@@ -14,7 +14,7 @@ use super::pool::Pool;
 use super::ranking::{Affinity, Ranking};
 use super::split::Split;
 use crate::Micros;
-use crate::event::{Choice, Pick, Reason, Rejection};
+use crate::event::{Choice, Forecast, Pick, Reason, Rejection};
 
 pub(super) fn choose(pool: &Pool, now: Micros, pick: &Pick, affinity: Affinity) -> Result<Choice, Rejection> {
     let mut ranking = Ranking::new(pool, now, pick, affinity);
@@ -47,6 +47,10 @@ pub(super) fn choose(pool: &Pool, now: Micros, pick: &Pick, affinity: Affinity) 
         rank,
         is_restricted: pool.pods.iter().any(|(_, pod)| must_be_avoided(pod)),
         is_search,
+        forecast: Forecast {
+            prompt_tokens: pool.tokens(pick.prompt.bytes) as u32,
+            cached_tokens: first.cached as u32,
+        },
         ..Choice::default()
     };
     // More attempts would only add to the load of a pool that is full.

@@ -232,6 +232,7 @@ impl Router {
 
     /// The numbers of pools, endpoints and models.
     pub fn poll_reports(&mut self, now: Micros, scope: ReportScope) -> Vec<Report> {
+        self.ledger.add_to_flows(&mut self.pools);
         self.pools.iter_mut().flat_map(|(id, pool)| pool.poll_reports(now, id, scope)).collect()
     }
 

@@ -113,6 +113,13 @@ fn action(flow: Option<Flow>) -> Action {
     if flow == Some(Flow::Pause) { Action::Pause } else { Action::Continue }
 }
 
+/// The worker forgets an exchange as soon as that is idle.
+fn annotate_if_over(exchange: &mut Exchange) {
+    if exchange.is_idle() {
+        exchange.annotate_usage(&mut HttpStream::default());
+    }
+}
+
 impl Http {
     /// Runs `act` with a clock, if the request is still followed.
     fn with_exchange<T>(
@@ -154,6 +161,7 @@ impl HttpContext for Http {
     fn on_http_response_headers(&mut self, _: usize, end: bool) -> Action {
         let wants_body = self.with_exchange(|exchange, worker, _| {
             exchange.handle_response_headers(worker, &mut HttpStream::default(), end);
+            annotate_if_over(exchange);
             exchange.wants_response_body()
         });
         self.wants_response_body = wants_body == Some(true);
@@ -165,8 +173,11 @@ impl HttpContext for Http {
             if self.wants_response_body && size > 0 { self.get_http_response_body(0, size) } else { None };
         if chunk.is_some() || end {
             let chunk = chunk.unwrap_or_default();
-            let changed =
-                self.with_exchange(|exchange, _, now| exchange.handle_response_body(&chunk, end, now));
+            let changed = self.with_exchange(|exchange, _, now| {
+                let changed = exchange.handle_response_body(&chunk, end, now);
+                annotate_if_over(exchange);
+                changed
+            });
             if let Some(changed) = changed.flatten() {
                 self.set_http_response_body(0, size, &changed);
             }
@@ -175,8 +186,16 @@ impl HttpContext for Http {
     }
 
     fn on_http_response_trailers(&mut self, _: usize) -> Action {
-        self.with_exchange(|exchange, _, now| exchange.handle_response_trailers(&HttpStream::default(), now));
+        self.with_exchange(|exchange, _, now| {
+            exchange.handle_response_trailers(&HttpStream::default(), now);
+            annotate_if_over(exchange);
+        });
         Action::Continue
+    }
+
+    /// For a response that has broken off. Envoy calls `on_done` only after it has written its access log.
+    fn on_log(&mut self) {
+        self.with_exchange(|exchange, _, _| exchange.annotate_usage(&mut HttpStream::default()));
     }
 }
 

@@ -112,6 +112,10 @@ impl Charge {
         self.pins.cache
     }
 
+    pub fn uncached_tokens(&self) -> u64 {
+        self.work.tokens.saturating_sub(self.cached_tokens)
+    }
+
     pub fn is_prefilling(&self) -> bool {
         self.prefill.is_some()
     }

@@ -84,6 +84,14 @@ impl Ledger {
         true
     }
 
+    pub fn add_to_flows(&self, pools: &mut BTreeMap<String, Pool>) {
+        for entry in self.entries.values() {
+            if let Some(pool) = pools.get_mut(entry.pool_id()) {
+                entry.add_to_flows(pool);
+            }
+        }
+    }
+
     pub fn handle_tick(&mut self, now: Micros, pools: &mut BTreeMap<String, Pool>) {
         for entry in self.entries.values_mut().filter(|entry| entry.is_waiting_for_token()) {
             if let Some(pool) = pools.get_mut(entry.pool_id()) {

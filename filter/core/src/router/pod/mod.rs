@@ -1,5 +1,6 @@
 //! One endpoint of a pool: what it is, what scrapes say of it, and what its requests have shown.
 
+mod flows;
 mod load;
 mod rank;
 mod scrapes;
@@ -12,6 +13,7 @@ use podpick_wire::routing::Selector;
 use podpick_wire::state::{Absence, Endpoint};
 use xxhash_rust::xxh3::xxh3_64;
 
+use self::flows::Flows;
 pub(super) use self::rank::{Rank, Typical, Work};
 pub(super) use self::scrapes::Ranks;
 use super::adapters::Adapters;
@@ -64,6 +66,8 @@ pub(super) struct Pod {
     ranks: Vec<Rank>,
     adapters: Adapters,
     series: Series,
+    /// Filled just before a report, which empties it.
+    flows: Flows,
     /// Breaks ties in favour of the pod that has gone longest without being a first choice.
     last_turn: LastTurn,
     speed: Speed,
@@ -101,6 +105,7 @@ impl Pod {
             ranks: vec![Rank::new(0, index.add_cache(), DEFAULT_CAPACITY_TOKENS)],
             adapters: Adapters::default(),
             series: Series::new(serial),
+            flows: Flows::default(),
             last_turn: LastTurn::default(),
             speed: Speed::default(),
             slowdown: 1.0,
@@ -283,6 +288,10 @@ impl Pod {
         self.series.counters()
     }
 
+    pub fn flows(&mut self) -> &mut Flows {
+        &mut self.flows
+    }
+
     pub fn poll_report(&mut self, now: Micros, pool: &str, scope: ReportScope) -> Option<Report> {
         let condition = Condition {
             full: self.health.is_full(now, self.requests()),
@@ -294,6 +303,7 @@ impl Pod {
             in_flight: self.own_in_flight(),
             failing: self.health.is_failing(),
             condition: Some(condition),
+            flows: self.flows.take(),
             ..Levels::default()
         };
         self.series.poll(pool, || Subject::Endpoint(self.address.clone()), levels, scope)

@@ -46,6 +46,12 @@ impl Pool {
         Some(self.models.entry(name.to_owned()).or_insert_with(|| Series::new(id)))
     }
 
+    /// What metrics call a model.
+    pub fn model_label<'a>(&self, model: &'a str) -> &'a str {
+        let is_served = self.models.contains_key(model) || self.catalogs.lists(model);
+        if is_served { model } else { OTHER_MODELS }
+    }
+
     pub fn model_series(&mut self, model: &str) -> Option<&mut Series> {
         self.models.get_mut(model)
     }

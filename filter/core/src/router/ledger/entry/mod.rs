@@ -1,6 +1,7 @@
 //! One request that has been sent. It is charged to one decode pod at a time, and released exactly once.
 
 mod blame;
+mod metrics;
 mod outcome;
 mod usage;
 
@@ -143,6 +144,7 @@ impl Entry {
             }
         }
         self.settle_attempts(now, pool, attempts, outcome);
+        self.count_response(pool, attempts, outcome);
 
         self.live.awaits_token = attempts.accepted && attempts.awaits_token;
         let is_served = served.is_some() && !self.live.awaits_token;

@@ -50,7 +50,11 @@ impl Entry {
             && let Some(first_token_at) = self.first_token_at
             && let Some(pod) = self.charge.as_ref().and_then(|charge| charge.pod(pool))
         {
-            pod.observe_output(output.saturating_sub(1), now.saturating_sub(first_token_at));
+            let (tokens, elapsed) = (output.saturating_sub(1), now.saturating_sub(first_token_at));
+            pod.observe_output(tokens, elapsed);
+            if let Some(each) = elapsed.checked_div(tokens.into()) {
+                self.count(pool, |counters| counters.add_output_token(each));
+            }
         }
         if self.is_own() {
             pool.queue.charge(pick, output.into());
