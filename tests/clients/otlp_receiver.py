@@ -1,4 +1,4 @@
-"""Takes spans by OTLP over gRPC, with the OpenTelemetry project's own service, and prints each as JSON."""
+"""Takes spans by OTLP over gRPC, with OpenTelemetry's own service, and prints each as JSON."""
 
 import json
 import sys
