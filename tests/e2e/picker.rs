@@ -31,6 +31,8 @@ struct Gateway<'a> {
     /// The name of the picker's cluster, which Envoy sends as the authority.
     service: &'a str,
     tls: bool,
+    /// Its calls have none of the headers that show it to be Envoy.
+    hides_envoy: bool,
 }
 
 const ISTIO: Gateway = Gateway {
@@ -38,6 +40,7 @@ const ISTIO: Gateway = Gateway {
     walks_lists: true,
     service: "outbound|9002||picker.a.svc.cluster.local",
     tls: true,
+    hides_envoy: false,
 };
 
 impl Gateway<'_> {
@@ -45,7 +48,7 @@ impl Gateway<'_> {
         let trailers = if self.body_mode == ISTIO.body_mode { "SEND" } else { "SKIP" };
         let ext_proc = json!({
             "@type": format!("{TYPES}.filters.http.ext_proc.v3.ExternalProcessor"),
-            "grpc_service": {"envoy_grpc": {"cluster_name": self.service}},
+            "grpc_service": {"envoy_grpc": {"cluster_name": self.service, "skip_envoy_headers": self.hides_envoy}},
             "message_timeout": "30s",
             "processing_mode": {
                 "request_body_mode": self.body_mode, "response_body_mode": self.body_mode,
@@ -112,7 +115,7 @@ async fn until_health(picker: &Podpick, service: &str, expected: ServingStatus) 
     .await;
 }
 
-async fn ready_picker(setup: Setup, controller: &Podpick) -> Podpick {
+pub async fn ready_picker(setup: Setup, controller: &Podpick) -> Podpick {
     let picker = setup.picker(controller.address);
     until_health(&picker, "readiness", ServingStatus::Serving).await;
     picker
@@ -203,6 +206,20 @@ async fn a_gateway_that_does_not_report_the_pod_gets_no_list_and_status_says_so(
     controller
         .until(|status| status.0["warnings"].to_string().contains("does not report which pod served"))
         .await;
+}
+
+#[tokio::test]
+async fn a_gateway_that_is_not_envoy_gets_no_list_although_it_reports_the_pod() {
+    let pods = pods(3);
+    let controller = podpick().pools(pool_of(&pods)).controller().await;
+    let picker = ready_picker(podpick(), &controller).await;
+    let (_envoy, gateway) = Gateway { hides_envoy: true, ..ISTIO }.start(&picker, &pods).await;
+    for topic in 0..3 {
+        let pod = send(gateway, chat(topic, 1)).await.ok().pod();
+        assert_eq!(list_seen_by(pod_at(&pods, pod)), [pod]);
+    }
+    let status = controller.until(|status| status.total("served") == 3).await;
+    assert_eq!(status.0["warnings"], json!([]));
 }
 
 #[tokio::test]

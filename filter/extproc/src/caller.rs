@@ -3,23 +3,33 @@
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use tonic::metadata::MetadataMap;
+
+/// Envoy's gRPC client puts this on its calls.
+const ENVOY_HEADER: &str = "x-envoy-internal";
+
 pub struct Caller {
     pub ip: IpAddr,
-    takes_lists: AtomicBool,
+    is_envoy: AtomicBool,
+    reports_served: AtomicBool,
 }
 
 impl Caller {
     pub fn new(ip: IpAddr) -> Self {
-        Self { ip, takes_lists: AtomicBool::new(false) }
+        Self { ip, is_envoy: AtomicBool::new(false), reports_served: AtomicBool::new(false) }
     }
 
-    /// Some gateways dial whatever is in the header, and fail on a list. One that reports which pod served has a load
-    /// balancer that walks lists.
+    /// Some gateways dial whatever is in the header, and fail on a list. An Envoy that reports which pod served has
+    /// the load balancer that walks lists. The report alone is no proof: agentgateway makes it, and takes no list.
     pub fn takes_lists(&self) -> bool {
-        self.takes_lists.load(Relaxed)
+        self.is_envoy.load(Relaxed) && self.reports_served.load(Relaxed)
+    }
+
+    pub fn handle_call(&self, headers: &MetadataMap) {
+        self.is_envoy.store(headers.contains_key(ENVOY_HEADER), Relaxed);
     }
 
     pub fn handle_served_report(&self) {
-        self.takes_lists.store(true, Relaxed);
+        self.reports_served.store(true, Relaxed);
     }
 }

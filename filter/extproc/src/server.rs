@@ -154,6 +154,7 @@ impl ExternalProcessor for Processor {
         let permit = self.picker.streams.clone().try_acquire_owned();
         let permit = permit
             .map_err(|_| Status::resource_exhausted("podpick: the picker has too many open requests"))?;
+        self.caller.handle_call(call.metadata());
         let service =
             call.extensions().get::<Authority>().and_then(|authority| pools::service_of(authority.as_str()));
         let session = Box::new(Session::new(
