@@ -2,6 +2,7 @@
 
 mod access;
 mod affinity;
+mod agentgateway;
 mod autoscaling;
 mod bodies;
 mod caches;
