@@ -70,6 +70,13 @@ impl Findings {
         }
     }
 
+    /// Counts an event that carried output. `text_bytes` is `None` if it had no place for text.
+    pub fn add_output(&mut self, text_bytes: Option<u64>) {
+        self.events = self.events.saturating_add(1);
+        self.empty_events = self.empty_events.saturating_add((text_bytes == Some(0)).into());
+        self.output_bytes += text_bytes.unwrap_or(0);
+    }
+
     /// vLLM gives the whole prompt as `input_tokens` at the start of a stream, and in three parts at its end.
     pub fn end_usage(&mut self) {
         let sum = std::mem::take(&mut self.prompt_parts).iter().sum();

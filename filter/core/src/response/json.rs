@@ -2,6 +2,8 @@
 //!
 //! It follows the nesting, because generated tool calls and metadata can have keys of the same names.
 
+use std::ops::Range;
+
 use memchr::memchr2;
 
 use super::findings::{Findings, ID_BYTES, id_hash};
@@ -32,6 +34,9 @@ struct Event {
     is_progress: bool,
     /// The length of its text, if it has a place for text.
     text_bytes: Option<u64>,
+    /// Where its last text lies in the chunk, unless all its texts are empty.
+    last_text: Range<usize>,
+    has_counts: bool,
     is_error: bool,
     error_status: Option<u16>,
 }
@@ -45,8 +50,11 @@ pub(super) struct Scanner {
     /// How deep we are inside a value that is of no interest.
     skipping: u64,
     event: Event,
+    sole_text: Option<Range<usize>>,
     /// The start of the key, number or word being read.
     text: Vec<u8>,
+    /// Where the latest string began in its chunk.
+    string_start: usize,
 }
 
 impl Scanner {
@@ -59,7 +67,9 @@ impl Scanner {
             scopes: Vec::with_capacity(4),
             skipping: 0,
             event: Event::default(),
+            sole_text: None,
             text: Vec::with_capacity(32),
+            string_start: 0,
         }
     }
 
@@ -69,7 +79,14 @@ impl Scanner {
         self.next = Next::Value(Meaning::Object(Scope::Root));
         self.skipping = 0;
         self.event = Event::default();
+        self.sole_text = None;
         self.scopes.clear();
+    }
+
+    /// The place of the event's text, if the same event with another text would only add that text to the findings.
+    /// It means nothing for an event that lies across two chunks.
+    pub fn sole_text(&self) -> Option<Range<usize>> {
+        self.sole_text.clone()
     }
 
     /// Reads `bytes` from `at` on.
@@ -82,7 +99,12 @@ impl Scanner {
                     self.keep(rest, at, length + usize::from(stop == Some(b'\\')), found);
                     at += length;
                     match stop {
-                        Some(b'"') => self.end_text(found),
+                        Some(b'"') => {
+                            if self.next == Next::Value(Meaning::Output) && at > self.string_start {
+                                self.event.last_text = self.string_start..at;
+                            }
+                            self.end_text(found);
+                        }
                         Some(_) => self.within = Within::Escape,
                         None => return,
                     }
@@ -100,6 +122,7 @@ impl Scanner {
                 }
                 (Within::Structure, b'"') => {
                     self.within = Within::String;
+                    self.string_start = at + 1;
                     self.text.clear();
                     if self.next == Next::Value(Meaning::Model) {
                         found.names.push((at + 1..at + 1, true));
@@ -164,7 +187,10 @@ impl Scanner {
             return;
         }
         match self.scopes.pop() {
-            Some(Scope::Usage) => found.end_usage(),
+            Some(Scope::Usage) => {
+                self.event.has_counts = true;
+                found.end_usage();
+            }
             Some(Scope::Root) => self.end_event(found),
             _ => {}
         }
@@ -176,9 +202,11 @@ impl Scanner {
         if event.is_error {
             found.error_status.get_or_insert(event.error_status.unwrap_or(500));
         } else if event.has_output && !event.is_progress {
-            found.events = found.events.saturating_add(1);
-            found.empty_events = found.empty_events.saturating_add((event.text_bytes == Some(0)).into());
-            found.output_bytes += event.text_bytes.unwrap_or(0);
+            found.add_output(event.text_bytes);
+            let is_all_text = event.text_bytes == Some(event.last_text.len() as u64);
+            if is_all_text && !event.last_text.is_empty() && !event.has_counts && !self.wants_model {
+                self.sole_text = Some(event.last_text);
+            }
         }
     }
 
@@ -225,6 +253,7 @@ impl Scanner {
         let number = || str::from_utf8(text).ok()?.trim().parse::<f64>().ok();
         match (meaning, text) {
             (Meaning::Number(name), _) => {
+                self.event.has_counts = true;
                 if let Some(value) = number().filter(|&value| value >= 0.0) {
                     found.set(name, value as u64);
                 }

@@ -9,6 +9,7 @@ mod grpc;
 mod json;
 mod keys;
 pub mod outcome;
+mod pattern;
 mod reader;
 mod sse;
 #[cfg(test)]

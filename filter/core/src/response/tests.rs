@@ -201,3 +201,32 @@ fn damaged_responses_read_the_same_wherever_they_are_cut() {
         );
     }
 }
+
+/// A reader that gets one byte at a time never sees a whole event, so it cannot use a pattern.
+#[portable_test]
+fn events_that_repeat_a_pattern_count_as_if_each_had_been_read() {
+    let shapes = [
+        r#"{"id":"1","choices":[{"delta":{"content":"TEXT"},"finish_reason":null}],"usage":null}"#,
+        r#"{"choices":[{"delta":{"content":"","reasoning":"TEXT"}}]}"#,
+        r#"{"choices":[{"delta":{"content":"TEXT","reasoning":"both"}}]}"#,
+        r#"{"choices":[{"text":"TEXT"}],"usage":{"prompt_tokens":9,"completion_tokens":2}}"#,
+        r#"{"choices":[{"text":"TEXT"}],"prompt_progress":{}}"#,
+        r#"{"type":"content_block_delta","delta":{"text":"TEXT"}}"#,
+    ];
+    let texts =
+        ["", "a", "a much longer text than one token", r#"\""#, r"\\", r"\", "a\nb", r#"a","error":"b"#];
+    for seed in 0..1000 {
+        let rng = &mut Rng::with_seed(seed);
+        let (mut shape, mut bytes) = (shapes[rng.usize(..shapes.len())], Vec::new());
+        for _ in 0..12 {
+            if rng.u8(..6) == 0 {
+                shape = shapes[rng.usize(..shapes.len())];
+            }
+            let event = events(&[&shape.replace("TEXT", texts[rng.usize(..texts.len())])]).into_bytes();
+            bytes.extend(if rng.u8(..8) == 0 { damage(rng, &event) } else { event });
+        }
+        let expected = read(JSON, None, bytes.chunks(1));
+        assert_eq!(read(JSON, None, [&bytes[..]]), expected, "seed {seed}");
+        assert_eq!(read(JSON, None, bytes.chunks(rng.usize(50..400))), expected, "seed {seed}");
+    }
+}
