@@ -13,7 +13,7 @@ NOT_FOR_EXT_PROC := $(shell awk '/^[a-z]/ {print "--skip=" $$1}' tests/e2e/not_f
 RUN_BENCH := ulimit -n 8192; target/release/podpick-bench $(if $(EPP),--epp $(abspath $(EPP)))
 
 .PHONY: build demo dist tools test-tools test test-upgrade test-kube test-oldest test-import test-istio test-envoy-gateway
-.PHONY: test-monitoring test-llama test-vllm test-recordings test-install lint bench-tools bench bench-routing generate faulty chaos soak fuzz
+.PHONY: test-agentgateway test-monitoring test-llama test-vllm test-recordings test-install lint bench-tools bench bench-routing generate faulty chaos soak fuzz
 
 build:
 	@$(TOOLS) wasm-target
@@ -76,6 +76,9 @@ test-envoy-gateway: test-tools
 	ENVOY_GATEWAY="$(abspath $(ENVOY_GATEWAY))" ENVOY_GATEWAY_CRDS="$(abspath $(ENVOY_GATEWAY_CRDS))" \
 	  $(E2E) envoy_gateway -- --ignored
 
+test-agentgateway: test-tools
+	AGENTGATEWAY="$(abspath $(AGENTGATEWAY))" $(E2E) agentgateway:: -- --ignored
+
 test-llama: test-tools
 	LLAMA_SERVER="$(abspath $(LLAMA_SERVER))" MODEL="$(abspath $(MODEL))" $(E2E) llama_cpp -- --ignored --nocapture
 
@@ -98,7 +101,7 @@ lint:
 	@$(TOOLS) wasm-target linters
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
-	cargo clippy --locked --package podpick-wasm --package podpick-core --all-targets $(WASM) -- -D warnings
+	cargo clippy --locked --package podpick-wasm --package podpick-core --package podpick-floor --all-targets $(WASM) -- -D warnings
 	python3 scripts/check_dependencies.py
 	python3 scripts/check_imports.py
 	.tools/bin/ruff check .
@@ -107,6 +110,8 @@ lint:
 
 bench-tools: tools
 	@$(TOOLS) wasm-target peers
+	cargo build --locked --profile module --package podpick-floor --target-dir target/floor
+	cargo build --locked --profile module --package podpick-floor --target-dir target/floor $(WASM)
 	cargo build --locked --release --workspace
 
 bench: bench-tools

@@ -30,7 +30,9 @@ enum Only {
     Cost(cost::Args),
     /// The instructions added to each request. It needs valgrind
     Instructions,
-    /// How that grows with pods, workers and body size
+    /// The instructions that each part of Envoy's configuration takes. It needs valgrind
+    Parts,
+    /// How the cost grows with pods, workers and body size
     Growth,
     /// The controller with 100 and 1,000 pods
     Scale(scale::Args),
@@ -53,6 +55,7 @@ async fn run(Args { programs, only }: Args) -> anyhow::Result<()> {
         Some(Only::ExtProc { listen }) => empty_ext_proc::serve(listen, Callers::PlainEnvoy).await,
         Some(Only::Cost(options)) => cost::run(&programs, options).await,
         Some(Only::Instructions) => cost::instructions::run(&programs).await,
+        Some(Only::Parts) => cost::parts::run(&programs).await,
         Some(Only::Growth) => growth::run(&programs).await,
         Some(Only::Scale(options)) => scale::run(&podpick()?, options).await,
         Some(Only::Routing(options)) => routing::run(&programs, options).await,

@@ -3,6 +3,7 @@
 //! Those that are an Envoy have the same listener, routes and retries, and differ in what picks the pod.
 
 mod epp;
+mod floor;
 mod routers;
 
 use std::net::SocketAddr;
@@ -23,7 +24,13 @@ pub enum Kind {
     /// Envoy's least request.
     Bare,
     Wasm,
+    /// A module that only holds the body and sets a list.
+    WasmHolding,
+    /// A module that also fetches all that podpick needs, and looks at none of it.
+    WasmFloor,
     Native,
+    NativeHolding,
+    NativeFloor,
     Picker,
     /// An ext_proc server that does nothing.
     ExtProc,
@@ -39,11 +46,21 @@ impl Kind {
         matches!(self, Self::Wasm | Self::Native | Self::Picker)
     }
 
+    /// Whether it is a module that Envoy loads.
+    pub fn is_in_envoy(self) -> bool {
+        use Kind::{Native, NativeFloor, NativeHolding, Wasm, WasmFloor, WasmHolding};
+        matches!(self, Wasm | WasmHolding | WasmFloor | Native | NativeHolding | NativeFloor)
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Bare => "bare Envoy",
             Self::Wasm => "podpick, wasm",
+            Self::WasmHolding => "wasm that only holds",
+            Self::WasmFloor => "wasm floor",
             Self::Native => "podpick, native",
+            Self::NativeHolding => "native that only holds",
+            Self::NativeFloor => "native floor",
             Self::Picker => "podpick, ext_proc",
             Self::ExtProc => "empty ext_proc",
             Self::Epp => "EPP, defaults",
@@ -66,6 +83,19 @@ pub struct Programs {
     /// A program and its arguments, to run each Envoy under.
     #[arg(skip)]
     pub wrapper: Vec<String>,
+    #[arg(skip)]
+    pub variant: Variant,
+}
+
+/// A change to the Envoy of a contender.
+#[derive(Clone, Default)]
+pub struct Variant {
+    /// Further flags for `podpick render envoy`.
+    pub flags: Vec<String>,
+    /// What a module that only holds is to do besides, in the words of `tests/floor`.
+    pub floor_words: &'static str,
+    /// The keys to remove from its bootstrap, wherever they are.
+    pub without_keys: &'static [&'static str],
 }
 
 impl Programs {
@@ -109,7 +139,7 @@ impl Contender {
             Self { kind, addresses: Vec::new(), envoys: Vec::new(), servers: Vec::new(), controller: None };
         let controller = Setup::new(std::fs::canonicalize(&programs.podpick)?)
             .module(match kind {
-                Kind::Native => "native",
+                Kind::Native | Kind::NativeHolding | Kind::NativeFloor => "native",
                 Kind::Picker => EXT_PROC,
                 _ => "wasm",
             })
@@ -117,13 +147,22 @@ impl Contender {
             .controller()
             .await;
         let hosts: Vec<_> = pods.iter().map(Pod::address).collect();
+        let flags: Vec<_> = programs.variant.flags.iter().map(String::as_str).collect();
         for _ in 0..replicas {
-            let (mut bootstrap, address) = controller.render_envoy(&[]);
+            let (mut bootstrap, address) = controller.render_envoy(&flags);
             contender.addresses.push(address);
             let (server, metrics) = (free_address(), free_address());
             match kind {
                 Kind::Wasm | Kind::Native | Kind::Picker => {}
                 Kind::Bare => without_podpick(&mut bootstrap, &hosts, None),
+                Kind::WasmHolding | Kind::NativeHolding => {
+                    floor::replace_podpick(&mut bootstrap, &hosts, programs.variant.floor_words)?;
+                    without_controller(&mut bootstrap, &hosts);
+                }
+                Kind::WasmFloor | Kind::NativeFloor => {
+                    floor::replace_podpick(&mut bootstrap, &hosts, "properties bodies")?;
+                    without_controller(&mut bootstrap, &hosts);
+                }
                 Kind::ExtProc => {
                     let process = Process::start(
                         Command::new(std::env::current_exe()?).args(["ext-proc", &server.to_string()]),
@@ -144,6 +183,7 @@ impl Contender {
                     continue;
                 }
             }
+            remove_keys(&mut bootstrap, programs.variant.without_keys);
             let listener = bootstrap.pointer_mut(LISTENER).expect("a bootstrap has a listener");
             listener["address"] = socket_address(address);
             // Left to the kernel, a round's connections could mostly land on one worker.
@@ -204,13 +244,39 @@ impl Contender {
 /// Takes the filter out, and puts ext_proc in if there is a server for it.
 fn without_podpick(bootstrap: &mut Value, hosts: &[SocketAddr], ext_proc: Option<SocketAddr>) {
     filters(bootstrap).splice(..1, ext_proc.map(|_| ext_proc_filter()));
+    without_controller(bootstrap, hosts);
+    if let (Some(server), Some(clusters)) =
+        (ext_proc, bootstrap["static_resources"]["clusters"].as_array_mut())
+    {
+        clusters.push(static_cluster("ext_proc", &[server], true));
+    }
+}
+
+/// Leaves only the pods' cluster, with fixed hosts.
+fn without_controller(bootstrap: &mut Value, hosts: &[SocketAddr]) {
     let mut cluster = bootstrap["static_resources"]["clusters"][0].take();
     if let Some(fields) = cluster.as_object_mut() {
         fields.retain(|key, _| key != "type" && key != "eds_cluster_config");
     }
     cluster["load_assignment"] = static_cluster("podpick", hosts, false)["load_assignment"].take();
-    let ext_proc = ext_proc.map(|server| static_cluster("ext_proc", &[server], true));
-    bootstrap["static_resources"]["clusters"] = [cluster].into_iter().chain(ext_proc).collect();
+    bootstrap["static_resources"]["clusters"] = json!([cluster]);
+}
+
+fn remove_keys(value: &mut Value, keys: &[&str]) {
+    match value {
+        Value::Object(members) => {
+            members.retain(|key, _| !keys.contains(&key.as_str()));
+            for member in members.values_mut() {
+                remove_keys(member, keys);
+            }
+        }
+        Value::Array(items) => {
+            for item in items {
+                remove_keys(item, keys);
+            }
+        }
+        _ => {}
+    }
 }
 
 /// As Istio and the EPP's own chart configure it.

@@ -6,16 +6,15 @@ use std::process::Command;
 
 use anyhow::{Context, ensure};
 use podpick_harness::pods_with;
-use podpick_sim::Options;
+use podpick_sim::{Options, Pod};
 
-use super::load::{self, CASES, Pace};
+use super::load::{self, CASES, Case, Pace};
 use crate::contenders::{Contender, Kind, Programs};
 
 /// With one worker, the count has no mail between threads, whose waits valgrind would stretch.
 const WORKERS: usize = 1;
 
 pub async fn run(programs: &Programs) -> anyhow::Result<()> {
-    Command::new("valgrind").arg("--version").output().context("this needs valgrind on the PATH")?;
     // The stream is left out: its chunks would pile up, and be read many at a time.
     let cases = &CASES[..3];
     println!(
@@ -28,34 +27,7 @@ pub async fn run(programs: &Programs) -> anyhow::Result<()> {
     );
     let (pods, mut bare) = (pods_with(8, Options { hollow: true, ..Options::default() }), Vec::new());
     for kind in [Kind::Bare, Kind::Wasm, Kind::Native, Kind::Picker, Kind::ExtProc] {
-        let folder = tempfile::tempdir()?;
-        let file = folder.path().join("counts");
-        let valgrind = [
-            "valgrind",
-            "--tool=callgrind",
-            "--instr-atstart=no",
-            "--fair-sched=yes",
-            &format!("--callgrind-out-file={}", file.display()),
-        ];
-        let programs = Programs { wrapper: valgrind.map(String::from).into(), ..programs.clone() };
-        let contender = Contender::start(kind, &programs, &pods, 1, WORKERS).await?;
-        let (pid, mut counts) = (contender.pids()[0], Vec::new());
-        // This gets V8 to optimize, and fills the index.
-        for case in cases.iter().cycle().take(4 * cases.len()) {
-            load::measure(&contender, case, Pace::Busy).await?;
-        }
-        tell(pid, "instrumentation on").await?;
-        for (case, dump) in cases.iter().zip(1..) {
-            load::measure(&contender, case, Pace::Busy).await?;
-            tell(pid, "zero").await?;
-            let mut requests = 0;
-            for _ in 0..3 {
-                requests += load::measure(&contender, case, Pace::Busy).await?.latencies.len();
-            }
-            tell(pid, "dump").await?;
-            counts.push(total(&file.with_extension(dump.to_string()))? / requests as f64 / 1e3);
-        }
-        contender.check_active().await?;
+        let counts = count(kind, programs, &pods, cases).await?;
         let cell = |(index, count): (usize, &f64)| match bare.get(index) {
             Some(bare) => format!("{:+.0}", count - bare),
             None => format!("{count:.0}"),
@@ -70,6 +42,45 @@ pub async fn run(programs: &Programs) -> anyhow::Result<()> {
         }
     }
     Ok(())
+}
+
+/// Thousands of instructions for a request of each case.
+pub async fn count(
+    kind: Kind,
+    programs: &Programs,
+    pods: &[Pod],
+    cases: &[Case],
+) -> anyhow::Result<Vec<f64>> {
+    Command::new("valgrind").arg("--version").output().context("this needs valgrind on the PATH")?;
+    let folder = tempfile::tempdir()?;
+    let file = folder.path().join("counts");
+    let valgrind = [
+        "valgrind",
+        "--tool=callgrind",
+        "--instr-atstart=no",
+        "--fair-sched=yes",
+        &format!("--callgrind-out-file={}", file.display()),
+    ];
+    let programs = Programs { wrapper: valgrind.map(String::from).into(), ..programs.clone() };
+    let contender = Contender::start(kind, &programs, pods, 1, WORKERS).await?;
+    let (pid, mut counts) = (contender.pids()[0], Vec::new());
+    // This gets V8 to optimize, and fills the index.
+    for case in cases.iter().cycle().take(4 * cases.len()) {
+        load::measure(&contender, case, Pace::Busy).await?;
+    }
+    tell(pid, "instrumentation on").await?;
+    for (case, dump) in cases.iter().zip(1..) {
+        load::measure(&contender, case, Pace::Busy).await?;
+        tell(pid, "zero").await?;
+        let mut requests = 0;
+        for _ in 0..3 {
+            requests += load::measure(&contender, case, Pace::Busy).await?.latencies.len();
+        }
+        tell(pid, "dump").await?;
+        counts.push(total(&file.with_extension(dump.to_string()))? / requests as f64 / 1e3);
+    }
+    contender.check_active().await?;
+    Ok(counts)
 }
 
 async fn tell(pid: u32, order: &str) -> anyhow::Result<()> {

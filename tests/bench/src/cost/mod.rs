@@ -2,6 +2,7 @@
 
 pub mod instructions;
 pub mod load;
+pub mod parts;
 
 use nix::sys::signal::Signal;
 use podpick_harness::pods_with;
@@ -27,7 +28,11 @@ pub struct Args {
     #[arg(long, value_delimiter = ',', default_value = "busy")]
     pace: Vec<Pace>,
     /// What to compare with bare Envoy
-    #[arg(long, value_delimiter = ',', default_value = "wasm,native,picker,ext-proc,epp,smg,vllm-router")]
+    #[arg(
+        long,
+        value_delimiter = ',',
+        default_value = "wasm,wasm-holding,wasm-floor,native,native-holding,native-floor,picker,ext-proc,epp,smg,vllm-router"
+    )]
     contenders: Vec<Kind>,
     /// Worker threads for each Envoy
     #[arg(long, default_value_t = 2)]
@@ -132,7 +137,7 @@ fn report(case: &Case, contenders: &[Contender], results: &[Vec<Round>]) -> Vec<
         let ((more, spread), [p50, p99]) =
             (added(rounds, bare), [0.5, 0.99].map(|share| latency(rounds, share) - latency(bare, share)));
         let is_ours = contender.kind.is_ours();
-        let ratio = ext_proc.filter(|_| is_ours).map(|theirs| {
+        let ratio = ext_proc.filter(|_| contender.kind.is_in_envoy() || is_ours).map(|theirs| {
             if more > spread { format!("1/{:.1}", theirs / more) } else { "within noise".to_owned() }
         });
         match contender.kind {
