@@ -141,7 +141,7 @@ mod tests {
             ..Default::default()
         };
         let pool = PoolStatus { name: "p".into(), ready: 1, endpoints: vec![pod], ..PoolStatus::default() };
-        let page = page(Arc::new(Status { pools: vec![pool], ..Status::default() }));
+        let page = page(Arc::new(Status { leader: true, pools: vec![pool], ..Status::default() }));
         assert!(page.contains("inference_pool_ready_pods{name=\"p\"} 1\n"), "{page}");
         assert!(
             page.contains(r#"podpick_served_total{pool="p",pod="a\"} 1\nevil\\",address="x"} 3"#),
