@@ -1,4 +1,4 @@
-//! Passes each gateway's events to the others, and keeps the latest for gateways that are still to come.
+//! Passes each gateway's events to the others, and keeps the latest for gateways that are new or have been away.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
@@ -19,6 +19,15 @@ const MESSAGE_BYTES: usize = 128 << 10;
 /// What a batch takes besides its events, roughly.
 const OVERHEAD_BYTES: usize = 96;
 
+/// Where in the history a subscription starts.
+#[derive(Clone, Copy)]
+pub enum Start {
+    Now,
+    Oldest,
+    /// After the batch with this id, or at the oldest if the history does not have that batch.
+    After(u64),
+}
+
 pub struct Relay {
     live: broadcast::Sender<Arc<Relayed>>,
     /// Oldest first, and their size.
@@ -38,7 +47,7 @@ impl Relay {
         }
         let (history, bytes) = &mut *lock(&self.history);
         *bytes += events.len() + OVERHEAD_BYTES;
-        let batch = Arc::new(Relayed { origin, events });
+        let batch = Arc::new(Relayed { origin, events, id: fastrand::u64(1..) });
         history.push_back(batch.clone());
         while let Some(oldest) = history.pop_front_if(|_| *bytes > HISTORY_BYTES) {
             *bytes -= oldest.events.len() + OVERHEAD_BYTES;
@@ -49,11 +58,15 @@ impl Relay {
         }
     }
 
-    /// The events of all gateways but `origin`, from now on or with the history first.
-    pub fn subscribe(&self, origin: u64, with_history: bool) -> Subscription {
+    /// The events of all gateways but `origin`.
+    pub fn subscribe(&self, origin: u64, start: Start) -> Subscription {
         let (history, _) = &*lock(&self.history);
-        let pending =
-            history.iter().filter(|batch| with_history && batch.origin != origin).cloned().collect();
+        let first = match start {
+            Start::Now => history.len(),
+            Start::Oldest => 0,
+            Start::After(id) => history.iter().rposition(|batch| batch.id == id).map_or(0, |last| last + 1),
+        };
+        let pending = history.range(first..).filter(|batch| batch.origin != origin).cloned().collect();
         Subscription { origin, pending, live: self.live.subscribe() }
     }
 }
@@ -98,9 +111,9 @@ mod tests {
     #[test]
     fn history_and_a_slow_gateways_backlog_are_bounded_and_keep_the_newest() {
         let relay = Relay::default();
-        let (mut sender, mut slow) = (relay.subscribe(1, true), relay.subscribe(2, true));
+        let (mut sender, mut slow) = (relay.subscribe(1, Start::Oldest), relay.subscribe(2, Start::Oldest));
         (0..1000_u16).for_each(|n| relay.publish(1, n.to_le_bytes().repeat(10_000)));
-        let [backlog, history] = [&mut slow, &mut relay.subscribe(3, true)].map(received);
+        let [backlog, history] = [&mut slow, &mut relay.subscribe(3, Start::Oldest)].map(received);
         assert_eq!((backlog.len(), history.len()), (BACKLOG, HISTORY_BYTES / (20_000 + OVERHEAD_BYTES)));
         assert!(
             [backlog, history].iter().all(|batches| batches
@@ -109,6 +122,19 @@ mod tests {
                 .events
                 .starts_with(&999_u16.to_le_bytes()))
         );
-        assert!(received(&mut sender).is_empty() && received(&mut relay.subscribe(4, false)).is_empty());
+        assert!(received(&mut sender).is_empty() && received(&mut relay.subscribe(4, Start::Now)).is_empty());
+    }
+
+    #[test]
+    fn a_gateway_that_comes_back_gets_what_it_has_missed_and_nothing_twice() {
+        let relay = Relay::default();
+        for number in 1..=3 {
+            relay.publish(1, vec![number]);
+        }
+        let all = received(&mut relay.subscribe(2, Start::After(0)));
+        assert_eq!(all.len(), 3);
+        for (place, batch) in all.iter().enumerate() {
+            assert_eq!(received(&mut relay.subscribe(2, Start::After(batch.id))), all[place + 1..]);
+        }
     }
 }

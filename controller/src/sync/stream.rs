@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use self::generated::controller_server::{Controller, ControllerServer};
 use super::gateways::{AcceptedStream, Command, SharedGateways};
-use super::relay::{Relay, Subscription};
+use super::relay::{Relay, Start, Subscription};
 use crate::leader::Leadership;
 use crate::model::{Published, States};
 use crate::text::one_line;
@@ -88,13 +88,18 @@ impl Controller for SyncService {
 
         // Gateways of release 0.1.0 take the origin 0 for their own.
         let origin = xxh3_64(hello.gateway.as_bytes()).max(1);
+        let start = match hello.last_relayed {
+            Some(id) => Start::After(id),
+            None if is_new => Start::Oldest,
+            None => Start::Now,
+        };
         let outbound = Outbound {
             states: self.states.subscribe(),
             loads: self.loads.clone(),
             arrivals: self.arrivals.subscribe(),
             gateways: self.gateways.clone(),
             acks: self.acks.clone(),
-            events: self.relay.subscribe(origin, is_new),
+            events: self.relay.subscribe(origin, start),
             commands,
             sent: None,
             held_since: None,

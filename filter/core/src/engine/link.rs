@@ -87,6 +87,7 @@ impl Link {
                 module,
                 config: config.to_json_for_first_release(),
                 whole_config: config.to_json(),
+                last_relayed: None,
             },
             cluster: config.controller.cluster.clone(),
             phase: Phase::Closed,
@@ -100,7 +101,8 @@ impl Link {
         }
     }
 
-    pub fn handle_tick(&mut self, now: Micros) {
+    /// `last_relayed` goes into the hello, if a stream is opened.
+    pub fn handle_tick(&mut self, now: Micros, last_relayed: u64) {
         if now < self.deadline {
             return;
         }
@@ -110,7 +112,8 @@ impl Link {
         self.phase = Phase::Opening;
         self.deadline = now + SILENCE;
         self.push(Effect::OpenStream);
-        self.send(ToController { hello: Some(self.hello.clone()), ..ToController::default() });
+        let hello = Hello { last_relayed: Some(last_relayed), ..self.hello.clone() };
+        self.send(ToController { hello: Some(hello), ..ToController::default() });
     }
 
     /// Returns the message, or rejects it. `bytes` is `None` for one that was too large to take in.

@@ -130,7 +130,7 @@ impl<Waiter> Engine<Waiter> {
             self.router.handle_loads(now, &loads);
         }
         for batch in relayed {
-            self.router.handle_events(now, batch.origin, &batch.events);
+            self.router.handle_relayed(now, &batch);
         }
         if let Some(question) = question {
             let explanation = self.router.explain(now, &question.pick.unwrap_or_default().into());
@@ -151,7 +151,7 @@ impl<Waiter> Engine<Waiter> {
 
     /// Call it every [`Self::tick_period`].
     pub fn handle_tick(&mut self, now: Micros) {
-        self.link.handle_tick(now);
+        self.link.handle_tick(now, self.router.last_relayed());
         self.router.set_reach(self.link.reach());
         if now < self.next_upkeep {
             self.router.serve_queues(now);

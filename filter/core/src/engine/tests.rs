@@ -1,5 +1,5 @@
 use podpick_wire::state::{Load, Loads, PoolLoads, Scrape};
-use podpick_wire::stream::Ack;
+use podpick_wire::stream::{Ack, Relayed};
 use prost::Message;
 
 use super::*;
@@ -93,4 +93,17 @@ fn a_limit_on_requests_holds_while_no_pod_answers_the_controller() {
         [1, 2].map(|id| engine.handle_pick(0, id, pick.clone(), None, || "") == Decision::Queued),
         [false, true]
     );
+}
+
+#[portable_test]
+fn the_next_engine_asks_for_the_events_that_came_after_the_last_one_had_any() {
+    let mut first = connected("{}");
+    let relayed = vec![Relayed { origin: 5, events: Vec::new(), id: 77 }];
+    first.handle_message(0, Some(&ToGateway { relayed, ..ToGateway::default() }.encode_to_vec()));
+    let mut next = TestEngine::new(&PluginConfig::default(), Identity::default(), 1);
+    next.handle_snapshot(0, first.snapshot(0));
+    next.handle_tick(0);
+    let effects = effects(&mut next, 0);
+    let [Effect::OpenStream, Effect::Send(message)] = effects.as_slice() else { panic!("{effects:?}") };
+    assert_eq!(ToController::decode(message.as_slice()).unwrap().hello.unwrap().last_relayed, Some(77));
 }

@@ -217,16 +217,12 @@ impl From<Progress> for proto::Progress {
             cached,
             estimated_output,
         };
-        let outcome = |Outcome { kind, status }| proto::Outcome {
-            kind: kind.into(),
-            status: status.unwrap_or(0).into(),
-        };
         Self {
             attribution: progress.attribution.map(attribution),
             first_token: progress.first_token,
             stored: progress.stored,
             usage: progress.usage.map(usage),
-            outcome: progress.outcome.map(outcome),
+            outcome: progress.outcome.map(Into::into),
             finished: progress.finished,
         }
     }
@@ -253,18 +249,26 @@ impl From<proto::Progress> for Progress {
             cached,
             estimated_output,
         };
-        let outcome = |outcome: proto::Outcome| Outcome {
-            kind: outcome.kind(),
-            status: u16::try_from(outcome.status).ok().and_then(unless_zero),
-        };
         Self {
             attribution: progress.attribution.map(attribution),
             first_token: progress.first_token,
             stored: progress.stored,
             usage: progress.usage.map(usage),
-            outcome: progress.outcome.map(outcome),
+            outcome: progress.outcome.map(Into::into),
             finished: progress.finished,
         }
+    }
+}
+
+impl From<Outcome> for proto::Outcome {
+    fn from(Outcome { kind, status }: Outcome) -> Self {
+        Self { kind: kind.into(), status: status.unwrap_or(0).into() }
+    }
+}
+
+impl From<proto::Outcome> for Outcome {
+    fn from(outcome: proto::Outcome) -> Self {
+        Self { kind: outcome.kind(), status: u16::try_from(outcome.status).ok().and_then(unless_zero) }
     }
 }
 

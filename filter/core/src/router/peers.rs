@@ -4,6 +4,7 @@
 //! lists its open requests every second, and one that falls silent has them all released.
 
 use podpick_wire::proto::{OpenRequests, PeerEvent};
+use podpick_wire::stream::Relayed;
 use prost::Message;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -27,6 +28,8 @@ pub(super) struct Peers {
     outbox: Vec<u8>,
     last_heard: FxHashMap<u64, Micros>,
     next_list: Micros,
+    /// The id of the latest batch from the controller, or 0.
+    last_relayed: u64,
 }
 
 impl Peers {
@@ -39,8 +42,11 @@ impl Peers {
         self.tell(PeerEvent { id, progress: Some(progress.clone().into()), ..PeerEvent::default() });
     }
 
-    /// Takes the unsent events of an earlier Router. They go out first.
-    pub fn inherit(&mut self, mut events: Vec<u8>) {
+    /// Goes on from an earlier Router. Its unsent events go out first.
+    pub fn inherit(&mut self, mut events: Vec<u8>, last_relayed: u64) {
+        if self.last_relayed == 0 {
+            self.last_relayed = last_relayed;
+        }
         events.append(&mut self.outbox);
         self.outbox = events;
     }
@@ -54,6 +60,16 @@ impl Peers {
 }
 
 impl Router {
+    pub fn handle_relayed(&mut self, now: Micros, batch: &Relayed) {
+        self.peers.last_relayed = batch.id;
+        self.handle_events(now, batch.origin, &batch.events);
+    }
+
+    /// Where a new stream to the controller is to go on from.
+    pub fn last_relayed(&self) -> u64 {
+        self.peers.last_relayed
+    }
+
     /// Takes what [`Self::poll_events`] gave on the gateway `peer`.
     pub fn handle_events(&mut self, now: Micros, peer: u64, mut events: &[u8]) {
         self.peers.last_heard.insert(peer, now);

@@ -5,7 +5,7 @@ use podpick_wire::report::Report;
 use podpick_wire::state::Loads;
 use prost::Message;
 
-use super::pool::PodCache;
+use super::pool::{PodCache, PodHealth};
 use super::residents::SavedSession;
 use super::sessions::Session;
 use super::{ReportScope, Router};
@@ -35,6 +35,11 @@ pub struct Snapshot {
     residents: Vec<SavedSession>,
     #[prost(message, repeated, tag = "7")]
     waits: Vec<SavedWait>,
+    /// Release 0.1.0 has none, and says only in `reports` which pods are failing.
+    #[prost(message, repeated, tag = "8")]
+    health: Vec<PodHealth>,
+    #[prost(fixed64, tag = "9")]
+    last_relayed: u64,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -66,6 +71,8 @@ impl Router {
         let waits =
             waiting.map(|one| SavedWait { request: one.id, waited: now.saturating_sub(one.since) }).collect();
         Snapshot {
+            health: self.pools.iter().flat_map(|(id, pool)| pool.export_health(id)).collect(),
+            last_relayed: self.last_relayed(),
             residents,
             waits,
             caches,
@@ -83,10 +90,15 @@ impl Router {
             self.handle_loads(now, &loads);
         }
         self.sessions.import(snapshot.sessions);
-        self.peers.inherit(snapshot.events);
+        self.peers.inherit(snapshot.events, snapshot.last_relayed);
         for report in snapshot.reports.into_iter().map(Report::from) {
             if let Some(pool) = self.pools.get_mut(&report.pool) {
                 pool.import_report(now, &report);
+            }
+        }
+        for health in snapshot.health {
+            if let Some(pool) = self.pools.get_mut(&health.pool) {
+                pool.import_health(now, health);
             }
         }
         for session in snapshot.residents {

@@ -7,19 +7,19 @@ mod judge;
 mod limit;
 mod source;
 mod streak;
+mod verdict;
 
 use podpick_wire::report::Condition;
 
 pub(super) use self::judge::{Peer, judge};
 use self::limit::QueueLimit;
 pub(super) use self::source::{FailureHistory, Source};
-use self::streak::Streak;
+use self::streak::{ENOUGH_FAILURES, Streak};
 pub(super) use self::streak::{Failure, Moment, Proof, Turns};
+pub(super) use self::verdict::Verdict;
 use crate::response::outcome::{Outcome, OutcomeKind};
 use crate::{Micros, SECOND};
 
-/// This many failures in a row can make a pod failing.
-const ENOUGH_FAILURES: usize = 3;
 /// Clients can make up model names, so only this many are followed for each pod.
 const MAX_REFUSED_MODELS: usize = 8;
 /// A model that a pod has not refused for this long is forgotten.
@@ -176,16 +176,9 @@ impl Health {
         streak.begin_rest(moment);
     }
 
-    /// Makes the pod failing on the word of the controller, or of the Router before this one.
+    /// Makes the pod failing on the word of the controller, or of a Router that gave no cause.
     pub fn presume_failing(&mut self, moment: Moment, cleared_by: Proof) {
-        let outcome = OutcomeKind::Inconclusive.into();
-        let failure =
-            Failure { at: moment.now, sent_at: moment.now, outcome, cleared_by, source: Source::default() };
-        for _ in 0..ENOUGH_FAILURES {
-            self.streak.push(failure);
-        }
-        self.streak.is_failing = true;
-        self.streak.begin_rest(moment);
+        self.streak.presume_failing(moment, OutcomeKind::Inconclusive.into(), cleared_by);
     }
 
     /// The controller finds the pod back, so it need not wait to be tried.

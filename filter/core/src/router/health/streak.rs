@@ -6,6 +6,8 @@ use super::source::Source;
 use crate::response::outcome::Outcome;
 use crate::{Micros, SECOND};
 
+/// This many failures in a row can make a pod failing.
+pub(super) const ENOUGH_FAILURES: usize = 3;
 /// Only the latest failures are kept.
 const MAX_FAILURES: usize = 8;
 /// A failing pod is tried again after this long, and then after twice as long each time.
@@ -73,6 +75,17 @@ impl Streak {
             self.failures.pop_front();
         }
         self.failures.push_back(failure);
+    }
+
+    /// Makes it failing as if it had just seen enough of this outcome.
+    pub fn presume_failing(&mut self, moment: Moment, outcome: Outcome, cleared_by: Proof) {
+        let failure =
+            Failure { at: moment.now, sent_at: moment.now, outcome, cleared_by, source: Source::default() };
+        for _ in 0..ENOUGH_FAILURES {
+            self.push(failure);
+        }
+        self.is_failing = true;
+        self.begin_rest(moment);
     }
 
     pub fn begin_rest(&mut self, moment: Moment) {

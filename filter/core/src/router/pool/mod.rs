@@ -17,7 +17,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use self::lanes::Lane;
 
-pub(super) use self::reports::PodCache;
+pub(super) use self::reports::{PodCache, PodHealth};
 use super::calibration::Calibration;
 use super::health::{self, Failure, FailureHistory, Moment, Peer, Turns};
 use super::index::{Capacity, Index};

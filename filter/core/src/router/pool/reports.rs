@@ -1,4 +1,4 @@
-//! What a pool tells of itself: its counters to the controller, and its caches to the next Router.
+//! What a pool tells of itself: its counters to the controller, and its caches and failing pods to the next Router.
 
 use podpick_wire::counters::Counters;
 use podpick_wire::report::{Levels, Report, Subject};
@@ -8,6 +8,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::Pool;
 use crate::Micros;
 use crate::request::prompt::mix;
+use crate::router::health::Verdict;
 use crate::router::series::{ReportScope, Series};
 
 /// Further models of a pool are counted together, under [`OTHER_MODELS`], to bound the number of metrics.
@@ -29,6 +30,17 @@ pub(in crate::router) struct PodCache {
     sizes: Vec<u32>,
     #[prost(uint32, tag = "6")]
     rank: u32,
+}
+
+/// What is wrong with one pod.
+#[derive(Clone, PartialEq, Message)]
+pub(in crate::router) struct PodHealth {
+    #[prost(string, tag = "1")]
+    pub pool: String,
+    #[prost(string, tag = "2")]
+    address: String,
+    #[prost(message, repeated, tag = "3")]
+    verdicts: Vec<Verdict>,
 }
 
 impl Pool {
@@ -86,6 +98,26 @@ impl Pool {
                 if let Some(series) = self.register_model(model) {
                     series.continue_from(report);
                 }
+            }
+        }
+    }
+
+    pub fn export_health(&self, id: &str) -> impl Iterator<Item = PodHealth> {
+        self.pods.iter().filter_map(move |(_, pod)| {
+            let verdicts = pod.health().verdicts();
+            (!verdicts.is_empty()).then(|| PodHealth {
+                pool: id.to_owned(),
+                address: pod.address().to_owned(),
+                verdicts,
+            })
+        })
+    }
+
+    pub fn import_health(&mut self, now: Micros, health: PodHealth) {
+        let moment = self.moment(now, false);
+        if let Some(pod) = self.slot(&health.address).and_then(|slot| self.pods.get_mut(slot)) {
+            for verdict in health.verdicts {
+                pod.health_mut().inherit(moment, verdict);
             }
         }
     }

@@ -76,6 +76,25 @@ fn a_refusal_counts_for_its_own_model_only() {
 }
 
 #[portable_test]
+fn the_next_router_knows_which_pods_fail_and_why() {
+    for outcome in [OutcomeKind::Cut.into(), Outcome::of_error(401), Outcome::of_error(404)] {
+        let (mut old, mut new) = (Rig::new(2), Rig::new(2));
+        for n in 0..40 {
+            let pick = Pick { model: "sql".into(), ..conversation(n) };
+            old.try_on(pick, |pod| if pod == PODS[0] { outcome } else { delivered(pod) });
+        }
+        new.router.import(new.now, old.router.export(old.now));
+        let [before, after] = [&mut old, &mut new].map(|rig| {
+            let levels = rig.report(PODS[0]).levels;
+            let condition = levels.condition.unwrap();
+            (levels.failing, condition.last_failure, condition.refused_models)
+        });
+        assert!(before.0 || !before.2.is_empty(), "{before:?}");
+        assert_eq!(after, before);
+    }
+}
+
+#[portable_test]
 fn a_pod_that_fails_is_never_preferred_to_one_that_is_only_silent() {
     let mut rig = Rig::new(2);
     (0..40).for_each(|n| drop(rig.try_on(conversation(n), first_pod_gives(500))));
