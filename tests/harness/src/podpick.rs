@@ -262,14 +262,19 @@ impl Podpick {
     }
 
     pub async fn status(&self) -> Status {
-        Status(send(self.admin, get("/status")).await.ok().json())
+        let reply = send(self.admin, get("/status")).await.ok();
+        // The simulated pods share the test's thread, and would stand still while a large pool's status is parsed.
+        Status(tokio::task::spawn_blocking(move || reply.json()).await.unwrap())
     }
 
     /// Waits for a status that satisfies `condition`.
     pub async fn until(&self, condition: impl Fn(&Status) -> bool) -> Status {
         eventually(async || {
             let status = self.status().await;
-            if condition(&status) { Ok(status) } else { Err(format!("the status is {}", status.0)) }
+            if condition(&status) {
+                return Ok(status);
+            }
+            Err(tokio::task::spawn_blocking(move || format!("the status is {}", status.0)).await.unwrap())
         })
         .await
     }

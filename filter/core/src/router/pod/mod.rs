@@ -75,6 +75,8 @@ pub(super) struct Pod {
     slowdown: f64,
     /// Why the controller says that it cannot take requests, and since when.
     absence: Option<(Absence, Micros)>,
+    /// It is presumed to be failing for that reason, so the next good scrape clears it.
+    was_absent_when_scrapes_ended: bool,
     restarts: Option<u32>,
     /// The engine's count of output tokens at the last reading, and the time of that reading.
     generated: (u64, Micros),
@@ -110,6 +112,7 @@ impl Pod {
             speed: Speed::default(),
             slowdown: 1.0,
             absence: None,
+            was_absent_when_scrapes_ended: false,
             restarts: None,
             generated: (0, 0),
             counted_output_since: None,

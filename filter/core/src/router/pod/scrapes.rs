@@ -22,7 +22,8 @@ impl Pod {
     pub fn set_load(&mut self, now: Micros, load: &Load, ranks: Ranks, index: &mut Index) {
         self.is_untried = load.is_untried;
         let absence = (load.scrape() == Scrape::Silent).then(|| load.absence());
-        if absence != self.absence.map(|(absence, _)| absence) {
+        let was_absent = std::mem::take(&mut self.was_absent_when_scrapes_ended);
+        if was_absent || absence != self.absence.map(|(absence, _)| absence) {
             self.absence = absence.map(|absence| (absence, now));
             if absence.is_none() {
                 self.health.handle_return();
@@ -51,12 +52,18 @@ impl Pod {
 
     /// With no scrapes to say when an absent pod is back, requests have to find that out.
     pub fn forget_load(&mut self, moment: Moment) {
-        self.is_untried = false;
-        match self.absence.take() {
-            Some((Absence::Asleep, _)) => self.health.presume_failing(moment, Proof::Token),
-            Some(_) => self.health.presume_failing(moment, Proof::Answer),
-            None => {}
+        let has_never_answered = self.is_untried && self.health.last_generated().is_none();
+        let proof_needed = match self.absence(moment.now) {
+            Some(Absence::Asleep) => Some(Proof::Token),
+            Some(_) => Some(Proof::Answer),
+            None => has_never_answered.then_some(Proof::Answer),
+        };
+        if let Some(proof) = proof_needed {
+            self.health.presume_failing(moment, proof);
+            self.was_absent_when_scrapes_ended = true;
         }
+        self.is_untried = false;
+        self.absence = None;
         for rank in &mut self.ranks {
             rank.forget_gauges();
         }

@@ -175,3 +175,39 @@ fn one_waiting_request_tries_the_limits_of_all_the_pods_on_its_list() {
     rig.wait(SECOND);
     assert_eq!(std::iter::from_fn(|| rig.router.poll_decision()).count(), 1);
 }
+
+/// Longer than loads stay in force.
+const OUTAGE: Micros = 60 * SECOND;
+
+#[portable_test]
+fn a_pod_that_was_silent_when_the_controller_went_is_back_as_soon_as_the_controller_says_so() {
+    let mut rig = Rig::new(2);
+    rig.set_loads(vec![fresh(0, 0), silent()]);
+    rig.wait(OUTAGE);
+    assert_eq!(rig.failing(), [PODS[1]]);
+    rig.set_loads(vec![fresh(9, 9), fresh(0, 0)]);
+    assert!(rig.failing().is_empty());
+    assert_eq!(rig.peek(conversation(0))[0], PODS[1]);
+}
+
+#[portable_test]
+fn a_pod_that_never_answered_does_not_become_healthy_when_the_controller_goes() {
+    let mut rig = Rig::new(2);
+    rig.set_loads(vec![Load { is_untried: true, ..Load::default() }, fresh(0, 0)]);
+    rig.wait(OUTAGE);
+    assert!((0..2).all(|n| rig.try_on(conversation(n), delivered) == PODS[1]));
+    rig.wait(SECOND);
+    assert!((2..6).any(|n| rig.try_on(conversation(n), delivered) == PODS[0]), "a request tries it");
+    assert!(rig.failing().is_empty());
+}
+
+#[portable_test]
+fn a_silent_pod_that_gives_tokens_stays_healthy_when_the_controller_goes() {
+    let mut rig = Rig::new(1);
+    rig.set_loads(vec![silent()]);
+    for n in 0..OUTAGE / (100 * MILLISECOND) {
+        rig.try_on(conversation(n), delivered);
+        rig.wait(100 * MILLISECOND);
+        assert!(rig.failing().is_empty(), "after {n} requests");
+    }
+}
