@@ -162,7 +162,7 @@ impl Scraper {
     fn publish_loads(&mut self) {
         let now = Instant::now();
         let of_pool = |probes: &Vec<Arc<Probe>>| PoolLoads {
-            endpoints: probes.iter().map(|probe| probe.load(now)).collect(),
+            endpoints: probes.iter().map(|probe| probe.publish(now)).collect(),
         };
         let loads = Loads { version: self.version, pools: self.probes.iter().map(of_pool).collect() };
         if **self.loads.borrow() != loads || now - self.loads_sent_at >= Duration::from_millis(KEEPALIVE_MS) {

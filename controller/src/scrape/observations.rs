@@ -24,7 +24,7 @@ const BUSY_FOR: Duration = Duration::from_secs(5);
 /// What is known of a pod, for status.
 #[derive(Clone, Default)]
 pub struct Reading {
-    /// What gateways are told.
+    /// What gateways were last told, so that status is never ahead of their picks.
     pub load: Load,
     pub engine: Option<String>,
     /// Why the load is not fresh.
@@ -67,6 +67,8 @@ pub struct Observations {
     was_refused: bool,
     restarts: u32,
     busy_at: Option<Instant>,
+    /// The last load that went to gateways, and why it was not fresh.
+    published: (Load, Option<String>),
 }
 
 impl LastPage {
@@ -93,6 +95,7 @@ impl Observations {
             was_refused: false,
             restarts: 0,
             busy_at: None,
+            published: Default::default(),
         }
     }
 
@@ -185,7 +188,15 @@ impl Observations {
         self.busy_at.is_some_and(|at| now - at < BUSY_FOR)
     }
 
-    pub fn load(&self, now: Instant) -> Load {
+    /// The load to tell gateways. From now on, [`Self::reading`] has it too.
+    pub fn publish(&mut self, now: Instant) -> Load {
+        let absence = self.absence.as_ref().map(|(_, cause)| cause.as_str());
+        let problem = absence.or(self.page_problem.as_deref()).or(self.why_outdated(now));
+        self.published = (self.load(now), problem.map(Into::into));
+        self.published.0.clone()
+    }
+
+    fn load(&self, now: Instant) -> Load {
         let last = self.page.as_ref();
         let mut blank = Load {
             capacity_tokens: last.map_or(0, |page| page.load.capacity_tokens),
@@ -214,12 +225,12 @@ impl Observations {
         }
     }
 
-    pub fn reading(&self, now: Instant) -> Reading {
-        let absence = self.absence.as_ref().map(|(_, cause)| cause.clone());
+    pub fn reading(&self) -> Reading {
+        let (load, problem) = self.published.clone();
         Reading {
-            load: self.load(now),
+            load,
             engine: self.engine.clone(),
-            problem: absence.or_else(|| self.page_problem.clone()).or(self.why_outdated(now).map(Into::into)),
+            problem,
             ever_answered: self.ever_answered,
             models: self.models.clone(),
             pause: self.pause,
@@ -305,6 +316,17 @@ mod tests {
                 (7100, Heartbeat(200), Unknown, 2),
             ],
         );
+    }
+
+    #[test]
+    fn status_has_a_finding_only_once_gateways_have_been_told() {
+        let now = Instant::now();
+        let mut seen = Observations::new(now, Schedule::default());
+        seen.handle_heartbeat(now, Err(Failure::Refused("refused".to_owned())));
+        assert_eq!((seen.reading().load.scrape(), seen.reading().problem), (Scrape::Unknown, None));
+        assert_eq!(seen.publish(now).scrape(), Scrape::Silent);
+        assert_eq!(seen.reading().load.scrape(), Scrape::Silent);
+        assert_eq!(seen.reading().problem.as_deref(), Some("refused"));
     }
 
     #[test]

@@ -37,11 +37,11 @@ impl Probe {
     }
 
     pub fn reading(&self) -> Reading {
-        lock(&self.seen).reading(Instant::now())
+        lock(&self.seen).reading()
     }
 
-    pub fn load(&self, now: Instant) -> Load {
-        lock(&self.seen).load(now)
+    pub fn publish(&self, now: Instant) -> Load {
+        lock(&self.seen).publish(now)
     }
 
     /// It has answered, and has not stopped.

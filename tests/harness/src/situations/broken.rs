@@ -157,11 +157,13 @@ pub async fn poison(setup: Setup) -> String {
     podpick.until(|status| status.pool("llama")["saturated"] == true).await;
     let sheddable = with_header(chat("batch", 1), "x-llm-d-inference-objective", "batch");
     assert_eq!(podpick.send(sheddable).await.status, 429);
-    for pod in &pods {
+    for pod in &pods[1..] {
         pod.set_extra_load(0, 0);
     }
-    podpick.until(|status| status.endpoints().all(|pod| pod["load"]["waiting"] == 0)).await;
     podpick.until(|status| status.pool("llama")["saturated"] == false).await;
+    // The first conversation's pod drains last, so it is routed right only if status is not ahead of the gateway.
+    pods[0].set_extra_load(0, 0);
+    podpick.until(|status| status.endpoints().all(|pod| pod["load"]["waiting"] == 0)).await;
     for (topic, home) in homes.iter().enumerate() {
         assert_eq!(podpick.send(chat(topic, 3)).await.ok().pod(), *home);
     }
