@@ -40,6 +40,17 @@ pub struct Snapshot {
     health: Vec<PodHealth>,
     #[prost(fixed64, tag = "9")]
     last_relayed: u64,
+    /// Those that have no first token yet. One that ends before its worker hears of the move is in no census.
+    #[prost(message, repeated, tag = "10")]
+    requests: Vec<SavedRequest>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct SavedRequest {
+    #[prost(uint64, tag = "1")]
+    id: RequestId,
+    #[prost(message, required, tag = "2")]
+    live: proto::Live,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -70,7 +81,9 @@ impl Router {
             self.pools.values().flat_map(|pool| pool.queue.requests().chain(pool.newcomers.requests()));
         let waits =
             waiting.map(|one| SavedWait { request: one.id, waited: now.saturating_sub(one.since) }).collect();
+        let unstarted = self.ledger.own_without_token();
         Snapshot {
+            requests: unstarted.map(|(id, live)| SavedRequest { id, live: live.clone().into() }).collect(),
             health: self.pools.iter().flat_map(|(id, pool)| pool.export_health(id)).collect(),
             last_relayed: self.last_relayed(),
             residents,
@@ -113,6 +126,11 @@ impl Router {
         for cache in snapshot.caches {
             if let Some(pool) = self.pools.get_mut(&cache.pool) {
                 pool.import_cache(cache);
+            }
+        }
+        for SavedRequest { id, live } in snapshot.requests {
+            if !self.knows(id) {
+                self.adopt(now, id, live.into());
             }
         }
     }

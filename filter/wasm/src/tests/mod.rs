@@ -189,6 +189,20 @@ fn the_router_moves_from_the_main_thread_to_a_worker_with_all_it_knows() {
 }
 
 #[test]
+fn a_request_that_ends_before_its_worker_hears_of_the_new_owner_still_leaves_its_prefix() {
+    let mut envoy = envoy("{}");
+    let under_way = envoy.start(1, "a", None);
+    envoy.stopped.insert(1);
+    envoy.add_vms(3, "{}", 2);
+    envoy.run(200 * MILLISECOND);
+    envoy.stopped.clear();
+    let home = envoy.finish(1, under_way);
+    assert_eq!(envoy.serve(4, "a"), home);
+    envoy.run(SECOND);
+    assert_eq!(totals(&envoy), (0, 2));
+}
+
+#[test]
 fn queued_requests_outlive_their_owner_and_are_not_picked_for_locally() {
     let mut envoy = envoy(r#"{"flowControl": {}}"#);
     envoy.push(&state(2, &[]));

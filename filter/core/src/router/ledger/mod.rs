@@ -52,6 +52,12 @@ impl Ledger {
         self.entries.keys().filter(move |key| key.origin == origin).map(|key| key.id)
     }
 
+    /// This gateway's requests that have no first token yet.
+    pub fn own_without_token(&self) -> impl Iterator<Item = (RequestId, &Live)> {
+        let own = self.entries.iter().filter(|(key, _)| key.origin == Origin::Local);
+        own.filter(|(_, entry)| entry.is_waiting_for_token()).map(|(key, entry)| (key.id, entry.live()))
+    }
+
     /// Charges a request to its pod. The ledger must not have `key` already.
     pub fn open(
         &mut self,

@@ -75,7 +75,7 @@ pub(super) struct Pod {
     slowdown: f64,
     /// Why the controller says that it cannot take requests, and since when.
     absence: Option<(Absence, Micros)>,
-    /// It is presumed to be failing for that reason, so the next good scrape clears it.
+    /// It is presumed to be failing for that reason. The next good scrape clears it, or starts its trial if it slept.
     was_absent_when_scrapes_ended: bool,
     restarts: Option<u32>,
     /// The engine's count of output tokens at the last reading, and the time of that reading.

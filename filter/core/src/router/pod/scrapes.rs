@@ -52,11 +52,11 @@ impl Pod {
 
     /// With no scrapes to say when an absent pod is back, requests have to find that out.
     pub fn forget_load(&mut self, moment: Moment) {
-        let has_never_answered = self.is_untried && self.health.last_generated().is_none();
+        let has_shown_no_life = self.is_untried && self.health.last_generated().is_none();
         let proof_needed = match self.absence(moment.now) {
             Some(Absence::Asleep) => Some(Proof::Token),
             Some(_) => Some(Proof::Answer),
-            None => has_never_answered.then_some(Proof::Answer),
+            None => has_shown_no_life.then_some(Proof::Answer),
         };
         if let Some(proof) = proof_needed {
             self.health.presume_failing(moment, proof);

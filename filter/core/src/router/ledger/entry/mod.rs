@@ -80,6 +80,10 @@ impl Entry {
         &self.live.pick.pool
     }
 
+    pub fn live(&self) -> &Live {
+        &self.live
+    }
+
     pub fn handle_tick(&mut self, now: Micros, pool: &mut Pool) {
         // A response that does not stream shows no first token, so we go by when that should have been ready.
         let prefilling = self.prefill.as_ref().or(self.charge.as_ref());
@@ -134,6 +138,7 @@ impl Entry {
             charge.release(now, pool);
         }
         if let (Some(address), None) = (served, &self.charge) {
+            self.live.address = address.to_owned();
             let computed_by = if self.live.prefill.is_some() { Prefill::Elsewhere } else { Prefill::ThisPod };
             self.charge = Charge::open(now, pool, address, &self.live, self.is_own(), computed_by);
             if let Some(charge) = &mut self.charge {
