@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use podpick_harness::client::{chat, send};
 use podpick_harness::envoy::{Envoy, parse_yaml};
@@ -127,11 +128,12 @@ async fn a_conversation_keeps_its_pod_between_modules_of_both_releases_under_eit
         let pods = pods(4);
         let controller = controller.pools(pool_of(&pods)).controller().await;
         let (_old_envoy, old) = gateway_of(old_podpick(), &controller).await;
+        send(old, chat("first", 1)).await.ok();
+        // Within two heartbeats of a gateway's first request, its Router may move to a worker. 0.1.0 loses the
+        // requests that are under way at that moment, and nothing shows whether the move is still to come.
+        tokio::time::sleep(Duration::from_secs(1)).await;
         let (_new_envoy, new) = gateway_of(podpick(), &controller).await;
-        // A gateway's first request moves its Router to a worker, and 0.1.0 loses its unsent events when that happens.
-        for gateway in [old, new] {
-            send(gateway, chat("first", 1)).await.ok();
-        }
+        send(new, chat("first", 1)).await.ok();
         controller.until(|status| status.total("served") == 2).await;
         for (round, [first, second]) in [[old, new], [new, old]].into_iter().enumerate() {
             let mut homes = BTreeMap::new();
