@@ -115,6 +115,15 @@ impl Router {
         }
     }
 
+    /// Takes a request of the gateway `peer` from an earlier Router.
+    pub(super) fn inherit_from_peer(&mut self, now: Micros, peer: u64, id: RequestId, live: Live) {
+        let pod = self.pools.get(&live.pick.pool).and_then(|pool| pool.pod(&live.address));
+        if let Some(identity) = pod.map(|pod| pod.identity()) {
+            self.peers.last_heard.insert(peer, now);
+            self.open_for_peer(now, Key { origin: Origin::Peer(peer), id }, live, identity);
+        }
+    }
+
     fn open_for_peer(&mut self, now: Micros, key: Key, live: Live, identity: u64) {
         self.advance(now, key, &Progress::finished());
         if self.ledger.len() < MAX_ENTRIES

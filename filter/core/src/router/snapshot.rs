@@ -5,11 +5,12 @@ use podpick_wire::report::Report;
 use podpick_wire::state::Loads;
 use prost::Message;
 
+use super::ledger::{Key, Origin};
 use super::pool::{PodCache, PodHealth};
 use super::residents::SavedSession;
 use super::sessions::Session;
 use super::{ReportScope, Router};
-use crate::event::RequestId;
+use crate::event::{Live, RequestId};
 use crate::{Micros, SECOND};
 
 /// The requests that waited under the last Router ask again within this time.
@@ -40,7 +41,8 @@ pub struct Snapshot {
     health: Vec<PodHealth>,
     #[prost(fixed64, tag = "9")]
     last_relayed: u64,
-    /// Those that have no first token yet. One that ends before its worker hears of the move is in no census.
+    /// Those that have no first token yet, and so are not in `caches`. No census lists another gateway's request, or
+    /// one that ends before its worker hears of the move.
     #[prost(message, repeated, tag = "10")]
     requests: Vec<SavedRequest>,
 }
@@ -51,6 +53,9 @@ struct SavedRequest {
     id: RequestId,
     #[prost(message, required, tag = "2")]
     live: proto::Live,
+    /// The gateway that it came through, if that is not this one.
+    #[prost(fixed64, optional, tag = "3")]
+    peer: Option<u64>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -81,9 +86,16 @@ impl Router {
             self.pools.values().flat_map(|pool| pool.queue.requests().chain(pool.newcomers.requests()));
         let waits =
             waiting.map(|one| SavedWait { request: one.id, waited: now.saturating_sub(one.since) }).collect();
-        let unstarted = self.ledger.own_without_token();
+        let save = |(key, live): (Key, &Live)| SavedRequest {
+            id: key.id,
+            live: live.clone().into(),
+            peer: match key.origin {
+                Origin::Local => None,
+                Origin::Peer(peer) => Some(peer),
+            },
+        };
         Snapshot {
-            requests: unstarted.map(|(id, live)| SavedRequest { id, live: live.clone().into() }).collect(),
+            requests: self.ledger.without_token().map(save).collect(),
             health: self.pools.iter().flat_map(|(id, pool)| pool.export_health(id)).collect(),
             last_relayed: self.last_relayed(),
             residents,
@@ -128,9 +140,11 @@ impl Router {
                 pool.import_cache(cache);
             }
         }
-        for SavedRequest { id, live } in snapshot.requests {
-            if !self.knows(id) {
-                self.adopt(now, id, live.into());
+        for SavedRequest { id, live, peer } in snapshot.requests {
+            match peer {
+                Some(peer) => self.inherit_from_peer(now, peer, id, live.into()),
+                None if !self.knows(id) => self.adopt(now, id, live.into()),
+                None => {}
             }
         }
     }

@@ -52,10 +52,10 @@ impl Ledger {
         self.entries.keys().filter(move |key| key.origin == origin).map(|key| key.id)
     }
 
-    /// This gateway's requests that have no first token yet.
-    pub fn own_without_token(&self) -> impl Iterator<Item = (RequestId, &Live)> {
-        let own = self.entries.iter().filter(|(key, _)| key.origin == Origin::Local);
-        own.filter(|(_, entry)| entry.is_waiting_for_token()).map(|(key, entry)| (key.id, entry.live()))
+    /// The requests that have no first token yet.
+    pub fn without_token(&self) -> impl Iterator<Item = (Key, &Live)> {
+        let waiting = self.entries.iter().filter(|(_, entry)| entry.is_waiting_for_token());
+        waiting.map(|(&key, entry)| (key, entry.live()))
     }
 
     /// Charges a request to its pod. The ledger must not have `key` already.

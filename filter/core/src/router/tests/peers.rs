@@ -45,6 +45,18 @@ fn a_lost_end_is_made_up_for_by_the_census_and_a_lost_gateways_load_expires() {
 }
 
 #[portable_test]
+fn anothers_request_that_is_under_way_when_the_router_moves_still_leaves_its_prefix() {
+    let (mut a, mut old, mut new) = (Rig::new(4), Rig::new(4), Rig::new(4));
+    let (id, list) = a.start(pick(0..8));
+    relay(&mut a, &mut old);
+    new.router.import(new.now, old.router.export(old.now));
+    assert_eq!(requests(&new), 1);
+    a.end(id, served_by(&list[0], &[]));
+    relay(&mut a, &mut new);
+    assert_eq!((requests(&new), new.blocks()), (0, 8));
+}
+
+#[portable_test]
 fn gateways_that_cannot_hear_each_other_agree_on_homes() {
     let (mut a, mut b) = (Rig::new(4), Rig::new(4));
     let turn = |n: u64, turns: u64| {
