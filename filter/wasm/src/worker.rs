@@ -184,6 +184,9 @@ impl Worker {
             .extend(unanswered.map(|context| (now + vm.config.pick_timeout_ms * MILLISECOND, context)));
         while let Some((_, context)) = self.deadlines.pop_front_if(|(deadline, _)| *deadline <= now) {
             if is_unanswered(&self.exchanges, context) {
+                if self.may_ask() {
+                    log::warn!("podpick: no decision within pickTimeoutMs; this worker picks alone for now");
+                }
                 self.unresponsive_at = vm.membership.roster.owner().map(|owner| owner.beats);
                 vm.host.with_paused(context, &mut |stream| self.decide_locally(vm, now, context, stream));
             }
