@@ -45,7 +45,7 @@ pub async fn ask_forever(target: Target, seen: Arc<Mutex<Observations>>, news: A
         models_cost: Cost::default(),
     };
     sleep_until(first).await;
-    let mut is_first = true;
+    let (mut is_first, mut due) = (true, first);
     loop {
         let start = Instant::now();
         let result = heart.ask().await;
@@ -64,12 +64,12 @@ pub async fn ask_forever(target: Target, seen: Arc<Mutex<Observations>>, news: A
                 // What comes back at this address may serve another model.
                 heart.models_due = start;
             }
-            seen.heartbeat_pause()
+            seen.heartbeat_pause(start - due)
         };
         if std::mem::take(&mut is_first) {
             news.first_asked.notify_one();
         }
-        let due = grid::last_point_by(start + pause);
+        due = grid::last_point_by(start + pause).max(Instant::now());
         sleep_until(grid::after(start, CLOSES_AFTER_RESPONSE, start).min(due)).await;
         let is_watching = pause == HEARTBEAT && heart.serving.is_connected();
         tokio::select! {

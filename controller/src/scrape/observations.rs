@@ -178,9 +178,9 @@ impl Observations {
         self.ever_answered && self.absence.is_none()
     }
 
-    /// An endpoint that does not answer waits longer, if there are many such.
-    pub fn heartbeat_pause(&self) -> Duration {
-        let floor = if self.is_present() { Duration::ZERO } else { self.schedule.absent_floor };
+    /// An endpoint that does not answer waits longer, if there are many such. Its last heartbeat started `late`.
+    pub fn heartbeat_pause(&self, late: Duration) -> Duration {
+        let floor = if self.is_present() { Duration::ZERO } else { self.schedule.absent_pause(late) };
         self.schedule.heartbeat().max(floor)
     }
 

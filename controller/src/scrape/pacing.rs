@@ -28,6 +28,8 @@ const REQUESTS_PER_SECOND: u32 = 2000;
 const LONGEST_STRETCH: Duration = Duration::from_secs(4);
 /// A pool this small is never stretched.
 const FEW_ENDPOINTS: usize = 100;
+/// When many endpoints are absent, each pauses for this many times as long as its last request started late.
+const TIMES_LATENESS: u32 = 100;
 
 /// What the flags and the number of endpoints allow.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -36,8 +38,8 @@ pub struct Schedule {
     pub fixed: Option<Duration>,
     /// The least pause that the controller can afford for each endpoint.
     pub floor: Duration,
-    /// The same for the heartbeats of an endpoint that is absent.
-    pub absent_floor: Duration,
+    /// The same for an endpoint that is absent.
+    absent_floor: Duration,
 }
 
 impl Schedule {
@@ -53,6 +55,15 @@ impl Schedule {
     /// The pause after the cheapest page of a busy pod.
     pub fn shortest_pause(self) -> Duration {
         self.fixed.unwrap_or(WHILE_BUSY.shortest).max(self.floor)
+    }
+
+    /// The least pause for an absent endpoint whose request started `late`. Lateness shows that the controller is short
+    /// of CPU. The answers of live pods would then wait behind thousands of dead ones, and time out.
+    pub fn absent_pause(self, late: Duration) -> Duration {
+        if self.absent_floor.is_zero() {
+            return Duration::ZERO;
+        }
+        (late * TIMES_LATENESS).min(LONGEST_PAUSE).max(self.absent_floor)
     }
 
     /// A long `--scrape-interval` asks us to leave the pods alone, and so spaces the heartbeats too.
@@ -107,5 +118,15 @@ mod tests {
         assert_eq!(pauses(&[12, 11, 14], None), [330, 1100]);
         assert_eq!(pauses(&[160, 170], None), [4800, 16_000]);
         assert_eq!(pauses(&[160, 170], Some(50)), [50, 50]);
+    }
+
+    #[test]
+    fn many_absent_endpoints_are_asked_less_often_while_the_controller_runs_late() {
+        let pauses = |absent| {
+            let schedule = Schedule::new(None, 4, absent);
+            [1, 100, 5000].map(|late| schedule.absent_pause(Duration::from_millis(late)).as_secs())
+        };
+        assert_eq!(pauses(10_000), [5, 10, 30]);
+        assert_eq!(pauses(3), [0, 0, 0]);
     }
 }

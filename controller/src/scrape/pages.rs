@@ -42,7 +42,7 @@ pub async fn read_forever(
     let mut due = first;
     loop {
         sleep_until(due).await;
-        let pause = reader.read().await;
+        let pause = reader.read(due.elapsed()).await;
         due = grid::after(due, pause, Instant::now());
     }
 }
@@ -61,8 +61,8 @@ struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    /// Returns the pause before the next reading.
-    async fn read(&mut self) -> Duration {
+    /// Returns the pause before the next reading. This one starts `late`.
+    async fn read(&mut self, late: Duration) -> Duration {
         let usual_path = self.target.metrics.path();
         let mut result = self.fetch(&self.path.clone()).await;
         if self.path != usual_path {
@@ -85,7 +85,7 @@ impl<'a> Reader<'a> {
             // The next process may be a different server.
             self.cost = Cost::default();
             self.try_other_paths_at = now;
-            return seen.schedule.shortest_pause().max(RETRY_ABSENT).max(seen.schedule.absent_floor);
+            return seen.schedule.shortest_pause().max(RETRY_ABSENT).max(seen.schedule.absent_pause(late));
         }
         seen.pause
     }
