@@ -26,6 +26,8 @@ async fn wait_names_a_gateway_that_is_behind_and_versions_outlive_the_controller
     assert!(
         controller.ask(&["wait", "--timeout", "100ms"]).error().contains("0 of 1 gateways are connected")
     );
+    let said = controller.ask(&["wait", "--timeout", "4s"]).error();
+    assert_eq!(said.matches("still waiting: 0 of 1 gateways").count(), 1, "{said}");
     let (running, _) = controller.gateway(WORKERS, &[]).await;
     let running_id = controller.status().await.gateways()[0]["id"].clone();
     let (frozen, _) = controller.gateway(1, &[]).await;

@@ -20,6 +20,8 @@ const POLL: Duration = Duration::from_millis(25);
 const REPORT_LAG: Duration = Duration::from_millis(300);
 /// Even with `--timeout 0`, the controller gets this long to answer once.
 const SHORTEST_WAIT: Duration = Duration::from_secs(1);
+/// A wait that lasts this long says once what it is waiting for.
+const EXPLAIN_AFTER: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -41,6 +43,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let deadline = Instant::now() + args.timeout;
+    let mut explain_at = Some(Instant::now() + EXPLAIN_AFTER);
     // Fixed at the first answer, so that a cluster that keeps changing does not keep us waiting.
     let mut version = args.version.map(|version| version.to_string());
     loop {
@@ -72,6 +75,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         };
         if Instant::now() >= deadline {
             bail!("gave up after {}: {obstacle}", humantime::format_duration(args.timeout));
+        }
+        if explain_at.take_if(|at| Instant::now() >= *at).is_some() {
+            tracing::info!("still waiting: {obstacle}");
         }
         sleep(POLL).await;
     }

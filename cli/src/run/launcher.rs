@@ -68,6 +68,8 @@ impl Launcher {
         command.args(["tethered", &std::process::id().to_string(), "--"]).args(&self.prefix);
         command.arg("--config-path").arg(bootstrap).arg("--admin-address-path").arg(admin_file);
         command.args(["--disable-hot-restart", "--log-level", "warn", "--component-log-level", "main:error"]);
+        // By default, a line of the access log would wait for up to ten seconds.
+        command.args(["--file-flush-interval-msec", "250"]);
         let workers =
             self.workers.map_or(std::thread::available_parallelism()?.get(), |workers| workers as usize);
         command.args(["--concurrency", &workers.to_string()]);

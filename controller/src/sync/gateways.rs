@@ -301,12 +301,13 @@ impl Gateways {
         }
     }
 
-    pub fn handle_close(&mut self, id: &str, stream: StreamId) {
-        if let Some(gateway) = self.by_id.get_mut(id)
-            && gateway.streams.remove(&stream).is_some()
-        {
+    /// Returns whether the gateway has another stream, as it does when its Router has moved.
+    pub fn handle_close(&mut self, id: &str, stream: StreamId) -> bool {
+        let Some(gateway) = self.by_id.get_mut(id) else { return false };
+        if gateway.streams.remove(&stream).is_some() {
             gateway.last_close = Instant::now();
         }
+        gateway.is_connected()
     }
 }
 

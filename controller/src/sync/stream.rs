@@ -111,8 +111,10 @@ impl Controller for SyncService {
                 relay.publish(origin, std::mem::take(&mut message.events));
                 gateways.with(|gateways| gateways.handle_message(&hello.gateway, stream, message));
             }
-            gateways.with(|gateways| gateways.handle_close(&hello.gateway, stream));
-            tracing::info!("gateway {} disconnected", one_line(&hello.gateway));
+            let is_still_connected = gateways.with(|gateways| gateways.handle_close(&hello.gateway, stream));
+            if !is_still_connected {
+                tracing::info!("gateway {} disconnected", one_line(&hello.gateway));
+            }
         });
         // A message is made only when the connection can take it, so a slow gateway skips to the newest.
         let messages = futures::stream::unfold(outbound, |mut outbound| async {
