@@ -44,6 +44,7 @@ test: test-tools faulty
 	@sed -n 's/^[a-z]/skipped behind the picker: &/p' tests/e2e/not_for_ext_proc.txt
 	PODPICK_TEST_MODULE=ext-proc $(E2E) -- $(ONCE) $(NOT_FOR_EXT_PROC)
 	$(E2E) native:: -- --ignored
+	for module in wasm native ext-proc; do PODPICK_TEST_MODULE=$$module $(E2E) ten_thousand -- --ignored || exit; done
 	cargo build --locked --workspace --all-targets
 	target/debug/podpick-chaos --podpick target/debug/podpick --short
 
@@ -65,6 +66,7 @@ test-kube: test-tools
 
 test-oldest: test-tools
 	ENVOY_PATH="$(CURDIR)/.tools/bin/envoy-oldest" $(E2E) -- $(TESTS)
+	ENVOY_PATH="$(CURDIR)/.tools/bin/envoy-oldest" $(E2E) ten_thousand -- --ignored
 
 test-import: test-tools
 	EPP_CONFIGS="$(abspath $(EPP_CONFIGS))" $(E2E) files::upstream -- --ignored
