@@ -4,6 +4,7 @@ pub mod instructions;
 pub mod load;
 pub mod parts;
 
+use anyhow::Context;
 use nix::sys::signal::Signal;
 use podpick_harness::pods_with;
 use podpick_harness::process::send_signal;
@@ -80,7 +81,7 @@ pub async fn interleave(
                 let contender = &contenders[index];
                 progress.set_message(format!("{}, {}", case.name, contender.kind.name()));
                 signal_epp(contender, Signal::SIGCONT);
-                let measured = load::measure(contender, case, pace).await?;
+                let measured = load::measure(contender, case, pace).await.context(contender.kind.name())?;
                 signal_epp(contender, Signal::SIGSTOP);
                 results[index].extend((round > 0).then_some(measured));
                 progress.inc(1);
