@@ -100,12 +100,7 @@ pub(super) async fn handle(
     let published = explainer.states.current().ok_or_else(|| unavailable("the pools are not known yet"))?;
     let (gateway, config) = explainer
         .gateways
-        .with(|gateways| {
-            let mut usable = gateways
-                .present()
-                .filter(|(_, gateway)| gateway.is_connected() && gateway.version().is_some());
-            usable.find_map(|(id, gateway)| Some((id.to_owned(), gateway.config.clone()?)))
-        })
+        .with(|gateways| gateways.one_to_ask().map(|(id, config)| (id.to_owned(), config.clone())))
         .ok_or_else(|| {
             unavailable("no gateway is connected, and only gateways know what pods have cached")
         })?;

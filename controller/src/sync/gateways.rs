@@ -150,6 +150,14 @@ impl Gateways {
         self.present().filter_map(|(_, gateway)| gateway.config.as_ref())
     }
 
+    /// A gateway that has a state, with its plugin_config. If none is connected, it is one that may be changing its stream.
+    pub fn one_to_ask(&self) -> Option<(&str, &PluginConfig)> {
+        let usable =
+            self.present().filter(|(_, gateway)| gateway.version().is_some() && gateway.config.is_some());
+        let (id, gateway) = usable.min_by_key(|(_, gateway)| !gateway.is_connected())?;
+        Some((id, gateway.config.as_ref()?))
+    }
+
     pub fn traffic(&self, key: &Key) -> Traffic {
         let levels = || self.present().filter_map(|(_, gateway)| gateway.levels.get(key));
         let worst = levels().max_by_key(|levels| {
@@ -380,6 +388,18 @@ mod tests {
         gateways.handle_message("g", live, ToController { ack, ..ToController::default() });
         gateways.handle_close("g", given_up);
         assert!(gateways.by_id["g"].is_connected() && gateways.by_id["g"].version() == Some(1));
+    }
+
+    #[test]
+    fn a_gateway_that_is_between_two_streams_can_still_be_asked() {
+        let mut gateways = Gateways::default();
+        gateways.handle_state(&state(1));
+        let stream = connect(&mut gateways, 1).unwrap();
+        assert!(gateways.one_to_ask().is_none());
+        let ack = Some(Ack { version: 1, rejection: String::new() });
+        gateways.handle_message("g", stream, ToController { ack, ..ToController::default() });
+        gateways.handle_close("g", stream);
+        assert_eq!(gateways.one_to_ask().map(|(id, _)| id), Some("g"));
     }
 
     #[test]
