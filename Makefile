@@ -39,7 +39,8 @@ test-tools: tools
 test: test-tools faulty
 	@$(TOOLS) wasm-runner
 	PATH="$(CURDIR)/.tools/bin:$$PATH" cargo test --locked --package podpick-core --lib $(WASM)
-	cargo test --locked --workspace
+	@# Each Envoy that compiles the wasm module takes every core, so more at once would starve those under test.
+	RUST_TEST_THREADS=2 cargo test --locked --workspace
 	PODPICK_TEST_MODULE=native $(E2E) -- $(ONCE)
 	@sed -n 's/^[a-z]/skipped behind the picker: &/p' tests/e2e/not_for_ext_proc.txt
 	PODPICK_TEST_MODULE=ext-proc $(E2E) -- $(ONCE) $(NOT_FOR_EXT_PROC)

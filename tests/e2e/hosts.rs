@@ -38,11 +38,17 @@ async fn only_the_endpoints_of_a_subset_hint_are_used_even_on_retries() {
         ("x-string", &two, vec![1, 3]),
         ("x-list", "127.0.0.1", vec![0, 1, 2, 3]),
     ] {
-        let mut reached = BTreeSet::new();
-        for _ in 0..12 {
-            reached.insert(send(listen, with_header(get("/other"), header, hint)).await.ok().pod());
-        }
-        assert_eq!(reached, expected.into_iter().map(|index| pods[index].address()).collect());
+        let expected: BTreeSet<_> = expected.into_iter().map(|index| pods[index].address()).collect();
+        // A pod looks busy until a worker has reported the end of its last request, which can outlast one round.
+        eventually(async || {
+            let mut reached = BTreeSet::new();
+            for _ in 0..12 {
+                reached.insert(send(listen, with_header(get("/other"), header, hint)).await.ok().pod());
+            }
+            assert!(reached.is_subset(&expected), "{reached:?} is not within {expected:?}");
+            if reached == expected { Ok(()) } else { Err(format!("only {reached:?} were reached")) }
+        })
+        .await;
     }
     for (header, hint) in [("x-list", ","), ("x-list", "127.0.0.1:1"), ("x-string", "")] {
         assert_eq!(
