@@ -63,7 +63,7 @@ test-upgrade: test-tools
 	done
 
 test-kube: test-tools
-	PODPICK_TEST_CRDS="$(abspath $(CRDS))" $(E2E) kube::
+	RUST_TEST_THREADS=2 PODPICK_TEST_CRDS="$(abspath $(CRDS))" $(E2E) kube::
 
 test-oldest: test-tools
 	ENVOY_PATH="$(CURDIR)/.tools/bin/envoy-oldest" $(E2E) -- $(TESTS)
