@@ -39,7 +39,7 @@ async fn only_the_endpoints_of_a_subset_hint_are_used_even_on_retries() {
         ("x-list", "127.0.0.1", vec![0, 1, 2, 3]),
     ] {
         let expected: BTreeSet<_> = expected.into_iter().map(|index| pods[index].address()).collect();
-        // A pod looks busy until a worker has reported the end of its last request, which can outlast one round.
+        // A round may miss a pod, which looks busy until a worker has reported the end of its last request.
         eventually(async || {
             let mut reached = BTreeSet::new();
             for _ in 0..12 {
