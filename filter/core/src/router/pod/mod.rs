@@ -78,7 +78,7 @@ pub(super) struct Pod {
     /// It is presumed to be failing for that reason. The next good scrape clears it, or starts its trial if it slept.
     was_absent_when_scrapes_ended: bool,
     restarts: Option<u32>,
-    /// The engine's count of output tokens at the last reading, and the time of that reading.
+    /// The engine's count of output tokens at the last reading, and the earliest time at which that can have been taken.
     generated: (u64, Micros),
     /// That count has grown since this time.
     counted_output_since: Option<Micros>,

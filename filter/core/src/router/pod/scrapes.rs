@@ -3,12 +3,14 @@
 use podpick_wire::state::{Absence, Load, MAX_RANKS, RankLoad, Scrape};
 
 use super::{Pod, Rank};
-use crate::Micros;
 use crate::router::health::{Moment, Proof};
 use crate::router::index::Index;
+use crate::{MILLISECOND, Micros};
 
 /// No KV cache is larger, so a pod that says so is broken.
 const MAX_CAPACITY_TOKENS: u64 = 1 << 32;
+/// A reading can be this old when it arrives. The controller sends what it has read every 50 ms.
+const READING_LAG: Micros = 150 * MILLISECOND;
 
 /// How a pod with several data-parallel ranks is modelled.
 #[derive(Clone, Copy, PartialEq)]
@@ -109,7 +111,8 @@ impl Pod {
         if load.block_tokens > 0 {
             self.cache.block_tokens = load.block_tokens;
         }
-        let (count_before, read_at) = std::mem::replace(&mut self.generated, (load.generated_tokens, now));
+        let reading = (load.generated_tokens, now.saturating_sub(READING_LAG));
+        let (count_before, read_at) = std::mem::replace(&mut self.generated, reading);
         if load.generated_tokens > count_before {
             self.counted_output_since = Some(read_at);
         }

@@ -121,6 +121,20 @@ fn a_stall_takes_a_late_token_and_a_pod_that_makes_no_other() {
 }
 
 #[portable_test]
+fn a_reading_that_was_on_its_way_when_a_request_was_sent_does_not_hide_a_stall() {
+    for (first_reading_after, is_stall) in [(20 * MILLISECOND, true), (300 * MILLISECOND, false)] {
+        let mut rig = Rig::new(1);
+        let (id, _) = rig.start(conversation(0));
+        for (reading, pause) in [(1, first_reading_after), (2, SECOND)] {
+            rig.now += pause;
+            rig.set_loads(vec![Load { reading, generated_tokens: reading.into(), ..fresh(0, 0) }]);
+        }
+        rig.conclude(id, PODS[0], false, OutcomeKind::ClientLeft.into());
+        assert_eq!(rig.report(PODS[0]).counters.get(Count::Failed) == 1, is_stall);
+    }
+}
+
+#[portable_test]
 fn a_patient_client_does_not_hide_a_stall_and_a_late_token_is_no_failure() {
     let mut rig = Rig::new(2);
     rig.try_on(conversation(0), delivered);
