@@ -246,6 +246,8 @@ impl<H: Host> Vm<H> {
     }
 
     fn decide_here(&mut self, context: ContextId, stream: &mut dyn Stream) -> Flow {
+        // The client's last request may have ended on another worker, whose mail this thread has yet to be told of.
+        self.drain(Self::read_owner_queue);
         let now = self.clock.read(&self.host);
         let (Some(owner), Some(pick)) =
             (&mut self.owner, self.worker.exchanges.get(&context).and_then(Exchange::pick).cloned())

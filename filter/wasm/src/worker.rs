@@ -53,8 +53,6 @@ pub struct Worker {
     is_urgent: bool,
     /// The questions since the last tick. The next tick gives them their deadline.
     asked: Vec<ContextId>,
-    /// How many questions there were in the tick before.
-    asked_before: usize,
     deadlines: VecDeque<(Micros, ContextId)>,
     census_due: Every,
     picks: u64,
@@ -72,7 +70,6 @@ impl Worker {
             census: None,
             is_urgent: false,
             asked: Vec::new(),
-            asked_before: 0,
             deadlines: VecDeque::new(),
             census_due: Every::new(CENSUS),
             picks: 0,
@@ -105,15 +102,14 @@ impl Worker {
             self.exchanges.remove(&context);
         }
         let Some(progress) = progress else { return };
-        // The next pick must know of a failure or a stored response. On a quiet worker, nothing is worth
-        // waiting for.
+        // The next pick must know of a failure or a stored response. It must also know that a worker's last request
+        // has ended: in a pool that is so quiet, one request decides which pod looks busy.
         let went_wrong = progress
             .attribution
             .as_ref()
             .is_some_and(|attempts| attempts.fallback || !attempts.failed.is_empty())
             || progress.outcome.is_some_and(|outcome| outcome.kind != OutcomeKind::Delivered);
-        let is_quiet = self.exchanges.is_empty() && self.asked.len() + self.asked_before <= 1;
-        self.is_urgent |= went_wrong || progress.stored.is_some() || is_quiet;
+        self.is_urgent |= went_wrong || progress.stored.is_some() || self.exchanges.is_empty();
         self.outbox.push(Update::new(context, Some(RequestEvent::Progress(progress.into()))));
     }
 
@@ -178,7 +174,6 @@ impl Worker {
         let is_unanswered = |exchanges: &FxHashMap<_, Exchange>, context| {
             exchanges.get(&context).is_some_and(|exchange| exchange.pick().is_some() && !exchange.is_queued())
         };
-        self.asked_before = self.asked.len();
         let unanswered = self.asked.drain(..).filter(|&context| is_unanswered(&self.exchanges, context));
         self.deadlines
             .extend(unanswered.map(|context| (now + vm.config.pick_timeout_ms * MILLISECOND, context)));

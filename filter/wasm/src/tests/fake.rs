@@ -159,6 +159,14 @@ impl FakeEnvoy {
 
     /// Has the request's first choice serve it, and returns that pod.
     pub fn finish(&mut self, vm: usize, context: ContextId) -> String {
+        let pod = self.respond(vm, context);
+        self.vms[vm].handle_tick();
+        self.deliver_mail();
+        pod
+    }
+
+    /// Like [`Self::finish`], but no VM ticks or reads its mail afterwards.
+    pub fn respond(&mut self, vm: usize, context: ContextId) -> String {
         let Request { mut stream, forwarded } = self.request(context);
         assert!(forwarded);
         let first = stream.request[DESTINATION_HEADER].split(',').next().unwrap().to_owned();
@@ -170,8 +178,6 @@ impl FakeEnvoy {
             exchange.handle_response_body(br#"{"choices": [{"text": "Yes"}]}"#, true, || now);
             exchange.handle_end(worker.budget, &stream);
         });
-        self.vms[vm].handle_tick();
-        self.deliver_mail();
         first
     }
 

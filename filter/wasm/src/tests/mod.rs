@@ -72,6 +72,19 @@ fn one_vm_owns_the_stream_and_all_share_its_view() {
 }
 
 #[test]
+fn a_clients_next_request_is_decided_after_the_end_of_its_last_whichever_workers_have_them() {
+    let mut envoy = envoy("{}");
+    let mut pods = Vec::new();
+    // Between these, no worker ticks. The owner is the first VM.
+    for (letter, vm) in ('a'..).zip([1, 1, 2, 2, 2, 2, 1, 0, 0, 0, 0, 0]) {
+        let context = envoy.start(vm, &letter.to_string(), None);
+        pods.push(envoy.respond(vm, context));
+    }
+    // On idle pods, new prompts take turns. A pod that still looked busy would miss its turn.
+    assert_eq!(pods, [&pods[..PODS.len()]; 3].concat());
+}
+
+#[test]
 fn a_version_is_acknowledged_only_once_every_vm_uses_it() {
     let mut envoy = envoy("{}");
     envoy.stopped.insert(2);
