@@ -31,6 +31,8 @@ pub enum Command {
     Wait(commands::wait::Args),
     /// Send the pool state again to gateways that are behind
     Resync(commands::resync::Args),
+    /// Send one request to every pod of a pool, as to flush caches or load an adapter
+    Send(commands::send::Args),
     /// Show how the pods rank for a request body, and why. It changes nothing
     Explain(commands::explain::Args),
     /// Check a cluster's Istio Gateways, before or after they move to podpick. It changes nothing

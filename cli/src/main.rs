@@ -52,6 +52,7 @@ fn execute(command: Command) -> anyhow::Result<()> {
         Command::Status(args) => block_on(commands::status::run(args)),
         Command::Wait(args) => block_on(commands::wait::run(args)),
         Command::Resync(args) => block_on(commands::resync::run(args)),
+        Command::Send(args) => block_on(commands::send::run(args)),
         Command::Explain(args) => block_on(commands::explain::run(args)),
         Command::Doctor(args) => block_on(commands::doctor::run(args)),
         Command::Check(args) => commands::check::run(args),

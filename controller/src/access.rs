@@ -1,7 +1,7 @@
-//! Who may read the state stream and xDS, and call the admin routes that change things or take a prompt.
+//! The token that guards the state stream, xDS and the admin routes.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -29,21 +29,24 @@ pub(crate) struct Access {
     last_refusal: Mutex<Option<Instant>>,
 }
 
-pub fn token_from_environment() -> Option<String> {
-    std::env::var(TOKEN_VARIABLE).ok().map(|token| token.trim().to_owned()).filter(|token| !token.is_empty())
+/// The token in `file`, or else the one in the environment.
+pub fn read_token(file: Option<&Path>) -> anyhow::Result<Option<String>> {
+    let from_environment = || std::env::var(TOKEN_VARIABLE).ok().filter(|text| !text.trim().is_empty());
+    let text = file.map(document::read).transpose()?.or_else(from_environment);
+    let token = text.map(|text| text.trim().to_owned());
+    // For a variable that is not set, Envoy sends `-`.
+    let is_fit = |token: &String| token.len() >= 8 && token.bytes().all(|byte| byte.is_ascii_graphic());
+    ensure!(
+        token.as_ref().is_none_or(is_fit),
+        "the token must be at least 8 printable ASCII characters, without spaces"
+    );
+    Ok(token)
 }
 
 impl Access {
     /// Fails if one of the `listeners`, each with its flag, would be open to anyone.
     pub fn new(options: Options, listeners: [(SocketAddr, &str); 2]) -> anyhow::Result<Self> {
-        let from_file = options.token_file.as_deref().map(document::read).transpose()?;
-        let token = from_file.map(|text| text.trim().to_owned()).or_else(token_from_environment);
-        // For a variable that is not set, Envoy sends `-`.
-        let is_fit = |token: &String| token.len() >= 8 && token.bytes().all(|byte| byte.is_ascii_graphic());
-        ensure!(
-            token.as_ref().is_none_or(is_fit),
-            "the token must be at least 8 printable ASCII characters, without spaces"
-        );
+        let token = read_token(options.token_file.as_deref())?;
         for (address, flag) in listeners {
             ensure!(
                 address.ip().is_loopback() || token.is_some() || options.allow_unauthenticated,

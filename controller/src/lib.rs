@@ -18,6 +18,7 @@ mod leader;
 pub mod lock;
 pub mod model;
 pub mod net;
+mod owners;
 mod publish;
 mod quota;
 pub mod scrape;

@@ -9,12 +9,13 @@ use tokio::task::JoinSet;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::access::{self, Access};
-use crate::admin::{self, explain, standby, versions};
+use crate::admin::{self, explain, send, standby, versions};
 use crate::diagnostics::Diagnostics;
 use crate::leader::{Candidate, Leadership};
 use crate::model::States;
 use crate::net::bind;
-use crate::publish::Publisher;
+use crate::owners::Owners;
+use crate::publish::{Publisher, Stage};
 use crate::status::{self, EnvoyStatus, MissingGateway, StatusCache};
 use crate::sync::{SharedGateways, SyncService};
 use crate::xds::{Acks, Eds};
@@ -85,6 +86,9 @@ impl Controller {
             published,
             gateways: gateways.clone(),
             diagnostics: diagnostics.clone(),
+            listeners: options.envoys.borrow().iter().map(|envoy| envoy.listen).collect(),
+            owners: Owners::default(),
+            stage: Stage::Empty,
         };
         tasks.spawn(publisher.run());
 
@@ -98,7 +102,7 @@ impl Controller {
 
         let status = StatusCache::new(status::Inputs {
             states: states.clone(),
-            readings: scraped.readings,
+            readings: scraped.readings.clone(),
             gateways: gateways.clone(),
             acks: acks.clone(),
             leadership: leadership.clone(),
@@ -125,6 +129,11 @@ impl Controller {
         let routes = admin::Routes {
             history,
             explain: explain::Explainer { states: states.clone(), gateways: gateways.clone() },
+            send: send::Sender {
+                states: states.clone(),
+                readings: scraped.readings,
+                has_token: access.token.is_some(),
+            },
             versions: versions::Versions::new(states.clone(), gateways, acks.clone()),
             standby: standby::Standby {
                 leadership,

@@ -29,6 +29,15 @@ def check_openai(client):
         assert error.code == "model_not_found"
     else:
         raise AssertionError("an unknown model was served")
+    assert client.models.retrieve(MODEL) is not None
+    stored = client.responses.create(model=MODEL, input="Hello")
+    assert client.responses.retrieve(stored.id) is not None
+    try:
+        client.files.list()
+    except openai.NotFoundError as error:
+        assert error.code == "path_not_allowed"
+    else:
+        raise AssertionError("a closed path was served")
 
 
 def check_anthropic(client):
@@ -37,6 +46,13 @@ def check_anthropic(client):
     with client.messages.stream(model=MODEL, messages=TURNS, max_tokens=4) as stream:
         message = stream.get_final_message()
     assert (message.model, message.content[0].text, message.usage.output_tokens) == (MODEL, TEXT, 4)
+    assert client.messages.count_tokens(model=MODEL, messages=TURNS) is not None
+    try:
+        client.messages.batches.list()
+    except anthropic.NotFoundError as error:
+        assert error.body["error"]["type"] == "not_found_error"
+    else:
+        raise AssertionError("a closed path was served")
 
 
 if __name__ == "__main__":

@@ -90,7 +90,7 @@ async fn http2_with_trailers_is_read_like_any_other() {
     );
     assert_eq!(pod_at(&pods, home).last_request().unwrap().body, body);
     assert_eq!(http2.send(post_frames(CHAT, trailers())).await.unwrap().status, 400);
-    http2.send(post_frames("/upload", trailers())).await.unwrap().ok();
+    http2.send(post_frames("/v1/audio/transcriptions", trailers())).await.unwrap().ok();
 }
 
 #[tokio::test]
@@ -98,9 +98,10 @@ async fn an_upload_to_an_unread_path_arrives_whole() {
     let pods = pods(2);
     let podpick = run(&pods).await;
     let body: Bytes = (0..3 * MIB).map(|index| (index % 251) as u8).collect();
-    for request in
-        [post("/v1/files", body.clone()), post_frames("/v1/files", slowly(in_frames(body.clone(), MIB / 4)))]
-    {
+    for request in [
+        post("/v1/audio/transcriptions", body.clone()),
+        post_frames("/v1/audio/transcriptions", slowly(in_frames(body.clone(), MIB / 4))),
+    ] {
         let seen = pod_at(&pods, podpick.send(request).await.ok().pod()).last_request().unwrap();
         assert!(seen.body == body && !seen.headers.keys().any(|name| name.as_str().starts_with("x-podpick")));
     }
@@ -144,7 +145,7 @@ async fn a_body_past_the_cap_gets_413_without_being_sent_in_full() {
         );
     }
     podpick.send(post(CHAT, padded_chat(5000))).await.ok();
-    podpick.send(post("/v1/files", vec![0; 9000])).await.ok();
+    podpick.send(post("/v1/audio/transcriptions", vec![0; 9000])).await.ok();
 }
 
 /// docs/limits.md states this budget.

@@ -22,7 +22,7 @@ async fn the_official_python_clients_work_through_the_gateway() {
         .env("PYTHONPATH", std::env::join_paths(["openai-package", "anthropic-package"].map(tool)).unwrap())
         .env("NO_PROXY", "*");
     Finished::from(python.output().await.unwrap()).ok();
-    podpick.until(|status| status.total("served") == 7 && status.total("outputTokens") == 6 * 4).await;
+    podpick.until(|status| status.total("served") == 11 && status.total("outputTokens") == 7 * 4).await;
 }
 
 /// Five conversations of four turns. Returns the prompt tokens and the cached ones, by the servers' own counts.

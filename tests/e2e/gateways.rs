@@ -70,9 +70,9 @@ async fn a_gateway_avoids_anothers_load_until_that_gateway_is_lost() {
     controller.until(|status| status.total("inFlight") == 1).await;
     let reached = async || {
         BTreeSet::from([
-            send(b, get("/a")).await.pod(),
-            send(b, get("/b")).await.pod(),
-            send(b, get("/c")).await.pod(),
+            send(b, get("/version")).await.pod(),
+            send(b, get("/version")).await.pod(),
+            send(b, get("/version")).await.pod(),
         ])
         .len()
     };

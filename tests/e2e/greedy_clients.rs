@@ -48,7 +48,9 @@ async fn uploads_that_only_declare_a_size_cost_nothing_and_stalled_ones_time_out
     let podpick =
         podpick().pools(with_rule(&pods)).config(json!({"uploadTimeoutMs": 3000})).run(WORKERS).await;
     let mut idle = Vec::new();
-    for (path, content_type) in [(CHAT, "application/json"), ("/listen", "audio/wav")].repeat(9) {
+    for (path, content_type) in
+        [(CHAT, "application/json"), ("/v1/audio/transcriptions", "audio/wav")].repeat(9)
+    {
         let head = format!(
             "POST {path} HTTP/1.1\r\nhost: a\r\ncontent-type: {content_type}\r\ncontent-length: 33554432\r\n\r\n"
         );
@@ -86,7 +88,7 @@ async fn bodies_whose_answers_are_streaming_take_neither_budget_nor_memory() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_thousand_unfinished_uploads_on_one_connection_stay_within_its_share() {
     let pods = pods_with(2, Options { hollow: true, ..Options::default() });
-    for path in [CHAT, "/v1/files"] {
+    for path in [CHAT, "/v1/audio/transcriptions"] {
         let config = json!({"bodyBudgetBytes": 64 * MIB});
         let podpick = podpick().pools(pool_of(&pods)).config(config).run(2).await;
         let pid = envoy_pid(&podpick).await;
@@ -117,7 +119,8 @@ async fn clients_that_do_not_read_hold_about_a_mebibyte_each_or_meet_the_heap_li
     let pid = envoy_pid(&podpick).await;
     let (idle, mut clients) = (memory_mib(pid, "VmRSS"), Vec::new());
     let mut add_client = async || {
-        let mut socket = raw::begin(podpick.address, "GET /flood HTTP/1.1\r\nhost: a\r\n\r\n").await;
+        let mut socket =
+            raw::begin(podpick.address, "GET /v1/videos/flood/content HTTP/1.1\r\nhost: a\r\n\r\n").await;
         let is_served = raw::read_head(&mut socket).await.starts_with("HTTP/1.1 200");
         eventually(async || {
             let before = pod.flooded();

@@ -43,7 +43,7 @@ async fn only_the_endpoints_of_a_subset_hint_are_used_even_on_retries() {
         eventually(async || {
             let mut reached = BTreeSet::new();
             for _ in 0..12 {
-                reached.insert(send(listen, with_header(get("/other"), header, hint)).await.ok().pod());
+                reached.insert(send(listen, with_header(get("/version"), header, hint)).await.ok().pod());
             }
             assert!(reached.is_subset(&expected), "{reached:?} is not within {expected:?}");
             if reached == expected { Ok(()) } else { Err(format!("only {reached:?} were reached")) }

@@ -23,7 +23,7 @@ async fn a_rewrite_changes_only_the_models_bytes_and_the_client_gets_its_own_nam
         {"matches": [{"model": {"value": "llama"}}], "targets": [{"modelRewrite": "llama-3-8b"}]},
         {"matches": [{"model": {"type": "Exact", "value": "split"}}], "targets": [{"modelRewrite": "a", "weight": 1}, {"modelRewrite": "b", "weight": 1}]},
     ]);
-    let podpick = podpick().pools(pools).run(WORKERS).await;
+    let podpick = podpick().pools(pools).config("trustClients: true").run(WORKERS).await;
     let padding: String = (0..200_000).map(|n| format!("{n},")).collect();
     for (path, stream) in [(CHAT, false), (CHAT, true), ("/v1/messages", true), ("/v1/responses", true)] {
         for (before, after) in [("", ""), (&*padding, ""), (&*padding, &*padding)] {

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::process::Command;
 
+use podpick_harness::browser::{REBOUND_HOST, Tab, chromium};
 use podpick_harness::client::{CHAT, chat, chat_body, post, send};
 use podpick_harness::podpick::Finished;
 use podpick_harness::{given, pods, repository};
@@ -87,17 +88,8 @@ async fn the_page_shows_pods_gateways_fallbacks_and_warnings_with_hostile_names_
     // Only the controller's history can give a plot a second point so soon after the page has opened.
     tokio::time::sleep(std::time::Duration::from_secs(4)).await;
 
-    let mut browser = tokio::process::Command::new(given("CHROMIUM"));
-    browser.args([
-        "--headless",
-        "--no-sandbox",
-        "--disable-gpu",
-        "--no-first-run",
-        "--disable-background-networking",
-    ]);
-    browser.args(["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]);
+    let mut browser = chromium(&podpick.folder().join("browser"));
     browser.args(["--virtual-time-budget=2500", "--dump-dom", &format!("http://{}/", podpick.admin)]);
-    browser.arg(format!("--user-data-dir={}", podpick.folder().join("browser").display())).kill_on_drop(true);
     let dom = Finished::from(
         tokio::time::timeout(podpick_harness::PATIENCE, browser.output()).await.unwrap().unwrap(),
     )
@@ -124,4 +116,43 @@ async fn the_page_shows_pods_gateways_fallbacks_and_warnings_with_hostile_names_
         dom.contains("<title>podpick</title>") && !main.contains("<img") && !main.contains("<script"),
         "{dom}"
     );
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium: make test-monitoring"]
+async fn the_page_asks_for_the_token_once_and_keeps_it_out_of_urls() {
+    let pods = pods(1);
+    let setup = podpick().pools(pool_of(&pods)).file("token", "correct-horse");
+    let controller = setup.args(["--token-file=token"]).controller().await;
+    let url = format!("http://{}/", controller.admin);
+    let mut tab = Tab::open(&controller.folder().join("browser"), &url).await;
+    tab.until_it_shows("This controller needs its token").await;
+
+    for (token, expected) in [("wrong", "That token is wrong."), ("correct-horse", "Pool llama")] {
+        tab.evaluate(&format!("document.querySelector('input').value = '{token}'")).await;
+        tab.evaluate("document.querySelector('button').click()").await;
+        tab.until_it_shows(expected).await;
+    }
+    let urls = tab.evaluate("location.href + performance.getEntries().map(entry => entry.name)").await;
+    assert!(urls.as_str().is_some_and(|urls| urls.contains("/status") && !urls.contains("horse")), "{urls}");
+
+    tab.evaluate("document.body.innerText = ''; location.reload()").await;
+    tab.until_it_shows("Pool llama").await;
+    assert_eq!(tab.evaluate("document.querySelector('form').hidden").await, true);
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium: make test-monitoring"]
+async fn a_page_whose_name_resolves_to_the_admin_port_can_read_nothing() {
+    let pods = pods(1);
+    let controller = podpick().pools(pool_of(&pods)).controller().await;
+    let url = format!("http://{REBOUND_HOST}:{}/", controller.admin.port());
+    let mut tab = Tab::open(&controller.folder().join("browser"), &url).await;
+    tab.until_it_shows("is not this port's own").await;
+    for path in ["status", "history", "metrics"] {
+        for headers in ["{}", "{'accept-language': ''}"] {
+            let script = format!("fetch('{path}', {{headers: {headers}}}).then(response => response.status)");
+            assert_eq!(tab.evaluate(&script).await, 403, "{path} with {headers}");
+        }
+    }
 }

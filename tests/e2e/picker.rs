@@ -330,6 +330,9 @@ fn pools_are_told_apart_by_the_service_that_was_called_and_then_by_model() {
         }
         assert_eq!(controller.until(|status| status.total("served") == 3).await.0["warnings"], json!([]));
 
+        let (_envoy, gateway) = Gateway { service: "unnamed.b:9002", ..ISTIO }.start(&picker, &pods).await;
+        assert_eq!(send(gateway, asking("sim")).await.json()["error"]["code"], "unknown_pool");
+
         let (_envoy, gateway) = Gateway { service: "unnamed", ..ISTIO }.start(&picker, &pods).await;
         send(gateway, asking("sim")).await.ok();
         controller

@@ -47,7 +47,7 @@ async fn run_with_ranks(pods: &[Pod], config: Value) -> Podpick {
 #[tokio::test]
 async fn conversations_spread_over_all_ranks_and_each_keeps_its_own() {
     let pods = [pod_with(4, Flavor::Vllm), pod_with(4, Flavor::Sglang { loads: true })];
-    let podpick = run_with_ranks(&pods, json!({})).await;
+    let podpick = run_with_ranks(&pods, json!({"trustClients": true})).await;
     let mut homes = Vec::new();
     for topic in 0..32 {
         homes.push(place_of(&podpick, &pods, chat(topic, 6)).await);

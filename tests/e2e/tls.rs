@@ -13,7 +13,11 @@ async fn pods_are_reached_over_tls_only_with_a_certificate_that_fits() {
         rcgen::generate_simple_self_signed(["model.test".to_owned(), "localhost".to_owned()]).unwrap();
     let (certificate, key) = (identity.cert.pem(), identity.signing_key.serialize_pem());
     let server = podpick().pools(pool_of(&pods)).file("cert.pem", &certificate).file("key.pem", key);
-    let server = server.args(["--tls-cert=cert.pem", "--tls-key=key.pem"]).run(1).await;
+    let server = server
+        .config("allowPaths: [GET /metrics]")
+        .args(["--tls-cert=cert.pem", "--tls-key=key.pem"])
+        .run(1)
+        .await;
     let stranger = rcgen::generate_simple_self_signed(["model.test".to_owned()]).unwrap().cert.pem();
     let (by_ip, by_name) =
         (format!("https://{}", server.address), format!("https://localhost:{}", server.address.port()));

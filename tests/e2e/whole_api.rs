@@ -73,7 +73,8 @@ async fn a_model_in_any_kind_of_body_chooses_the_pool_and_is_rewritten() {
         (encoded(CHAT, "gzip", json), json),
         (encoded("/pooling", "deflate", json), json),
     ];
-    let paths = [CHAT, "/v1/chat/%63ompletions", "/v1/messages/count_tokens", "/tokenize", "/some/new/api"];
+    let paths =
+        [CHAT, "/v1/chat/%63ompletions", "/v1/messages/count_tokens", "/tokenize", "/v1/audio/speech"];
     cases.extend(paths.map(|path| (post(path, json), json)));
     for (request, body) in cases {
         let path = request.uri().to_string();
@@ -86,7 +87,7 @@ async fn a_model_in_any_kind_of_body_chooses_the_pool_and_is_rewritten() {
     }
     podpick.send(encoded("/tokenize", "gzip", r#"{"model": "real"}"#)).await.ok();
     assert_eq!(pods[1].last_request().unwrap().headers["content-encoding"], "gzip");
-    podpick.send(typed("/listen?x=1&model=alias", "audio/wav", "RIFF")).await.ok();
+    podpick.send(typed("/v1/audio/transcriptions?x=1&model=alias", "audio/wav", "RIFF")).await.ok();
     assert_eq!(pods[1].last_request().unwrap().query.unwrap(), "x=1&model=real");
     podpick.send(get("/v1/models/alias")).await.ok();
     assert_eq!(pods[1].last_request().unwrap().path, "/v1/models/real");
@@ -99,7 +100,7 @@ async fn a_request_whose_pool_or_rewrite_cannot_be_told_is_refused_with_the_caus
     let bomb = format!(r#"{{"model": "one", "x": "{}"}}"#, " ".repeat(33 << 20));
     for (request, status, code) in [
         (post(CHAT, r#"{"messages": []}"#), 400, "model_required"),
-        (typed("/listen", "audio/wav", "RIFF"), 400, "model_required"),
+        (typed("/v1/audio/transcriptions", "audio/wav", "RIFF"), 400, "model_required"),
         (post("/tokenize", r#"{"model": "real""#), 400, "unreadable_body"),
         (post(CHAT, "{\0\"\0m\0"), 400, "unreadable_body"),
         (typed("/v1/audio/transcriptions", FORM, "--b\r\n"), 400, "unreadable_body"),
@@ -116,27 +117,6 @@ async fn a_request_whose_pool_or_rewrite_cannot_be_told_is_refused_with_the_caus
     pools["pools"].as_array_mut().unwrap().remove(0);
     let podpick = crate::podpick().pools(pools).run(1).await;
     assert_eq!(refusal(&podpick.send(post(CHAT, r#"{"model": "alias""#)).await).1, "unreadable_body");
-}
-
-#[tokio::test]
-async fn a_clients_pool_header_has_no_effect_even_on_an_envoy_that_does_not_remove_it() {
-    let pods = pods(2);
-    let pools = two_pools(&addresses(&pods[..1]), &addresses(&pods[1..]));
-    let controller = podpick().pools(pools).controller().await;
-    let file = controller.folder().join("pools.yaml");
-    for removes_it in [true, false] {
-        let (mut bootstrap, address) = controller.render_envoy(&["--pools", file.to_str().unwrap()]);
-        if !removes_it {
-            let manager = "/static_resources/listeners/0/filter_chains/0/filters/0/typed_config";
-            let manager = bootstrap.pointer_mut(manager).unwrap().as_object_mut().unwrap();
-            manager.remove("early_header_mutation_extensions").unwrap();
-        }
-        let _envoy = controller.start_gateway(&bootstrap, 2).await;
-        for pool in ["second", "*"] {
-            let request = with_header(post(CHAT, r#"{"model": "one"}"#), "x-podpick-pool", pool);
-            assert_eq!(podpick_harness::client::send(address, request).await.ok().pod(), pods[0].address());
-        }
-    }
 }
 
 #[tokio::test]
@@ -219,7 +199,7 @@ async fn http_1_0_works_and_a_client_that_expects_100_continue_gets_it() {
 async fn a_pod_is_not_asked_to_compress_what_we_read_and_token_ids_keep_their_pod() {
     let pods = pods(4);
     let podpick = run(&pods).await;
-    for (request, is_kept) in [(chat("otters", 1), false), (get("/v1/files/1"), true)] {
+    for (request, is_kept) in [(chat("otters", 1), false), (get("/v1/videos/1/content"), true)] {
         let pod = podpick.send(with_header(request, "accept-encoding", "gzip")).await.ok().pod();
         assert_eq!(
             pod_at(&pods, pod).last_request().unwrap().headers.contains_key("accept-encoding"),

@@ -7,5 +7,6 @@ pub mod explain;
 pub mod import;
 pub mod picker;
 pub mod resync;
+pub mod send;
 pub mod status;
 pub mod wait;

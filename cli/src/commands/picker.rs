@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
-use podpick_controller::access::token_from_environment;
+use podpick_controller::access::read_token;
 use podpick_controller::document::Watched;
 use podpick_controller::net::{bind, raise_file_limit};
 use podpick_controller::source::address::Address;
@@ -74,7 +74,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     }
     tracing::info!("ext_proc on {}", listener.local_addr()?);
 
-    let controller = Controller { address: args.controller.to_string(), token: token_from_environment() };
+    let controller = Controller { address: args.controller.to_string(), token: read_token(None)? };
     let serving = async {
         podpick_extproc::serve(picker.clone(), listener, tls).await;
         sleep(LAST_REPORT).await;

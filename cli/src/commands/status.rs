@@ -56,6 +56,9 @@ fn to_text(status: &Status) -> String {
         vec![format!("version {}", status.version.as_deref().unwrap_or("none: the pools are not known yet"))];
     lines.extend(status.errors.iter().map(|error| format!("error: {}", one_line(error))));
     lines.extend(status.warnings.iter().map(|warning| format!("warning: {}", one_line(warning))));
+    for (reason, count) in status.refused.iter().filter(|(_, count)| **count > 0) {
+        lines.push(one_line(&format!("{count} refused as {reason}")));
+    }
     for pool in &status.pools {
         lines.push(String::new());
         lines.extend(pool_lines(pool));

@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
-use http::Method;
+use http::{Method, StatusCode};
 use podpick_controller::admin::versions::Behind;
 use podpick_controller::source::address::Server;
 use podpick_controller::status::Status;
 use podpick_controller::text::one_line;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::admin_client::AdminClient;
+use crate::admin_client::{AdminClient, Refused};
 use crate::flags::duration;
 use crate::output::emit;
 
@@ -54,6 +54,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         let limit = deadline.max(Instant::now() + SHORTEST_WAIT);
         let obstacle = match timeout_at(limit, args.client.call::<Behind>(Method::GET, &path)).await {
             Err(_) => "the controller does not answer".to_owned(),
+            Ok(Err(error)) if lacks_token(&error) => return Err(error),
             Ok(Err(error)) => format!("{error:#}"),
             Ok(Ok(answer)) => {
                 version.clone_from(&answer.version);
@@ -81,6 +82,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         }
         sleep(POLL).await;
     }
+}
+
+/// No wait would mend that.
+fn lacks_token(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<Refused>().is_some_and(|refused| refused.status == StatusCode::UNAUTHORIZED)
 }
 
 /// Looks twice, since gateways report their requests a moment after they send them.

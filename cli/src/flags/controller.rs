@@ -192,7 +192,7 @@ impl ScrapeFlags {
 #[group(skip)]
 #[command(next_help_heading = "Access")]
 struct AccessFlags {
-    /// A file with the token that Envoys must have in PODPICK_TOKEN [default: our own $PODPICK_TOKEN]
+    /// A file with the token that Envoys and commands must have [default: our own $PODPICK_TOKEN]
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
     /// Listen beyond loopback without a token, as when a mesh's mutual TLS guards the ports

@@ -108,7 +108,7 @@ async fn wait_until_listening(admin_file: &Path, listen: SocketAddr) -> SocketAd
     loop {
         if let Some(admin) =
             std::fs::read_to_string(admin_file).ok().and_then(|text| text.trim().parse::<SocketAddr>().ok())
-            && fetch(&admin.to_string(), Method::GET, "/ready", Vec::new()).await.is_ok()
+            && fetch(&admin.to_string(), Method::GET, "/ready").await.is_ok()
             && tokio::net::TcpStream::connect(listen).await.is_ok()
         {
             return admin;

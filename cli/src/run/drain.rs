@@ -14,7 +14,7 @@ const BUSY_GAUGES: &str = "/stats?filter=http.podpick.downstream_(rq_active%7Ccx
 
 /// Returns once the Envoy with this admin address is idle or gone.
 pub async fn drain(admin: SocketAddr) {
-    let call = async |method, path| fetch(&admin.to_string(), method, path, Vec::new()).await;
+    let call = async |method, path| fetch(&admin.to_string(), method, path).await;
     // The first closes kept-alive connections after their next response, and the second stops accepting.
     for path in ["/healthcheck/fail", "/drain_listeners"] {
         if let Err(error) = call(Method::POST, path).await {

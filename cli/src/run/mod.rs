@@ -13,8 +13,9 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use podpick_controller::document::Watched;
+use podpick_controller::model::Published;
 use podpick_controller::net::bind;
 use podpick_controller::source::address::Address;
 use podpick_controller::status::EnvoyStatus;
@@ -116,7 +117,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     // An Envoy that starts before its pools are known would refuse its first requests.
     let mut states = controller.states.subscribe();
     let pools = tokio::select! {
-        published = states.next() => pool_clusters(&published),
+        published = states.next() => {
+            refuse_own_endpoints(&published)?;
+            pool_clusters(&published)
+        }
         failed = controller.until_failed() => return failed,
         () = signals.next() => return Ok(()),
     };
@@ -176,6 +180,18 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     stop.send_replace(true);
     children.join_all().await;
     outcome
+}
+
+/// In Kubernetes, one tenant's mistake must not stop the gateway, so there such an endpoint is only left out.
+fn refuse_own_endpoints(published: &Published) -> anyhow::Result<()> {
+    let listed = published.specs.iter().filter(|spec| spec.pool.namespace.is_empty());
+    if let Some(name) = listed.flat_map(|spec| &spec.own_endpoints).next() {
+        bail!(
+            "the endpoint {name} is podpick's own address, so requests would go round in a loop. \
+             Choose another with --listen, or give the model server another port"
+        );
+    }
+    Ok(())
 }
 
 fn not_started(listen: SocketAddr) -> EnvoyStatus {

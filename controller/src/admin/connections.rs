@@ -1,10 +1,13 @@
 //! Accepts connections to the admin port, which anyone who can reach it may open and leave idle.
 
 use std::collections::VecDeque;
+use std::net::IpAddr;
 use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use axum::Router;
+use axum::{Extension, Router};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
 use hyper_util::service::TowerToHyperService;
@@ -21,27 +24,49 @@ const KEEP_ALIVE: Duration = Duration::from_secs(10);
 /// A request that is under way then gets this much longer.
 const LAST_REQUEST: Duration = Duration::from_secs(20);
 
-pub async fn serve(listener: TcpListener, routes: Router) -> anyhow::Result<()> {
-    let (mut tasks, mut oldest_first) = (JoinSet::new(), VecDeque::<AbortHandle>::new());
-    loop {
-        let socket = accept(&listener).await;
-        while tasks.try_join_next().is_some() {}
-        oldest_first.retain(|task| !task.is_finished());
-        if oldest_first.len() >= MAX_CONNECTIONS
-            && let Some(oldest) = oldest_first.pop_front()
-        {
-            oldest.abort();
-        }
-        oldest_first.push_back(tasks.spawn(serve_one(socket, routes.clone())));
+/// The other end of a connection. Each of its requests has this as an extension.
+#[derive(Clone)]
+pub(super) struct Caller {
+    pub ip: IpAddr,
+    is_kept_open: Arc<AtomicBool>,
+}
+
+impl Caller {
+    /// Lets a request that has passed the guard take as long as it needs.
+    pub fn keep_open(&self) {
+        self.is_kept_open.store(true, Relaxed);
+    }
+
+    fn is_kept_open(&self) -> bool {
+        self.is_kept_open.load(Relaxed)
     }
 }
 
-async fn serve_one(socket: TcpStream, routes: Router) {
+pub async fn serve(listener: TcpListener, routes: Router) -> anyhow::Result<()> {
+    let (mut tasks, mut oldest_first) = (JoinSet::new(), VecDeque::<(Caller, AbortHandle)>::new());
+    loop {
+        let socket = accept(&listener).await;
+        let Ok(peer) = socket.peer_addr() else { continue };
+        while tasks.try_join_next().is_some() {}
+        oldest_first.retain(|(caller, task)| !task.is_finished() && !caller.is_kept_open());
+        if oldest_first.len() >= MAX_CONNECTIONS
+            && let Some((_, oldest)) = oldest_first.pop_front()
+        {
+            oldest.abort();
+        }
+        let caller = Caller { ip: peer.ip(), is_kept_open: Arc::default() };
+        oldest_first.push_back((caller.clone(), tasks.spawn(serve_one(socket, caller, routes.clone()))));
+    }
+}
+
+async fn serve_one(socket: TcpStream, caller: Caller, routes: Router) {
     let builder = auto::Builder::new(TokioExecutor::new());
-    let mut connection =
-        pin!(builder.serve_connection(TokioIo::new(socket), TowerToHyperService::new(routes)));
+    let service = TowerToHyperService::new(routes.layer(Extension(caller.clone())));
+    let mut connection = pin!(builder.serve_connection(TokioIo::new(socket), service));
     if timeout(KEEP_ALIVE, connection.as_mut()).await.is_err() {
         connection.as_mut().graceful_shutdown();
-        let _ = timeout(LAST_REQUEST, connection).await;
+        if timeout(LAST_REQUEST, connection.as_mut()).await.is_err() && caller.is_kept_open() {
+            let _ = connection.await;
+        }
     }
 }

@@ -2,14 +2,16 @@
 
 mod connections;
 pub mod explain;
+mod guard;
+pub mod send;
 pub(crate) mod standby;
 pub mod versions;
 
 use std::sync::Arc;
 
-use axum::extract::{DefaultBodyLimit, Path, Request, State};
+use axum::extract::{DefaultBodyLimit, Path, State};
 use axum::http::{StatusCode, header};
-use axum::middleware::{self, Next};
+use axum::middleware::from_fn_with_state;
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
@@ -28,6 +30,7 @@ pub(crate) struct Routes {
     pub status: StatusCache,
     pub history: History,
     pub explain: explain::Explainer,
+    pub send: send::Sender,
     pub versions: versions::Versions,
     pub standby: standby::Standby,
     pub wasm_module: &'static [u8],
@@ -36,22 +39,25 @@ pub(crate) struct Routes {
 pub(crate) async fn serve(listener: TcpListener, routes: Routes, access: Arc<Access>) -> anyhow::Result<()> {
     let explain =
         post(explain::handle).with_state(routes.explain).layer(DefaultBodyLimit::max(MAX_BODY_BYTES));
-    let router = Router::new()
+    // A layer wraps the routes above it, so the guard runs before a standby passes anything on.
+    let private = Router::new()
         .route("/resync", post(versions::resync).with_state(routes.versions.clone()))
         .route("/explain", explain)
-        .route_layer(middleware::from_fn_with_state(access, guard))
         .route("/behind", get(versions::behind).with_state(routes.versions))
         .route("/status", get(status))
         .route("/history", get(async move || Json(routes.history.samples())))
-        .route_layer(middleware::from_fn_with_state(routes.standby, standby::pass_on))
-        .route("/", get(page))
-        .route("/healthz", get(async || "ok\n"))
+        .route_layer(from_fn_with_state(routes.standby, standby::pass_on))
+        .route("/send", post(send::handle).with_state(routes.send))
+        .route_layer(from_fn_with_state(access.clone(), guard::private));
+    let for_monitors = Router::new()
         .route("/readyz", get(overall_readiness))
         .route("/readyz/controller", get(controller_readiness))
         .route("/readyz/pools/{*name}", get(pool_readiness))
         .route("/metrics", get(metrics_page))
-        .with_state(routes.status)
-        .merge(module_routes(routes.wasm_module));
+        .route_layer(from_fn_with_state(access, guard::for_monitors));
+    let public =
+        module_routes(routes.wasm_module).route("/", get(page)).route("/healthz", get(async || "ok\n"));
+    let router = private.merge(for_monitors).with_state(routes.status).merge(public);
     connections::serve(listener, router).await
 }
 
@@ -71,14 +77,6 @@ fn module_routes(module: &'static [u8]) -> Router {
         .route("/podpick.wasm", get(async move || download()))
         .route("/modules/{sha256}/podpick.wasm", get(by_hash))
         .route("/podpick.wasm.sha256", get(sha256_line))
-}
-
-async fn guard(State(access): State<Arc<Access>>, request: Request, next: Next) -> Response {
-    if access.allows(request.headers()) {
-        return next.run(request).await;
-    }
-    let advice = "this needs the controller's token: set PODPICK_TOKEN, or send it as a bearer token\n";
-    (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Bearer")], advice).into_response()
 }
 
 async fn page() -> impl IntoResponse {

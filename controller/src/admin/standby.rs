@@ -1,13 +1,12 @@
 //! A standby has no gateways, so it passes questions about them on to the leader.
 
-use axum::body::{Body, to_bytes};
+use axum::body::Body;
 use axum::extract::{Request, State};
-use axum::http::StatusCode;
+use axum::http::{StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 
-use super::MAX_BODY_BYTES;
 use crate::diagnostics::Diagnostics;
 use crate::leader::{Leadership, Role};
 use crate::net;
@@ -24,18 +23,16 @@ pub struct Standby {
     pub status: StatusCache,
 }
 
-pub async fn pass_on(State(standby): State<Standby>, request: Request, next: Next) -> Response {
+pub async fn pass_on(State(standby): State<Standby>, mut request: Request, next: Next) -> Response {
     let leader = match standby.leadership.role() {
         Role::Standby(Some(leader)) if !request.headers().contains_key(PASSED_ON) => leader,
         _ => return next.run(request).await,
     };
-    let (mut head, body) = request.into_parts();
-    let Ok(body) = to_bytes(body, MAX_BODY_BYTES).await else {
-        return StatusCode::PAYLOAD_TOO_LARGE.into_response();
-    };
-    head.headers.insert(PASSED_ON, 1.into());
-    let is_status = head.uri.path() == "/status";
-    match net::exchange(&leader, Request::from_parts(head, body)).await {
+    request.headers_mut().insert(PASSED_ON, 1.into());
+    // The leader would refuse this replica's name.
+    request.headers_mut().remove(header::HOST);
+    let is_status = request.uri().path() == "/status";
+    match net::exchange(&leader, request, net::REQUEST_TIMEOUT).await {
         Ok(answer) if is_status && answer.status().is_success() => {
             with_own_notes(&standby.diagnostics, answer.body())
         }

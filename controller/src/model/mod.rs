@@ -41,6 +41,10 @@ pub struct PoolSpec {
     pub hosts: BTreeMap<String, String>,
     /// For a Service that is a pool only by its annotation, which any tenant can set: when it was created.
     pub annotated_since: Option<i64>,
+    /// When its Kubernetes object was created, in seconds. Otherwise 0.
+    pub created: i64,
+    /// The names of the endpoints that are left out because they are our own Envoys.
+    pub own_endpoints: Vec<String>,
     /// The pool may not have the token of `--metrics-token-file`.
     pub is_denied_token: bool,
 }
@@ -67,6 +71,8 @@ pub struct Published {
     pub revision: u64,
     /// When its version first came.
     pub since: Instant,
+    /// It is not yet known which tenant has each model, so the pods are scraped but gateways are not told.
+    pub is_provisional: bool,
 }
 
 impl Published {

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Request, Response, StatusCode, header};
-use http_body_util::{BodyExt, Empty};
+use http::{HeaderValue, Request, Response, StatusCode, header};
+use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -16,7 +16,7 @@ use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
 
-use super::tls;
+use super::{models, tls};
 use crate::document;
 use crate::model::Metrics;
 
@@ -37,6 +37,11 @@ pub enum Failure {
 }
 
 impl Failure {
+    pub fn into_text(self) -> String {
+        let (Self::Refused(text) | Self::NoAnswer(text) | Self::Unusable(text)) = self;
+        text
+    }
+
     fn unusable(cause: impl Into<anyhow::Error>) -> Self {
         Self::Unusable(format!("{:#}", cause.into()))
     }
@@ -51,8 +56,8 @@ impl Failure {
 }
 
 enum Sender {
-    Http1(http1::SendRequest<Empty<Bytes>>),
-    Http2(http2::SendRequest<Empty<Bytes>>),
+    Http1(http1::SendRequest<Full<Bytes>>),
+    Http2(http2::SendRequest<Full<Bytes>>),
 }
 
 struct Connection {
@@ -123,6 +128,25 @@ impl Client {
         Ok(status)
     }
 
+    /// Sends a request that may change the pod, and so must not be repeated. `take` gets the body as it arrives.
+    pub async fn send_once(
+        mut self,
+        request: Request<Bytes>,
+        deadline: Instant,
+        take: impl FnMut(&[u8]),
+    ) -> Result<StatusCode, Failure> {
+        let exchange = async {
+            if self.ways.len() > 1 {
+                // A harmless request finds the way that works.
+                self.request(models::PATH).await?;
+            }
+            let mut connection = self.start(self.connect().await?).await?;
+            let (head, body) = self.send(&mut connection, request).await?.into_parts();
+            read(body, take).await.map(|()| head.status)
+        };
+        timeout_at(deadline, exchange).await.unwrap_or_else(|_| Err(Failure::no_answer("it took too long")))
+    }
+
     pub fn is_connected(&mut self) -> bool {
         self.connection.take_if(|connection| connection.driver.try_join_next().is_some());
         self.connection.is_some()
@@ -138,9 +162,14 @@ impl Client {
     }
 
     async fn request(&mut self, path: &str) -> Result<(Connection, Response<Incoming>), Failure> {
+        let request = Request::get(path)
+            .header(header::ACCEPT, "text/plain, */*;q=0.1")
+            .header(header::USER_AGENT, "podpick")
+            .body(Bytes::new())
+            .map_err(Failure::unusable)?;
         // The pod may have closed a kept connection for no worse reason than its age.
         if let Some(mut connection) = self.connection.take()
-            && let Ok(response) = self.send(&mut connection, path).await
+            && let Ok(response) = self.send(&mut connection, request.clone()).await
         {
             return Ok((connection, response));
         }
@@ -148,7 +177,7 @@ impl Client {
         for _ in 0..self.ways.len() {
             let stream = self.connect().await?;
             match self.start(stream).await {
-                Ok(mut connection) => match self.send(&mut connection, path).await {
+                Ok(mut connection) => match self.send(&mut connection, request.clone()).await {
                     Ok(response) => return Ok((connection, response)),
                     Err(cause) => failure = cause,
                 },
@@ -210,18 +239,23 @@ impl Client {
         Ok(Connection { sender, bearer, driver })
     }
 
-    async fn send(&self, connection: &mut Connection, path: &str) -> Result<Response<Incoming>, Failure> {
-        let mut request = Request::builder()
-            .header(header::ACCEPT, "text/plain, */*;q=0.1")
-            .header(header::USER_AGENT, "podpick");
+    /// Adds the pod's address, and the token unless the request has a key of its own.
+    async fn send(
+        &self,
+        connection: &mut Connection,
+        request: Request<Bytes>,
+    ) -> Result<Response<Incoming>, Failure> {
+        let mut request = request.map(Full::new);
+        let value = |text: &str| HeaderValue::from_str(text).map_err(Failure::unusable);
         if let Some(bearer) = &connection.bearer {
-            request = request.header(header::AUTHORIZATION, bearer);
+            request.headers_mut().entry(header::AUTHORIZATION).or_insert(value(bearer)?);
         }
-        let request = match connection.sender {
-            Sender::Http1(_) => request.uri(path).header(header::HOST, self.address.to_string()),
-            Sender::Http2(_) => request.uri(format!("http://{}{path}", self.address)),
-        };
-        let request = request.body(Empty::new()).map_err(Failure::unusable)?;
+        if let Sender::Http2(_) = connection.sender {
+            let uri = format!("http://{}{}", self.address, request.uri());
+            *request.uri_mut() = uri.parse::<http::Uri>().map_err(Failure::unusable)?;
+        } else {
+            request.headers_mut().entry(header::HOST).or_insert(value(&self.address.to_string())?);
+        }
         let response = match &mut connection.sender {
             Sender::Http1(sender) => {
                 sender.ready().await.map_err(Failure::of_exchange)?;

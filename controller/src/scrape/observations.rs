@@ -140,8 +140,7 @@ impl Observations {
         if matches!(failure, Failure::Unusable(_)) {
             self.handle_answer(now);
         }
-        let (Failure::Refused(cause) | Failure::NoAnswer(cause) | Failure::Unusable(cause)) = failure;
-        self.page_problem = Some(cause);
+        self.page_problem = Some(failure.into_text());
     }
 
     /// The status is `None` for an answer that shows no more than that the pod is alive.

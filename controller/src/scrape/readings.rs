@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::client::HUNG_UP;
+use super::client::{Client, HUNG_UP};
 use super::models::ModelLists;
 use super::observations::Reading;
 use super::probe::Probe;
@@ -24,6 +24,11 @@ impl Readings {
             .get(&(pool.to_owned(), address.to_owned()))
             .map(|probe| probe.reading())
             .unwrap_or_default()
+    }
+
+    /// A new client for the endpoint's serving port, with the TLS settings and the token of its heartbeats.
+    pub fn serving_client(&self, pool: &str, address: &str) -> Option<Client> {
+        Some(self.probes.get(&(pool.to_owned(), address.to_owned()))?.target.serving_client())
     }
 
     pub(super) fn model_lists(&self) -> ModelLists {

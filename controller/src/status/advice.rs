@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use podpick_core::claims::{Claim, UNCLAIMED, claims_of};
 use podpick_core::directory::{Directory, Route};
 use podpick_core::eligibility::Role;
 use podpick_core::request::parser::protocols;
@@ -13,6 +14,8 @@ use podpick_wire::state::Pool;
 use crate::model::PoolSpec;
 use crate::sync::Gateways;
 
+/// A pool's warnings name this many of the models that it has lost to others.
+const MOST_CONFLICTS: usize = 3;
 /// What Envoy reads in `x-envoy-retry-on`.
 const RETRY_CONDITIONS: [&str; 11] = [
     "5xx",
@@ -81,14 +84,27 @@ pub fn on_pool(
     if clusters.contains(ANY_POOL_CLUSTER) && !clusters.iter().any(leads_here) {
         advice.push(format!("no Envoy has the cluster podpick/{id}, so requests get 503 \"no healthy upstream\". Run `podpick render envoy --pools FILE` again"));
     }
-    for model in &pool.models {
-        if let Some(other) = directory.serving(Some(model)).ok().filter(|other| *other != id) {
-            advice.push(format!(
-                "requests that are routed by the model {model} go to the pool {other}, which lists it too"
-            ));
-        }
-    }
+    advice.extend(lost_models(directory, pool, clusters.contains(ANY_POOL_CLUSTER)).take(MOST_CONFLICTS));
     advice
+}
+
+/// Where routes name their pools, as under Istio, it is usual for several tenants to serve one model. So a name that
+/// the pool does not list counts only if some Envoy `routes_by_model`.
+fn lost_models(directory: &Directory, pool: &Pool, routes_by_model: bool) -> impl Iterator<Item = String> {
+    let mut claims = claims_of(pool);
+    claims.retain(|(name, claim)| name != UNCLAIMED && (*claim == Claim::Listed || routes_by_model));
+    claims.sort();
+    claims.dedup_by(|later, first| later.0 == first.0);
+    claims.into_iter().filter_map(move |(model, claim)| {
+        let (id, owner) = directory.pool(directory.serving(Some(&model)).ok()?)?;
+        let is_conflict =
+            owner.namespace != pool.namespace || (claim == Claim::Listed && owner.name != pool.name);
+        is_conflict.then(|| {
+            format!(
+                "requests that are routed by the model {model} go to the pool {id}, which claimed it first"
+            )
+        })
+    })
 }
 
 /// The parsers that some gateway has for the pool, and that cannot work with its protocol.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use podpick_wire::counters::Count;
-use podpick_wire::report::{Condition, Subject};
+use podpick_wire::report::{Condition, Subject, WHOLE_GATEWAY};
 use podpick_wire::state::{Absence, Endpoint, Scrape};
 use tokio::sync::watch;
 
@@ -26,6 +26,11 @@ use crate::xds::Acks;
 const IGNORED_SHARE: f64 = 0.3;
 /// Whole blocks and counting by bytes never explain this few of the predicted cache hits.
 const DOUBTFUL_SHARE: f64 = 0.5;
+const GATEWAY_REFUSALS: [(&str, Count); 3] = [
+    ("path_not_allowed", Count::RefusedPath),
+    ("body_budget_exhausted", Count::RefusedBodyBudget),
+    ("loop_detected", Count::RefusedLoop),
+];
 
 /// What status is read from. Nothing here is changed through it.
 pub struct Inputs {
@@ -61,6 +66,8 @@ pub fn collect(inputs: &Inputs) -> Status {
         for (id, gateway) in gateways.present() {
             status.warnings.extend(gateway.warnings.iter().map(|warning| format!("{id}: {warning}")));
         }
+        let counters = gateways.traffic(&(WHOLE_GATEWAY.to_owned(), Subject::Pool)).counters;
+        status.refused = GATEWAY_REFUSALS.map(|(code, count)| (code.to_owned(), counters.get(count))).into();
         let Some(Published { specs, directory, .. }) = published.as_deref() else { return };
         let mut configs: Vec<_> = gateways.configs().collect();
         configs.dedup();

@@ -20,6 +20,8 @@ pub struct Status {
     pub envoys: Vec<EnvoyStatus>,
     pub errors: Vec<String>,
     pub warnings: Vec<String>,
+    /// Requests that gateways refused without asking for a pod, by `error.code`.
+    pub refused: BTreeMap<String, u64>,
     pub scrape_interval_ms: u64,
     /// The time since the pools last changed.
     pub state_age_ms: u64,

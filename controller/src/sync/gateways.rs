@@ -7,7 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 use podpick_wire::config::PluginConfig;
 use podpick_wire::counters::Counters;
 use podpick_wire::proto::Pick;
-use podpick_wire::report::{Condition, Flow, Levels, Report, SessionLevels};
+use podpick_wire::report::{Condition, Flow, Levels, Report, SessionLevels, Subject};
 use podpick_wire::state::State;
 use podpick_wire::stream::{Ack, Explanation, Hello, Question, ToController};
 use tokio::sync::{mpsc, oneshot};
@@ -250,12 +250,21 @@ impl Gateways {
     }
 
     pub fn handle_message(&mut self, id: &str, stream: StreamId, message: ToController) {
+        let reports: Vec<_> = message.reports.into_iter().map(Report::from).collect();
+        for report in reports.iter().filter(|report| matches!(report.subject, Subject::Model(_))) {
+            if let Some(loser) = self.totals.make_place(&(report.pool.clone(), report.subject.clone())) {
+                for gateway in self.by_id.values_mut() {
+                    gateway.levels.remove(&loser);
+                    gateway.seen.remove(&loser);
+                }
+            }
+        }
         let Some(gateway) = self.by_id.get_mut(id) else { return };
         if let Some(open) = gateway.streams.get_mut(&stream) {
             open.has_spoken = true;
         }
         let is_current = gateway.live_stream().is_some_and(|(&live, _)| live == stream);
-        for report in message.reports.into_iter().map(Report::from) {
+        for report in reports {
             let key = (report.pool, report.subject);
             let seen = gateway
                 .seen
@@ -329,7 +338,6 @@ fn push_bounded<T>(queue: &mut VecDeque<T>, item: T, limit: usize) {
 #[cfg(test)]
 mod tests {
     use podpick_wire::counters::Count;
-    use podpick_wire::report::Subject;
     use podpick_wire::state::{Endpoint, Pool};
 
     use super::*;

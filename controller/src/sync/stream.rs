@@ -185,7 +185,7 @@ impl Outbound {
 
     /// Whether to send this state now. A gateway that has none waits for nothing.
     fn release(&mut self, published: &Published, loads: &Loads) -> bool {
-        if self.sent == Some(published.revision) {
+        if self.sent == Some(published.revision) || published.is_provisional {
             return false;
         }
         let held = self.held_since.get_or_insert_with(Instant::now).elapsed();

@@ -9,6 +9,7 @@ use podpick_wire::names::{ANY_POOL_CLUSTER, POOL_CLUSTER_PREFIX};
 use podpick_wire::state::{MAX_ENDPOINTS, MAX_POOLS, Pool, State};
 
 use crate::catalog::Catalogs;
+use crate::claims::{ModelTable, UNCLAIMED};
 use crate::refusal::Refusal;
 
 /// Where a route's cluster leads, if it leads to podpick at all.
@@ -47,14 +48,13 @@ fn istio_service(cluster: &str) -> Option<&str> {
     if is_hash { host.get(..name.len() + 1 + namespace.len()) } else { None }
 }
 
+#[derive(Clone, Default)]
 pub struct Directory {
     state: State,
     /// The id of each pool, in the state's order.
     ids: Vec<String>,
     by_id: BTreeMap<String, usize>,
-    by_model: BTreeMap<String, usize>,
-    /// The models that pods say they serve. They count after those that a pool lists.
-    by_learned_model: BTreeMap<String, usize>,
+    by_model: ModelTable,
     by_istio_service: BTreeMap<String, usize>,
     /// The catalogs of each pool, in the state's order.
     catalogs: Vec<Arc<Catalogs>>,
@@ -74,35 +74,28 @@ impl Directory {
             ));
         }
         let ids: Vec<String> = state.pools.iter().map(Pool::id).collect();
-        let (mut by_id, mut by_model) = (BTreeMap::new(), BTreeMap::new());
+        let mut by_id = BTreeMap::new();
         for (index, (pool, id)) in state.pools.iter().zip(&ids).enumerate() {
             check(pool).map_err(|problem| format!("pool {id:?}: {problem}"))?;
             if by_id.insert(id.clone(), index).is_some() {
                 return Err(format!("pool {id:?} is listed twice"));
             }
-            for model in pool.models.iter().chain(pool.rewrites.iter().flat_map(|rule| &rule.models)) {
-                by_model.entry(model.clone()).or_insert(index);
-            }
         }
         let by_istio_service = state.pools.iter().map(|pool| pool.istio_service.clone()).zip(0..).collect();
-        let by_learned_model = learned_models(&state);
+        let by_model = ModelTable::new(&state.pools);
         let catalogs = state.pools.iter().map(|pool| Arc::new(Catalogs::of(pool))).collect();
         // Settings that only a later release can read cost that pool its settings, and no more.
         let settings =
             |(id, pool): (&String, &Pool)| Some((id.clone(), serde_json::from_str(&pool.routing).ok()?));
         let owners_settings = ids.iter().zip(&state.pools).filter_map(settings).collect();
         let no_settings = PoolConfig::default();
-        Ok(Self {
-            state,
-            ids,
-            by_id,
-            by_model,
-            by_learned_model,
-            by_istio_service,
-            catalogs,
-            owners_settings,
-            no_settings,
-        })
+        Ok(Self { state, ids, by_id, by_model, by_istio_service, catalogs, owners_settings, no_settings })
+    }
+
+    /// For requests that may be meant for any namespace: a model that several of them claim leads nowhere.
+    pub fn refusing_contested_models(mut self) -> Self {
+        self.by_model.refuses_contested = true;
+        self
     }
 
     pub fn state(&self) -> &State {
@@ -162,20 +155,14 @@ impl Directory {
         }
     }
 
-    /// The id of the pool that lists `model`, has its name or serves it, or else of the first that lists no models.
+    /// The id of the pool that has `model`, or else of the one that takes unclaimed names.
     /// A request that needs no model is not refused: at worst it goes to the first pool.
     pub fn serving(&self, model: Option<&str>) -> Result<&str, Refusal> {
-        let find = |name: &str| {
-            let configured = self.by_model.get(name).copied().or_else(|| self.position(name));
-            configured.or_else(|| self.by_learned_model.get(name).copied())
+        let index = match model {
+            Some(model) => self.by_model.find(model)?,
+            None => self.by_model.find(UNCLAIMED).unwrap_or(0),
         };
-        // SGLang names an adapter as `base:adapter`.
-        let listed = model.and_then(|model| find(model).or_else(|| find(model.rsplit_once(':')?.0)));
-        let index = listed.or_else(|| self.state.pools.iter().position(|pool| pool.models.is_empty()));
-        match (index, model) {
-            (None, Some(model)) => Err(Refusal::UnknownModel(model.to_owned())),
-            _ => self.at(index.unwrap_or(0)).map(|(id, _)| id).ok_or(Refusal::NoPools),
-        }
+        self.at(index).map(|(id, _)| id).ok_or(Refusal::NoPools)
     }
 
     /// The id of the pool for a request that names no model: the only one that `can_take` it, or else the only one of
@@ -188,39 +175,14 @@ impl Directory {
         if let [(id, _)] = candidates.as_slice() { Some(id) } else { None }
     }
 
-    /// Every name that a client can ask for, with the id of its pool. A pool with no known model goes by its own.
+    /// Every name that a client can ask for, with the id of its pool.
     pub fn models(&self) -> BTreeMap<&str, &str> {
-        let mut models = BTreeMap::new();
-        for (id, pool) in self.pools() {
-            if pool.models.is_empty() && pool.catalogs.is_empty() {
-                models.insert(pool.name.as_str(), id);
-            }
-        }
-        for (model, &index) in self.by_learned_model.iter().chain(&self.by_model) {
-            if let Some((id, _)) = self.at(index) {
-                models.insert(model.as_str(), id);
-            }
-        }
-        models
+        self.by_model.shown().filter_map(|(model, index)| Some((model, self.at(index)?.0))).collect()
     }
 
     fn at(&self, index: usize) -> Option<(&str, &Pool)> {
         Some((self.ids.get(index)?, self.state.pools.get(index)?))
     }
-}
-
-/// A pool that lists its models keeps its pods' own names for them private, but not their adapters.
-fn learned_models(state: &State) -> BTreeMap<String, usize> {
-    let mut learned = BTreeMap::new();
-    for (index, pool) in state.pools.iter().enumerate() {
-        for catalog in &pool.catalogs {
-            let models = if pool.models.is_empty() { catalog.models.as_slice() } else { &[] };
-            for name in models.iter().chain(&catalog.adapters) {
-                learned.entry(name.clone()).or_insert(index);
-            }
-        }
-    }
-    learned
 }
 
 /// Ids and addresses go into headers as they are, so they must be fit for that.

@@ -6,6 +6,8 @@
 
 pub mod budget;
 pub mod catalog;
+pub mod claims;
+pub mod client;
 pub mod directory;
 pub mod eligibility;
 pub mod engine;

@@ -82,8 +82,8 @@ pub fn decide(
     rng: &mut Rng,
 ) -> Decision {
     if pick.pool.is_empty() {
-        let endpoints = directory.pools().flat_map(|(_, pool)| &pool.endpoints);
-        return Decision::search(endpoints.map(|endpoint| endpoint.address.as_str()));
+        // Only the Router knows which pools the client's key may be shown to.
+        return Decision::Refuse(Rejection::NoPoolToSearch);
     }
     // The pool has gone since the request was routed to it. Envoy keeps its pods for a while.
     let Some((id, pool)) = directory.pool(&pick.pool) else { return Decision::LeftToEnvoy };
@@ -184,16 +184,16 @@ mod tests {
     }
 
     #[portable_test]
-    fn a_stored_response_is_searched_for_on_every_pod_that_could_have_it() {
+    fn a_stored_response_is_searched_for_on_every_pod_of_its_pool_and_in_no_other() {
         let directory = Directory::new(test_state(&[("p", &PODS), ("q", &["10.0.1.1:80"])])).unwrap();
-        for (pool, pods) in [("p", 3), ("", 4)] {
+        let [in_pool, anywhere] = ["p", ""].map(|pool| {
             let pick = Pick { pool: pool.into(), continues: Some(7), max_endpoints: 2, ..Pick::default() };
             let rng = &mut Rng::with_seed(1);
-            let decision = decide(&PluginConfig::default(), &directory, &LoadSummary::default(), &pick, rng)
-                .into_choice()
-                .unwrap();
-            assert_eq!((decision.is_search, decision.endpoints.len()), (true, pods));
-        }
+            decide(&PluginConfig::default(), &directory, &LoadSummary::default(), &pick, rng)
+        });
+        let search = in_pool.into_choice().unwrap();
+        assert_eq!((search.is_search, search.endpoints.len()), (true, 3));
+        assert_eq!(anywhere, Decision::Refuse(Rejection::NoPoolToSearch));
     }
 
     #[portable_test]

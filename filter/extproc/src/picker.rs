@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use podpick_core::budget::{Budget, ConnectionId, Limits, Reservations};
+use podpick_core::budget::{Budget, Reservations, Ticket};
 use podpick_core::directory::Directory;
 use podpick_core::engine::{BUSY_TICK, Engine, Identity};
 use podpick_core::event::Decision;
@@ -160,12 +160,12 @@ impl Shared {
 }
 
 impl Budget for &Picker {
-    fn reserve(&mut self, connection: ConnectionId, bytes: u64, limits: Limits) -> bool {
-        lock(&self.budget).reserve(connection, bytes, limits)
+    fn update(&mut self, change: &mut dyn FnMut(&mut Reservations)) {
+        change(&mut lock(&self.budget));
     }
 
-    fn release(&mut self, connection: ConnectionId, bytes: u64) {
-        lock(&self.budget).release(connection, bytes);
+    fn is_evicted(&mut self, ticket: Ticket) -> bool {
+        lock(&self.budget).is_evicted(ticket)
     }
 }
 

@@ -24,9 +24,10 @@ use tower::ServiceExt;
 
 use crate::authority::Repaired;
 use crate::caller::Caller;
+use crate::health;
 use crate::picker::{Picker, Stage};
+use crate::pools::Service;
 use crate::session::Session;
-use crate::{health, pools};
 
 /// What a gateway may send ahead on one stream.
 const STREAM_WINDOW: u32 = 256 << 10;
@@ -156,13 +157,8 @@ impl ExternalProcessor for Processor {
             .map_err(|_| Status::resource_exhausted("podpick: the picker has too many open requests"))?;
         self.caller.handle_call(call.metadata());
         let service =
-            call.extensions().get::<Authority>().and_then(|authority| pools::service_of(authority.as_str()));
-        let session = Box::new(Session::new(
-            self.picker.clone(),
-            self.caller.clone(),
-            service.unwrap_or_default(),
-            permit,
-        ));
+            call.extensions().get::<Authority>().and_then(|authority| Service::of(authority.as_str()));
+        let session = Box::new(Session::new(self.picker.clone(), self.caller.clone(), service, permit));
         // A message is read only when the gateway can take the answer, so a slow gateway fills no buffer here.
         let answers =
             stream::unfold((session, Box::new(call.into_inner())), async |(mut session, mut messages)| {

@@ -26,9 +26,9 @@ use crate::gate::Gate;
 use crate::http::Http;
 use crate::messages;
 use crate::picker::Picker;
-use crate::pools::Candidates;
+use crate::pools::{Candidates, Service};
 
-/// How often a body that is still to come is checked for having stalled.
+/// How often a body is checked for having stalled or lost its room.
 const UPLOAD_CHECK: Duration = Duration::from_millis(500);
 /// A response's usage goes along with each of its first chunks, and then with one in this many.
 const CHUNKS_PER_ANNOTATION: u64 = 8;
@@ -36,8 +36,8 @@ const CHUNKS_PER_ANNOTATION: u64 = 8;
 pub struct Session {
     picker: Arc<Picker>,
     caller: Arc<Caller>,
-    /// The Service that the gateway has called, as `NAME.NAMESPACE:PORT`. Empty if that cannot be told.
-    service: String,
+    /// The Service that the gateway has called, if that can be told.
+    service: Option<Service>,
     id: RequestId,
     config: Arc<PluginConfig>,
     exchange: Exchange,
@@ -77,7 +77,7 @@ impl Session {
     pub fn new(
         picker: Arc<Picker>,
         caller: Arc<Caller>,
-        service: String,
+        service: Option<Service>,
         permit: OwnedSemaphorePermit,
     ) -> Self {
         let id = picker.next_serial();
@@ -121,7 +121,7 @@ impl Session {
                     self.answer_request(step);
                 }
                 message = messages.message() => self.handle_message(message.ok()??),
-                () = async { sleep_until(upload_check).await }, if self.exchange.awaits_body() => self.check_upload(),
+                () = async { sleep_until(upload_check).await }, if self.exchange.needs_checks() => self.check_upload(),
             }
             self.report();
         }
@@ -133,6 +133,7 @@ impl Session {
             Some(Part::RequestHeaders(headers)) => {
                 self.read_modes(&message);
                 self.http.read_request_context(&message, self.id);
+                self.warn_of_ambiguity();
                 self.http.request_headers = headers.headers.into();
                 self.unanswered.headers = true;
                 let end = headers.end_of_stream;
@@ -237,7 +238,20 @@ impl Session {
     }
 
     fn candidates(&self) -> Option<Arc<Candidates>> {
-        Some(self.picker.view.borrow().pools.as_ref()?.behind(&self.service).clone())
+        let view = self.picker.view.borrow();
+        let pools = view.pools.as_ref()?;
+        // Our own Envoy tells the route's cluster, so the pool is found as a filter would find it.
+        let candidates =
+            if self.http.is_from_our_envoy() { &pools.all } else { pools.behind(self.service.as_ref()) };
+        Some(candidates.clone())
+    }
+
+    fn warn_of_ambiguity(&self) {
+        if !self.http.is_from_our_envoy()
+            && let Some(warning) = self.candidates().and_then(|pools| pools.ambiguity.clone())
+        {
+            self.picker.with(|shared, now| shared.warn(now, warning));
+        }
     }
 
     fn with_exchange<T>(
@@ -257,16 +271,8 @@ impl Session {
         if matches!(step, Step::Ask | Step::DecideNow)
             && let Some(pick) = self.exchange.pick().cloned()
         {
-            let ambiguity = if self.http.is_from_our_envoy() {
-                None
-            } else {
-                self.candidates().and_then(|pools| pools.ambiguity.clone())
-            };
             self.queued = None;
             let decision = self.picker.with(|shared, now| {
-                if let Some(warning) = ambiguity {
-                    shared.warn(now, warning);
-                }
                 shared.engine.handle_pick(now, self.id, pick, None, || {
                     let (waiter, queued) = oneshot::channel();
                     self.queued = Some(queued);
@@ -319,7 +325,7 @@ impl Session {
             && let Some(gate) = &mut self.gate
         {
             if !gate.reserve(self.http.body.len()) {
-                self.reply(Refusal::OverBudget.reply(false));
+                self.reply(Refusal::OverBudget.reply(self.exchange.error_format()));
             }
             return;
         }
@@ -328,7 +334,7 @@ impl Session {
         let body = mem::take(&mut self.http.body);
         // The answer to trailers resumes Envoy's filter chain too, so no gate can keep it from repeating the body.
         if unanswered.trailers && !body.is_empty() && self.http.is_from_our_envoy() {
-            return self.reply(Refusal::Trailers.reply(false));
+            return self.reply(Refusal::Trailers.reply(self.exchange.error_format()));
         }
         if unanswered.body_messages > 0 {
             messages::stream_body(body, unanswered.end_of_body, |piece| {

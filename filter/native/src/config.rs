@@ -183,7 +183,7 @@ impl Config {
         }
     }
 
-    /// Has each request whose body is still to come check that it has not stalled.
+    /// Has each upload check that it has neither stalled nor lost its room.
     fn wake_uploads(&self) {
         let (gateway, mut due) = (&self.context.gateway, lock(&self.uploads_due));
         if gateway.now() >= *due {

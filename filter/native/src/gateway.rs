@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
 use std::time::Instant;
 
 use podpick_core::Micros;
-use podpick_core::budget::{Budget, ConnectionId, Limits, Reservations};
+use podpick_core::budget::{Budget, Reservations, Ticket};
 use podpick_core::directory::Directory;
 use podpick_core::engine::{Engine, Identity};
 use podpick_core::event::{Decision, RequestId};
@@ -30,7 +30,7 @@ pub struct Gateway {
     /// No other gateway was there when it began, so it may take over the state that an older module has left.
     pub is_first: bool,
     reservations: Mutex<Reservations>,
-    /// The requests whose body is still to come, to be woken now and then. Each leaves before Envoy lets go of it.
+    /// The requests whose body is still to come or has a reservation, to be woken now and then. Each leaves before Envoy lets go of it.
     pub uploads: Mutex<FxHashMap<RequestId, Waker>>,
     directory: RwLock<Option<Arc<Directory>>>,
     shared: Mutex<Shared>,
@@ -143,11 +143,11 @@ impl Gateway {
 pub struct SharedBudget<'a>(&'a Mutex<Reservations>);
 
 impl Budget for SharedBudget<'_> {
-    fn reserve(&mut self, connection: ConnectionId, bytes: u64, limits: Limits) -> bool {
-        lock(self.0).reserve(connection, bytes, limits)
+    fn update(&mut self, change: &mut dyn FnMut(&mut Reservations)) {
+        change(&mut lock(self.0));
     }
 
-    fn release(&mut self, connection: ConnectionId, bytes: u64) {
-        lock(self.0).release(connection, bytes);
+    fn is_evicted(&mut self, ticket: Ticket) -> bool {
+        lock(self.0).is_evicted(ticket)
     }
 }

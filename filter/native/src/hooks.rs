@@ -7,7 +7,7 @@ use std::ffi::c_char;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use podpick_core::exchange::Step;
-use podpick_core::refusal::{Refusal, Reply};
+use podpick_core::refusal::{ErrorFormat, Refusal, Reply};
 
 use crate::config::Config;
 use crate::envoy::abi::{self, ConfigHandle, FilterHandle, Header, Text};
@@ -34,7 +34,7 @@ unsafe fn on_request(
     // SAFETY: no other hook of the request runs during `act`, which the borrow does not outlast.
     let step =
         guarded(|| unsafe { request.as_mut() }.map_or(Step::Continue, |request| act(request, &mut stream)));
-    let reply = if step.is_some() { stream.reply } else { Some(Refusal::Panic.reply(false)) };
+    let reply = if step.is_some() { stream.reply } else { Some(Refusal::Panic.reply(ErrorFormat::OpenAi)) };
     if let Some(Reply { status, mut headers, body, grpc_code }) = reply {
         // Envoy makes a gRPC reply of it by itself, but would pick the code by the HTTP status.
         let code = grpc_code.map(|code| code.to_string());

@@ -52,11 +52,13 @@ impl Request {
         if self.exchange.is_idle() {
             return Step::Continue;
         }
-        if end {
+        let size = if self.exchange.holds_body() { stream.request_body_size() } else { stream.newest_size() };
+        let step = self
+            .step(stream, |exchange, worker, stream| exchange.handle_request_body(worker, stream, size, end));
+        if end && !self.exchange.needs_checks() {
             self.stop_being_watched();
         }
-        let size = if self.exchange.holds_body() { stream.request_body_size() } else { stream.newest_size() };
-        self.step(stream, |exchange, worker, stream| exchange.handle_request_body(worker, stream, size, end))
+        step
     }
 
     pub fn handle_trailers(&mut self, stream: &mut HttpStream) -> Step {
@@ -65,9 +67,9 @@ impl Request {
 
     /// The Router has let it out of a queue, or it is time to check its upload.
     pub fn handle_wake(&mut self, stream: &mut HttpStream) -> Step {
-        if self.exchange.awaits_body() {
+        if self.exchange.needs_checks() {
             let now = self.context.gateway.now();
-            return self.step(stream, |exchange, worker, stream| {
+            self.step(stream, |exchange, worker, stream| {
                 exchange.check_upload(now, worker, stream);
                 Step::Hold
             });

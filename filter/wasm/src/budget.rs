@@ -1,30 +1,42 @@
-//! The body budget. Each VM's total is kept in the roster, so that a dead VM's share comes back by itself.
+//! The body budget. Its reservations are in shared data, so that a body on one worker can evict one on another.
 
-use podpick_core::budget::{Budget, ConnectionId, Limits, Reservations};
+use podpick_core::budget::{Budget, Reservations, Ticket};
 
 use crate::host::Host;
 use crate::roster::Membership;
+use crate::shared::Key;
 
-pub struct RosterBudget<'a> {
-    pub host: &'a dyn Host,
-    pub membership: &'a mut Membership,
-    pub own: &'a mut Reservations,
+const RESERVATIONS: Key<Reservations> = Key::new("podpick.reservations");
+
+/// It lasts for one callback.
+pub struct SharedBudget<'a> {
+    host: &'a dyn Host,
+    membership: &'a Membership,
+    /// Read once, however many requests a tick checks.
+    copy: Option<Reservations>,
 }
 
-impl Budget for RosterBudget<'_> {
-    fn reserve(&mut self, connection: ConnectionId, bytes: u64, limits: Limits) -> bool {
-        if !self.own.reserve(connection, bytes, limits) {
-            return false;
-        }
-        let fits = self.membership.set_reserved(self.host, self.own.total(), limits.in_all);
-        if !fits {
-            self.own.release(connection, bytes);
-        }
-        fits
+impl<'a> SharedBudget<'a> {
+    pub fn new(host: &'a dyn Host, membership: &'a Membership) -> Self {
+        Self { host, membership, copy: None }
+    }
+}
+
+impl Budget for SharedBudget<'_> {
+    fn update(&mut self, change: &mut dyn FnMut(&mut Reservations)) {
+        let updated = RESERVATIONS.update(self.host, |all| {
+            all.release_where(|one| self.membership.roster.has_lost(one.worker));
+            change(all);
+        });
+        self.copy = updated.map(|(all, ())| all);
     }
 
-    fn release(&mut self, connection: ConnectionId, bytes: u64) {
-        self.own.release(connection, bytes);
-        self.membership.set_reserved(self.host, self.own.total(), u64::MAX);
+    fn is_evicted(&mut self, ticket: Ticket) -> bool {
+        let read = || RESERVATIONS.get(self.host).unwrap_or_default();
+        Reservations::is_evicted(self.copy.get_or_insert_with(read), ticket)
+    }
+
+    fn worker(&self) -> u32 {
+        self.membership.me.id
     }
 }

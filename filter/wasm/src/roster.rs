@@ -1,4 +1,4 @@
-//! Who the VMs of this Envoy are, which of them owns the Router, and how much memory each has reserved.
+//! Who the VMs of this Envoy are, and which of them owns the Router.
 //!
 //! It is one record in shared data, changed by compare-and-swap. Liveness goes by counted heartbeats and
 //! not by the clock, so a frozen process or a step in time does not make every VM look dead.
@@ -68,8 +68,6 @@ pub struct Member {
     /// The version of the state that it routes by.
     #[prost(uint64, tag = "6")]
     pub version: u64,
-    #[prost(uint64, tag = "7")]
-    reserved: u64,
     /// It has had a request, so it is not on Envoy's main thread.
     #[prost(bool, tag = "8")]
     pub serves: bool,
@@ -82,6 +80,11 @@ impl Roster {
 
     pub fn owner(&self) -> Option<&Member> {
         self.member(self.owner)
+    }
+
+    /// Whether that VM has left or died. One that joined after this copy was read has not.
+    pub fn has_lost(&self, id: VmId) -> bool {
+        id <= self.last_id && self.member(id).is_none()
     }
 
     pub fn has_just_replaced(&self, generation: u64, wall_time: Micros) -> bool {
@@ -239,24 +242,6 @@ impl Membership {
             roster.version = version;
             roster.revision += 1;
         });
-    }
-
-    /// Publishes the memory that this VM has reserved, unless all VMs together would then be over `limit`.
-    pub fn set_reserved(&mut self, host: &dyn Host, reserved: u64, limit: u64) -> bool {
-        let id = self.me.id;
-        let outcome = ROSTER.update(host, |roster| {
-            let others = roster.members.iter().filter(|member| member.id != id);
-            let fits = others.fold(reserved, |sum, member| sum.saturating_add(member.reserved)) <= limit;
-            if let Some(me) = roster.members.iter_mut().find(|member| fits && member.id == id) {
-                me.reserved = reserved;
-            }
-            fits
-        });
-        let fits = outcome.is_some_and(|(_, fits)| fits);
-        if fits {
-            self.me.reserved = reserved;
-        }
-        fits
     }
 
     fn change_as_owner(&mut self, host: &dyn Host, change: impl Fn(&mut Roster)) {

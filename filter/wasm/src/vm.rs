@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use podpick_core::budget::Reservations;
 use podpick_core::directory::Directory;
 use podpick_core::engine::{BUSY_TICK, TickPolicy};
 use podpick_core::exchange::{Exchange, Step};
@@ -11,7 +10,7 @@ use podpick_core::{MILLISECOND, Micros};
 use podpick_wire::config::PluginConfig;
 use prost::Message;
 
-use crate::budget::RosterBudget;
+use crate::budget::SharedBudget;
 use crate::clock::{Clock, Every};
 use crate::host::{ContextId, Flow, Host, QueueId, Stat, StreamToken};
 use crate::mail::Mail;
@@ -35,7 +34,6 @@ pub struct Vm<H> {
     revision: u64,
     worker: Worker,
     owner: Option<Owner>,
-    reservations: Reservations,
     heartbeat: Every,
     tick_period: Micros,
     /// For the requests of this VM. The engine has its own.
@@ -56,7 +54,6 @@ impl<H: Host> Vm<H> {
             directory: None,
             revision: 0,
             owner: None,
-            reservations: Reservations::default(),
             heartbeat: Every::new(HEARTBEAT),
             tick_period: MILLISECOND,
             ticks: TickPolicy::default(),
@@ -192,8 +189,7 @@ impl<H: Host> Vm<H> {
         context: ContextId,
         callback: impl FnOnce(&mut Exchange, &mut WorkerContext, &mut dyn FnMut() -> Micros) -> T,
     ) -> Option<T> {
-        let mut budget =
-            RosterBudget { host: &self.host, membership: &mut self.membership, own: &mut self.reservations };
+        let mut budget = SharedBudget::new(&self.host, &self.membership);
         let mut worker = WorkerContext {
             config: &self.config,
             directory: self.directory.as_deref(),
@@ -222,8 +218,7 @@ impl<H: Host> Vm<H> {
     }
 
     fn check_uploads(&mut self, now: Micros) {
-        let mut budget =
-            RosterBudget { host: &self.host, membership: &mut self.membership, own: &mut self.reservations };
+        let mut budget = SharedBudget::new(&self.host, &self.membership);
         let mut worker = WorkerContext {
             config: &self.config,
             directory: None,
@@ -232,7 +227,7 @@ impl<H: Host> Vm<H> {
         };
         let mut checked = Vec::new();
         for (&context, exchange) in
-            self.worker.exchanges.iter_mut().filter(|(_, exchange)| exchange.awaits_body())
+            self.worker.exchanges.iter_mut().filter(|(_, exchange)| exchange.needs_checks())
         {
             checked.push(context);
             self.host.with_paused(context, &mut |stream| {

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::lenient::{boolean, header_value, number, some_boolean, some_number};
 use crate::names::CONTROLLER_CLUSTER;
+use crate::paths::AllowedPath;
 use crate::routing::{FlowControl, PolicyName, PromptOrder, Routing, Saturation, Scorers, Selector};
 
 pub const MIB: usize = 1 << 20;
@@ -18,6 +19,8 @@ const KEYS_AFTER_FIRST_RELEASE: &[&str] = &[
     "routeToRanks",
     "promptOrder",
     "annotations",
+    "allowPaths",
+    "trustClients",
 ];
 
 /// The filter's settings. Every key is optional.
@@ -33,6 +36,12 @@ pub struct PluginConfig {
     #[serde(deserialize_with = "number::<_, _, 0, 16>")]
     #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 16)))]
     pub spare_attempts: u32,
+    /// Paths that clients may reach besides those for inference, each as `PATH` or `METHOD PATH`. A final `*` matches any ending.
+    #[cfg_attr(feature = "schema", schemars(with = "Vec<String>"))]
+    pub allow_paths: Vec<AllowedPath>,
+    /// Let a request's headers choose its priority in the model server, its data-parallel rank and its model rewrite.
+    #[serde(deserialize_with = "boolean")]
+    pub trust_clients: bool,
     /// The request formats to read. A path that none of them claims is routed by load.
     pub parsers: Vec<ParserName>,
     /// Add `x-gateway-destination-endpoint-served` to responses. On by default under `podpick run`.
@@ -44,7 +53,7 @@ pub struct PluginConfig {
     #[serde(deserialize_with = "number::<_, _, 1, { 1 << 30 }>")]
     #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 1_073_741_824)))]
     pub max_body_bytes: usize,
-    /// What one Envoy may hold of bodies over 1 MiB. Past it, such a request goes unread, or gets 503 if it must be read.
+    /// What one Envoy may hold of bodies over 1 MiB. Past it, the client that holds the most has a body go unread, or gets 503.
     #[serde(deserialize_with = "number::<_, _, 0, { 1 << 40 }>")]
     #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 1_099_511_627_776_u64)))]
     pub body_budget_bytes: u64,
@@ -119,6 +128,8 @@ impl Default for PluginConfig {
         Self {
             max_endpoints: 3,
             spare_attempts: 0,
+            allow_paths: Vec::new(),
+            trust_clients: false,
             parsers: vec![ParserName::Openai, ParserName::Anthropic, ParserName::Passthrough],
             expose_served: false,
             failure_mode: FailureMode::FailClose,

@@ -5,6 +5,7 @@ pub mod config;
 pub mod counters;
 pub mod lenient;
 pub mod names;
+pub mod paths;
 /// The types that build.rs generates from `proto/`.
 pub mod proto {
     include!(concat!(env!("OUT_DIR"), "/podpick.v1.rs"));

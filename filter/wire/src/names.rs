@@ -6,7 +6,7 @@ pub const DESTINATION_HEADER: &str = "x-gateway-destination-endpoint";
 pub const SERVED_HEADER: &str = "x-gateway-destination-endpoint-served";
 /// The prefill pod, for llm-d's sidecar in the decode pod.
 pub const PREFILL_HEADER: &str = "x-prefiller-host-port";
-/// The data-parallel rank that vLLM or SGLang is to run the request on. A client may choose it too.
+/// The data-parallel rank that vLLM or SGLang is to run the request on. A trusted client may choose it too.
 pub const RANK_HEADER: &str = "x-data-parallel-rank";
 /// Why a request was shed.
 pub const DROPPED_HEADER: &str = "x-llm-d-request-dropped-reason";

@@ -4,6 +4,9 @@ use crate::counters::Counters;
 use crate::proto;
 pub use crate::proto::{Condition, Flow, SessionLevels};
 
+/// In place of a pool's id: the counters of the gateway itself.
+pub const WHOLE_GATEWAY: &str = "";
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Report {
     pub pool: String,

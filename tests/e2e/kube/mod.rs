@@ -45,7 +45,7 @@ async fn until_routed_to(podpick: &Podpick, pool: &str, members: &[(IpAddr, u16)
     podpick_harness::eventually(async || {
         let mut reached = BTreeSet::new();
         for _ in 0..3 * members.len() {
-            let reply = podpick.send(get("/v1/other")).await;
+            let reply = podpick.send(get("/version")).await;
             reached.insert((reply.status == 200).then(|| reply.pod()));
         }
         if reached == members.iter().map(|&member| Some(member.into())).collect() {

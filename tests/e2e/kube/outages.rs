@@ -91,7 +91,7 @@ fn pools_stay_while_rbac_is_withdrawn_and_follow_the_cluster_once_it_is_back() {
         cluster.apply(slice("a/llama-1", "llama", PORT, &members(2))).await;
         // Longer than a kind that is missing is remembered.
         for _ in 0..33 {
-            podpick.send(get("/v1/other")).await.ok();
+            podpick.send(get("/version")).await.ok();
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
         assert!(!send(podpick.admin, get("/metrics")).await.text().contains("podpick_errors 0"));

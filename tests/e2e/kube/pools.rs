@@ -141,7 +141,7 @@ fn pools_in_all_namespaces_have_their_own_protocol_and_health() {
         reach(
             &podpick,
             &servers[1],
-            || with_header(get("/v1/other"), "x-podpick-pool", "b/grpc"),
+            || with_header(get("/version"), "x-podpick-pool", "b/grpc"),
             http::Version::HTTP_2,
         )
         .await;

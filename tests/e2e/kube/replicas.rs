@@ -3,9 +3,26 @@ use podpick_harness::client::send;
 use podpick_harness::envoy::{Envoy, static_cluster};
 use podpick_harness::kube::objects::{pod, pool};
 use podpick_harness::netns::{ipv4, isolated};
+use podpick_harness::raw;
 use podpick_harness::traffic::Traffic;
 
 use super::*;
+
+#[test]
+fn a_standby_checks_the_token_before_it_reads_a_body() {
+    isolated(async {
+        let cluster = Cluster::start_installed().await;
+        let setup =
+            || following(&cluster).args(["--lease=podpick/podpick"]).env("PODPICK_TOKEN", "correct-horse");
+        let leader = setup().controller().await;
+        leader.until(|status| status.0["leader"] == true).await;
+        let standby = setup().controller().await;
+        standby.until(|status| status.0["warnings"].to_string().contains("this is a standby")).await;
+        let head = "POST /explain HTTP/1.1\r\nhost: localhost\r\ncontent-length: 60000000\r\n\r\n{";
+        let answer = raw::read_head(&mut raw::begin(standby.admin, head).await).await;
+        assert!(answer.starts_with("HTTP/1.1 401"), "{answer}");
+    });
+}
 
 #[test]
 fn gateways_gather_on_the_leader_and_follow_it_through_a_stop_and_a_freeze() {

@@ -58,7 +58,7 @@ fn replacing_every_pod_under_load_fails_no_request_and_writes_nothing() {
         assert_eq!(status.pool("llama")["ready"], 3);
         tokio::time::sleep(std::time::Duration::from_millis(500)).await;
         for _ in 0..10 {
-            assert_ne!(podpick.send(get("/v1/other")).await.ok().pod(), servers[3].address());
+            assert_ne!(podpick.send(get("/version")).await.ok().pod(), servers[3].address());
         }
         servers[3].set_fault(Fault::None);
         until_routed_to(&podpick, "llama", &members(4..=6)).await;

@@ -1,7 +1,8 @@
-//! What a tenant can do to the controller by annotating Services.
+//! What a tenant can do to the controller and to other tenants.
 
 use futures::StreamExt;
-use podpick_harness::kube::objects::{annotated_service, slice};
+use podpick_harness::client::{chat, with_header};
+use podpick_harness::kube::objects::{annotated_service, pod, pool, slice};
 use podpick_harness::netns::{ipv4, isolated};
 use podpick_harness::raw::read_head;
 use serde_json::json;
@@ -33,6 +34,40 @@ fn the_metrics_token_goes_only_where_the_operator_allows() {
             let warnings = controller.status().await.pool("theirs")["warnings"].to_string();
             assert_eq!(warnings.contains("--metrics-token-namespace b"), !is_allowed);
         }
+    });
+}
+
+#[test]
+fn no_other_namespace_gets_a_pools_prompts_by_claiming_its_model_or_through_a_search() {
+    isolated(async {
+        let cluster = Cluster::start_installed().await;
+        let ours = server(ipv4(1), PORT);
+        let options =
+            Options { listen: (ipv4(2), PORT).into(), model: Some("tiny".into()), ..Options::default() };
+        let theirs = Pod::start(options).unwrap();
+        // The rival is older, and sorts first.
+        let mut rival = pool("a/rival", "rival", &[PORT]);
+        cluster.apply(rival.clone()).await;
+        cluster.apply_with_status(pod("a/rival", "rival", ipv4(2))).await;
+        cluster.apply(pool("b/llama", "llama", &[PORT])).await;
+        cluster.apply_with_status(pod("b/llama", "llama", ipv4(1))).await;
+        let check = async |podpick: &Podpick| {
+            let conflict = "the model sim go to the pool b/llama";
+            podpick
+                .until(|status| {
+                    status.pool("rival")["warnings"].to_string().contains(conflict) && status.is_current()
+                })
+                .await;
+            assert_eq!(podpick.send(chat("secrets", 1)).await.ok().pod(), ours.address());
+            let search = with_header(get("/v1/responses/resp_1"), "x-api-key", "ours");
+            assert!(podpick.send(search).await.text().contains("Add ?model=NAME"));
+            assert_eq!(theirs.received(), 0);
+        };
+        let podpick = following(&cluster).run(2).await;
+        rival["metadata"]["annotations"] = json!({"podpick/models": "sim"});
+        cluster.apply(rival).await;
+        check(&podpick).await;
+        check(&following(&cluster).run(2).await).await;
     });
 }
 

@@ -2,6 +2,7 @@
 //!
 //! Everything started here stops when its handle is dropped. A step that fails panics with its cause.
 
+pub mod browser;
 pub mod cable;
 pub mod client;
 pub mod empty_ext_proc;

@@ -9,7 +9,7 @@ use podpick_sim::Pod;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::client::{Body, Reply, get, send, try_send};
+use crate::client::{Body, Reply, get, send, try_send, with_header};
 use crate::envoy::{self, Envoy};
 use crate::process::Process;
 use crate::{eventually, free_address, replace_file};
@@ -262,7 +262,11 @@ impl Podpick {
     }
 
     pub async fn status(&self) -> Status {
-        let reply = send(self.admin, get("/status")).await.ok();
+        let mut request = get("/status");
+        if let Some((_, token)) = self.setup.env.iter().find(|(name, _)| name == "PODPICK_TOKEN") {
+            request = with_header(request, "authorization", format!("Bearer {token}"));
+        }
+        let reply = send(self.admin, request).await.ok();
         // The simulated pods share the test's thread, and would stand still while a large pool's status is parsed.
         Status(tokio::task::spawn_blocking(move || reply.json()).await.unwrap())
     }

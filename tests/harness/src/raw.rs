@@ -33,7 +33,7 @@ pub async fn read_head(socket: &mut TcpStream) -> String {
     String::from_utf8_lossy(&head).into_owned()
 }
 
-/// A pod that takes WebSocket upgrades, and answers `/flood` with far more than anyone will read.
+/// A pod that takes WebSocket upgrades, and answers a download of the video `flood` with far more than anyone will read.
 pub struct RawPod {
     pub address: SocketAddr,
     flooded: Arc<AtomicUsize>,
@@ -72,7 +72,7 @@ async fn serve(mut socket: TcpStream, flooded: Arc<AtomicUsize>) -> std::io::Res
         socket.write_all(format!("{}\r\n\r\n", head.lines().next().unwrap_or_default()).as_bytes()).await?;
         let (mut reader, mut writer) = socket.split();
         tokio::io::copy(&mut reader, &mut writer).await?;
-    } else if head.starts_with("GET /flood") {
+    } else if head.starts_with("GET /v1/videos/flood/content") {
         socket
             .write_all(format!("HTTP/1.1 200 OK\r\ncontent-length: {FLOOD_BYTES}\r\n\r\n").as_bytes())
             .await?;

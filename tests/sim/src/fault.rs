@@ -21,6 +21,8 @@ pub enum Fault {
     QueueLimit(usize),
     /// Answers 401 on every path under `/v1`, like a server with another `--api-key`.
     WrongKey,
+    /// Answers 401 to requests under `/v1` that lack this bearer token.
+    ApiKey(String),
     /// Answers 503 on every path, like llama.cpp while it loads its model.
     Loading,
     /// Takes requests and never answers. Its metrics still work.

@@ -117,10 +117,13 @@ async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Resu
     {
         return Ok(error(status, "the request could not be prefilled"));
     }
-    match fault {
+    match fault.clone() {
         Fault::Status(status) => return Ok(error(status, "a simulated fault")),
         Fault::Loading => return Ok(error(503, "Loading model")),
         Fault::WrongKey => return Ok(error(401, "Unauthorized")),
+        Fault::ApiKey(key) if path.starts_with("/v1") && !has_key(&head.headers, &key) => {
+            return Ok(error(401, "Unauthorized"));
+        }
         Fault::Poison if String::from_utf8_lossy(&body).contains(POISON) => {
             return Ok(error(500, "a simulated fault"));
         }
@@ -198,6 +201,10 @@ async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Resu
         }
     }
     bail!("the engine has stopped")
+}
+
+fn has_key(headers: &http::HeaderMap, key: &str) -> bool {
+    headers.get(header::AUTHORIZATION).is_some_and(|value| *value == format!("Bearer {key}"))
 }
 
 /// A pod has only the responses that it made itself, and their ids name its port.

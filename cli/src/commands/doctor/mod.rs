@@ -7,16 +7,16 @@ mod report;
 use std::collections::BTreeSet;
 
 use anyhow::{Context, ensure};
-use http::Method;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{Secret, SecretKeySelector};
 use kube::Api;
 use kube::api::ListParams;
+use podpick_controller::access::read_token;
 use podpick_controller::source::address::Address;
 use podpick_controller::status::Status;
 
 use self::report::Report;
-use crate::admin_client::{self, AdminClient};
+use crate::admin_client;
 use crate::istio::routes::{PoolRule, pool_rules};
 use crate::istio::{Kind, ObjectName};
 use crate::output::emit;
@@ -66,8 +66,13 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 
     let mut report = Report::default();
     report.begin(format!("The controller {}", args.release));
-    let status = check_controller(&client, &args, &mut report).await;
     let token = token_of(&client, &args.release).await;
+    let in_secret = match &token {
+        Token::Needed(Some(bytes)) => Some(String::from_utf8_lossy(bytes).trim().to_owned()),
+        _ => None,
+    };
+    let status =
+        check_controller(&client, &args, in_secret.or(read_token(None)?).as_deref(), &mut report).await;
     let cluster = Cluster { client, release: args.release, rules, status, token };
     for name in &gateways {
         report.begin(format!("The Gateway {name}"));
@@ -83,12 +88,18 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn check_controller(client: &kube::Client, args: &Args, report: &mut Report) -> Option<Status> {
+async fn check_controller(
+    client: &kube::Client,
+    args: &Args,
+    token: Option<&str>,
+    report: &mut Report,
+) -> Option<Status> {
     let ObjectName { namespace, name } = &args.release;
     let answer: anyhow::Result<Status> = match &args.admin {
-        Some(admin) => AdminClient::new(admin.clone()).call(Method::GET, "/status").await,
+        Some(admin) => admin_client::status_at(admin, token).await,
         None => {
-            admin_client::through_api_server(client, &args.release, Service::of_chart(name).admin_port).await
+            admin_client::through_api_server(client, &args.release, Service::of_chart(name).admin_port, token)
+                .await
         }
     };
     let status = match answer {

@@ -29,6 +29,8 @@ pub type Labels = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct InferencePool {
+    /// In seconds.
+    pub created: i64,
     pub resource_version: String,
     pub models: Vec<String>,
     pub metrics: Metrics,
@@ -142,6 +144,7 @@ pub fn pool(object: DynamicObject) -> Option<InferencePool> {
     });
     let picker = &object.data["spec"]["endpointPickerRef"];
     Some(InferencePool {
+        created: object.creation_timestamp().map_or(0, |time| time.0.as_second()),
         picker: picker["name"].as_str().map(str::to_owned).zip(picker["port"]["number"].as_u64()),
         resource_version: object.resource_version()?,
         models: models(object.annotations()),

@@ -43,6 +43,7 @@ pub fn spec(index: &Index, key @ (namespace, name): &Key, object: &InferencePool
     let mut result = PoolSpec {
         pool,
         warnings,
+        created: object.created,
         metrics: object.metrics.clone(),
         resource_version: Some(object.resource_version.clone()),
         ..PoolSpec::default()

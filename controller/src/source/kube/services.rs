@@ -61,6 +61,7 @@ pub fn spec(index: &Index, key: &Key) -> PoolSpec {
         return PoolSpec { warnings: vec!["there is no such Service".to_owned()], ..spec };
     };
     spec.resource_version = Some(service.resource_version.clone());
+    spec.created = service.created;
     spec.pool.models.clone_from(&service.models);
     spec.metrics.clone_from(&service.metrics);
     routing::apply(&mut spec, &service.routing);

@@ -50,6 +50,8 @@ impl Collector for Snapshot {
             GATEWAY,
             self.0.gateways.iter().map(|gateway| (gateway, vec![("gateway", gateway.id.as_str())])),
         )?;
+        let refusals = self.0.refused.iter().map(|(code, count)| (count, vec![("reason", code.as_str())]));
+        encode(encoder, GATEWAY_REFUSED, refusals)?;
         let missing = self.0.missing_gateways.iter().map(|missing| {
             let MissingGateway { namespace, gateway, pod, .. } = missing;
             (missing, vec![("namespace", namespace.as_str()), ("gateway", gateway), ("pod", pod)])

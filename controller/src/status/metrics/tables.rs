@@ -189,6 +189,13 @@ pub(super) const MODEL: &[Metric<Counters>] = &[
 pub(super) const REFUSED: &[Metric<u64>] =
     &[("podpick_refused", Counter, "Requests that podpick refused", |&count| Some(count as f64))];
 
+pub(super) const GATEWAY_REFUSED: &[Metric<u64>] = &[(
+    "podpick_gateway_refused",
+    Counter,
+    "Requests that gateways refused for their path or body",
+    |&count| Some(count as f64),
+)];
+
 pub(super) const RESPONSES: &[Metric<u64>] =
     &[("podpick_responses", Counter, "The pod's responses to generations", |&count| Some(count as f64))];
 

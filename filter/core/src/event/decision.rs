@@ -63,6 +63,8 @@ pub enum Rejection {
     NoneEligible,
     /// Its decode pods need a prefill pod, and none is there.
     NoPrefillPod,
+    /// It names a stored response and no model, and a search would show it to other tenants' pods.
+    NoPoolToSearch,
     Saturated,
     QueueFull,
     Expired,
@@ -97,6 +99,7 @@ impl Decision {
             Self::Refuse(Rejection::NoEndpoints) => "NoEndpoints",
             Self::Refuse(Rejection::NoneEligible) => "NoneEligible",
             Self::Refuse(Rejection::NoPrefillPod) => "NoPrefillPod",
+            Self::Refuse(Rejection::NoPoolToSearch) => "NoPoolToSearch",
             Self::Refuse(Rejection::Saturated) => "Saturated",
             Self::Refuse(Rejection::QueueFull) => "QueueFull",
             Self::Refuse(Rejection::Expired) => "Expired",

@@ -5,6 +5,7 @@ use podpick_wire::proto::{self, Verdict};
 use super::decision::{Choice, Decision, Forecast, Reason, Rejection};
 use super::pick::Pick;
 use super::progress::{Attribution, Live, Progress, Usage};
+use crate::client::Client;
 use crate::eligibility::Subset;
 use crate::request::prompt::Prompt;
 use crate::response::outcome::Outcome;
@@ -29,7 +30,9 @@ impl From<Pick> for proto::Pick {
             tenant: pick.tenant.unwrap_or(0),
             queueable_bytes: pick.may_wait.then_some(pick.body_bytes),
             is_auxiliary: pick.is_auxiliary,
-            client: pick.client.unwrap_or(0),
+            client_address: pick.client.address,
+            client_key: pick.client.key,
+            client_tag: pick.client_tag.unwrap_or(0),
             batch: pick.batch,
             choices: pick.choices,
             is_uploading: pick.is_uploading,
@@ -56,7 +59,8 @@ impl From<proto::Pick> for Pick {
             may_wait: pick.queueable_bytes.is_some(),
             body_bytes: pick.queueable_bytes.unwrap_or(0),
             is_auxiliary: pick.is_auxiliary,
-            client: unless_zero(pick.client),
+            client: Client { address: pick.client_address, key: pick.client_key },
+            client_tag: unless_zero(pick.client_tag),
             batch: pick.batch,
             choices: pick.choices,
             is_uploading: pick.is_uploading,
@@ -100,6 +104,7 @@ impl From<Decision> for proto::Decision {
             Decision::Refuse(Rejection::NoEndpoints) => Verdict::NoEndpoints,
             Decision::Refuse(Rejection::NoneEligible) => Verdict::NoneEligible,
             Decision::Refuse(Rejection::NoPrefillPod) => Verdict::NoPrefillPod,
+            Decision::Refuse(Rejection::NoPoolToSearch) => Verdict::NoPoolToSearch,
             Decision::Refuse(Rejection::Saturated) => Verdict::Saturated,
             Decision::Refuse(Rejection::QueueFull) => Verdict::QueueFull,
             Decision::Refuse(Rejection::Expired) => Verdict::Expired,
@@ -144,6 +149,7 @@ impl From<proto::Decision> for Decision {
                 Verdict::LeftToEnvoy => Self::LeftToEnvoy,
                 Verdict::NoneEligible => Self::Refuse(Rejection::NoneEligible),
                 Verdict::NoPrefillPod => Self::Refuse(Rejection::NoPrefillPod),
+                Verdict::NoPoolToSearch => Self::Refuse(Rejection::NoPoolToSearch),
                 Verdict::Saturated => Self::Refuse(Rejection::Saturated),
                 Verdict::QueueFull => Self::Refuse(Rejection::QueueFull),
                 Verdict::Expired => Self::Refuse(Rejection::Expired),
@@ -224,6 +230,7 @@ impl From<Progress> for proto::Progress {
             usage: progress.usage.map(usage),
             outcome: progress.outcome.map(Into::into),
             finished: progress.finished,
+            refused: progress.refused.map(Into::into),
         }
     }
 }
@@ -256,6 +263,7 @@ impl From<proto::Progress> for Progress {
             usage: progress.usage.map(usage),
             outcome: progress.outcome.map(Into::into),
             finished: progress.finished,
+            refused: progress.refused.and_then(|count| count.try_into().ok()),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! What the Router is told of a request that needs a pod.
 
+use crate::client::Client;
 use crate::eligibility::Subset;
 use crate::request::prompt::Prompt;
 
@@ -35,8 +36,10 @@ pub struct Pick {
     pub body_bytes: u32,
     /// The request is on a path without a parser, such as a model list. Its success does not show that a pod can generate.
     pub is_auxiliary: bool,
-    /// Tells clients apart by their credentials. It has too few bits to test a guess at a key with.
-    pub client: Option<u32>,
+    /// Blank in what other gateways are told.
+    pub client: Client,
+    /// Tells clients apart on all gateways, by key and fairness id. It has too few bits to test a guess at a key with.
+    pub client_tag: Option<u32>,
     /// How many prompts it has, if it is a batch. Otherwise 0.
     pub batch: u32,
     /// How many answers it wants to each prompt, if more than one. Otherwise 0.
@@ -45,7 +48,7 @@ pub struct Pick {
     pub is_uploading: bool,
     /// llm-d's sidecar sends requests on this path to a prefill pod, if one is named.
     pub may_split: bool,
-    /// The data-parallel rank that the client has asked for.
+    /// The data-parallel rank that a trusted client has asked for.
     pub rank: Option<u32>,
 }
 

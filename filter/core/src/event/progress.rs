@@ -1,5 +1,7 @@
 //! A request that has been sent, and what happens to it afterwards.
 
+use podpick_wire::counters::Count;
+
 use super::pick::Pick;
 use crate::Micros;
 use crate::response::outcome::Outcome;
@@ -31,6 +33,8 @@ pub struct Progress {
     /// How the last attempt ended.
     pub outcome: Option<Outcome>,
     pub finished: bool,
+    /// The worker has refused the request itself, and this is the gateway's counter for that.
+    pub refused: Option<Count>,
 }
 
 /// Which pod served a request, and which failed it.

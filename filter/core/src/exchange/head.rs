@@ -5,7 +5,9 @@ use podpick_wire::names::{OWNED_HEADERS, POOL_HEADER, RANK_HEADER};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::number;
+use crate::client::Client;
 use crate::host::Stream;
+use crate::refusal::ErrorFormat;
 use crate::request::url::Url;
 use crate::response::id_hash;
 
@@ -23,19 +25,32 @@ const CONTROL_HEADERS: [(&str, ControlHeader); 6] = [
 const UNUSED_HEADERS: [&str; 4] =
     ["x-llm-d-slo-ttft-ms", "x-llm-d-slo-tpot-ms", "x-slo-ttft-ms", "x-slo-tpot-ms"];
 
+/// With these, a client could put itself first in the server's queue, choose its rank, or get past a rewrite.
+const TRUSTED_HEADERS: [&str; 5] = [
+    RANK_HEADER,
+    "x-vllm-priority",
+    "x-amzn-sagemaker-adapter-identifier",
+    "x-amzn-sagemaker-adapter-alias",
+    // SGLang inflates such a body, so it could read a model that we cannot.
+    "x-body-compressed",
+];
+/// SGLang has a header of this kind for a request's priority, its rank, its prefill host and more.
+const TRUSTED_PREFIX: &str = "x-override-";
+
+pub(super) const KEY_HEADERS: [&str; 2] = ["authorization", "x-api-key"];
 const AGENT_HEADER: &str = "x-claude-code-agent-id";
 
 #[derive(Default)]
 pub(super) struct Head {
     pub url: Url,
-    pub is_get: bool,
-    pub is_post: bool,
+    pub method: String,
     pub is_grpc: bool,
+    has_anthropic_version: bool,
     /// It asks for a WebSocket, so its body never ends.
     pub is_upgrade: bool,
     pub expects_continue: bool,
     pub accepts_compression: bool,
-    /// The client sent the header with which we choose a pool's route.
+    /// The client sent the header with which we choose a pool's route. It has been removed.
     pub named_a_pool: bool,
     pub length: Option<usize>,
     pub content_type: String,
@@ -45,8 +60,9 @@ pub(super) struct Head {
     pub agent: Option<u64>,
     /// The data-parallel rank that it asks for.
     pub rank: Option<u32>,
-    /// A hash of its API key, or 0.
-    pub credentials: u64,
+    pub client: Client,
+    /// The number of proxies that have passed it on, by `x-forwarded-for`.
+    pub hops: usize,
     /// The session header's place among the configured ones, and the hash of its value.
     session: Option<(usize, u64)>,
     /// In the order of [`CONTROL_HEADERS`].
@@ -57,36 +73,70 @@ impl Head {
     /// Also removes the headers that must not reach a pod.
     pub fn take(config: &PluginConfig, stream: &mut dyn Stream) -> Self {
         let (mut head, mut unwanted) = (Self::default(), Vec::new());
+        let mut external_address = None;
         stream.request_headers(&mut |name, value| match name {
             ":path" => head.url = Url::new(value),
-            ":method" => {
-                head.is_get = value == b"GET";
-                head.is_post = value == b"POST";
-            }
+            ":method" => head.method = String::from_utf8_lossy(value).into_owned(),
             "content-type" => head.content_type = String::from_utf8_lossy(value).into_owned(),
             "content-encoding" => {
                 let name = String::from_utf8_lossy(value).trim().to_ascii_lowercase();
                 head.encoding = (!matches!(name.as_str(), "" | "identity")).then_some(name);
             }
-            RANK_HEADER => head.rank = number(value),
+            RANK_HEADER if config.trust_clients => head.rank = number(value),
+            "x-forwarded-for" => {
+                // Envoy adds the address of its own peer last, after any that the client has made up.
+                let addresses = || value.rsplit(|&byte| byte == b',');
+                head.client.address = xxh3_64(addresses().next().unwrap_or_default().trim_ascii());
+                head.hops += addresses().count();
+            }
+            // Behind a load balancer that Envoy has been told to trust, this is the client's own address.
+            "x-envoy-external-address" => external_address = Some(xxh3_64(value)),
+            "anthropic-version" => head.has_anthropic_version = true,
             "upgrade" => head.is_upgrade = true,
             "expect" => head.expects_continue = true,
             "accept-encoding" | "grpc-accept-encoding" => head.accepts_compression = true,
-            "authorization" | "x-api-key" => head.credentials ^= xxh3_64(value),
             "content-length" => {
                 head.length = number::<u64>(value).map(|length| length.try_into().unwrap_or(usize::MAX))
             }
-            _ => unwanted.extend(head.read_other(config, name, value)),
+            _ if KEY_HEADERS.contains(&name) => head.client.key ^= xxh3_64(value),
+            _ => {
+                head.read_other(config, name, value);
+                if must_be_removed(config, name) {
+                    unwanted.push(name.to_owned());
+                }
+            }
         });
+        head.client.address = external_address.unwrap_or(head.client.address);
         head.is_grpc = head.content_type.starts_with("application/grpc");
-        head.is_upgrade &= head.is_get;
-        head.named_a_pool = unwanted.contains(&POOL_HEADER);
+        head.is_upgrade &= head.is_get();
+        head.named_a_pool = unwanted.iter().any(|name| name == POOL_HEADER);
         unwanted.sort_unstable();
         unwanted.dedup();
         for name in unwanted {
-            stream.set_request_header(name, None);
+            stream.set_request_header(&name, None);
         }
         head
+    }
+
+    pub fn is_get(&self) -> bool {
+        self.method == "GET"
+    }
+
+    pub fn is_post(&self) -> bool {
+        self.method == "POST"
+    }
+
+    pub fn error_format(&self) -> ErrorFormat {
+        let path = self.url.path();
+        if self.is_grpc {
+            ErrorFormat::Grpc
+        } else if self.has_anthropic_version || path.contains("/v1/messages") {
+            ErrorFormat::Anthropic
+        } else if path.starts_with("/api/") && !path.contains("/v1/") {
+            ErrorFormat::Ollama
+        } else {
+            ErrorFormat::OpenAi
+        }
     }
 
     pub fn session(&self) -> Option<u64> {
@@ -98,8 +148,7 @@ impl Head {
         values.find_map(|(_, value)| value.as_deref())
     }
 
-    /// Returns the header's name if it must be removed.
-    fn read_other(&mut self, config: &PluginConfig, name: &str, value: &[u8]) -> Option<&'static str> {
+    fn read_other(&mut self, config: &PluginConfig, name: &str, value: &[u8]) {
         if name == AGENT_HEADER {
             self.agent = id_hash(value);
         }
@@ -107,15 +156,22 @@ impl Head {
         {
             self.session = self.session.into_iter().chain(id_hash(value).map(|hash| (place, hash))).min();
         }
-        if let Some((&(name, kind), kept)) =
+        if let Some((&(_, kind), kept)) =
             CONTROL_HEADERS.iter().zip(&mut self.control).find(|((known, _), _)| *known == name)
         {
-            if !config.ignore_headers.contains(&kind) && !value.is_empty() {
+            let is_allowed = kind != ControlHeader::Rewrite || config.trust_clients;
+            if is_allowed && !config.ignore_headers.contains(&kind) && !value.is_empty() {
                 // The last value counts: a gateway that adds its own puts it after the client's.
                 *kept = Some(String::from_utf8_lossy(value).into_owned());
             }
-            return Some(name);
         }
-        OWNED_HEADERS.into_iter().chain(UNUSED_HEADERS).find(|known| *known == name)
     }
+}
+
+fn must_be_removed(config: &PluginConfig, name: &str) -> bool {
+    let needs_trust = TRUSTED_HEADERS.contains(&name) || name.starts_with(TRUSTED_PREFIX);
+    (needs_trust && !config.trust_clients)
+        || CONTROL_HEADERS.iter().any(|(known, _)| *known == name)
+        || OWNED_HEADERS.contains(&name)
+        || UNUSED_HEADERS.contains(&name)
 }

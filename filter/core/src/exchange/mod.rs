@@ -26,7 +26,7 @@ use crate::budget::Budget;
 use crate::directory::Directory;
 use crate::event::{Choice, Decision, Live, Pick, Progress};
 use crate::host::Stream;
-use crate::refusal::Refusal;
+use crate::refusal::{ErrorFormat, Refusal};
 use crate::request::parser::Api;
 use crate::request::prompt::Prompt;
 use crate::response::Reader;
@@ -139,16 +139,19 @@ impl Exchange {
         self.is_large
     }
 
-    /// Whether only the Router may let it go, because its pool has a queue.
+    /// Whether only the Router may let it go, because its pool has a queue or is not known.
     pub fn needs_admission(&self, config: &PluginConfig, directory: &Directory) -> bool {
         let pool = &self.pick.pool;
-        self.pick.may_wait
-            && !self.pick.is_uploading
-            && config.has_flow_control(pool, directory.owners_settings(pool))
+        let has_queue = self.pick.may_wait && config.has_flow_control(pool, directory.owners_settings(pool));
+        !self.pick.is_uploading && (has_queue || pool.is_empty())
     }
 
     pub fn is_queued(&self) -> bool {
         matches!(self.phase, Phase::Queued)
+    }
+
+    pub fn error_format(&self) -> ErrorFormat {
+        self.head.error_format()
     }
 
     /// Why podpick has answered the request itself, if it has refused it.
@@ -207,6 +210,7 @@ impl Exchange {
 
     /// Sets the headers that make Envoy walk the list.
     fn send_to(&mut self, now: Micros, stream: &mut dyn Stream, choice: Choice) {
+        let spans_pools = self.pick.pool.is_empty() && choice.pool.is_none();
         if self.pick.pool.is_empty() {
             stream.set_request_header(POOL_HEADER, Some(choice.pool.as_deref().unwrap_or(ALL_POOLS)));
             self.pick.pool = choice.pool.clone().unwrap_or_default();
@@ -216,7 +220,9 @@ impl Exchange {
             if !self.sets_retries {
                 stream.set_request_header("x-envoy-retry-on", Some("retriable-status-codes"));
             }
-            stream.set_request_header("x-envoy-retriable-status-codes", Some("404,503"));
+            // The pods of another pool may have another key.
+            let misses = if spans_pools { "401,403,404,503" } else { "404,503" };
+            stream.set_request_header("x-envoy-retriable-status-codes", Some(misses));
         }
         let list = choice.endpoints.join(",");
         self.annotate_choice(stream, &choice, &list);
@@ -274,7 +280,8 @@ impl Exchange {
         self.annotate_request(stream, refusal.code());
         self.finish();
         self.annotate_usage(stream);
-        stream.reply(refusal.reply(self.head.is_grpc));
+        stream.reply(refusal.reply(self.head.error_format()));
+        self.progress.refused = refusal.count();
         self.phase = Phase::Refused;
         self.refusal = Some(refusal);
         Step::Hold

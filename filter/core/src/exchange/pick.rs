@@ -5,6 +5,7 @@ use podpick_wire::names::POOL_HEADER;
 use podpick_wire::routing::PromptOrder;
 use podpick_wire::state::Pool;
 
+use super::head::KEY_HEADERS;
 use super::{BodyUse, Exchange, Phase, Step};
 use crate::directory::{Directory, Route};
 use crate::eligibility::Subset;
@@ -12,6 +13,7 @@ use crate::host::{Stream, WorkerContext};
 use crate::refusal::Refusal;
 use crate::request::body::{self, Body, Undecodable};
 use crate::request::parser::{self, Request};
+use crate::request::paths;
 use crate::request::prompt::{Prompt, mix};
 use crate::response::id_hash;
 
@@ -79,6 +81,13 @@ impl Exchange {
         if self.pick.pool.is_empty() {
             self.pick.pool =
                 self.choose_pool(worker.config, directory, asked.as_deref(), content)?.to_owned();
+            // Any pool may get a probe, and the client's key may be another pool's.
+            if asked.is_none() && paths::is_probe(&self.head.url) {
+                for name in KEY_HEADERS {
+                    stream.set_request_header(name, None);
+                }
+                self.pick.client.key = 0;
+            }
         }
         let mut model = asked.clone().unwrap_or_default();
         if !self.pick.pool.is_empty() {
@@ -95,7 +104,7 @@ impl Exchange {
         let order =
             worker.config.prompt_order_of(&self.pick.pool, directory.owners_settings(&self.pick.pool));
         self.note_prompt(read.request, model, order);
-        self.pick.may_split = self.head.is_post && self.head.url.is_split_by_sidecar();
+        self.pick.may_split = self.head.is_post() && self.head.url.is_split_by_sidecar();
         self.pick.rank = self.head.rank;
         let can_wait = content == Content::Whole || worker.config.headers_only;
         if can_wait && self.api.is_some() && !self.pick.pool.is_empty() {
@@ -119,11 +128,12 @@ impl Exchange {
         let Some(encoding) = &self.head.encoding else {
             return Ok(Read { request: parse(body)?, decompressed: None });
         };
-        let cap = config.max_body_bytes;
+        let cap = config.max_body_bytes.min(body::inflation_cap(self.upload.received));
         let plain = body::decompress(body, encoding, cap).map_err(|cause| match cause {
             Undecodable::UnknownEncoding => Refusal::UnknownEncoding(encoding.clone()),
             Undecodable::Corrupt => Refusal::UnreadableBody,
-            Undecodable::TooLarge => Refusal::BodyTooLarge { cap },
+            Undecodable::TooLarge if cap == config.max_body_bytes => Refusal::BodyTooLarge { cap },
+            Undecodable::TooLarge => Refusal::InflatesTooFar { cap },
         })?;
         Ok(Read { request: parse(&plain.as_slice())?, decompressed: Some(plain) })
     }
@@ -167,9 +177,10 @@ impl Exchange {
         pick.session = session.map(keyed);
         pick.continues = stored.or(request.continues).map(keyed);
         pick.tenant = tenant.map(keyed);
-        if self.head.credentials != 0 || pick.tenant.is_some() {
-            let hash = mix(self.head.credentials, pick.tenant.unwrap_or(0));
-            pick.client = Some(u32::from(hash as u16) + 1);
+        pick.client = self.head.client;
+        if pick.client.key != 0 || pick.tenant.is_some() {
+            let hash = mix(pick.client.key, pick.tenant.unwrap_or(0));
+            pick.client_tag = Some(u32::from(hash as u16) + 1);
         }
     }
 

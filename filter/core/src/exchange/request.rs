@@ -1,18 +1,24 @@
 //! The request half of an exchange: whether to hold the body, and what to do as it arrives.
 
 use podpick_wire::config::{ControlHeader, FailureMode, PluginConfig};
-use podpick_wire::names::UNBUFFERED_HEADER;
+use podpick_wire::names::{POOL_HEADER, UNBUFFERED_HEADER};
 use serde_json::{Value, json};
 
 use super::head::Head;
 use super::pick::Content;
 use super::{BodyUse, Exchange, Phase, Step};
-use crate::budget::SMALL_BYTES;
+use crate::budget::{IfDenied, SMALL_BYTES};
 use crate::directory::{Directory, Route};
 use crate::host::{Stream, WorkerContext};
 use crate::refusal::{Refusal, Reply};
 use crate::request::parser::{self, Api};
+use crate::request::paths;
 use crate::{MILLISECOND, Micros};
+
+/// No real chain of proxies is longer.
+const MAX_HOPS: usize = 16;
+/// A refusal repeats this much of a request's method and path.
+const LONGEST_QUOTE: usize = 200;
 
 impl Exchange {
     pub fn handle_request_headers(
@@ -22,15 +28,22 @@ impl Exchange {
         end: bool,
     ) -> Step {
         let cluster = stream.cluster();
-        let Some(mut route) = cluster.as_deref().and_then(|cluster| Route::of(worker.config, cluster)) else {
+        let Some(route) = cluster.as_deref().and_then(|cluster| Route::of(worker.config, cluster)) else {
             return Step::Continue;
         };
         self.notes = (worker.config.annotations || worker.config.access_log).then(Default::default);
         self.head = Head::take(worker.config, stream);
-        // Envoy matched the route before we could remove the client's own pool header.
-        if matches!(route, Route::Pool(_)) && self.head.named_a_pool {
-            route = Route::AnyPool;
+        if let Some(refusal) = self.refusal_by_head(worker.config) {
+            return self.refuse(stream, refusal);
         }
+        // If the route was matched by the client's pool header, Envoy would take another route without it. The
+        // request must go to the pool whose rules it gets.
+        if let Route::Pool(name) = route
+            && self.head.named_a_pool
+        {
+            stream.set_request_header(POOL_HEADER, Some(name));
+        }
+        self.upload.client = self.head.client;
         self.any_pool = route == Route::AnyPool;
         match worker.directory.ok_or(Refusal::NoState).and_then(|directory| directory.resolve(route)) {
             Ok(pool) => self.pick.pool = pool.unwrap_or_default().to_owned(),
@@ -77,7 +90,7 @@ impl Exchange {
             Phase::Reading => self.continue_reading(worker, stream, end),
             Phase::Sent if was_open && !end => {
                 let kept = self.upload.received.min(SMALL_BYTES);
-                if self.upload.cover(worker, stream, kept) {
+                if self.upload.cover(worker, stream, kept, IfDenied::IsRefused) {
                     Step::Continue
                 } else {
                     self.refuse(stream, Refusal::OverBudget)
@@ -90,6 +103,8 @@ impl Exchange {
         // A small body that has come whole is on its way out, or counts against the queue's own limit.
         if matches!(self.phase, Phase::Refused) || (end && !self.is_large) {
             self.upload.release(worker.budget);
+        } else if end {
+            self.upload.mark_whole(worker.budget);
         }
         // Envoy loses bytes if a request is resumed from elsewhere in mid-body.
         if step == Step::Ask && !end {
@@ -105,7 +120,7 @@ impl Exchange {
         self.handle_request_body(worker, stream, size, true)
     }
 
-    /// Whether the body is still to come, so that [`Self::check_upload`] is needed.
+    /// Whether the body is still to come.
     pub fn awaits_body(&self) -> bool {
         match self.phase {
             Phase::Reading => true,
@@ -115,13 +130,34 @@ impl Exchange {
         }
     }
 
-    /// Refuses the request if its body has stopped coming. Call about once a second.
+    /// Whether [`Self::check_upload`] has anything to look at.
+    pub fn needs_checks(&self) -> bool {
+        self.awaits_body() || self.upload.is_charged()
+    }
+
+    /// Refuses the request if its body has stopped coming, or has lost its room. Call a few times a second.
     pub fn check_upload(&mut self, now: Micros, worker: &mut WorkerContext, stream: &mut dyn Stream) {
         let timeout_ms = worker.config.upload_timeout_ms;
-        if self.awaits_body() && self.upload.stalled_for(now) >= timeout_ms * MILLISECOND {
-            self.refuse(stream, Refusal::UploadStalled { timeout_ms });
-            self.upload.release(worker.budget);
+        let refusal = if self.upload.is_evicted(worker.budget) {
+            Refusal::OverBudget
+        } else if self.awaits_body() && self.upload.stalled_for(now) >= timeout_ms * MILLISECOND {
+            Refusal::UploadStalled { timeout_ms }
+        } else {
+            return;
+        };
+        self.refuse(stream, refusal);
+        self.upload.release(worker.budget);
+    }
+
+    /// These hold even on a gateway that has no state and fails open.
+    fn refusal_by_head(&self, config: &PluginConfig) -> Option<Refusal> {
+        let Head { method, url, hops, .. } = &self.head;
+        if !paths::is_allowed(method, url, &config.allow_paths) {
+            let path = if url.path().is_empty() { "/" } else { url.path() };
+            let quote = format!("{method} {path}").chars().take(LONGEST_QUOTE).collect();
+            return Some(Refusal::PathNotAllowed(quote));
         }
+        (*hops > MAX_HOPS).then_some(Refusal::Loop)
     }
 
     fn continue_reading(&mut self, worker: &mut WorkerContext, stream: &mut dyn Stream, end: bool) -> Step {
@@ -129,13 +165,15 @@ impl Exchange {
         if size > worker.config.max_body_bytes {
             return self.handle_oversize(worker, stream);
         }
+        let may_go_unread = self.body_use == BodyUse::Pod && size > SMALL_BYTES;
+        let if_denied = if may_go_unread { IfDenied::GoesUnread } else { IfDenied::IsRefused };
         if end {
             self.is_large = size > SMALL_BYTES;
             let content = if size == 0 { Content::None } else { Content::Whole };
             self.ask(worker, stream, content)
-        } else if self.upload.cover(worker, stream, size) {
+        } else if self.upload.cover(worker, stream, size, if_denied) {
             Step::Hold
-        } else if self.body_use == BodyUse::Pod && size > SMALL_BYTES {
+        } else if may_go_unread {
             self.send_unread(worker, stream)
         } else {
             self.refuse(stream, Refusal::OverBudget)
@@ -176,7 +214,7 @@ impl Exchange {
 
     /// The answer to `GET /v1/models`, where no one pod knows all the models.
     fn model_list(&self, directory: &Directory) -> Option<Value> {
-        if !self.head.is_get || !self.head.url.is_model_list() {
+        if !self.head.is_get() || !self.head.url.is_model_list() {
             return None;
         }
         let models = match directory.pool(&self.pick.pool) {
@@ -193,7 +231,7 @@ impl Exchange {
 
     fn choose_api(&self, config: &PluginConfig, directory: &Directory) -> Option<&'static dyn Api> {
         let url = &self.head.url;
-        if !self.head.is_post {
+        if !self.head.is_post() {
             None
         } else if self.pick.pool.is_empty() {
             directory.pools().find_map(|(id, _)| parser::select(config.parsers_of(id), url))

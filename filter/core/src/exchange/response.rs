@@ -149,6 +149,10 @@ impl Exchange {
             (_, 404) if self.pick.continues.is_some() => {
                 Outcome { kind: OutcomeKind::Inconclusive, status: Some(404) }
             }
+            // Nor is one that was shown another pool's key.
+            (_, status @ (401 | 403)) if self.is_search => {
+                Outcome { kind: OutcomeKind::Inconclusive, status: Some(status) }
+            }
             (_, status) => Outcome::of_error(status),
         };
         // `upstream.address` is set on Envoy's own replies too, so only the details tell them apart.

@@ -5,7 +5,7 @@ use podpick_wire::state::Pool;
 
 use super::Exchange;
 use super::pick::Read;
-use crate::budget::SMALL_BYTES;
+use crate::budget::{IfDenied, SMALL_BYTES};
 use crate::host::{Stream, WorkerContext};
 use crate::refusal::Refusal;
 use crate::request::parser::ModelPlace;
@@ -54,7 +54,7 @@ impl Exchange {
         let (size, (part, text)) = (self.upload.received, place.edit(target));
         if let Some(mut plain) = decompressed {
             plain.splice(part, text.into_bytes());
-            if !self.upload.cover(worker, stream, plain.len()) {
+            if !self.upload.cover(worker, stream, plain.len(), IfDenied::IsRefused) {
                 return Err(Refusal::OverBudget);
             }
             stream.set_request_header("content-encoding", None);

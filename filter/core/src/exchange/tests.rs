@@ -131,6 +131,27 @@ fn without_state_a_pool_route_fails_closed_or_open_as_configured() {
 }
 
 #[portable_test]
+fn admin_paths_and_trusted_headers_stay_closed_on_a_gateway_that_fails_open() {
+    let without_state =
+        |headers| Rig { directory: None, ..Rig::new(r#"{"failureMode": "FailOpen"}"#, headers) };
+    let mut admin = without_state(&[(":path", "/sleep")]);
+    assert_eq!((admin.headers(true), admin.refusal()), (Step::Hold, (404, "path_not_allowed".into())));
+    let mut pushy = without_state(&[("x-vllm-priority", "-100")]);
+    assert_eq!(pushy.headers(false), Step::Continue);
+    assert!(!pushy.stream.request.contains_key("x-vllm-priority"));
+}
+
+#[portable_test]
+fn a_client_cannot_make_up_its_address() {
+    let [plain, padded, other] = ["10.0.0.9", "1.1.1.1, 10.0.0.9", "10.0.0.8"].map(|addresses| {
+        let mut rig = Rig::new("{}", &[("x-forwarded-for", addresses)]);
+        rig.headers(true);
+        rig.exchange.pick().unwrap().client
+    });
+    assert!(plain == padded && plain != other);
+}
+
+#[portable_test]
 fn an_empty_decision_is_refused_in_the_clients_own_protocol() {
     let mut rig = Rig::new("{}", &[("content-type", "application/grpc+proto")]);
     assert_eq!([rig.headers(true), rig.decide(&[])], [Step::Ask, Step::Hold]);
@@ -233,9 +254,10 @@ fn with_rules(mut rig: Rig, models: &[&str], target: &str) -> Rig {
 fn a_rule_beats_the_rewrite_header_and_only_the_models_bytes_change() {
     let header = [("x-gateway-model-name-rewrite", "from \"header\"")];
     for (config, rule, expected) in [
-        ("{}", "m", r#""from-rule""#),
-        ("{}", "other", r#""from \"header\"""#),
-        (r#"{"ignoreHeaders": ["rewrite"]}"#, "other", r#""m""#),
+        (r#"{"trustClients": true}"#, "m", r#""from-rule""#),
+        (r#"{"trustClients": true}"#, "other", r#""from \"header\"""#),
+        (r#"{"trustClients": true, "ignoreHeaders": ["rewrite"]}"#, "other", r#""m""#),
+        ("{}", "other", r#""m""#),
     ] {
         let mut rig = with_rules(Rig::new(config, &header), &[rule], "from-rule");
         rig.send();

@@ -1,9 +1,8 @@
 //! A request's body as it arrives: what it costs the budget, and whether it has stalled.
 
-use std::mem;
-
 use crate::Micros;
-use crate::budget::{Budget, ConnectionId, Limits, SMALL_BYTES};
+use crate::budget::{Budget, IfDenied, Limits, Reservation, SMALL_BYTES};
+use crate::client::Client;
 use crate::host::{Stream, WorkerContext};
 
 /// Most bodies are no longer than this, and are spared the bookkeeping.
@@ -13,49 +12,70 @@ const STEP: usize = 256 << 10;
 
 #[derive(Default)]
 pub(super) struct Upload {
+    pub client: Client,
     /// The bytes that have come. What a client declares counts for nothing.
     pub received: usize,
     /// More is to come.
     pub is_open: bool,
-    reserved: u64,
-    connection: Option<ConnectionId>,
+    reservation: Option<Reservation>,
     /// When it was last seen to have grown, and its size then.
     last_growth: Option<(Micros, usize)>,
 }
 
 impl Upload {
     /// Makes sure that the budget covers `size` bytes of it.
-    pub fn cover(&mut self, worker: &mut WorkerContext, stream: &dyn Stream, size: usize) -> bool {
-        let more = (size.next_multiple_of(STEP) as u64).saturating_sub(self.reserved);
-        if size <= FREE_BYTES || more == 0 {
+    pub fn cover(
+        &mut self,
+        worker: &mut WorkerContext,
+        stream: &dyn Stream,
+        size: usize,
+        if_denied: IfDenied,
+    ) -> bool {
+        let bytes = size.next_multiple_of(STEP) as u64;
+        if size <= FREE_BYTES || self.reservation.is_some_and(|held| held.bytes >= bytes) {
             return true;
         }
-        let connection = *self.connection.get_or_insert_with(|| stream.connection());
-        let is_covered = worker.budget.reserve(connection, more, Limits::of(worker.config, size));
-        if is_covered {
-            self.reserved += more;
-        }
-        is_covered
+        let held = self.reservation.unwrap_or_else(|| Reservation {
+            worker: worker.budget.worker(),
+            connection: stream.connection(),
+            client: self.client,
+            ..Reservation::default()
+        });
+        let wanted = Reservation { bytes, is_whole: !self.is_open, ..held };
+        let (limits, mut granted) = (Limits::of(worker.config, size), None);
+        worker.budget.update(&mut |all| granted = all.reserve(wanted, limits, if_denied));
+        self.reservation = granted.or(self.reservation);
+        granted.is_some()
     }
 
     /// It is passing through unread, and Envoy keeps only its start.
     pub fn shrink_to_small(&mut self, budget: &mut dyn Budget) {
-        if let (Some(connection), excess @ 1..) =
-            (self.connection, self.reserved.saturating_sub(SMALL_BYTES as u64))
-        {
-            budget.release(connection, excess);
-            self.reserved -= excess;
+        if let Some(held) = &mut self.reservation {
+            held.bytes = held.bytes.min(SMALL_BYTES as u64);
+            budget.update(&mut |all| all.amend(*held));
+        }
+    }
+
+    /// All of it has come, and it keeps its room until a pod answers.
+    pub fn mark_whole(&mut self, budget: &mut dyn Budget) {
+        if let Some(held) = self.reservation.as_mut().filter(|held| !held.is_whole) {
+            held.is_whole = true;
+            budget.update(&mut |all| all.amend(*held));
         }
     }
 
     pub fn release(&mut self, budget: &mut dyn Budget) {
-        if let (Some(connection), reserved @ 1..) = (self.connection, mem::take(&mut self.reserved)) {
-            budget.release(connection, reserved);
+        if let Some(held) = self.reservation.take() {
+            budget.update(&mut |all| all.release(held.ticket));
         }
     }
 
     pub fn is_charged(&self) -> bool {
-        self.reserved > 0
+        self.reservation.is_some()
+    }
+
+    pub fn is_evicted(&self, budget: &mut dyn Budget) -> bool {
+        self.reservation.is_some_and(|held| budget.is_evicted(held.ticket))
     }
 
     pub fn is_worth_freeing(&self) -> bool {

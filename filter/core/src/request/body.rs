@@ -8,6 +8,11 @@ use flate2::read::{MultiGzDecoder, ZlibDecoder};
 /// Wasm memory never shrinks, so a body is read in windows of this size.
 pub const WINDOW: usize = 64 << 10;
 
+/// A compressed body may grow to this many times its size. Prompts grow three to ten times.
+const MAX_RATIO: usize = 16;
+/// It may grow by this much besides, since a short prompt that repeats itself costs little to read.
+const FREE_GROWTH: usize = 256 << 10;
+
 pub trait Body {
     /// Some of the bytes from `start` on. Empty only at the end of the body.
     fn window(&self, start: usize) -> Cow<'_, [u8]>;
@@ -29,6 +34,11 @@ pub enum Undecodable {
     UnknownEncoding,
     Corrupt,
     TooLarge,
+}
+
+/// The most that a body of `size` bytes may inflate to. A client must not buy more of a worker's time than it sends bytes for.
+pub fn inflation_cap(size: usize) -> usize {
+    size.saturating_mul(MAX_RATIO).saturating_add(FREE_GROWTH)
 }
 
 /// The whole of a body with this `content-encoding`, if that is at most `cap` bytes.

@@ -31,6 +31,10 @@ impl Url {
         &self.path
     }
 
+    pub fn has_parameter(&self, wanted: &str) -> bool {
+        self.query.as_ref().is_some_and(|query| form_urlencoded::parse(query).any(|(name, _)| name == wanted))
+    }
+
     pub fn is_model_list(&self) -> bool {
         self.path.ends_with(MODELS_PATH)
     }

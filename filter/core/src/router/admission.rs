@@ -9,6 +9,7 @@ use super::choice::choose;
 use super::newcomers::seat_deadline;
 use super::queue::Waiting;
 use super::ranking::Affinity;
+use super::search::Search;
 use crate::event::{Choice, Decision, Live, Pick, Rejection, RequestId};
 use crate::{MILLISECOND, Micros};
 
@@ -71,14 +72,11 @@ impl Router {
         self.release(now, id);
         let mut found_pool = None;
         if pick.pool.is_empty() {
-            let mut pools = self.pools.iter();
-            let Some((pool_id, _)) =
-                pools.find(|(_, pool)| self.sessions.get(pool.salt(), pick.continues).is_some())
-            else {
-                return self.search_all_pools(now);
-            };
-            pick.pool.clone_from(pool_id);
-            found_pool = Some(pool_id.clone());
+            match self.search(now, id, &pick) {
+                Search::InPool(pool_id) => pick.pool = pool_id,
+                Search::AcrossPools(decision) => return decision,
+            }
+            found_pool = Some(pick.pool.clone());
         }
         let mut decision = match other_config.zip(self.pools.get(&pick.pool)) {
             Some((config, pool)) => {
@@ -92,11 +90,6 @@ impl Router {
             choice.pool = found_pool;
         }
         decision
-    }
-
-    fn search_all_pools(&self, now: Micros) -> Decision {
-        let pods = self.pools.values().flat_map(|pool| &pool.pods).map(|(_, pod)| pod);
-        Decision::search(pods.filter(|pod| pod.absence(now).is_none()).map(|pod| pod.address()))
     }
 
     /// Runs `act` while the pool has these settings, and the queue that goes with them.

@@ -19,6 +19,7 @@ mod queue;
 mod ranking;
 mod reach;
 mod residents;
+mod search;
 mod series;
 mod sessions;
 mod snapshot;
@@ -32,7 +33,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use fastrand::Rng;
 use podpick_wire::config::PluginConfig;
-use podpick_wire::report::Report;
+use podpick_wire::report::{Levels, Report, Subject, WHOLE_GATEWAY};
 use podpick_wire::state::Loads;
 use podpick_wire::stream::Explanation;
 use rustc_hash::FxHashMap;
@@ -43,6 +44,7 @@ use self::pool::Pool;
 use self::ranking::Affinity;
 pub use self::reach::Reach;
 pub use self::series::ReportScope;
+use self::series::Series;
 use self::sessions::Sessions;
 use self::snapshot::InheritedWait;
 pub use self::snapshot::Snapshot;
@@ -71,12 +73,16 @@ pub struct Router {
     ledger: Ledger,
     /// The pool of each request that waits in a queue.
     waiting: FxHashMap<RequestId, String>,
+    /// The requests that are going from pool to pool, in search of a stored response.
+    searches: FxHashMap<RequestId, Pick>,
     /// For requests that have left a queue.
     decisions: VecDeque<(RequestId, Decision)>,
     inherited_waits: Vec<InheritedWait>,
     next_seat_review: Micros,
     sessions: Sessions,
     peers: Peers,
+    /// Counts the requests that workers have refused.
+    series: Series,
     /// The last scrapes, and when they expire.
     loads: Option<(Loads, Micros)>,
     rng: Rng,
@@ -93,11 +99,13 @@ impl Router {
             endpoints: 0,
             ledger: Ledger::default(),
             waiting: FxHashMap::default(),
+            searches: FxHashMap::default(),
             decisions: VecDeque::new(),
             inherited_waits: Vec::new(),
             next_seat_review: 0,
             sessions: Sessions::default(),
             peers: Peers::default(),
+            series: Series::new(seed),
             loads: None,
             rng: Rng::with_seed(seed),
         }
@@ -124,6 +132,7 @@ impl Router {
             let settings = self.config.routing_of(id, directory.owners_settings(id));
             let mut pool = kept.unwrap_or_else(|| Pool::new(id, settings.clone(), &mut self.rng));
             pool.set_settings(settings);
+            pool.namespace.clone_from(&spec.namespace);
             pool.owners_settings.clone_from(directory.owners_settings(id));
             if pool.pods.is_empty() && pool.queued() > 0 {
                 pool.open_at(now + ENDPOINT_LAG);
@@ -175,6 +184,10 @@ impl Router {
     }
 
     pub fn handle_progress(&mut self, now: Micros, id: RequestId, progress: &Progress) {
+        if let Some(count) = progress.refused {
+            self.series.counters().add(count, 1);
+        }
+        self.follow_search(now, id, progress);
         if let Some(attribution) = &progress.attribution
             && !self.ledger.contains(Key::local(id))
         {
@@ -197,12 +210,15 @@ impl Router {
     }
 
     pub fn knows(&self, id: RequestId) -> bool {
-        self.ledger.contains(Key::local(id)) || self.waiting.contains_key(&id)
+        self.ledger.contains(Key::local(id))
+            || self.waiting.contains_key(&id)
+            || self.searches.contains_key(&id)
     }
 
     /// Releases the requests that `lost` picks out: those whose end will never be reported.
     pub fn release_lost(&mut self, now: Micros, lost: impl Fn(RequestId) -> bool) {
-        let ids = self.ledger.requests_of(Origin::Local).chain(self.waiting.keys().copied());
+        let unsent = self.waiting.keys().chain(self.searches.keys()).copied();
+        let ids = self.ledger.requests_of(Origin::Local).chain(unsent);
         for id in ids.filter(|&id| lost(id)).collect::<Vec<_>>() {
             self.release(now, id);
         }
@@ -230,10 +246,11 @@ impl Router {
         explain::explain(pool, now, pick, Affinity::of(pool, pick, &self.sessions, self.reach))
     }
 
-    /// The numbers of pools, endpoints and models.
+    /// The numbers of pools, endpoints and models, and then those of the gateway itself.
     pub fn poll_reports(&mut self, now: Micros, scope: ReportScope) -> Vec<Report> {
         self.ledger.add_to_flows(&mut self.pools);
-        self.pools.iter_mut().flat_map(|(id, pool)| pool.poll_reports(now, id, scope)).collect()
+        let own = self.series.poll(WHOLE_GATEWAY, || Subject::Pool, Levels::default(), scope);
+        self.pools.iter_mut().flat_map(|(id, pool)| pool.poll_reports(now, id, scope)).chain(own).collect()
     }
 
     pub fn load_summary(&self, now: Micros) -> LoadSummary {
@@ -268,5 +285,6 @@ impl Router {
             self.peers.tell_progress(id, &Progress::finished());
         }
         self.leave_queue(id);
+        self.searches.remove(&id);
     }
 }

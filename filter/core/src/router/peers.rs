@@ -10,6 +10,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Router;
 use super::ledger::{Key, Origin, Via};
+use crate::client::Client;
 use crate::event::{Live, Progress, RequestId};
 use crate::{Micros, SECOND};
 
@@ -35,7 +36,9 @@ pub(super) struct Peers {
 impl Peers {
     /// `identity` is that of the request's pod.
     pub fn tell_live(&mut self, id: RequestId, live: &Live, identity: u64) {
-        self.tell(PeerEvent { id, live: Some(live.clone().into()), identity, ..PeerEvent::default() });
+        let mut live = live.clone();
+        live.pick.client = Client::default();
+        self.tell(PeerEvent { id, live: Some(live.into()), identity, ..PeerEvent::default() });
     }
 
     pub fn tell_progress(&mut self, id: RequestId, progress: &Progress) {

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use rustc_hash::FxHashMap;
 
 use crate::Micros;
+use crate::client::{Client, largest_client, largest_holder};
 use crate::event::{Pick, RequestId};
 
 /// Tenants with nothing waiting are remembered for what they owe, up to this many for each priority.
@@ -17,6 +18,38 @@ pub(super) struct Waiting {
     pub tokens: u64,
     pub since: Micros,
     pub deadline: Micros,
+}
+
+/// The request that a full queue gives up, where `size` is what each takes of the limit that has been passed.
+///
+/// It has the lowest priority. Among those, it is the largest and newest of the client that holds the most, and of that
+/// client's tenant that holds the most. So a flood cannot keep the others out.
+pub(super) fn first_to_go<'a>(
+    waiting: impl Iterator<Item = &'a Waiting>,
+    size: fn(&Waiting) -> u64,
+) -> Option<RequestId> {
+    let mut requests: Vec<_> = waiting.collect();
+    let lowest = requests.iter().map(|request| request.pick.priority).min()?;
+    requests.retain(|request| request.pick.priority == lowest);
+    let client = largest_client(requests.iter().map(|request| (request.pick.client, size(request))))?;
+    requests.retain(|request| request.pick.client == client);
+    let tenant = largest_holder(requests.iter().map(|request| (request.pick.tenant, size(request))))?;
+    requests.retain(|request| request.pick.tenant == tenant);
+    Some(requests.into_iter().max_by_key(|request| size(request))?.id)
+}
+
+/// Who gets a share of the pool.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum TenantId {
+    /// The hash of a fairness id.
+    Named(u64),
+    Unnamed(Client),
+}
+
+impl TenantId {
+    fn of(pick: &Pick) -> Self {
+        pick.tenant.map_or(Self::Unnamed(pick.client), Self::Named)
+    }
 }
 
 /// Counts arrivals.
@@ -33,8 +66,7 @@ struct Tenant {
 struct Band {
     /// What the tenant that went last had spent. Nobody starts below it, so being idle earns nothing.
     clock: u64,
-    /// Requests without a fairness id are one tenant.
-    tenants: FxHashMap<Option<u64>, Tenant>,
+    tenants: FxHashMap<TenantId, Tenant>,
     len: usize,
 }
 
@@ -63,10 +95,6 @@ impl Queue {
         self.tokens
     }
 
-    pub fn lowest_priority(&self) -> Option<i32> {
-        self.bands.iter().find(|(_, band)| band.len > 0).map(|(&priority, _)| priority)
-    }
-
     pub fn holds_at_least(&self, priority: i32) -> bool {
         self.bands.range(priority..).any(|(_, band)| band.len > 0)
     }
@@ -79,7 +107,7 @@ impl Queue {
     pub fn push(&mut self, request: Waiting) {
         self.last_ticket += 1;
         let band = self.bands.entry(request.pick.priority).or_default();
-        let tenant = band.tenants.entry(request.pick.tenant).or_default();
+        let tenant = band.tenants.entry(TenantId::of(&request.pick)).or_default();
         tenant.spent = tenant.spent.max(band.clock);
         tenant.tickets.insert(self.last_ticket);
         band.len += 1;
@@ -101,7 +129,7 @@ impl Queue {
     pub fn pop(&mut self) -> Option<Waiting> {
         let request = self.remove(self.peek()?.id)?;
         let band = self.bands.get_mut(&request.pick.priority)?;
-        let tenant = band.tenants.get_mut(&request.pick.tenant)?;
+        let tenant = band.tenants.get_mut(&TenantId::of(&request.pick))?;
         band.clock = tenant.spent;
         tenant.spent += request.tokens.max(1);
         Some(request)
@@ -110,19 +138,10 @@ impl Queue {
     /// Charges a tenant for tokens that did not pass through the queue, such as output.
     pub fn charge(&mut self, pick: &Pick, tokens: u64) {
         if let Some(tenant) =
-            self.bands.get_mut(&pick.priority).and_then(|band| band.tenants.get_mut(&pick.tenant))
+            self.bands.get_mut(&pick.priority).and_then(|band| band.tenants.get_mut(&TenantId::of(pick)))
         {
             tenant.spent += tokens;
         }
-    }
-
-    /// Gives up one request: of the lowest priority, the newest from the tenant with the most waiting. So a flood from
-    /// one tenant cannot keep the others out.
-    pub fn evict(&mut self) -> Option<RequestId> {
-        let band = self.bands.values().find(|band| band.len > 0)?;
-        let newest =
-            band.tenants.values().filter_map(|tenant| Some((tenant.tickets.len(), *tenant.tickets.last()?)));
-        Some(self.take(newest.max()?.1)?.id)
     }
 
     /// Takes a request whose time is up.
@@ -171,7 +190,7 @@ impl Queue {
         self.bytes -= u64::from(request.pick.body_bytes);
         let band = self.bands.get_mut(&request.pick.priority)?;
         band.len -= 1;
-        band.tenants.get_mut(&request.pick.tenant)?.tickets.remove(&ticket);
+        band.tenants.get_mut(&TenantId::of(&request.pick))?.tickets.remove(&ticket);
         Some(request)
     }
 }

@@ -1,6 +1,6 @@
 //! The counters of one pool, pod or model, and whether the controller has seen them.
 
-use podpick_wire::counters::Counters;
+use podpick_wire::counters::{Count, Counters};
 use podpick_wire::report::{Levels, Report, Subject};
 
 /// Which reports are wanted.
@@ -27,6 +27,10 @@ impl Series {
     pub fn counters(&mut self) -> &mut Counters {
         self.has_changed = true;
         &mut self.counters
+    }
+
+    pub fn served(&self) -> u64 {
+        self.counters.get(Count::Served)
     }
 
     /// Goes on with an earlier Router's series. Once we have reported our own, that would count things twice.

@@ -1,4 +1,4 @@
-//! The pod of each session and stored response, for as many as fit.
+//! The pod of each session and stored response, and the API keys that each pool has accepted, for as many as fit.
 
 use prost::Message;
 use rustc_hash::FxHashMap;
@@ -7,6 +7,8 @@ use crate::request::prompt::mix;
 
 /// At least this many are remembered, and at most twice as many.
 const GENERATION: usize = 100_000;
+/// The entry that says that a pool has accepted some API key.
+const ANY_KEY: u64 = 0;
 
 #[derive(Clone, PartialEq, Message)]
 pub(super) struct Session {
@@ -35,6 +37,22 @@ impl Sessions {
             self.recent.clear();
         }
         self.recent.insert(mix(pool_salt, key), pod);
+    }
+
+    /// `api_key` is a hash, or 0 for a request that has none.
+    pub fn handle_accepted(&mut self, pool_salt: u64, api_key: u64) {
+        if api_key != 0 {
+            self.set(pool_salt, api_key, 0);
+            self.set(pool_salt, ANY_KEY, 0);
+        }
+    }
+
+    pub fn has_accepted(&self, pool_salt: u64, api_key: u64) -> bool {
+        api_key != 0 && self.get(pool_salt, Some(api_key)).is_some()
+    }
+
+    pub fn has_accepted_any_key(&self, pool_salt: u64) -> bool {
+        self.get(pool_salt, Some(ANY_KEY)).is_some()
     }
 
     pub fn export(&self) -> Vec<Session> {

@@ -1,7 +1,7 @@
 //! What one Router passes on to the next, as on a reload.
 
 use podpick_wire::proto;
-use podpick_wire::report::Report;
+use podpick_wire::report::{Report, WHOLE_GATEWAY};
 use podpick_wire::state::Loads;
 use prost::Message;
 
@@ -119,6 +119,8 @@ impl Router {
         for report in snapshot.reports.into_iter().map(Report::from) {
             if let Some(pool) = self.pools.get_mut(&report.pool) {
                 pool.import_report(now, &report);
+            } else if report.pool == WHOLE_GATEWAY {
+                self.series.continue_from(&report);
             }
         }
         for health in snapshot.health {

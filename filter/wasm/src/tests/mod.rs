@@ -85,6 +85,17 @@ fn a_clients_next_request_is_decided_after_the_end_of_its_last_whichever_workers
 }
 
 #[test]
+fn a_body_evicts_one_on_another_worker() {
+    let mut envoy = envoy(r#"{"bodyBudgetBytes": 0, "maxBodyBytes": 1073741824}"#);
+    let stalled: Vec<_> = (0..64).map(|_| envoy.start(1, "", Some(MIB))).collect();
+    let newcomer = envoy.start(2, "", Some(MIB));
+    envoy.run(400 * MILLISECOND);
+    let refusals =
+        [stalled[0], stalled[1], newcomer].map(|context| envoy.request(context).stream.replies.len());
+    assert_eq!(refusals, [1, 0, 0]);
+}
+
+#[test]
 fn a_version_is_acknowledged_only_once_every_vm_uses_it() {
     let mut envoy = envoy("{}");
     envoy.stopped.insert(2);

@@ -94,7 +94,7 @@ impl Request {
     }
 }
 
-fn apis(parser: ParserName) -> &'static [&'static dyn Api] {
+pub(super) fn apis(parser: ParserName) -> &'static [&'static dyn Api] {
     match parser {
         ParserName::Openai => apis::OPENAI,
         ParserName::Anthropic => apis::ANTHROPIC,

@@ -25,7 +25,7 @@ pub(in crate::router) struct Source {
 impl Source {
     pub fn of(pick: &Pick) -> Self {
         let request = pick.session.or(pick.prompt.conversation);
-        Self { request, client: pick.client.map(|client| mix(1, client.into())) }
+        Self { request, client: pick.client_tag.map(|tag| mix(1, tag.into())) }
     }
 
     fn keys(self) -> impl Iterator<Item = u64> {

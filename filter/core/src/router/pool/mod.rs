@@ -1,6 +1,7 @@
 //! One pool in the Router: its pods, their prefix index, and what it has learned of its traffic.
 
 mod lanes;
+mod models;
 mod reports;
 mod room;
 mod seats;
@@ -16,6 +17,7 @@ use slab::Slab;
 use xxhash_rust::xxh3::xxh3_64;
 
 use self::lanes::Lane;
+use self::models::Models;
 
 pub(super) use self::reports::{PodCache, PodHealth};
 use super::calibration::Calibration;
@@ -49,6 +51,8 @@ pub(super) struct Pool {
     pub failure_history: FailureHistory,
     /// What the pool's owner has set. `settings` has that merged with the Router's own config.
     pub owners_settings: PoolConfig,
+    /// Empty outside Kubernetes.
+    pub namespace: String,
     settings: Routing,
     /// Keeps its sessions apart from those of other pools.
     salt: u64,
@@ -73,9 +77,7 @@ pub(super) struct Pool {
     has_lora: bool,
     calibration: Calibration,
     series: Series,
-    /// The ids of its models' series are made from this.
-    series_seed: u64,
-    models: FxHashMap<String, Series>,
+    models: Models,
 }
 
 impl Pool {
@@ -83,6 +85,7 @@ impl Pool {
         let series = rng.u64(..);
         Self {
             owners_settings: PoolConfig::default(),
+            namespace: String::new(),
             settings,
             salt: xxh3_64(id.as_bytes()),
             pods: Slab::new(),
@@ -105,8 +108,7 @@ impl Pool {
             has_lora: false,
             calibration: Calibration::default(),
             series: Series::new(series),
-            series_seed: series,
-            models: FxHashMap::default(),
+            models: Models::new(series),
         }
     }
 

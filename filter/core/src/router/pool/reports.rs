@@ -3,17 +3,13 @@
 use podpick_wire::counters::Counters;
 use podpick_wire::report::{Levels, Report, Subject};
 use prost::Message;
-use xxhash_rust::xxh3::xxh3_64;
 
 use super::Pool;
+use super::models::OTHER_MODELS;
 use crate::Micros;
-use crate::request::prompt::mix;
+use crate::client::Client;
 use crate::router::health::Verdict;
 use crate::router::series::{ReportScope, Series};
-
-/// Further models of a pool are counted together, under [`OTHER_MODELS`], to bound the number of metrics.
-const MAX_MODELS: usize = 100;
-const OTHER_MODELS: &str = "other";
 
 /// The blocks that one rank of a pod is believed to have, most recently used first.
 #[derive(Clone, PartialEq, Message)]
@@ -48,24 +44,23 @@ impl Pool {
         self.series.counters()
     }
 
-    /// Gives a model counters of its own. That waits until a pod has accepted it, so that clients cannot make up names.
-    pub fn register_model(&mut self, model: &str) -> Option<&mut Series> {
-        if model.is_empty() || self.models.contains_key(model) {
-            return self.models.get_mut(model);
+    /// Gives a model counters of its own. Call it only once a pod has accepted `client`'s request for that model.
+    pub fn register_model(&mut self, model: &str, client: Client) -> Option<&mut Series> {
+        if model.is_empty() || self.models.has(model) {
+            return self.models.get(model);
         }
-        let name = if self.models.len() < MAX_MODELS { model } else { OTHER_MODELS };
-        let id = mix(self.series_seed, xxh3_64(name.as_bytes()));
-        Some(self.models.entry(name.to_owned()).or_insert_with(|| Series::new(id)))
+        let made_up_by = (!self.catalogs.lists(model)).then_some(client);
+        Some(self.models.add(model, made_up_by))
     }
 
     /// What metrics call a model.
     pub fn model_label<'a>(&self, model: &'a str) -> &'a str {
-        let is_served = self.models.contains_key(model) || self.catalogs.lists(model);
+        let is_served = self.models.has(model) || self.catalogs.lists(model);
         if is_served { model } else { OTHER_MODELS }
     }
 
     pub fn model_series(&mut self, model: &str) -> Option<&mut Series> {
-        self.models.get_mut(model)
+        self.models.get(model)
     }
 
     pub fn poll_reports(&mut self, now: Micros, id: &str, scope: ReportScope) -> Vec<Report> {
@@ -79,7 +74,7 @@ impl Pool {
         for (_, pod) in &mut self.pods {
             reports.extend(pod.poll_report(now, id, scope));
         }
-        for (model, series) in &mut self.models {
+        for (model, series) in self.models.iter_mut() {
             reports.extend(series.poll(id, || Subject::Model(model.clone()), Levels::default(), scope));
         }
         reports
@@ -95,7 +90,7 @@ impl Pool {
                 }
             }
             Subject::Model(model) => {
-                if let Some(series) = self.register_model(model) {
+                if let Some(series) = self.register_model(model, Client::default()) {
                     series.continue_from(report);
                 }
             }

@@ -7,6 +7,7 @@ use crate::Micros;
 use crate::event::{Decision, Pick, Rejection, RequestId};
 use crate::router::health::Standing;
 use crate::router::pod::Pod;
+use crate::router::queue::{Waiting, first_to_go};
 
 impl Pool {
     /// Counts a refusal. A pool without pods is unavailable, whatever else is true of it.
@@ -26,15 +27,15 @@ impl Pool {
     /// Refuses one waiting request, if the two queues together are over the limits.
     pub fn evict_over_limits(&mut self) -> Option<(RequestId, Decision)> {
         let flow = self.settings.flow_control.as_ref()?;
-        let queues = [&mut self.newcomers, &mut self.queue];
-        let requests: usize = queues.iter().map(|queue| queue.len()).sum();
-        let bytes: u64 = queues.iter().map(|queue| queue.bytes()).sum();
-        if requests <= flow.max_requests as usize && bytes <= flow.max_bytes {
+        let size: fn(&Waiting) -> u64 = if self.queue.bytes() + self.newcomers.bytes() > flow.max_bytes {
+            |request| request.pick.body_bytes.into()
+        } else if self.queue.len() + self.newcomers.len() > flow.max_requests as usize {
+            |_| 1
+        } else {
             return None;
-        }
-        let lowest =
-            queues.into_iter().filter(|queue| queue.len() > 0).min_by_key(|queue| queue.lowest_priority());
-        let id = lowest?.evict()?;
+        };
+        let id = first_to_go(self.queue.requests().chain(self.newcomers.requests()), size)?;
+        self.queue.remove(id).or_else(|| self.newcomers.remove(id))?;
         Some((id, self.refuse(Rejection::QueueFull)))
     }
 

@@ -113,9 +113,9 @@ fn counts_calibrate_bytes_per_token_and_estimates_stay_apart_from_them() {
 fn model_names_cannot_grow_the_reports_without_bound() {
     let mut rig = Rig::new(1);
     rig.peek(Pick { model: "never accepted".into(), ..pick([]) });
-    assert_eq!(rig.router.poll_reports(rig.now, ReportScope::All).len(), 2);
+    assert_eq!(rig.router.poll_reports(rig.now, ReportScope::All).len(), 3);
     (0..500).for_each(|n| drop(rig.serve(Pick { model: format!("m{n}"), ..pick([]) })));
-    assert_eq!(rig.router.poll_reports(rig.now, ReportScope::All).len(), 2 + 101);
+    assert_eq!(rig.router.poll_reports(rig.now, ReportScope::All).len(), 3 + 101);
 }
 
 #[portable_test]

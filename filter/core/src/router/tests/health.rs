@@ -55,7 +55,7 @@ fn a_client_that_fails_everywhere_condemns_no_pod_however_long_it_goes_on() {
         let mut rig = Rig::new(4);
         let home = rig.try_on(conversation(0), delivered);
         for n in 1..200 {
-            rig.try_on(Pick { client: Some(7), ..conversation(n) }, |_| Outcome::of_error(status));
+            rig.try_on(Pick { client_tag: Some(7), ..conversation(n) }, |_| Outcome::of_error(status));
             assert_eq!(rig.try_on(conversation(0), delivered), home);
             assert!(rig.failing().is_empty(), "{status}, after {n} requests");
         }

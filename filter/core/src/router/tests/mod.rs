@@ -4,6 +4,7 @@ mod health;
 mod learning;
 mod peers;
 mod ranks;
+mod search;
 mod seats;
 mod sick_pools;
 mod split;

@@ -41,7 +41,7 @@ impl Entry {
             else {
                 continue;
             };
-            let flow = pod.flows().entry(model, &pick.tenant_name, pick.priority);
+            let flow = pod.flows().entry(model, pick);
             flow.requests += 1;
             flow.prefills += u32::from(is_prefill);
             if charge.is_prefilling() && (is_prefill || self.prefill.is_none()) {

@@ -9,7 +9,7 @@ use podpick_wire::counters::{Count, Counters};
 
 use super::charge::{Charge, Prefill};
 use crate::Micros;
-use crate::event::{Attribution, Live, Progress, Usage};
+use crate::event::{Attribution, Live, Pick, Progress, Usage};
 use crate::response::outcome::Outcome;
 use crate::router::health::Proof;
 use crate::router::pool::Pool;
@@ -105,6 +105,7 @@ impl Entry {
             self.remember_session(pool, sessions);
             if attribution.accepted {
                 self.remember_response(pool, sessions, self.live.pick.continues);
+                sessions.handle_accepted(pool.salt(), self.live.pick.client.key);
             }
         }
         if let Some(elapsed) = progress.first_token {
@@ -239,10 +240,10 @@ impl Entry {
         if let Some(pod) = self.charge.as_ref().and_then(|charge| charge.pod(pool)) {
             add(pod.counters());
         }
-        let model = &self.live.pick.model;
-        if let Some(series) =
-            if self.was_accepted { pool.register_model(model) } else { pool.model_series(model) }
-        {
+        let Pick { model, client, .. } = &self.live.pick;
+        let series =
+            if self.was_accepted { pool.register_model(model, *client) } else { pool.model_series(model) };
+        if let Some(series) = series {
             add(series.counters());
         }
     }
