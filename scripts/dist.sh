@@ -8,7 +8,7 @@ if command -v sha256sum >/dev/null; then sum=sha256sum; else sum="shasum -a 256"
 
 rm -rf "${2:?}/$name"
 mkdir -p "$2/$name"
-cp -R "$binary" "$root/README.md" "$root/LICENSE" "$root/envoy.yaml" "$root/docs" "$root/deploy" "$root/schemas" "$2/$name"
+cp -R "$binary" "$root/README.md" "$root/CHANGELOG.md" "$root/LICENSE" "$root/envoy.yaml" "$root/docs" "$root/deploy" "$root/schemas" "$2/$name"
 "$binary" render module > "$2/$name/podpick.wasm"
 "$binary" render module --module native > "$2/$name/libpodpick.so"
 cd "$2"
