@@ -38,17 +38,11 @@ async fn only_the_endpoints_of_a_subset_hint_are_used_even_on_retries() {
         ("x-string", &two, vec![1, 3]),
         ("x-list", "127.0.0.1", vec![0, 1, 2, 3]),
     ] {
-        let expected: BTreeSet<_> = expected.into_iter().map(|index| pods[index].address()).collect();
-        // A round may miss a pod, which looks busy until a worker has reported the end of its last request.
-        eventually(async || {
-            let mut reached = BTreeSet::new();
-            for _ in 0..12 {
-                reached.insert(send(listen, with_header(get("/version"), header, hint)).await.ok().pod());
-            }
-            assert!(reached.is_subset(&expected), "{reached:?} is not within {expected:?}");
-            if reached == expected { Ok(()) } else { Err(format!("only {reached:?} were reached")) }
-        })
-        .await;
+        let mut reached = BTreeSet::new();
+        for _ in 0..12 {
+            reached.insert(send(listen, with_header(get("/version"), header, hint)).await.ok().pod());
+        }
+        assert_eq!(reached, expected.into_iter().map(|index| pods[index].address()).collect());
     }
     for (header, hint) in [("x-list", ","), ("x-list", "127.0.0.1:1"), ("x-string", "")] {
         assert_eq!(
