@@ -79,7 +79,7 @@ fn best_in(namespace: &str, claimants: &[Claimant], pools: &[Pool]) -> Option<Cl
     claimants.iter().copied().filter(|&(_, place)| pools[place].namespace == namespace).min()
 }
 
-/// For a name that nobody had: a pool whose pods list it comes first, and then the oldest.
+/// For a name that nobody had: the oldest pool that claims it, unless that pool's own pods belie the claim.
 fn first_owner(name: &str, claimants: &[Claimant], pools: &[Pool], specs: &[PoolSpec]) -> Option<Claimant> {
     let &(_, first) = claimants.first()?;
     if claimants.iter().all(|&(_, place)| pools[place].namespace == pools[first].namespace) {
@@ -89,12 +89,15 @@ fn first_owner(name: &str, claimants: &[Claimant], pools: &[Pool], specs: &[Pool
     if name == UNCLAIMED {
         return None;
     }
-    let serves = |&(claim, place): &Claimant| {
-        let mut names = pools[place].catalogs.iter().flat_map(|catalog| &catalog.models);
-        claim == Claim::Learned || names.any(|served| served == name)
+    let rank = |&&(claim, place): &&Claimant| {
+        let Pool { catalogs, rewrites, .. } = &pools[place];
+        let is_served = catalogs.iter().flat_map(|catalog| &catalog.models).any(|served| served == name);
+        let is_rewritten = rewrites.iter().flat_map(|rule| &rule.models).any(|alias| alias == name);
+        let is_belied = claim == Claim::Listed && !catalogs.is_empty() && !is_served && !is_rewritten;
+        // Creation times are in whole seconds, so pools that were applied together are equally old.
+        (is_belied, specs[place].created, !is_served)
     };
-    let &(_, best) =
-        claimants.iter().min_by_key(|claimant| (!serves(claimant), specs[claimant.1].created))?;
+    let &(_, best) = claimants.iter().min_by_key(rank)?;
     best_in(&pools[best].namespace, claimants, pools)
 }
 
@@ -158,8 +161,16 @@ mod tests {
     #[test]
     fn a_new_controller_gives_a_model_to_the_oldest_pool_that_serves_it() {
         let serving = pool("m/big", 5, &[], &["llama"]);
-        for rival in rivals(9).iter().chain(&rivals(1)[..4]) {
+        for rival in rivals(9).iter().chain(&rivals(5)[..4]).chain(&rivals(1)[..1]) {
             assert_eq!(route(&mut Owners::default(), &[rival, &serving], "llama").unwrap(), "m/big");
+        }
+    }
+
+    #[test]
+    fn a_new_controller_lets_no_later_pool_take_a_model_from_one_whose_pods_cannot_list_it() {
+        let later = pool("m/later", 5, &[], &["llama"]);
+        for first in &rivals(1)[1..4] {
+            assert_eq!(route(&mut Owners::default(), &[&later, first], "llama"), Some(first.pool.id()));
         }
     }
 
