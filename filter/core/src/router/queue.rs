@@ -64,8 +64,11 @@ struct Tenant {
 
 #[derive(Default)]
 struct Band {
-    /// What the tenant that went last had spent. Nobody starts below it, so being idle earns nothing.
+    /// At least what the tenant that went last had spent. Nobody starts below it, so being idle earns nothing.
     clock: u64,
+    /// Each tenant's share of the request that went last. The clock moves on by this much even if only new tenants go,
+    /// which would otherwise keep everyone else waiting.
+    last_share: u64,
     tenants: FxHashMap<TenantId, Tenant>,
     len: usize,
 }
@@ -108,7 +111,9 @@ impl Queue {
         self.last_ticket += 1;
         let band = self.bands.entry(request.pick.priority).or_default();
         let tenant = band.tenants.entry(TenantId::of(&request.pick)).or_default();
-        tenant.spent = tenant.spent.max(band.clock);
+        if tenant.tickets.is_empty() {
+            tenant.spent = tenant.spent.max(band.clock);
+        }
         tenant.tickets.insert(self.last_ticket);
         band.len += 1;
         self.bytes += u64::from(request.pick.body_bytes);
@@ -129,8 +134,13 @@ impl Queue {
     pub fn pop(&mut self) -> Option<Waiting> {
         let request = self.remove(self.peek()?.id)?;
         let band = self.bands.get_mut(&request.pick.priority)?;
-        let tenant = band.tenants.get_mut(&TenantId::of(&request.pick))?;
-        band.clock = tenant.spent;
+        let id = TenantId::of(&request.pick);
+        let others =
+            band.tenants.iter().filter(|(other, tenant)| **other != id && !tenant.tickets.is_empty());
+        let share = request.tokens.max(1).div_ceil(others.count() as u64 + 1);
+        let tenant = band.tenants.get_mut(&id)?;
+        band.clock = tenant.spent.max(band.clock + band.last_share);
+        band.last_share = share;
         tenant.spent += request.tokens.max(1);
         Some(request)
     }

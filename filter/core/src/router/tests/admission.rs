@@ -72,6 +72,21 @@ fn tenants_share_by_tokens_whatever_they_send() {
 }
 
 #[portable_test]
+fn a_stream_of_new_tenants_does_not_starve_one_that_has_been_served() {
+    let mut rig = Rig::with_config(1, ONE_AT_A_TIME);
+    let (mut running, _) = rig.decide(request(0, 0, 1));
+    let regular = [(); 2].map(|()| rig.decide(request(0, 1, 1)).0);
+    let mut served = Vec::new();
+    for newcomer in 2..12 {
+        rig.decide(request(0, newcomer, 1));
+        rig.tell(running, Progress::finished());
+        running = rig.router.poll_decision().unwrap().0;
+        served.push(running);
+    }
+    assert!(regular.iter().all(|id| served[..6].contains(id)), "{regular:?} among {served:?}");
+}
+
+#[portable_test]
 fn a_full_queue_gives_up_its_lowest_priority_and_then_its_heaviest_tenant() {
     let mut rig = Rig::with_config(1, ONE_AT_A_TIME);
     rig.decide(request(0, 0, 1));
