@@ -164,9 +164,11 @@ fn bytes_of<'a>(reservations: impl IntoIterator<Item = &'a Reservation>) -> u64 
 fn next_loser(others: &[Reservation], wanted: Reservation, if_denied: IfDenied) -> Option<usize> {
     let all = || others.iter().chain([&wanted]);
     let address = largest_holder(all().map(|one| (one.client.address, one.bytes)))?;
-    // With a new key for each upload, no key would hold much. So bytes count for more the longer they stand still.
+    // With a new key for each upload, no key would hold much. So an upload counts for more the longer it stands still.
     let by_staleness = all().rev().zip(1..).filter(|(one, _)| one.client.address == address);
-    let client = largest_holder(by_staleness.map(|(one, staleness)| (one.client, one.bytes * staleness)))?;
+    let weights = by_staleness
+        .map(|(one, staleness)| (one.client, if one.is_whole { one.bytes } else { one.bytes * staleness }));
+    let client = largest_holder(weights)?;
     let is_another = client != wanted.client;
     others.iter().position(|one| {
         let may_fail = match if_denied {
@@ -227,6 +229,15 @@ mod tests {
             assert!(budget.reserve(body(neighbour, 10), LIMITS, IfDenied::IsRefused).is_some());
             assert_eq!(evicted(&budget), [1, 2]);
         }
+    }
+
+    #[portable_test]
+    fn a_running_request_does_not_count_as_a_stalled_upload() {
+        let running = Reservation { is_whole: true, ..body(Client { key: 0, ..GREEDY }, 10) };
+        let uploads = (1..19).map(|key| body(Client { key, ..GREEDY }, 5));
+        let mut budget = filled_with([running].into_iter().chain(uploads));
+        assert!(budget.reserve(body(Client { key: 99, ..GREEDY }, 5), LIMITS, IfDenied::IsRefused).is_some());
+        assert_eq!(evicted(&budget), [2]);
     }
 
     #[portable_test]
