@@ -67,10 +67,11 @@ async fn with_a_token_every_route_needs_it_but_for_health_metrics_the_module_and
         assert!(podpick.ask(command).error().contains("set PODPICK_TOKEN"), "{command:?}");
         podpick.ask(&[command, &["--token-file=token"]].concat()).ok();
     }
-    crate::podpick()
-        .env("PODPICK_TOKEN", TOKEN)
-        .output(["status", "--admin", &podpick.admin.to_string()])
-        .ok();
+    let status_with = |token| {
+        crate::podpick().env("PODPICK_TOKEN", token).output(["status", "--admin", &podpick.admin.to_string()])
+    };
+    status_with(TOKEN).ok();
+    assert!(status_with("correct-horsf").error().contains("is not the controller's"));
 }
 
 #[tokio::test]

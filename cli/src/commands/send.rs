@@ -18,7 +18,7 @@ pub struct Args {
     /// The pool's name, or NAMESPACE/NAME [default: the only pool]
     #[arg(long, value_name = "NAME")]
     pool: Option<String>,
-    /// The request's body, or @FILE for a file that has it. Its type is JSON unless --header says otherwise
+    /// The request's body, or @FILE for a file that has it, or @- for standard input. Its type is JSON unless --header says otherwise
     #[arg(long, short, value_name = "TEXT")]
     data: Option<String>,
     /// A header for the pods. Repeat it for several
@@ -44,6 +44,7 @@ fn header(text: &str) -> Result<(String, String), &'static str> {
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let data = args.data.unwrap_or_default();
     let body = match data.strip_prefix('@') {
+        Some("-") => std::io::read_to_string(std::io::stdin())?,
         Some(file) => document::read(file.as_ref())?,
         None => data,
     };
@@ -70,8 +71,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn line(PodAnswer { address, name, status, text }: &PodAnswer) -> String {
+fn line(PodAnswer { address, name, status, text, truncated }: &PodAnswer) -> String {
     let pod = if name == address { address.clone() } else { format!("{name} ({address})") };
-    let status = status.map_or("no answer".to_owned(), |status| status.to_string());
-    one_line(format!("{pod}: {status} {}", text.trim()).trim_end()) + "\n"
+    let status = status.map_or("no answer:".to_owned(), |status| status.to_string());
+    let ending = if *truncated { " [the rest is cut off]\n" } else { "\n" };
+    one_line(format!("{pod}: {status} {}", text.trim()).trim_end()) + ending
 }

@@ -11,14 +11,20 @@ use axum::http::uri::Authority;
 use axum::http::{Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use podpick_wire::names::TOKEN_HEADER;
 
 use crate::access::Access;
 
 /// For the routes that show pools and pods, or that change things.
 pub async fn private(State(access): State<Arc<Access>>, request: Request, next: Next) -> Response {
     if !access.allows(request.headers()) {
-        let advice = "this needs the controller's token: set PODPICK_TOKEN or pass --token-file, \
-                      or send it as a bearer token\n";
+        let has_sent_one =
+            ["authorization", TOKEN_HEADER].iter().any(|&name| request.headers().contains_key(name));
+        let advice = if has_sent_one {
+            "the token that was sent is not the controller's: check PODPICK_TOKEN or --token-file\n"
+        } else {
+            "this needs the controller's token: set PODPICK_TOKEN or pass --token-file, or send it as a bearer token\n"
+        };
         return (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Bearer")], advice).into_response();
     }
     if access.token.is_none() {

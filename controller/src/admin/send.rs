@@ -48,6 +48,8 @@ pub struct PodAnswer {
     pub status: Option<u16>,
     /// The answer's body, or why there is none.
     pub text: String,
+    /// `text` is only the start of the body.
+    pub truncated: bool,
 }
 
 type Failure = (StatusCode, String);
@@ -73,8 +75,11 @@ pub(super) async fn handle(
     let ask = |Endpoint { address, name, .. }| {
         let (client, request) = (readings.serving_client(&pool.id(), &address), request.clone());
         async move {
-            let mut body = Vec::new();
-            let keep = |bytes: &[u8]| body.extend(bytes.iter().take(LONGEST_ANSWER - body.len()));
+            let (mut body, mut length) = (Vec::new(), 0);
+            let keep = |bytes: &[u8]| {
+                body.extend(bytes.iter().take(LONGEST_ANSWER - body.len()));
+                length += bytes.len();
+            };
             let outcome = match client {
                 Some(client) => {
                     client.send_once(request, deadline, keep).await.map_err(|cause| cause.into_text())
@@ -85,7 +90,7 @@ pub(super) async fn handle(
                 Ok(status) => (Some(status.as_u16()), String::from_utf8_lossy(&body).into_owned()),
                 Err(cause) => (None, cause),
             };
-            PodAnswer { address, name, status, text }
+            PodAnswer { address, name, status, text, truncated: status.is_some() && length > LONGEST_ANSWER }
         }
     };
     let mut answers: Vec<_> =

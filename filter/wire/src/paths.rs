@@ -53,8 +53,20 @@ impl TryFrom<String> for AllowedPath {
         if pattern.strip_suffix('*').unwrap_or(pattern).contains('*') {
             return Err(problem("only the last character may be `*`. For one segment, write {name}"));
         }
+        if pattern.ends_with("/.*") {
+            return Err(problem("it is not a regular expression. For any ending, write /*"));
+        }
+        if pattern.split('/').any(is_misspelt_name) {
+            return Err(problem("write a segment that varies as {name}, with nothing beside it"));
+        }
         Ok(Self { method, pattern: pattern.trim_end_matches('/').to_owned() })
     }
+}
+
+/// Routers have other ways to write `{name}`, such as `:name` and `<name>`.
+fn is_misspelt_name(segment: &str) -> bool {
+    let name = segment.strip_prefix('{').and_then(|rest| rest.strip_suffix('}'));
+    segment.starts_with([':', '<']) || name.unwrap_or(segment).contains(['{', '}'])
 }
 
 impl From<AllowedPath> for String {
@@ -98,6 +110,11 @@ mod tests {
             ("", "one path"),
             ("/sleep?level=1", "without a query"),
             ("/v1/*/content", "{name}"),
+            ("/v1/files/:id", "{name}"),
+            ("/v1/files/<id>", "{name}"),
+            ("/v1/files/{id", "{name}"),
+            ("/v1/files/file-{id}", "{name}"),
+            ("/v1/files/.*", "write /*"),
         ] {
             assert!(read(text).unwrap_err().contains(advice), "{text}");
         }

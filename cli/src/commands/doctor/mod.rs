@@ -5,6 +5,7 @@ mod gateway;
 mod report;
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use k8s_openapi::api::apps::v1::Deployment;
@@ -33,6 +34,9 @@ pub struct Args {
     /// The controller's admin address, as after `kubectl port-forward` [default: through the API server]
     #[arg(long, value_name = "ADDR", value_parser = admin_client::address)]
     admin: Option<Address>,
+    /// A file with the controller's token, if its Secret cannot be read [default: $PODPICK_TOKEN]
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
 }
 
 /// What the checks of all Gateways share.
@@ -71,8 +75,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         Token::Needed(Some(bytes)) => Some(String::from_utf8_lossy(bytes).trim().to_owned()),
         _ => None,
     };
-    let status =
-        check_controller(&client, &args, in_secret.or(read_token(None)?).as_deref(), &mut report).await;
+    let given = read_token(args.token_file.as_deref())?;
+    let status = check_controller(&client, &args, in_secret.or(given).as_deref(), &mut report).await;
     let cluster = Cluster { client, release: args.release, rules, status, token };
     for name in &gateways {
         report.begin(format!("The Gateway {name}"));
@@ -106,7 +110,7 @@ async fn check_controller(
         Ok(status) => status,
         Err(error) => {
             let advice = format!(
-                "Before the install, that is as it should be. After it, run `kubectl -n {namespace} port-forward \
+                "Before the install, that is as it should be. If it cannot be reached after it, run `kubectl -n {namespace} port-forward \
                  service/{name} 9090` and pass --admin 9090."
             );
             report.warning(format!("it cannot be asked, so some checks are left out: {error:#}"), advice);
