@@ -107,6 +107,12 @@ impl Directory {
         self.ids.iter().map(String::as_str).zip(&self.state.pools)
     }
 
+    /// The namespace that all pools are in, if there is one. It is empty for the pools of a file.
+    pub fn namespace(&self) -> Option<&str> {
+        let first = &self.state.pools.first()?.namespace;
+        self.state.pools.iter().all(|pool| pool.namespace == *first).then_some(first)
+    }
+
     /// The place of a pool in [`Self::pools`], by its id, or by its name if no other pool has that name.
     pub fn position(&self, name: &str) -> Option<usize> {
         self.by_id.get(name).copied().or_else(|| {
@@ -166,10 +172,10 @@ impl Directory {
     }
 
     /// The id of the pool for a request that names no model: the only one that `can_take` it, or else the only one of
-    /// those that lists no models.
+    /// those that lists no models. That is a guess, so it is not made between namespaces.
     pub fn only_choice(&self, can_take: impl Fn(&str) -> bool) -> Option<&str> {
         let mut candidates: Vec<_> = self.pools().filter(|(id, _)| can_take(id)).collect();
-        if candidates.len() > 1 {
+        if candidates.len() > 1 && self.namespace().is_some() {
             candidates.retain(|(_, pool)| pool.models.is_empty());
         }
         if let [(id, _)] = candidates.as_slice() { Some(id) } else { None }

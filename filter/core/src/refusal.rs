@@ -12,6 +12,8 @@ use crate::event::Rejection;
 pub enum Refusal {
     /// With the request's method and path.
     PathNotAllowed(String),
+    /// The same, for a path that servers could read in different ways.
+    AmbiguousPath(String),
     /// It has passed through so many proxies that it must be going round in a circle.
     Loop,
     NoState,
@@ -86,7 +88,7 @@ impl Refusal {
     /// The gateway's counter for it, if it has one. The Router counts its own rejections for their pool.
     pub fn count(&self) -> Option<Count> {
         match self {
-            Self::PathNotAllowed(_) => Some(Count::RefusedPath),
+            Self::PathNotAllowed(_) | Self::AmbiguousPath(_) => Some(Count::RefusedPath),
             Self::OverBudget => Some(Count::RefusedBodyBudget),
             Self::Loop => Some(Count::RefusedLoop),
             _ => None,
@@ -96,7 +98,7 @@ impl Refusal {
     /// Its status, code and dropped reason.
     fn classify(&self) -> (u16, &'static str, Option<&'static str>) {
         match self {
-            Self::PathNotAllowed(_) => (404, "path_not_allowed", None),
+            Self::PathNotAllowed(_) | Self::AmbiguousPath(_) => (404, "path_not_allowed", None),
             Self::Loop => (508, "loop_detected", None),
             Self::NoState => (503, "no_state", None),
             Self::NoPools | Self::UnknownPool(_) => (503, "unknown_pool", None),
@@ -167,6 +169,11 @@ impl fmt::Display for Refusal {
                 f,
                 "`{request}` is not an inference request. To let it through, add it to allowPaths in plugin_config"
             ),
+            Self::AmbiguousPath(request) => write!(
+                f,
+                "servers could read `{request}` in different ways, so not even allowPaths opens it. Once decoded, a path \
+                 may have no `.` or `..` segment, no control character, and none of % ? # ; \\"
+            ),
             Self::Loop => write!(f, "the request is in a loop: some endpoint leads back to this gateway"),
             Self::NoState => write!(f, "this gateway has no pool state from the controller yet"),
             Self::NoPools => write!(f, "the controller knows no pools"),
@@ -189,7 +196,9 @@ impl fmt::Display for Refusal {
             Self::UploadStalled { timeout_ms } => {
                 write!(f, "no more of the request body came for {timeout_ms} ms (uploadTimeoutMs)")
             }
-            Self::ModelRequired => write!(f, "the request names no model, and there are several pools"),
+            Self::ModelRequired => {
+                write!(f, "the request names no model in its body or by ?model=, and there are several pools")
+            }
             Self::Trailers => write!(f, "this gateway cannot pass on a request with trailers"),
             Self::UnreadableBody => write!(
                 f,

@@ -19,6 +19,7 @@ impl From<Pick> for proto::Pick {
     fn from(pick: Pick) -> Self {
         Self {
             pool: pick.pool,
+            namespace: pick.namespace,
             prompt: Some(pick.prompt.into()),
             stream: pick.stream,
             max_endpoints: pick.max_endpoints,
@@ -47,6 +48,7 @@ impl From<proto::Pick> for Pick {
     fn from(pick: proto::Pick) -> Self {
         Self {
             pool: pick.pool,
+            namespace: pick.namespace,
             prompt: pick.prompt.unwrap_or_default().into(),
             stream: pick.stream,
             max_endpoints: pick.max_endpoints,

@@ -14,6 +14,8 @@ pub(super) const MAX_SEARCHED_PODS: u32 = 128;
 pub struct Pick {
     /// Empty if the request belongs wherever the response that it `continues` is stored.
     pub pool: String,
+    /// The search for that response stays in this namespace, unless it is empty.
+    pub namespace: String,
     pub prompt: Prompt,
     /// The response will show when the first token is ready.
     pub stream: bool,

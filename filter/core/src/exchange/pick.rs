@@ -81,8 +81,12 @@ impl Exchange {
         if self.pick.pool.is_empty() {
             self.pick.pool =
                 self.choose_pool(worker.config, directory, asked.as_deref(), content)?.to_owned();
-            // Any pool may get a probe, and the client's key may be another pool's.
-            if asked.is_none() && paths::is_probe(&self.head.url) {
+            // A picker's directory has only the pools behind the Service that was called, but its Router has all.
+            if self.pick.pool.is_empty() {
+                self.pick.namespace = directory.namespace().unwrap_or_default().to_owned();
+            }
+            // The client's key may be another pool's.
+            if asked.is_none() && self.suits_any_pool() {
                 for name in KEY_HEADERS {
                     stream.set_request_header(name, None);
                 }
@@ -146,19 +150,27 @@ impl Exchange {
         model: Option<&str>,
         content: Content,
     ) -> Result<&'a str, Refusal> {
-        if model.is_none() && self.pick.continues.is_some() {
+        if model.is_some() || self.suits_any_pool() {
+            return directory.serving(model);
+        }
+        if self.pick.continues.is_some() {
             return Ok("");
         }
-        // Any pool can answer a health check, whether by HTTP or by gRPC.
-        let needs_no_model = content == Content::None || (self.head.is_grpc && self.api.is_none());
-        if model.is_some() || needs_no_model {
-            return directory.serving(model);
+        if content == Content::None || (self.head.is_grpc && self.api.is_none()) {
+            // It has a key, and perhaps more, that another tenant must not see.
+            directory.namespace().ok_or(Refusal::ModelRequired)?;
+            return directory.serving(None);
         }
         if content == Content::Unread && self.body_use == BodyUse::Model {
             return Err(Refusal::HeadersOnly);
         }
         let has_parser = |id: &str| parser::select(config.parsers_of(id), &self.head.url).is_some();
         directory.only_choice(|id| self.api.is_none() || has_parser(id)).ok_or(Refusal::ModelRequired)
+    }
+
+    /// A health check or a browser's preflight needs neither a model nor a key.
+    fn suits_any_pool(&self) -> bool {
+        paths::is_probe(&self.head.url) || self.head.method == "OPTIONS"
     }
 
     /// Notes its session, the response that it continues, and whose request it is.

@@ -155,7 +155,12 @@ impl Exchange {
         if !paths::is_allowed(method, url, &config.allow_paths) {
             let path = if url.path().is_empty() { "/" } else { url.path() };
             let quote = format!("{method} {path}").chars().take(LONGEST_QUOTE).collect();
-            return Some(Refusal::PathNotAllowed(quote));
+            let can_be_opened = paths::has_one_reading(path);
+            return Some(if can_be_opened {
+                Refusal::PathNotAllowed(quote)
+            } else {
+                Refusal::AmbiguousPath(quote)
+            });
         }
         (*hops > MAX_HOPS).then_some(Refusal::Loop)
     }

@@ -142,6 +142,18 @@ fn admin_paths_and_trusted_headers_stay_closed_on_a_gateway_that_fails_open() {
 }
 
 #[portable_test]
+fn a_refusal_advises_opening_a_path_only_if_that_would_help() {
+    for (path, advice) in
+        [("/v1/files/a", "add it to allowPaths"), ("/v1/files/a%25b", "not even allowPaths")]
+    {
+        let mut rig = Rig::new("{}", &[(":path", path)]);
+        rig.headers(true);
+        assert_eq!(rig.refusal(), (404, "path_not_allowed".into()));
+        assert!(rig.stream.replies[0].body.contains(advice), "{path}");
+    }
+}
+
+#[portable_test]
 fn a_client_cannot_make_up_its_address() {
     let [plain, padded, other] = ["10.0.0.9", "1.1.1.1, 10.0.0.9", "10.0.0.8"].map(|addresses| {
         let mut rig = Rig::new("{}", &[("x-forwarded-for", addresses)]);
@@ -238,6 +250,43 @@ fn with_several_pools_the_model_chooses() {
     let mut rig = Rig::new("{}", &[]).with_state(state);
     rig.send();
     assert_eq!(rig.stream.request[POOL_HEADER], "q");
+}
+
+/// The pools `listing`, which lists its model, and `other`, in these namespaces.
+fn in_namespaces(rig: Rig, namespaces: [&str; 2]) -> Rig {
+    let mut state = test_state(&[("listing", &[A]), ("other", &[B])]);
+    state.pools[0].models = vec!["m".into()];
+    for (pool, namespace) in state.pools.iter_mut().zip(namespaces) {
+        pool.namespace = namespace.into();
+    }
+    rig.with_state(state)
+}
+
+#[portable_test]
+fn a_request_without_a_model_enters_no_namespace_on_a_guess_unless_it_has_nothing_to_give_away() {
+    for (method, path, body, is_harmless) in [
+        ("POST", "/generate", r#"{"text": "hello"}"#, false),
+        ("GET", "/v1/videos/video_1", "", false),
+        ("GET", "/health", "", true),
+        ("POST", "/grpc.health.v1.Health/Check", "", true),
+        ("OPTIONS", "/v1/chat/completions", "", true),
+    ] {
+        for namespaces in [["a", "a"], ["a", "b"]] {
+            let headers = [(":method", method), (":path", path), ("authorization", "Bearer secret")];
+            let mut rig = in_namespaces(Rig::new("{}", &headers), namespaces);
+            rig.stream.body = body.into();
+            rig.headers(body.is_empty());
+            if !body.is_empty() {
+                rig.body(body.len(), true);
+            }
+            if is_harmless || namespaces == ["a", "a"] {
+                assert_eq!(rig.exchange.pick().unwrap().client.key == 0, is_harmless, "{path}");
+                assert_eq!(rig.stream.request.contains_key("authorization"), !is_harmless, "{path}");
+            } else {
+                assert_eq!(rig.refusal(), (400, "model_required".into()), "{path}");
+            }
+        }
+    }
 }
 
 fn with_rules(mut rig: Rig, models: &[&str], target: &str) -> Rig {

@@ -69,7 +69,6 @@ const INFERENCE: &[(&str, &[&str])] = &[
             "/vllm.grpc.engine.VllmEngine/Embed",
             "/vllm.grpc.engine.VllmEngine/GetModelInfo",
             "/vllm.grpc.engine.VllmEngine/GetTokenizer",
-            "/vllm.grpc.engine.VllmEngine/HealthCheck",
             "/vllm.Inference/Generate",
             "/vllm.Inference/GenerateStream",
             "/vllm.Control/GetModelInfo",
@@ -77,9 +76,6 @@ const INFERENCE: &[(&str, &[&str])] = &[
             "/sglang.grpc.scheduler.SglangScheduler/Embed",
             "/sglang.grpc.scheduler.SglangScheduler/GetModelInfo",
             "/sglang.grpc.scheduler.SglangScheduler/GetTokenizer",
-            "/sglang.grpc.scheduler.SglangScheduler/HealthCheck",
-            "/grpc.health.v1.Health/Check",
-            "/grpc.health.v1.Health/Watch",
         ],
     ),
     (
@@ -101,11 +97,18 @@ const INFERENCE: &[(&str, &[&str])] = &[
         ],
     ),
     ("GET", PROBES),
+    ("POST", GRPC_PROBES),
     ("DELETE", &["/v1/responses/{id}", "/v1/videos/{id}"]),
 ];
 
 /// These ask whether a server is up, and need no API key.
 const PROBES: &[&str] = &["/health", "/ready", "/ping", "/version"];
+const GRPC_PROBES: &[&str] = &[
+    "/grpc.health.v1.Health/Check",
+    "/grpc.health.v1.Health/Watch",
+    "/vllm.grpc.engine.VllmEngine/HealthCheck",
+    "/sglang.grpc.scheduler.SglangScheduler/HealthCheck",
+];
 
 /// Admin routes go on from these segments with a parameter, or with the name of an inference path.
 const ADMIN_SEGMENTS: [&str; 4] = ["slots", "blobs", "dumper", "rollout"];
@@ -127,7 +130,7 @@ pub fn is_allowed(method: &str, url: &Url, opened: &[AllowedPath]) -> bool {
 }
 
 pub fn is_probe(url: &Url) -> bool {
-    url.path().is_empty() || PROBES.iter().any(|pattern| ends_in(pattern, url.path()))
+    url.path().is_empty() || PROBES.iter().chain(GRPC_PROBES).any(|pattern| ends_in(pattern, url.path()))
 }
 
 fn is_inference(method: &str, url: &Url) -> bool {
@@ -150,7 +153,7 @@ fn covers(listed: &str, method: &str) -> bool {
 
 /// Whether every server and proxy finds the same segments in this decoded path. Some of them resolve dots, cut
 /// at `#` or `;`, or decode a second time.
-fn has_one_reading(path: &str) -> bool {
+pub fn has_one_reading(path: &str) -> bool {
     let is_special = |byte: u8| byte.is_ascii_control() || matches!(byte, b'%' | b'?' | b'#' | b';' | b'\\');
     !path.bytes().any(is_special) && path.split('/').all(|segment| segment != "." && segment != "..")
 }

@@ -17,10 +17,10 @@ pub(super) enum Search {
 impl Router {
     pub(super) fn search(&mut self, now: Micros, id: RequestId, pick: &Pick) -> Search {
         let has_stored = |pool: &Pool| self.sessions.get(pool.salt(), pick.continues).is_some();
-        if let Some((id, _)) = self.pools.iter().find(|(_, pool)| has_stored(pool)) {
+        if let Some((id, _)) = self.pools_open_to(pick).find(|(_, pool)| has_stored(pool)) {
             return Search::InPool(id.clone());
         }
-        match self.pools_to_search(pick.client.key).as_slice() {
+        match self.pools_to_search(pick).as_slice() {
             [] => Search::AcrossPools(Decision::Refuse(Rejection::NoPoolToSearch)),
             [(id, _)] => Search::InPool((*id).clone()),
             pools => {
@@ -40,7 +40,7 @@ impl Router {
         }
         let Some(pick) = self.searches.remove(&id) else { return };
         let served = progress.attribution.as_ref().and_then(|attempts| attempts.served.as_deref());
-        let pools = self.pools_to_search(pick.client.key);
+        let pools = self.pools_to_search(&pick);
         if let Some(address) = served
             && let Some((pool, _)) = pools.into_iter().find(|(_, pool)| pool.pod(address).is_some())
         {
@@ -49,11 +49,16 @@ impl Router {
         }
     }
 
+    fn pools_open_to(&self, pick: &Pick) -> impl Iterator<Item = (&String, &Pool)> {
+        let is_open = |pool: &Pool| pick.namespace.is_empty() || pool.namespace == pick.namespace;
+        self.pools.iter().filter(move |(_, pool)| is_open(pool) && !pool.is_retired())
+    }
+
     /// The likeliest come first. A search never enters a namespace on a guess, since that is another tenant's.
-    fn pools_to_search(&self, key: u64) -> Vec<(&String, &Pool)> {
+    fn pools_to_search(&self, pick: &Pick) -> Vec<(&String, &Pool)> {
         let (mut own, mut without_keys, mut with_other_keys) = (Vec::new(), Vec::new(), Vec::new());
-        for (id, pool) in self.pools.iter().filter(|(_, pool)| !pool.is_retired()) {
-            if self.sessions.has_accepted(pool.salt(), key) {
+        for (id, pool) in self.pools_open_to(pick) {
+            if self.sessions.has_accepted(pool.salt(), pick.client.key) {
                 own.push((id, pool));
             } else if self.sessions.has_accepted_any_key(pool.salt()) {
                 with_other_keys.push((id, pool));

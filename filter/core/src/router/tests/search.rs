@@ -39,3 +39,11 @@ fn a_search_enters_only_the_namespace_that_has_accepted_its_key() {
     assert_eq!(rig.peek(search(1)), PODS[..2]);
     assert!(matches!(rig.decide(search(2)).1, Decision::Refuse(Rejection::NoPoolToSearch)));
 }
+
+#[portable_test]
+fn a_search_that_is_meant_for_one_namespace_stays_there_wherever_its_key_is_known() {
+    let mut rig = pools_in(["ours", "ours", "theirs"]);
+    rig.serve(Pick { continues: Some(99), ..with_key(1, "theirs/p2") });
+    assert_eq!(rig.peek(search(1)), PODS[2..3]);
+    assert_eq!(rig.peek(Pick { namespace: "ours".into(), ..search(1) }), PODS[..2]);
+}
