@@ -96,7 +96,7 @@ impl Router {
         };
         Snapshot {
             requests: self.ledger.without_token().map(save).collect(),
-            health: self.pools.iter().flat_map(|(id, pool)| pool.export_health(id)).collect(),
+            health: self.pools.iter().flat_map(|(id, pool)| pool.export_health(now, id)).collect(),
             last_relayed: self.last_relayed(),
             residents,
             waits,

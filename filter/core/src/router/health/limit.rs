@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use prost::Message;
+
 use crate::{MILLISECOND, Micros, SECOND};
 
 /// A limit is believed for this long, and then for twice as long each time that a trial confirms it.
@@ -19,6 +21,21 @@ struct Limit {
     pause: Micros,
     /// One request has been sent past the limit, to see whether it still holds.
     is_on_trial: bool,
+}
+
+/// A [`QueueLimit`] for the next Router, which has a clock of its own. So its times count from the handover.
+#[derive(Clone, PartialEq, Message)]
+pub(in crate::router) struct SavedLimit {
+    #[prost(uint32, tag = "1")]
+    requests: u32,
+    #[prost(uint64, tag = "2")]
+    until: Micros,
+    #[prost(uint64, tag = "3")]
+    pause: Micros,
+    #[prost(bool, tag = "4")]
+    is_on_trial: bool,
+    #[prost(uint64, repeated, tag = "5")]
+    aborts: Vec<Micros>,
 }
 
 #[derive(Default)]
@@ -84,5 +101,17 @@ impl QueueLimit {
 
     pub fn handle_success(&mut self) {
         self.limit.take_if(|limit| limit.is_on_trial || limit.requests == 0);
+    }
+
+    pub fn save(&self, now: Micros) -> Option<SavedLimit> {
+        let Limit { requests, until, pause, is_on_trial } = self.limit?;
+        let aborts = self.aborts.iter().map(|dropped| dropped.saturating_sub(now)).collect();
+        Some(SavedLimit { requests, until: until.saturating_sub(now), pause, is_on_trial, aborts })
+    }
+
+    pub fn restore(&mut self, now: Micros, saved: SavedLimit) {
+        let SavedLimit { requests, until, pause, is_on_trial, aborts } = saved;
+        self.limit = Some(Limit { requests, until: now + until, pause, is_on_trial });
+        self.aborts = aborts.into_iter().map(|dropped| now + dropped).collect();
     }
 }

@@ -13,6 +13,7 @@ use podpick_wire::report::Condition;
 
 pub(super) use self::judge::{Peer, judge};
 use self::limit::QueueLimit;
+pub(super) use self::limit::SavedLimit;
 pub(super) use self::source::{FailureHistory, Source};
 use self::streak::{ENOUGH_FAILURES, Streak};
 pub(super) use self::streak::{Failure, Moment, Proof, Turns};
@@ -51,6 +52,16 @@ struct Record {
     generated: Option<Micros>,
     failed: Option<Micros>,
     refused: Option<Micros>,
+}
+
+impl Record {
+    fn note(&mut self, failure: Failure) {
+        if failure.outcome.kind == OutcomeKind::Refused {
+            self.refused = Some(failure.at);
+        } else {
+            self.failed = Some(failure.at);
+        }
+    }
 }
 
 #[derive(Default)]
@@ -151,11 +162,7 @@ impl Health {
     pub fn handle_failure(&mut self, moment: Moment, model: &str, failure: Failure, requests: u32) {
         let Outcome { status, .. } = failure.outcome;
         let kind = failure.outcome.kind;
-        if kind == OutcomeKind::Refused {
-            self.record.refused = Some(failure.at);
-        } else {
-            self.record.failed = Some(failure.at);
-        }
+        self.record.note(failure);
         let may_be_full = matches!(kind, OutcomeKind::Full | OutcomeKind::PassedOver);
         let requests = requests.saturating_add(self.limit.aborting(moment.now));
         if may_be_full {

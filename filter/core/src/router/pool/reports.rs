@@ -1,4 +1,4 @@
-//! What a pool tells of itself: its counters to the controller, and its caches and failing pods to the next Router.
+//! What a pool tells of itself: its counters to the controller, and its pods' caches and health to the next Router.
 
 use podpick_wire::counters::Counters;
 use podpick_wire::report::{Levels, Report, Subject};
@@ -8,7 +8,7 @@ use super::Pool;
 use super::models::OTHER_MODELS;
 use crate::Micros;
 use crate::client::Client;
-use crate::router::health::Verdict;
+use crate::router::health::{SavedLimit, Verdict};
 use crate::router::series::{ReportScope, Series};
 
 /// The blocks that one rank of a pod is believed to have, most recently used first.
@@ -37,6 +37,8 @@ pub(in crate::router) struct PodHealth {
     address: String,
     #[prost(message, repeated, tag = "3")]
     verdicts: Vec<Verdict>,
+    #[prost(message, optional, tag = "4")]
+    limit: Option<SavedLimit>,
 }
 
 impl Pool {
@@ -97,13 +99,14 @@ impl Pool {
         }
     }
 
-    pub fn export_health(&self, id: &str) -> impl Iterator<Item = PodHealth> {
+    pub fn export_health(&self, now: Micros, id: &str) -> impl Iterator<Item = PodHealth> {
         self.pods.iter().filter_map(move |(_, pod)| {
-            let verdicts = pod.health().verdicts();
-            (!verdicts.is_empty()).then(|| PodHealth {
+            let (verdicts, limit) = (pod.health().verdicts(), pod.health().save_limit(now));
+            (!verdicts.is_empty() || limit.is_some()).then(|| PodHealth {
                 pool: id.to_owned(),
                 address: pod.address().to_owned(),
                 verdicts,
+                limit,
             })
         })
     }
@@ -113,6 +116,9 @@ impl Pool {
         if let Some(pod) = self.slot(&health.address).and_then(|slot| self.pods.get_mut(slot)) {
             for verdict in health.verdicts {
                 pod.health_mut().inherit(moment, verdict);
+            }
+            if let Some(limit) = health.limit {
+                pod.health_mut().inherit_limit(now, limit);
             }
         }
     }

@@ -12,6 +12,15 @@ impl Rig {
         list.remove(0)
     }
 
+    /// As on a reload. The new Router has a clock of its own.
+    fn replace_router(&mut self) {
+        let snapshot = self.router.export(self.now);
+        let pods = self.router.pools["p"].pods.len();
+        (self.router, self.now) = (Router::new(self.router.config.clone(), 2), 100 * SECOND);
+        self.set_pods(&PODS[..pods]);
+        self.router.import(self.now, snapshot);
+    }
+
     fn failing(&mut self) -> Vec<&'static str> {
         let count = self.router.pools["p"].pods.len();
         PODS[..count].iter().copied().filter(|pod| self.report(pod).levels.failing).collect()
@@ -92,6 +101,49 @@ fn the_next_router_knows_which_pods_fail_and_why() {
         assert!(before.0 || !before.2.is_empty(), "{before:?}");
         assert_eq!(after, before);
     }
+}
+
+#[portable_test]
+fn three_failures_make_a_pod_failing_whenever_the_router_is_replaced_among_them() {
+    for failures_before in 1..3 {
+        let (mut rig, mut failures) = (Rig::new(2), 0);
+        for n in 0..60 {
+            if rig.try_on(conversation(n), first_pod_gives(500)) != PODS[0] {
+                continue;
+            }
+            failures += 1;
+            if failures == failures_before {
+                rig.replace_router();
+            }
+        }
+        assert_eq!((failures, rig.failing()), (3, vec![PODS[0]]));
+    }
+}
+
+#[portable_test]
+fn a_client_that_fails_everywhere_condemns_no_pod_under_the_next_router_either() {
+    let mut rig = Rig::new(4);
+    for n in 0..60 {
+        rig.try_on(Pick { client_tag: Some(7), ..conversation(n) }, |_| Outcome::of_error(500));
+        if n == 30 {
+            rig.replace_router();
+        }
+        assert!(rig.failing().is_empty(), "after {n} requests");
+    }
+}
+
+#[portable_test]
+fn the_next_router_holds_requests_back_from_a_pod_that_has_said_it_is_full() {
+    let mut rig = Rig::with_config(1, r#"{"flowControl": {}}"#);
+    let request = |n| Pick { may_wait: true, ..pick([n]) };
+    let (running, _) = rig.start(request(0));
+    let (refused, _) = rig.start(request(1));
+    rig.conclude(refused, PODS[0], false, Outcome::of_error(503));
+    rig.replace_router();
+    let (waiting, decision) = rig.decide(request(2));
+    assert_eq!(decision, Decision::Queued);
+    rig.end(running, served_by(PODS[0], &[]));
+    assert_eq!(rig.router.poll_decision().map(|(id, _)| id), Some(waiting));
 }
 
 #[portable_test]
