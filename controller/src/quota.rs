@@ -19,7 +19,10 @@ pub fn admit(specs: Vec<PoolSpec>, is_known: impl Fn(&str) -> bool) -> (Vec<Pool
         specs.iter().map(|spec| directory::check(&spec.pool).err()).collect();
 
     let mut places: Vec<usize> = (0..specs.len()).filter(|&place| causes[place].is_none()).collect();
-    places.sort_by_cached_key(|&place| (specs[place].annotated_since, !is_known(&specs[place].pool.id())));
+    places.sort_by_cached_key(|&place| {
+        let spec = &specs[place];
+        (spec.is_annotated.then_some(spec.created), !is_known(&spec.pool.id()))
+    });
     for place in places.split_off(places.len().min(MAX_POOLS)) {
         causes[place] = Some(format!("there may be at most {MAX_POOLS} pools"));
     }
@@ -64,7 +67,8 @@ mod tests {
         let endpoint = |port| Endpoint { address: format!("10.0.0.1:{port}"), ..Endpoint::default() };
         let pool =
             Pool { name: name.into(), endpoints: (1..=endpoints).map(endpoint).collect(), ..Pool::default() };
-        PoolSpec { pool, annotated_since, ..PoolSpec::default() }
+        let created = annotated_since.unwrap_or(0);
+        PoolSpec { pool, is_annotated: annotated_since.is_some(), created, ..PoolSpec::default() }
     }
 
     #[test]

@@ -39,8 +39,8 @@ pub struct PoolSpec {
     pub tls: Option<Tls>,
     /// The host of each endpoint as the user wrote it, by address, for certificates to be checked against.
     pub hosts: BTreeMap<String, String>,
-    /// For a Service that is a pool only by its annotation, which any tenant can set: when it was created.
-    pub annotated_since: Option<i64>,
+    /// It is a Service that is a pool only by its annotation, which any tenant can set.
+    pub is_annotated: bool,
     /// When its Kubernetes object was created, in seconds. Otherwise 0.
     pub created: i64,
     /// The names of the endpoints that are left out because they are our own Envoys.

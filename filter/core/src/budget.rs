@@ -91,6 +91,7 @@ pub struct Reservations {
 }
 
 impl Reservations {
+    #[cfg(test)]
     pub fn total(&self) -> u64 {
         bytes_of(&self.open)
     }

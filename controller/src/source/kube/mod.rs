@@ -95,11 +95,8 @@ impl Cluster {
     fn apply_flags(&self, spec: &mut PoolSpec) {
         spec.tls.clone_from(&self.tls);
         let Some(allowed) = &self.token_namespaces else { return };
-        spec.is_denied_token = if allowed.is_empty() {
-            spec.annotated_since.is_some()
-        } else {
-            !allowed.contains(&spec.pool.namespace)
-        };
+        spec.is_denied_token =
+            if allowed.is_empty() { spec.is_annotated } else { !allowed.contains(&spec.pool.namespace) };
         if spec.is_denied_token {
             let namespace = &spec.pool.namespace;
             spec.warnings.push(format!(

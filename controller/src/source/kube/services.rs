@@ -65,7 +65,7 @@ pub fn spec(index: &Index, key: &Key) -> PoolSpec {
     spec.pool.models.clone_from(&service.models);
     spec.metrics.clone_from(&service.metrics);
     routing::apply(&mut spec, &service.routing);
-    spec.annotated_since = (!index.service_flags.contains_key(key)).then_some(service.created);
+    spec.is_annotated = !index.service_flags.contains_key(key);
     let flagged = index.service_flags.get(key).and_then(Option::as_deref);
     let port = match choose_port(service, flagged.or(service.port_choice.as_deref())) {
         Ok(port) => port,
