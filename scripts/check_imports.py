@@ -8,13 +8,18 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 CRATES = [
+    "admin",
     "cli",
     "controller",
+    "engines",
     "filter/core",
     "filter/extproc",
     "filter/native",
     "filter/wasm",
     "filter/wire",
+    "istio",
+    "render",
+    "standalone",
 ]
 # A path that starts at crate, super or self. It may end in a list of names in braces.
 PATH = re.compile(r"\b((?:crate|super|self)(?:::\w+)*)(?:::\{([^;]*)\};)?")

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use clap::{Parser, Subcommand};
 
-use crate::{commands, render, run};
+use crate::{commands, render};
 
 /// Picks the model-server pod for each LLM request, inside Envoy.
 #[derive(Parser)]
@@ -17,7 +17,7 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Run the controller and an Envoy that routes by it
-    Run(run::Args),
+    Run(commands::run::Args),
     /// Run the controller alone, for Envoys that you start
     Controller(commands::controller::Args),
     /// Serve ext_proc to gateways that call an endpoint picker, for a controller
@@ -33,7 +33,7 @@ pub enum Command {
     Resync(commands::resync::Args),
     /// Send one request to every pod of a pool, as to flush caches or load an adapter
     Send(commands::send::Args),
-    /// Show how the pods rank for a request body, and why. It changes nothing
+    /// Show in which order a request body would get the pods, and why. It changes nothing
     Explain(commands::explain::Args),
     /// Check a cluster's Istio Gateways, before or after they move to podpick. It changes nothing
     Doctor(commands::doctor::Args),

@@ -4,14 +4,10 @@ mod admin_client;
 mod cli;
 mod commands;
 mod flags;
-mod istio;
-mod module;
 mod output;
-mod plugin_config;
-mod quantity;
 mod render;
-mod run;
 mod signals;
+mod start;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
@@ -46,7 +42,7 @@ fn main() -> ExitCode {
 
 fn execute(command: Command) -> anyhow::Result<()> {
     match command {
-        Command::Run(args) => block_on(run::run(args)),
+        Command::Run(args) => block_on(commands::run::run(args)),
         Command::Controller(args) => block_on(commands::controller::run(args)),
         Command::Picker(args) => block_on_one_thread(commands::picker::run(args)),
         Command::Status(args) => block_on(commands::status::run(args)),
@@ -58,7 +54,9 @@ fn execute(command: Command) -> anyhow::Result<()> {
         Command::Check(args) => commands::check::run(args),
         Command::Import(args) => commands::import::run(args),
         Command::Render(what) => render::print(what),
-        Command::Tethered { parent, command } => run::exec_tethered(parent, &command),
+        Command::Tethered { parent, command } => {
+            podpick_standalone::supervisor::exec_tethered(parent, &command)
+        }
     }
 }
 

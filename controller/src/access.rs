@@ -1,30 +1,22 @@
 //! The token that guards the state stream, xDS and the admin routes.
 
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use http::{HeaderMap, header};
+use parking_lot::Mutex;
 use podpick_wire::names::{TOKEN_HEADER, TOKEN_VARIABLE};
 use subtle::ConstantTimeEq;
 
 use crate::document;
-use crate::lock::lock;
 
 /// A refusal shows in status for this long, and is logged no more often.
 const REFUSAL_SHOWN: Duration = Duration::from_secs(30);
 
-pub struct Options {
-    /// Without one, the token is taken from the environment.
-    pub token_file: Option<PathBuf>,
-    /// Listen beyond loopback even without a token.
-    pub allow_unauthenticated: bool,
-}
-
 #[derive(Default)]
-pub(crate) struct Access {
+pub struct Access {
     pub token: Option<String>,
     last_refusal: Mutex<Option<Instant>>,
 }
@@ -44,12 +36,15 @@ pub fn read_token(file: Option<&Path>) -> anyhow::Result<Option<String>> {
 }
 
 impl Access {
-    /// Fails if one of the `listeners`, each with its flag, would be open to anyone.
-    pub fn new(options: Options, listeners: [(SocketAddr, &str); 2]) -> anyhow::Result<Self> {
-        let token = read_token(options.token_file.as_deref())?;
+    /// Fails if one of the `listeners`, each with its flag, would be open to anyone, unless that `is_allowed`.
+    pub fn new(
+        token: Option<String>,
+        listeners: [(SocketAddr, &str); 2],
+        is_allowed: bool,
+    ) -> anyhow::Result<Self> {
         for (address, flag) in listeners {
             ensure!(
-                address.ip().is_loopback() || token.is_some() || options.allow_unauthenticated,
+                address.ip().is_loopback() || token.is_some() || is_allowed,
                 "{flag} {address} would be open to the network. Set {TOKEN_VARIABLE} or --token-file, \
                  or pass --allow-unauthenticated if something else guards it"
             );
@@ -67,13 +62,13 @@ impl Access {
 
     pub fn log_refusal(&self) {
         if self.warning().is_none() {
-            *lock(&self.last_refusal) = Some(Instant::now());
+            *self.last_refusal.lock() = Some(Instant::now());
             tracing::warn!("{}", self.warning().unwrap_or_default());
         }
     }
 
     pub fn warning(&self) -> Option<String> {
-        let is_recent = lock(&self.last_refusal).is_some_and(|at| at.elapsed() < REFUSAL_SHOWN);
+        let is_recent = self.last_refusal.lock().is_some_and(|at| at.elapsed() < REFUSAL_SHOWN);
         is_recent.then(|| {
             format!("an Envoy was turned away: {TOKEN_VARIABLE} is missing or wrong in its environment")
         })

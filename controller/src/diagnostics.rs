@@ -1,21 +1,21 @@
 //! What is wrong right now, by the part of the controller that found it. Status shows it, and the log has it once.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
 
-use crate::lock::lock;
+use parking_lot::Mutex;
+
 use crate::text::one_line;
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Diagnostics {
-    errors: Arc<Mutex<BTreeMap<String, String>>>,
-    warnings: Arc<Mutex<BTreeMap<String, String>>>,
+    errors: Mutex<BTreeMap<String, String>>,
+    warnings: Mutex<BTreeMap<String, String>>,
 }
 
 impl Diagnostics {
     /// `None` says that nothing is wrong with `part`.
     pub fn set_error(&self, part: &str, error: Option<String>) {
-        let mut errors = lock(&self.errors);
+        let mut errors = self.errors.lock();
         match error {
             Some(error) if errors.get(part) != Some(&error) => {
                 tracing::error!("{}", one_line(&error));
@@ -28,7 +28,7 @@ impl Diagnostics {
 
     /// Like [`Self::set_error`], for what needs no action as such.
     pub fn set_warning(&self, part: &str, warning: Option<String>) {
-        let mut warnings = lock(&self.warnings);
+        let mut warnings = self.warnings.lock();
         let before = warnings.remove(part);
         if let Some(warning) = warning {
             if before.as_ref() != Some(&warning) {
@@ -39,10 +39,10 @@ impl Diagnostics {
     }
 
     pub fn errors(&self) -> Vec<String> {
-        lock(&self.errors).values().cloned().collect()
+        self.errors.lock().values().cloned().collect()
     }
 
     pub fn warnings(&self) -> Vec<String> {
-        lock(&self.warnings).values().cloned().collect()
+        self.warnings.lock().values().cloned().collect()
     }
 }

@@ -1,32 +1,72 @@
-//! podpick's controller. It follows pools, scrapes their pods, and keeps gateways current. It is off the request path.
+//! podpick's controller. It watches pools, scrapes their pods, and pushes both to gateways. It is off the request path.
 //!
-//! Each part is a task that gets the channels it uses. [`Controller::start`] wires them together:
+//! Each part is a task that shares one [`Controller`]:
 //!
 //! ```text
-//! source --specs--> publish --states--> sync, xds --> gateways
-//!                    ^   |               ^   |
-//!        model lists |   v states  loads |   v reports
-//!                    scrape -------------+  status --> admin
+//! kube, or a file --specs--> publish --offer--> stream <--> gateways
+//!                             |   ^
+//!                      probes v   | loads, models
+//!                             scrape
 //! ```
 
 pub mod access;
-pub mod admin;
 pub mod diagnostics;
 pub mod document;
-mod grpc;
-mod leader;
-pub mod lock;
+pub mod kube;
+pub mod leader;
 pub mod model;
 pub mod net;
 mod owners;
-mod publish;
-mod quota;
+pub mod publish;
+pub mod quota;
 pub mod scrape;
-pub mod source;
-mod start;
-pub mod status;
-mod sync;
+pub mod stream;
 pub mod text;
-pub mod xds;
 
-pub use self::start::{Controller, Options};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use self::access::Access;
+use self::diagnostics::Diagnostics;
+use self::leader::Leadership;
+use self::publish::{Offer, Published, States};
+use self::scrape::Scraper;
+use self::stream::Gateways;
+
+pub struct Controller {
+    pub access: Access,
+    pub scraper: Arc<Scraper>,
+    pub diagnostics: Diagnostics,
+    pub leadership: Leadership,
+    pub gateways: Mutex<Gateways>,
+    /// The newest state.
+    published: watch::Sender<Option<Arc<Published>>>,
+    /// What gateways are to have now. Its state may be the one before.
+    offer: watch::Sender<Option<Offer>>,
+}
+
+impl Controller {
+    pub fn new(access: Access, scraper: Scraper) -> Arc<Self> {
+        Arc::new(Self {
+            access,
+            scraper: Arc::new(scraper),
+            diagnostics: Diagnostics::default(),
+            leadership: Leadership::default(),
+            gateways: Mutex::default(),
+            published: watch::Sender::default(),
+            offer: watch::Sender::default(),
+        })
+    }
+
+    /// `None` until the source has its first complete picture.
+    pub fn state(&self) -> Option<Arc<Published>> {
+        self.published.borrow().clone()
+    }
+
+    /// A reader whose first [`States::next`] gives the current state.
+    pub fn states(&self) -> States {
+        States::new(self.published.subscribe())
+    }
+}

@@ -1,23 +1,22 @@
-//! Makes the state that gateways get, from the source's pools and from what their pods say they serve.
+//! Makes the state from the source's pools and from what their pods serve, and offers it to gateways with the pods' load.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use futures::future::BoxFuture;
 use podpick_core::directory::Directory;
-use podpick_wire::state::State;
+use podpick_wire::state::{Kind, Loads, PoolLoads, State};
+use podpick_wire::stream::KEEPALIVE_MS;
 use prost::Message;
 use tokio::sync::watch;
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::diagnostics::Diagnostics;
-use crate::model::{PoolSpec, Published};
-use crate::net::leads_to;
+use crate::model::{PoolSpec, Specs};
 use crate::owners::{self, Owners};
-use crate::quota;
-use crate::scrape::models::{self, ModelLists};
-use crate::sync::SharedGateways;
+use crate::scrape::{self, Probe};
 use crate::text::one_line;
+use crate::{Controller, quota};
 
 /// Versions have exactly 15 digits, so that they stay exact as a Prometheus gauge.
 const VERSIONS: u64 = 900_000_000_000_000;
@@ -26,64 +25,153 @@ const FIRST_VERSION: u64 = 100_000_000_000_000;
 const MAX_CATALOG_BYTES: usize = 4 << 20;
 /// A new controller waits at most this long for pods to say what they serve, before it settles who has each model.
 const FIRST_MODEL_LISTS: Duration = Duration::from_secs(2);
+/// Each change to what pods serve sends the whole state again, so changes are gathered for this long.
+const GATHER_MODELS: Duration = Duration::from_millis(200);
+/// Gateways put a pod last until it has answered us. A state waits this long for that, so that new pods work at once.
+const FIRST_ANSWER: Duration = Duration::from_millis(200);
 
-#[derive(Clone, Copy)]
-pub enum Stage {
-    Empty,
-    Provisional { until: Instant },
-    Settled,
+/// One state, and what it was made from.
+pub struct Published {
+    pub specs: Vec<PoolSpec>,
+    /// In the order of the pools and their endpoints. A probe stops when no state has it any more.
+    pub probes: Vec<Vec<Arc<Probe>>>,
+    pub directory: Directory,
+    /// Grows whenever gateways must be sent the state again.
+    pub revision: u64,
+    /// When its version first came.
+    pub since: Instant,
+}
+
+impl Published {
+    pub fn version(&self) -> u64 {
+        self.directory.state().version
+    }
+}
+
+/// A reader of the published state. A slow one gets the newest, and never a backlog.
+pub struct States(watch::Receiver<Option<Arc<Published>>>);
+
+impl States {
+    pub(crate) fn new(mut receiver: watch::Receiver<Option<Arc<Published>>>) -> Self {
+        receiver.mark_changed();
+        Self(receiver)
+    }
+
+    /// Waits for a state that this reader has not had.
+    pub async fn next(&mut self) -> Arc<Published> {
+        while self.0.changed().await.is_ok() {
+            if let Some(published) = self.0.borrow_and_update().clone() {
+                return published;
+            }
+        }
+        std::future::pending().await
+    }
+}
+
+/// A state, and the load of its pods.
+#[derive(Clone)]
+pub(crate) struct Offer {
+    pub published: Arc<Published>,
+    pub loads: Arc<Loads>,
+    made_at: Instant,
 }
 
 pub struct Publisher {
-    pub hash_key: u64,
+    pub controller: Arc<Controller>,
+    /// Seeds the hashes of prompts.
+    pub hash_key: String,
+    /// Whether a pool's owner may set its routing on the pool.
     pub allows_pool_routing: bool,
-    pub specs: watch::Receiver<Vec<PoolSpec>>,
-    pub model_lists: watch::Receiver<ModelLists>,
-    pub published: watch::Sender<Option<Arc<Published>>>,
-    /// They hear of a state before any stream can send it, so that no acknowledgement comes too early.
-    pub gateways: SharedGateways,
-    pub diagnostics: Diagnostics,
-    /// Where the Envoys that we supervise take requests.
-    pub listeners: Vec<SocketAddr>,
-    pub owners: Owners,
-    pub stage: Stage,
+    /// Waits, for a bounded time, until Envoys can reach the pods of the state with this revision.
+    pub until_reachable: Box<dyn Fn(u64) -> BoxFuture<'static, ()> + Send + Sync>,
 }
 
 impl Publisher {
-    pub async fn run(mut self) -> anyhow::Result<()> {
-        loop {
-            let until = if let Stage::Provisional { until } = self.stage { Some(until) } else { None };
-            let is_overdue = async {
-                tokio::time::sleep_until(until?.into()).await;
-                Some(())
-            };
-            tokio::select! {
-                Some(()) = is_overdue => {
-                    self.stage = Stage::Settled;
-                    self.republish();
+    pub async fn run(self, specs: watch::Receiver<Specs>) -> anyhow::Result<()> {
+        let offer_loads = async {
+            loop {
+                scrape::until_most_have_answered().await;
+                let offered = self.controller.offer.borrow().as_ref().map(|offer| offer.published.clone());
+                if let Some(published) = offered {
+                    self.offer(published);
                 }
-                Ok(()) = self.specs.changed() => self.handle_specs(),
-                Ok(()) = self.model_lists.changed() => self.republish(),
-                // A sender goes only when its task has failed, and that task has the cause.
-                else => std::future::pending().await,
             }
+        };
+        tokio::select! {
+            ended = self.follow(specs) => ended,
+            never = offer_loads => never,
         }
     }
 
-    /// Replaces all pools, apart from those that gateways would reject.
-    fn handle_specs(&mut self) {
-        let mut specs = self.specs.borrow_and_update().clone();
-        let before = self.published.borrow().clone();
-        for spec in &mut specs {
+    /// No gateway gets a state before its Envoy can reach the pods, whenever that gateway has connected.
+    async fn follow(&self, mut source: watch::Receiver<Specs>) -> anyhow::Result<()> {
+        let (controller, mut owners, mut next_models) = (&self.controller, Owners::default(), Instant::now());
+        loop {
+            let has_new_models = async {
+                sleep_until(next_models).await;
+                controller.scraper.models_changed.notified().await;
+            };
+            tokio::select! {
+                // A source goes only when its task has failed, and that task has the cause.
+                Ok(()) = source.changed() => {}
+                () = has_new_models => next_models = Instant::now() + GATHER_MODELS,
+            }
+            let specs = source.borrow_and_update().clone();
+            let outcome = self.publish(specs, &mut owners).await;
+            let error = outcome.as_ref().err().map(|cause| format!("keeping the last good state: {cause}"));
+            controller.diagnostics.set_error("state", error);
+            let Ok(Some(published)) = outcome else { continue };
+            let are_tried = async {
+                while !published.probes.iter().flatten().all(|probe| probe.has_been_tried()) {
+                    sleep(Duration::from_millis(2)).await;
+                }
+            };
+            let _ =
+                tokio::join!((self.until_reachable)(published.revision), timeout(FIRST_ANSWER, are_tried));
+            self.offer(published);
+        }
+    }
+
+    /// Replaces all pools, apart from those that gateways would reject. Returns `None` if nothing has changed.
+    async fn publish(&self, specs: Specs, owners: &mut Owners) -> Result<Option<Arc<Published>>, String> {
+        let (controller, before) = (&self.controller, self.controller.state());
+        let Specs { mut pools, unlisted } = specs;
+        for spec in &mut pools {
             self.settle_routing(spec, before.as_deref());
-            self.leave_out_own_endpoints(spec);
         }
         let is_known = |id: &str| before.as_ref().is_some_and(|before| before.directory.pool(id).is_some());
-        let (specs, left_out) = quota::admit(specs, is_known);
-        self.diagnostics.set_error("surplus pools", left_out);
-        let error = self.replace_state(specs).err();
-        self.diagnostics
-            .set_error("state", error.map(|cause| format!("keeping the last good state: {cause}")));
+        let (specs, left_out) = quota::admit(pools, is_known);
+        controller.diagnostics.set_error("surplus pools", left_out);
+
+        let running = before.iter().flat_map(|before| before.probes.iter().flatten());
+        let probes = controller.scraper.probes_for(&specs, running, &controller.diagnostics);
+        let mut state = self.state_of(&specs, &probes, &unlisted);
+        let deadline = Instant::now() + FIRST_MODEL_LISTS;
+        while before.is_none()
+            && owners::are_in_doubt(&state.pools)
+            && timeout_at(deadline, controller.scraper.models_changed.notified()).await.is_ok()
+        {
+            state = self.state_of(&specs, &probes, &unlisted);
+        }
+        owners.settle(&mut state.pools, &specs);
+
+        let same_state = before.as_ref().filter(|before| *before.directory.state() == state);
+        if same_state.is_some_and(|before| before.specs == specs) {
+            return Ok(None);
+        }
+        let same_version = before.as_ref().filter(|before| before.version() == state.version);
+        let published = Arc::new(Published {
+            specs,
+            probes,
+            revision: before.as_ref().map_or(0, |before| before.revision) + u64::from(same_state.is_none()),
+            since: same_version.map_or_else(Instant::now, |before| before.since),
+            directory: Directory::new(state)?,
+        });
+        log_changes(before.as_deref(), &published);
+        // They hear of it before any stream can send it, so that no acknowledgement comes too early.
+        controller.gateways.lock().handle_state(published.directory.state());
+        controller.published.send_replace(Some(published.clone()));
+        Ok(Some(published))
     }
 
     /// Drops an owner's routing if the operator forbids it, and keeps the last good one in place of a bad one.
@@ -102,68 +190,43 @@ impl Publisher {
         }
     }
 
-    /// An Envoy that is its own endpoint would pass each request to itself, again and again.
-    fn leave_out_own_endpoints(&self, spec: &mut PoolSpec) {
-        let is_own = |address| self.listeners.iter().any(|&listener| leads_to(address, listener));
-        let own = spec.pool.endpoints.extract_if(.., |endpoint| endpoint.address.parse().is_ok_and(is_own));
-        spec.own_endpoints = own.map(|endpoint| endpoint.name).collect();
-        for name in &spec.own_endpoints {
-            spec.warnings.push(format!("the endpoint {name} is left out, since it is podpick's own address"));
+    fn state_of(&self, specs: &[PoolSpec], probes: &[Vec<Arc<Probe>>], unlisted: &[Kind]) -> State {
+        let pools = specs.iter().map(|spec| spec.pool.clone()).collect();
+        let mut state = State { hash_key: xxh3_64(self.hash_key.as_bytes()), pools, ..State::default() };
+        state.version = FIRST_VERSION + xxh3_64(&state.encode_to_vec()) % VERSIONS;
+        state.unlisted = unlisted.iter().map(|&kind| kind.into()).collect();
+        let mut room = MAX_CATALOG_BYTES;
+        for (pool, probes) in state.pools.iter_mut().zip(probes) {
+            let catalogs = scrape::catalogs(probes.iter().map(|probe| probe.models()));
+            if let Some(left) = room.checked_sub(catalogs.iter().map(Message::encoded_len).sum()) {
+                pool.catalogs = catalogs;
+                room = left;
+            }
         }
+        state
     }
 
-    fn republish(&mut self) {
-        let current = self.published.borrow().clone();
-        if let Some(current) = current {
-            // These pools have been accepted before.
-            let _ = self.replace_state(current.specs.clone());
-        }
-    }
-
-    fn replace_state(&mut self, specs: Vec<PoolSpec>) -> Result<(), String> {
-        let mut state = state_of(&specs, self.hash_key, &self.model_lists.borrow());
-        self.stage = match self.stage {
-            _ if !owners::are_in_doubt(&state.pools) => Stage::Settled,
-            Stage::Empty => Stage::Provisional { until: Instant::now() + FIRST_MODEL_LISTS },
-            stage => stage,
+    /// Gateways hear of it if it is news, and otherwise as their streams' keepalive.
+    fn offer(&self, published: Arc<Published>) {
+        let now = Instant::now();
+        let of_pool = |probes: &Vec<Arc<Probe>>| PoolLoads {
+            endpoints: probes.iter().map(|probe| probe.publish(now)).collect(),
         };
-        let is_provisional = matches!(self.stage, Stage::Provisional { .. });
-        if !is_provisional {
-            self.owners.settle(&mut state.pools, &specs);
-        }
-        let before = self.published.borrow().clone();
-        let same_state = before.as_ref().filter(|before| *before.directory.state() == state);
-        if same_state.is_some_and(|before| before.specs == specs && before.is_provisional == is_provisional) {
-            return Ok(());
-        }
-        let same_version = before.as_ref().filter(|before| before.version() == state.version);
-        let published = Published {
-            specs,
-            revision: before.as_ref().map_or(0, |before| before.revision) + u64::from(same_state.is_none()),
-            since: same_version.map_or_else(Instant::now, |before| before.since),
-            is_provisional,
-            directory: Directory::new(state)?,
-        };
-        log_changes(before.as_deref(), &published);
-        self.gateways.with(|gateways| gateways.handle_state(published.directory.state()));
-        self.published.send_replace(Some(Arc::new(published)));
-        Ok(())
-    }
-}
-
-fn state_of(specs: &[PoolSpec], hash_key: u64, lists: &ModelLists) -> State {
-    let pools = specs.iter().map(|spec| spec.pool.clone()).collect();
-    let mut state = State { version: 0, hash_key, pools };
-    state.version = FIRST_VERSION + xxh3_64(&state.encode_to_vec()) % VERSIONS;
-    let mut room = MAX_CATALOG_BYTES;
-    for pool in &mut state.pools {
-        let catalogs = models::catalogs(&pool.endpoints, lists);
-        if let Some(left) = room.checked_sub(catalogs.iter().map(Message::encoded_len).sum()) {
-            pool.catalogs = catalogs;
-            room = left;
+        let loads =
+            Loads { version: published.version(), pools: published.probes.iter().map(of_pool).collect() };
+        let is_known = self.controller.offer.borrow().as_ref().is_some_and(|last| {
+            Arc::ptr_eq(&last.published, &published)
+                && *last.loads == loads
+                && now < last.made_at + Duration::from_millis(KEEPALIVE_MS)
+        });
+        if !is_known {
+            self.controller.offer.send_replace(Some(Offer {
+                published,
+                loads: Arc::new(loads),
+                made_at: now,
+            }));
         }
     }
-    state
 }
 
 fn log_changes(before: Option<&Published>, after: &Published) {

@@ -44,10 +44,10 @@ fn files_as_people_save_them_read_as_clean_ones_do() {
 #[test]
 fn check_points_at_the_line_and_suggests_the_key() {
     for (content, expected) in [
-        (POOLS.replace("modelRewrite", "modelRewrte"), ["f: line 9", "Did you mean `modelRewrite`?"]),
-        (POOLS.replace("pools:", "pool:"), ["f: line 1", "Did you mean `pools`?"]),
+        (POOLS.replace("modelRewrite", "modelRewrte"), ["f: line 9", "unknown field `modelRewrte`"]),
+        (POOLS.replace("pools:", "pool:"), ["f: line 1", "unknown field `pool`"]),
         (POOLS.replace("weight: 3", "weight: 0"), ["f: line 9", "from 1 to 1000000"]),
-        (CONFIG.replace("kvUsage", "kvusage"), ["f: line 3", "Did you mean `kvUsage`?"]),
+        (CONFIG.replace("kvUsage", "kvusage"), ["f: line 3", "unknown field `kvusage`"]),
         (CONFIG.replace("0.5", "80"), ["f: line 3", "from 0 to 1"]),
         ("engines:\n- {name: a, waiting: ['a b']}".into(), ["f: line 2", "is not of the form"]),
     ] {

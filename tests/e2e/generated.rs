@@ -1,7 +1,6 @@
 //! Files that are made by `podpick render` or the chart and checked in must not go stale. `make generate` rewrites them.
 
 use podpick_harness::{helm, repository};
-use podpick_wire::names::OWNED_HEADERS;
 
 use crate::podpick;
 
@@ -20,6 +19,7 @@ const GENERATED: &[(&str, &[&str])] = &[
     ("schemas/pools.json", &["render", "schema", "pools"]),
     ("schemas/engines.json", &["render", "schema", "engines"]),
     ("deploy/helm/podpick/values.schema.json", &["render", "chart-schema"]),
+    ("deploy/helm/podpick/templates/_patches.tpl", &["render", "chart-patches"]),
     ("tests/snapshots/istio.yaml", &["render", "istio", SHA256]),
     ("tests/snapshots/istio-native.yaml", &["render", "istio", "--module=native", "--retry-taken"]),
     ("tests/snapshots/envoy-gateway.yaml", &["render", "envoy-gateway", SHA256]),
@@ -54,10 +54,7 @@ fn checked_in_files_are_what_the_binary_renders() {
     .ok();
     let podpick = podpick().file("pools", POOLS).file("config", "accessLog: true");
     let rendered = GENERATED.iter().map(|(name, command)| (*name, podpick.output(*command).ok()));
-    let owned_headers = format!("{:#}\n", serde_json::json!(OWNED_HEADERS));
-    let others =
-        [("deploy/rbac.yaml", rbac), ("deploy/helm/podpick/files/owned-headers.json", owned_headers)];
-    for (name, rendered) in rendered.chain(others) {
+    for (name, rendered) in rendered.chain([("deploy/rbac.yaml", rbac)]) {
         let path = repository().join(name);
         if std::env::var_os("PODPICK_REGENERATE").is_some() {
             std::fs::write(&path, &rendered).unwrap();

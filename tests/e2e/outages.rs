@@ -71,7 +71,6 @@ async fn idle_admin_connections_and_a_low_limit_on_files_starve_neither_probes_n
 }
 
 #[test]
-#[ignore = "needs a whole core in a debug build: make test runs it apart"]
 fn ten_thousand_endpoints_that_refuse_connections_cost_the_live_ones_nothing() {
     isolated(async {
         let pods = pods(4);

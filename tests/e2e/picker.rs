@@ -261,7 +261,7 @@ async fn health_follows_state_and_protocol_and_sigterm_lets_streams_finish() {
     until_health(&picker, "pools/llama", ServingStatus::NotServing).await;
     until_health(&picker, "", ServingStatus::NotServing).await;
     picker.write("config.json", "parser: []");
-    controller.until(|status| status.0["warnings"].to_string().contains("Did you mean `parsers`?")).await;
+    controller.until(|status| status.0["warnings"].to_string().contains("unknown field `parser`")).await;
     picker.write("config.json", "{}");
     until_health(&picker, "", ServingStatus::Serving).await;
 

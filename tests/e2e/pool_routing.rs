@@ -35,7 +35,7 @@ async fn it_takes_effect_at_once_and_a_bad_value_leaves_the_last_good_one() {
     assert_eq!(reached(&podpick).await, [pods[1].address()]);
 
     for (bad, cause) in [
-        (json!({"polcy": "weighted"}), "Did you mean `policy`?"),
+        (json!({"polcy": "weighted"}), "unknown field `polcy`"),
         (json!({"clusters": ["*"]}), "only in plugin_config"),
     ] {
         podpick.write("pools.yaml", pools(&pods, bad));

@@ -3,15 +3,15 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
+use podpick_admin::status::advice;
 use podpick_controller::document;
-use podpick_controller::scrape::engines;
-use podpick_controller::source::{file, listed};
-use podpick_controller::status::advice;
 use podpick_controller::text::one_line;
+use podpick_engines::EnginesFile;
+use podpick_standalone::pools::{file, listed};
 use serde_json::{Value, json};
 
 use crate::output::emit;
-use crate::plugin_config;
+use podpick_render::plugin_config;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -61,7 +61,7 @@ fn check(text: &str) -> anyhow::Result<Checked> {
     let lists_objects_with =
         |key: &str| document.as_object().into_iter().flatten().any(|(_, list)| list[0].get(key).is_some());
     if document.get("engines").is_some() || lists_objects_with("waiting") {
-        let summary = format!("mappings for {} engines", engines::parse(text)?.len());
+        let summary = format!("mappings for {} engines", document::parse::<EnginesFile>(text)?.engines.len());
         return Ok(Checked { summary, content: None });
     }
     if document["pools"].is_array()

@@ -4,14 +4,13 @@ use std::net::SocketAddr;
 
 use anyhow::ensure;
 use futures::future::OptionFuture;
-use podpick_controller::source::{Kind, kube};
-use podpick_controller::{Controller, Options};
-use tokio::sync::watch;
+use podpick_controller::kube;
 
 use crate::flags::{ControllerFlags, DEFAULT_GRPC, listen_address};
-use crate::istio::ObjectName;
-use crate::istio::keeper::Keeper;
 use crate::signals::StopSignals;
+use crate::start::{Extras, start};
+use podpick_istio::ObjectName;
+use podpick_istio::keeper::Keeper;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,23 +37,13 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
          revisions, set the chart's auth.revision"
     );
     let mut signals = StopSignals::catch()?;
-    let (missing, missing_gateways) = watch::channel(Vec::new());
-    let options = Options { lease: args.lease, missing_gateways, ..args.controller.into_options(args.grpc) };
-    let cluster = match &options.source.kind {
-        Kind::Kube(source) => Some((kube::client().await?, source.namespace.clone())),
-        _ => None,
-    };
-    let mut controller = Controller::start(options).await?;
+    let route_namespace = args.controller.source.namespace.clone();
+    let client = if args.controller.source.kube { Some(kube::client().await?) } else { None };
+    let mut controller =
+        start(args.controller, args.grpc, Extras { lease: args.lease, ..Extras::default() }).await?;
     tracing::info!("state and xDS for Envoys on {}", controller.grpc);
-    let keeper = cluster.map(|(client, route_namespace)| Keeper {
-        client,
-        gateways: args.istio_gateway,
-        route_namespace,
-        needs_token: controller.token.is_some(),
-        status: controller.status.clone(),
-        missing,
-        diagnostics: controller.diagnostics.clone(),
-    });
+    let admin = controller.admin.clone();
+    let keeper = client.map(|client| Keeper { client, gateways: args.istio_gateway, route_namespace, admin });
     let outcome = tokio::select! {
         failed = controller.until_failed() => failed,
         Some(never) = OptionFuture::from(keeper.map(Keeper::run)) => match never {},

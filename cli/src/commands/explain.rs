@@ -1,11 +1,11 @@
-//! `podpick explain`: prints how a gateway would rank the pods for a body.
+//! `podpick explain`: prints in which order a gateway would list the pods for a body.
 
 use std::io::Read;
 use std::path::PathBuf;
 
 use anyhow::Context;
 use http::Method;
-use podpick_controller::admin::explain::Answer;
+use podpick_admin::routes::explain::{Answer, Row};
 use podpick_controller::text::one_line;
 
 use crate::admin_client::AdminClient;
@@ -50,7 +50,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     if answer.saturated {
         lines.push("The pool is saturated.".to_owned());
     }
-    let rows = answer.pods.iter().zip(1..).map(|(pod, place)| {
+    let rows = answer.pods.iter().zip(1..).map(|(Row { name, pod }, place)| {
         let place = match pod.cost {
             None => "out".to_owned(),
             Some(_) if place > answer.listed => "-".to_owned(),
@@ -62,7 +62,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         [
             place,
             pod.address.clone(),
-            pod.name.clone(),
+            name.clone(),
             cached,
             pod.requests.to_string(),
             backlog,

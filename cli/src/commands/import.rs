@@ -13,7 +13,8 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::output::emit;
-use crate::{plugin_config, quantity};
+use podpick_istio::quantity;
+use podpick_render::plugin_config;
 
 /// podpick does what these do without being told.
 const BUILT_IN: [&str; 17] = [

@@ -1,4 +1,4 @@
-//! One file for each command, apart from `run` and `render`, which have folders of their own.
+//! One file for each command, apart from `render`, which has a folder of its own.
 
 pub mod check;
 pub mod controller;
@@ -7,6 +7,7 @@ pub mod explain;
 pub mod import;
 pub mod picker;
 pub mod resync;
+pub mod run;
 pub mod send;
 pub mod status;
 pub mod wait;

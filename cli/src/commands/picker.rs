@@ -7,18 +7,18 @@ use std::time::Duration;
 
 use anyhow::Context;
 use podpick_controller::access::read_token;
-use podpick_controller::document::Watched;
 use podpick_controller::net::{bind, raise_file_limit};
-use podpick_controller::source::address::Address;
 use podpick_extproc::{Controller, Picker, Stage};
+use podpick_render::address::Address;
+use podpick_standalone::watched::Watched;
 use serde_json::Value;
 use tokio::time::sleep;
 
 use crate::flags::{DEFAULT_GRPC, DEFAULT_PICKER, duration, listen_address};
-use crate::plugin_config;
-use crate::render::envoy::retries::Retries;
-use crate::render::envoy::tls::ListenerTls;
 use crate::signals::StopSignals;
+use podpick_render::envoy::retries::Retries;
+use podpick_render::envoy::tls::ListenerTls;
+use podpick_render::plugin_config;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::ensure;
-use podpick_controller::admin::send::{Order, PodAnswer};
+use podpick_admin::routes::send::{Order, PodAnswer};
 use podpick_controller::document;
 use podpick_controller::text::one_line;
 

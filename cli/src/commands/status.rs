@@ -4,7 +4,7 @@ use std::io::IsTerminal;
 use std::time::Duration;
 
 use http::Method;
-use podpick_controller::status::{
+use podpick_admin::status::{
     EndpointState, EndpointStatus, GatewayStatus, PoolStatus, SessionsStatus, Status,
 };
 use podpick_controller::text::one_line;

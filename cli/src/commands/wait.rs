@@ -4,15 +4,16 @@ use std::time::Duration;
 
 use anyhow::{bail, ensure};
 use http::{Method, StatusCode};
-use podpick_controller::admin::versions::Behind;
-use podpick_controller::source::address::Server;
-use podpick_controller::status::Status;
+use podpick_admin::routes::versions::Behind;
+use podpick_admin::status::Status;
 use podpick_controller::text::one_line;
+use podpick_render::address::Server;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::admin_client::{AdminClient, Refused};
+use crate::admin_client::AdminClient;
 use crate::flags::duration;
 use crate::output::emit;
+use podpick_standalone::http::Refused;
 
 /// Short, since a rollout waits for this command.
 const POLL: Duration = Duration::from_millis(25);

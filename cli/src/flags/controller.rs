@@ -4,69 +4,95 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use podpick_controller::access::{Access, read_token};
 use podpick_controller::model::{Metrics, Tls};
-use podpick_controller::source::address::Server;
-use podpick_controller::source::{Kind, kube};
-use podpick_controller::{Options, access, scrape, source};
-use tokio::sync::watch;
+use podpick_controller::scrape::{self, Scraper};
+use podpick_controller::{document, kube};
+use podpick_engines::{Engines, EnginesFile};
+use podpick_render::address::Server;
+use podpick_standalone::pools::listed::Listed;
 
 use super::DEFAULT_ADMIN;
 use super::values::{listen_address, scrape_interval};
-use crate::module::WASM;
 
 #[derive(clap::Args)]
 pub struct ControllerFlags {
     #[command(flatten)]
-    source: SourceFlags,
+    pub source: SourceFlags,
     /// Where to serve /status, /readyz, /metrics and the other admin routes
     #[arg(long, value_name = "ADDR", default_value = DEFAULT_ADMIN, value_parser = listen_address)]
-    admin: SocketAddr,
-    /// Seeds the hashes of prompts, which does not make them secret. Give all controllers of a pool the same one
-    #[arg(
-        long,
-        value_name = "TEXT",
-        env = "PODPICK_HASH_KEY",
-        default_value = "podpick",
-        hide_env_values = true
-    )]
-    hash_key: String,
+    pub admin: SocketAddr,
+    /// Seeds the hashes of prompts, which does not make them secret
+    #[arg(long, env = "PODPICK_HASH_KEY", default_value = "podpick", hide = true)]
+    pub hash_key: String,
     /// Ignore the routing that owners set on their pools
     #[arg(long)]
-    no_pool_routing: bool,
+    pub no_pool_routing: bool,
     #[command(flatten)]
     scrape: ScrapeFlags,
     #[command(flatten)]
     access: AccessFlags,
 }
 
+pub enum Source {
+    Kube(kube::Options),
+    Listed(Listed),
+}
+
 impl ControllerFlags {
-    /// The options of a lone controller that supervises no Envoy.
-    pub fn into_options(self, grpc: SocketAddr) -> Options {
-        let scrape = self.scrape.into_options();
-        Options {
-            source: self.source.into_options(&scrape.metrics),
-            scrape,
-            access: access::Options {
-                token_file: self.access.token_file,
-                allow_unauthenticated: self.access.allow_unauthenticated,
-            },
-            grpc,
-            admin: self.admin,
-            hash_key: self.hash_key,
-            allows_pool_routing: !self.no_pool_routing,
-            lease: None,
-            wasm_module: WASM,
-            envoys: watch::channel(Vec::new()).1,
-            missing_gateways: watch::channel(Vec::new()).1,
-            more_routes: axum::Router::new(),
+    pub fn access(&self, grpc: SocketAddr) -> anyhow::Result<Access> {
+        let token = read_token(self.access.token_file.as_deref())?;
+        Access::new(token, [(grpc, "--grpc"), (self.admin, "--admin")], self.access.allow_unauthenticated)
+    }
+
+    pub fn source(&self) -> anyhow::Result<Source> {
+        let (flags, tls) = (&self.source, self.source.tls.settings());
+        if let Some(path) = &flags.tls.endpoint_ca_file {
+            document::read(path)?;
         }
+        Ok(match &flags.pools {
+            _ if flags.kube => Source::Kube(kube::Options {
+                namespace: flags.namespace.clone(),
+                services: flags.service.clone(),
+                token_namespaces: self
+                    .scrape
+                    .metrics_token_file
+                    .as_ref()
+                    .map(|_| flags.metrics_token_namespace.clone()),
+                tls,
+            }),
+            Some(path) => Source::Listed(Listed::of_file(path, tls)?),
+            None => Source::Listed(Listed::of_servers(flags.endpoint.clone(), tls)?),
+        })
+    }
+
+    pub fn scraper(&self) -> anyhow::Result<Scraper> {
+        let flags = self.scrape.clone();
+        for file in flags.metrics_ca_file.iter().chain(&flags.metrics_token_file) {
+            document::read(file)?;
+        }
+        let own_engines = flags.engines.as_deref().map(document::load::<EnginesFile>).transpose()?;
+        Ok(Scraper::new(scrape::Options {
+            interval: flags.scrape_interval,
+            engines: Engines::new(own_engines.map(|file| file.engines).unwrap_or_default()),
+            metrics: Metrics {
+                path: flags.metrics_path,
+                port: flags.metrics_port,
+                tls: flags.metrics_tls.then_some(true),
+                ca_file: flags.metrics_ca_file,
+                server_name: flags.metrics_server_name,
+                insecure_skip_verify: flags.metrics_insecure_skip_verify.then_some(true),
+                token_file: flags.metrics_token_file,
+            },
+            mesh_certificates: flags.mesh_certificates,
+        }))
     }
 }
 
 #[derive(clap::Args)]
 #[group(skip)]
 #[command(group = clap::ArgGroup::new("source").required(true).args(["endpoint", "pools", "kube"]))]
-struct SourceFlags {
+pub struct SourceFlags {
     /// A model server, as HOST:PORT or an http:// or https:// URL. Repeat it, or list several, for a pool
     #[arg(long, value_name = "HOST:PORT", num_args = 1.., value_delimiter = ',')]
     endpoint: Vec<Server>,
@@ -75,10 +101,10 @@ struct SourceFlags {
     pools: Option<PathBuf>,
     /// Follow InferencePools, and Services annotated podpick/pool: "true"
     #[arg(long)]
-    kube: bool,
+    pub kube: bool,
     /// With --kube: only this namespace [default: all]
     #[arg(long, short, value_name = "NS", conflicts_with_all = ["endpoint", "pools"])]
-    namespace: Option<String>,
+    pub namespace: Option<String>,
     /// With --kube: make this Service a pool, annotated or not
     #[arg(long, value_name = "[NS/]NAME[:PORT]", conflicts_with_all = ["endpoint", "pools"])]
     service: Vec<kube::ServiceFlag>,
@@ -87,23 +113,6 @@ struct SourceFlags {
     metrics_token_namespace: Vec<String>,
     #[command(flatten)]
     tls: EndpointTls,
-}
-
-impl SourceFlags {
-    fn into_options(self, metrics: &Metrics) -> source::Options {
-        let kind = if self.kube {
-            Kind::Kube(kube::Options {
-                namespace: self.namespace,
-                services: self.service,
-                token_namespaces: metrics.token_file.is_some().then_some(self.metrics_token_namespace),
-            })
-        } else if let Some(path) = self.pools {
-            Kind::File(path)
-        } else {
-            Kind::Endpoints(self.endpoint)
-        };
-        source::Options { kind, tls: self.tls.into_settings() }
-    }
 }
 
 #[derive(clap::Args)]
@@ -122,17 +131,17 @@ pub struct EndpointTls {
 
 impl EndpointTls {
     /// Any of the flags turns TLS on.
-    pub fn into_settings(self) -> Option<Tls> {
+    pub fn settings(&self) -> Option<Tls> {
         let tls = Tls {
-            ca_file: self.endpoint_ca_file,
-            server_name: self.endpoint_server_name,
+            ca_file: self.endpoint_ca_file.clone(),
+            server_name: self.endpoint_server_name.clone(),
             insecure_skip_verify: self.endpoint_insecure_skip_verify,
         };
         (tls != Tls::default()).then_some(tls)
     }
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 #[group(skip)]
 #[command(next_help_heading = "Scraping")]
 struct ScrapeFlags {
@@ -160,32 +169,12 @@ struct ScrapeFlags {
     /// Accept any certificate. Turns TLS on
     #[arg(long)]
     metrics_insecure_skip_verify: bool,
-    /// A file with a bearer token. It is read again for each new connection
+    /// A file with a bearer token. It is read again whenever a request fails
     #[arg(long, value_name = "FILE")]
     metrics_token_file: Option<PathBuf>,
     /// For pods that take only mutual TLS: the folder that Istio's agent writes under OUTPUT_CERTS
     #[arg(long, value_name = "FOLDER")]
     mesh_certificates: Option<PathBuf>,
-}
-
-impl ScrapeFlags {
-    fn into_options(self) -> scrape::Options {
-        let metrics = Metrics {
-            path: self.metrics_path,
-            port: self.metrics_port,
-            tls: self.metrics_tls.then_some(true),
-            ca_file: self.metrics_ca_file,
-            server_name: self.metrics_server_name,
-            insecure_skip_verify: self.metrics_insecure_skip_verify.then_some(true),
-            token_file: self.metrics_token_file,
-        };
-        scrape::Options {
-            interval: self.scrape_interval,
-            engines: self.engines,
-            metrics,
-            mesh_certificates: self.mesh_certificates,
-        }
-    }
 }
 
 #[derive(clap::Args)]

@@ -3,7 +3,7 @@
 mod controller;
 mod values;
 
-pub use self::controller::{ControllerFlags, EndpointTls};
+pub use self::controller::{ControllerFlags, EndpointTls, Source};
 pub use self::values::{duration, listen_address};
 
 pub const DEFAULT_LISTEN: &str = "127.0.0.1:8080";

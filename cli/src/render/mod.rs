@@ -1,26 +1,23 @@
 //! `podpick render`: configuration for the proxies that podpick runs in.
 
 mod chart;
-pub mod envoy;
-mod envoy_gateway;
-pub mod gateway_flags;
-pub mod istio;
+mod envoy;
 mod reference;
-mod yaml;
 
 use std::io::IsTerminal;
 
 use anyhow::bail;
+use podpick_render::envoy_gateway;
 
-use crate::module::Module;
 use crate::output::emit;
+use podpick_render::module::Module;
 
 #[derive(clap::Subcommand)]
 pub enum What {
     /// A bootstrap file for a plain Envoy beside `podpick controller`
     Envoy(envoy::Args),
     /// An EnvoyFilter that puts podpick in place of the EPP on an Istio Gateway
-    Istio(istio::Args),
+    Istio(podpick_istio::filter::Args),
     /// The policies that put podpick on an HTTPRoute of Envoy Gateway
     EnvoyGateway(envoy_gateway::Args),
     /// The filter itself
@@ -34,6 +31,9 @@ pub enum What {
     /// The JSON Schema of the Helm chart's values
     #[command(hide = true)]
     ChartSchema,
+    /// The Helm chart's template of the EnvoyFilter's patches
+    #[command(hide = true)]
+    ChartPatches,
     /// Every key of every kind of file, as Markdown
     Reference,
 }
@@ -49,6 +49,7 @@ pub fn print(what: What) -> anyhow::Result<()> {
         What::EnvoyGateway(args) => emit(args.to_yaml()?),
         What::Schema { kind } => emit(format!("{:#}\n", reference::schema(kind))),
         What::ChartSchema => emit(format!("{:#}\n", chart::values_schema())),
+        What::ChartPatches => emit(podpick_istio::chart::patches_template()?),
         What::Reference => emit(reference::markdown()),
     }
 }

@@ -1,7 +1,7 @@
 //! JSON Schemas of the files that users write, and the reference page made from those.
 
-use podpick_controller::scrape::engines::EnginesFile;
-use podpick_controller::source::file::PoolsFile;
+use podpick_engines::EnginesFile;
+use podpick_standalone::pools::file::PoolsFile;
 use podpick_wire::config::PluginConfig;
 use schemars::generate::SchemaSettings;
 use serde_json::Value;
@@ -32,6 +32,9 @@ An unknown key is an error. Numbers and booleans may be quoted. `podpick check F
 [`schemas/`](../schemas) has a JSON Schema for each.
 ";
 
+/// Keys and values that earn nothing. Stored files may have them, so the schemas do too.
+const LEFT_OUT: [&str; 3] = ["accessLog", "pickTimeoutMs", "passthrough"];
+
 pub fn markdown() -> String {
     let mut page = INTRODUCTION.to_owned();
     for (title, kind) in [
@@ -48,6 +51,9 @@ pub fn markdown() -> String {
 /// Adds a row for each key within `schema`. `defaults` is the value that its parent gives it.
 fn rows(schema: &Value, path: &str, defaults: &Value, page: &mut String) {
     for (key, property) in schema["properties"].as_object().into_iter().flatten() {
+        if LEFT_OUT.contains(&key.as_str()) {
+            continue;
+        }
         let path = if path.is_empty() { key.clone() } else { format!("{path}.{key}") };
         let is_required =
             schema["required"].as_array().is_some_and(|keys| keys.contains(&key.as_str().into()));
@@ -85,6 +91,7 @@ fn type_name(schema: &Value) -> String {
     if let Some(names) = each("enum") {
         return names
             .filter_map(Value::as_str)
+            .filter(|name| !LEFT_OUT.contains(name))
             .map(|name| format!("`{name}`"))
             .collect::<Vec<_>>()
             .join(", ");

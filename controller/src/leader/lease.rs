@@ -5,6 +5,7 @@
 //! if another replica leads they find it and stay there, and otherwise they come back.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::api::coordination::v1::Lease;
@@ -15,8 +16,7 @@ use kube::{Api, ResourceExt};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Leadership, Role};
-use crate::diagnostics::Diagnostics;
-use crate::model::States;
+use crate::Controller;
 
 /// How often the Lease is read or renewed. A standby takes over within this time after a leader resigns.
 const POLL: Duration = Duration::from_millis(500);
@@ -43,21 +43,14 @@ pub struct Candidate {
     identity: String,
     /// Where the other replicas can reach this one.
     admin: Option<String>,
-    leadership: Leadership,
-    diagnostics: Diagnostics,
+    controller: Arc<Controller>,
 }
 
 impl Candidate {
     /// `lease` is `NAMESPACE/NAME`, or a name in the client's own namespace. `admin` is this replica's admin address.
     /// The replica is a standby from now on, until [`Self::run`] has won the Lease.
-    pub fn new(
-        client: kube::Client,
-        lease: &str,
-        admin: SocketAddr,
-        leadership: Leadership,
-        diagnostics: Diagnostics,
-    ) -> Self {
-        leadership.set_role(Role::Standby(None));
+    pub fn new(controller: Arc<Controller>, client: kube::Client, lease: &str, admin: SocketAddr) -> Self {
+        controller.leadership.set_role(Role::Standby(None));
         let own = client.default_namespace().to_owned();
         let (namespace, name) = lease.split_once('/').unwrap_or((&own, lease));
         let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "podpick".to_owned());
@@ -71,22 +64,21 @@ impl Candidate {
                 std::process::id() ^ Timestamp::now().subsec_nanosecond() as u32
             ),
             admin: ip.map(|ip| SocketAddr::new(ip, admin.port()).to_string()),
-            leadership,
-            diagnostics,
+            controller,
         }
     }
 
-    pub async fn run(self, mut states: States) -> anyhow::Result<()> {
+    pub async fn run(self) -> anyhow::Result<()> {
         // A replica that does not know the pools would have nothing to lead with.
-        states.next().await;
+        self.controller.states().next().await;
         tokio::select! {
             never = self.campaign() => never,
-            never = turn_gateways_away_while_unconfirmed(&self.leadership) => never,
+            never = turn_gateways_away_while_unconfirmed(&self.controller.leadership) => never,
         }
     }
 
     async fn campaign(&self) -> anyhow::Result<()> {
-        let Self { leadership, diagnostics, .. } = self;
+        let Controller { leadership, diagnostics, .. } = &*self.controller;
         let (mut seen, mut renewed) = (Seen { version: None, since: Instant::now() }, Instant::now());
         loop {
             let cause = match timeout(DURATION / 2, self.try_to_hold(&mut seen)).await {

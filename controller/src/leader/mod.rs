@@ -18,7 +18,6 @@ pub enum Role {
 }
 
 /// Anyone may read it, and only the election changes it. Without an election, this replica leads.
-#[derive(Clone)]
 pub struct Leadership {
     role: watch::Sender<Role>,
     /// Whether gateways are served.

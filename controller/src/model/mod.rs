@@ -1,22 +1,29 @@
-//! Pools, as sources describe them and as they are published.
+//! Pools, as a source describes them.
 
-mod metrics;
-mod transport;
+mod reach;
+pub mod rewrite;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
-use std::time::Instant;
 
-use podpick_core::directory::Directory;
-use podpick_wire::names::{H2C, HTTP};
-use podpick_wire::state::Pool;
-use tokio::sync::watch;
+use anyhow::ensure;
+use podpick_wire::config::PoolConfig;
+use podpick_wire::names::H2C;
+use podpick_wire::state::{Kind, Pool};
+use sha2::{Digest, Sha256};
 
-pub use self::metrics::Metrics;
-pub use self::transport::{Tls, Transport};
+pub use self::reach::{Metrics, Tls};
+use crate::document;
 
-/// Where a source puts all of its pools, whenever one changes.
-pub(crate) type SpecSender = watch::Sender<Vec<PoolSpec>>;
+/// All that a source knows.
+#[derive(Clone, Default)]
+pub struct Specs {
+    pub pools: Vec<PoolSpec>,
+    /// What it has not been able to list since it began, a short while ago.
+    pub unlisted: Vec<Kind>,
+}
+
+/// Takes a source's specs, whenever one changes.
+pub type Sink = Box<dyn Fn(Specs) + Send + Sync>;
 
 /// A pool as a source describes it.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -50,61 +57,42 @@ pub struct PoolSpec {
 }
 
 impl PoolSpec {
-    pub fn app_protocol(&self) -> &str {
-        if self.pool.app_protocol.is_empty() { HTTP } else { &self.pool.app_protocol }
-    }
-
     pub fn is_h2c(&self) -> bool {
-        self.app_protocol() == H2C
+        self.pool.app_protocol() == H2C
     }
 
-    pub fn transport(&self) -> Transport {
-        Transport::new(self.is_h2c(), self.tls.clone(), self.hosts.values().cloned())
-    }
-}
-
-/// The pools that gateways are told of.
-pub struct Published {
-    pub specs: Vec<PoolSpec>,
-    pub directory: Directory,
-    /// Grows whenever gateways must be sent the state again.
-    pub revision: u64,
-    /// When its version first came.
-    pub since: Instant,
-    /// It is not yet known which tenant has each model, so the pods are scraped but gateways are not told.
-    pub is_provisional: bool,
-}
-
-impl Published {
-    pub fn version(&self) -> u64 {
-        self.directory.state().version
-    }
-}
-
-/// A reader of the published state. A slow one gets the newest, and never a backlog.
-#[derive(Clone)]
-pub struct States(pub(crate) watch::Receiver<Option<Arc<Published>>>);
-
-impl States {
-    /// `None` until the source has its first complete picture.
-    pub fn current(&self) -> Option<Arc<Published>> {
-        self.0.borrow().clone()
-    }
-
-    /// Waits for a state that this reader has not had. It never returns once the controller has stopped.
-    pub async fn next(&mut self) -> Arc<Published> {
-        while self.0.changed().await.is_ok() {
-            if let Some(published) = self.0.borrow_and_update().clone() {
-                return published;
-            }
+    /// Takes the routing that the pool's owner has set, as YAML or JSON. Bad settings are that pool's problem alone.
+    pub fn set_routing(&mut self, text: &str) {
+        match checked_routing(text) {
+            Ok(json) => self.pool.routing = json,
+            Err(error) => self.routing_error = Some(format!("its routing cannot be used: {error:#}")),
         }
-        std::future::pending().await
     }
+}
 
-    /// A reader whose first [`Self::next`] gives the current state.
-    pub fn subscribe(&self) -> Self {
-        let mut receiver = self.0.clone();
-        receiver.mark_changed();
-        Self(receiver)
+fn checked_routing(text: &str) -> anyhow::Result<String> {
+    let Some(settings) = document::parse::<Option<PoolConfig>>(text)? else { return Ok(String::new()) };
+    // These must agree with the gateway's routes, or reach beyond the pool.
+    ensure!(
+        settings.max_endpoints.is_none() && settings.parsers.is_none() && settings.clusters.is_empty(),
+        "maxEndpoints, parsers and clusters can be set only in plugin_config"
+    );
+    Ok(serde_json::to_string(&settings)?)
+}
+
+/// The name of the Service that Istio makes for a pool. It fits 63 characters.
+pub fn istio_service(pool: &str) -> String {
+    let hash = format!("{:x}", Sha256::digest(pool));
+    format!("{pool:.51}-ip-{hash:.8}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn istios_service_has_the_start_of_the_name_and_of_its_hash() {
+        assert_eq!(istio_service("pool-a"), "pool-a-ip-8934303d");
+        assert_eq!(istio_service(&"a".repeat(80)).len(), 63);
     }
 }

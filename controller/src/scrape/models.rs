@@ -1,9 +1,9 @@
 //! Reads a pod's answer to `GET /v1/models`, and groups a pool's endpoints by their answers.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use podpick_wire::state::{Catalog, Endpoint};
+use podpick_wire::state::Catalog;
 use serde::Deserialize;
 
 pub const PATH: &str = "/v1/models";
@@ -16,9 +16,6 @@ pub struct ModelList {
     pub models: BTreeSet<String>,
     pub adapters: BTreeSet<String>,
 }
-
-/// The lists that are known, by the endpoint's address.
-pub type ModelLists = HashMap<String, Arc<ModelList>>;
 
 /// `None` unless `body` is a model list with something in it.
 pub fn parse(body: &[u8]) -> Option<ModelList> {
@@ -45,14 +42,15 @@ pub fn parse(body: &[u8]) -> Option<ModelList> {
     Some(list)
 }
 
-pub fn catalogs(endpoints: &[Endpoint], lists: &ModelLists) -> Vec<Catalog> {
-    let mut places = BTreeMap::<&ModelList, Vec<u32>>::new();
-    for (place, endpoint) in endpoints.iter().enumerate() {
-        if let Some(list) = lists.get(&endpoint.address) {
+/// `lists` are those of a pool's endpoints, in their order.
+pub fn catalogs(lists: impl Iterator<Item = Option<Arc<ModelList>>>) -> Vec<Catalog> {
+    let mut places = BTreeMap::<Arc<ModelList>, Vec<u32>>::new();
+    for (place, list) in lists.enumerate() {
+        if let Some(list) = list {
             places.entry(list).or_default().push(place as u32);
         }
     }
-    let catalog = |(list, endpoints): (&ModelList, _)| Catalog {
+    let catalog = |(list, endpoints): (Arc<ModelList>, _)| Catalog {
         endpoints,
         models: list.models.iter().cloned().collect(),
         adapters: list.adapters.iter().cloned().collect(),

@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::StatusCode;
+use podpick_engines::Gauges;
 use podpick_wire::state::{Absence, Load, RankLoad, Scrape};
 use tokio::time::Instant;
 
 use super::client::Failure;
-use super::engines::Gauges;
 use super::models::ModelList;
-use super::pacing::Schedule;
+use super::pacing::shortest_pause;
 
 /// A pod that has not answered for this long is silent. One lost connection is not enough.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -22,7 +22,6 @@ const HELD_GAUGE_LIFETIME: Duration = Duration::from_millis(2500);
 const BUSY_FOR: Duration = Duration::from_secs(5);
 
 /// What is known of a pod, for status.
-#[derive(Clone, Default)]
 pub struct Reading {
     /// What gateways were last told, so that status is never ahead of their picks.
     pub load: Load,
@@ -48,7 +47,8 @@ struct LastPage {
 }
 
 pub struct Observations {
-    pub schedule: Schedule,
+    /// That of `--scrape-interval`.
+    interval: Option<Duration>,
     pub pause: Duration,
     pub models: Option<Arc<ModelList>>,
     /// The path for heartbeats, once the engine is known and if it has one.
@@ -60,15 +60,15 @@ pub struct Observations {
     /// Why the latest page could not be read.
     page_problem: Option<String>,
     /// What the heartbeats have found, and the cause in words.
-    absence: Option<(Absence, String)>,
+    pub absence: Option<(Absence, String)>,
     last_answer: Instant,
-    ever_answered: bool,
+    pub ever_answered: bool,
     /// A connection was refused since the last answer, so the process that gave it is gone.
     was_refused: bool,
-    restarts: u32,
+    pub restarts: u32,
     busy_at: Option<Instant>,
-    /// The last load that went to gateways, and why it was not fresh.
-    published: (Load, Option<String>),
+    /// The last load that went to gateways.
+    published: Load,
 }
 
 impl LastPage {
@@ -79,10 +79,10 @@ impl LastPage {
 }
 
 impl Observations {
-    pub fn new(now: Instant, schedule: Schedule) -> Self {
+    pub fn new(now: Instant, interval: Option<Duration>) -> Self {
         Self {
-            schedule,
-            pause: schedule.shortest_pause(),
+            interval,
+            pause: shortest_pause(interval, 0),
             models: None,
             health_path: None,
             blocked_until: None,
@@ -168,31 +168,14 @@ impl Observations {
         }
     }
 
-    /// Why the heartbeats find the pod absent, if they do.
-    pub fn absence(&self) -> Option<&(Absence, String)> {
-        self.absence.as_ref()
-    }
-
-    pub fn is_present(&self) -> bool {
-        self.ever_answered && self.absence.is_none()
-    }
-
-    /// An endpoint that does not answer waits longer, if there are many such. Its last heartbeat started `late`.
-    pub fn heartbeat_pause(&self, late: Duration) -> Duration {
-        let floor = if self.is_present() { Duration::ZERO } else { self.schedule.absent_pause(late) };
-        self.schedule.heartbeat().max(floor)
-    }
-
     pub fn is_busy(&self, now: Instant) -> bool {
         self.busy_at.is_some_and(|at| now - at < BUSY_FOR)
     }
 
     /// The load to tell gateways. From now on, [`Self::reading`] has it too.
     pub fn publish(&mut self, now: Instant) -> Load {
-        let absence = self.absence.as_ref().map(|(_, cause)| cause.as_str());
-        let problem = absence.or(self.page_problem.as_deref()).or(self.why_outdated(now));
-        self.published = (self.load(now), problem.map(Into::into));
-        self.published.0.clone()
+        self.published = self.load(now);
+        self.published.clone()
     }
 
     fn load(&self, now: Instant) -> Load {
@@ -224,10 +207,11 @@ impl Observations {
         }
     }
 
-    pub fn reading(&self) -> Reading {
-        let (load, problem) = self.published.clone();
+    pub fn reading(&self, now: Instant) -> Reading {
+        let absence = self.absence.as_ref().map(|(_, cause)| cause.as_str());
+        let problem = absence.or(self.page_problem.as_deref()).or(self.why_outdated(now)).map(Into::into);
         Reading {
-            load,
+            load: self.published.clone(),
             engine: self.engine.clone(),
             problem,
             ever_answered: self.ever_answered,
@@ -239,7 +223,7 @@ impl Observations {
     /// Why the last page's gauges no longer count. Those of an idle pod can mislead nobody, and stay.
     fn why_outdated(&self, now: Instant) -> Option<&'static str> {
         let page = self.page.as_ref()?;
-        let lifetime = (2 * self.schedule.fixed.unwrap_or_default()).max(GAUGE_LIFETIME);
+        let lifetime = (2 * self.interval.unwrap_or_default()).max(GAUGE_LIFETIME);
         if page.load.waiting == 0 && page.load.running == 0 && page.load.kv_usage == 0.0 {
             None
         } else if now - page.read_at > lifetime {
@@ -261,7 +245,7 @@ impl Observations {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::scrape::engines::Engines;
+    use podpick_engines::Engines;
 
     enum Event {
         Page { running: u32, generated: u64 },
@@ -275,7 +259,7 @@ mod tests {
     /// Checks the scrape and the number of restarts after each event, at its time in milliseconds.
     fn check(engine: &str, events: Vec<(u64, Event, Scrape, u32)>) {
         let (start, engines) = (Instant::now(), Engines::new(Vec::new()));
-        let mut seen = Observations::new(start, Schedule::default());
+        let mut seen = Observations::new(start, None);
         for (millis, event, scrape, restarts) in events {
             let now = start + Duration::from_millis(millis);
             match event {
@@ -318,22 +302,21 @@ mod tests {
     }
 
     #[test]
-    fn status_has_a_finding_only_once_gateways_have_been_told() {
+    fn status_has_a_load_only_once_gateways_have_been_told() {
         let now = Instant::now();
-        let mut seen = Observations::new(now, Schedule::default());
+        let mut seen = Observations::new(now, None);
         seen.handle_heartbeat(now, Err(Failure::Refused("refused".to_owned())));
-        assert_eq!((seen.reading().load.scrape(), seen.reading().problem), (Scrape::Unknown, None));
+        assert_eq!(seen.reading(now).load.scrape(), Scrape::Unknown);
         assert_eq!(seen.publish(now).scrape(), Scrape::Silent);
-        assert_eq!(seen.reading().load.scrape(), Scrape::Silent);
-        assert_eq!(seen.reading().problem.as_deref(), Some("refused"));
+        assert_eq!(seen.reading(now).load.scrape(), Scrape::Silent);
+        assert_eq!(seen.reading(now).problem.as_deref(), Some("refused"));
     }
 
     #[test]
     fn gauges_that_stand_still_are_dropped_only_for_an_engine_that_holds_them() {
         let (start, engines) = (Instant::now(), Engines::new(Vec::new()));
         for (name, expected) in [("vllm", [2, 2, 2, 3]), ("sglang", [2, 2, 0, 3])] {
-            let (engine, mut seen) =
-                (&engines.candidates(Some(name))[0], Observations::new(start, Schedule::default()));
+            let (engine, mut seen) = (&engines.candidates(Some(name))[0], Observations::new(start, None));
             let believed = [(0, 2), (2000, 2), (3000, 2), (3500, 3)].map(|(millis, running)| {
                 let (now, load) =
                     (start + Duration::from_millis(millis), Load { running, ..Load::default() });

@@ -1,7 +1,11 @@
 //! How often a pod is asked. Its page is made by the process that streams tokens, and can take that a long time.
 
 use std::collections::VecDeque;
+use std::sync::LazyLock;
 use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep_until};
 
 /// How to space the readings of a page.
 struct Budget {
@@ -19,56 +23,65 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// The cost is the least of this many durations, since a page can be slow for reasons that cost the pod nothing.
 const DURATIONS: usize = 3;
 /// With [`HEARTBEAT_TIMEOUT`], this finds a frozen pod within two seconds.
-pub const HEARTBEAT: Duration = Duration::from_millis(600);
+const HEARTBEAT: Duration = Duration::from_millis(600);
 pub const HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(1200);
 
-/// With more endpoints than the interval allows at this rate, the interval stretches...
-const REQUESTS_PER_SECOND: u32 = 2000;
-/// ...up to this, after which a reading is of little use.
-const LONGEST_STRETCH: Duration = Duration::from_secs(4);
-/// A pool this small is never stretched.
-const FEW_ENDPOINTS: usize = 100;
-/// When many endpoints are absent, each pauses for this many times as long as its last request started late.
-const TIMES_LATENESS: u32 = 100;
+/// What the controller can afford, over all endpoints.
+pub const PAGES_PER_SECOND: u32 = 2000;
+pub const NEW_ENDPOINTS_PER_SECOND: u32 = 2000;
+pub const DEAD_ENDPOINTS_PER_SECOND: u32 = 1000;
 
-/// What the flags and the number of endpoints allow.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub struct Schedule {
-    /// From `--scrape-interval`.
-    pub fixed: Option<Duration>,
-    /// The least pause that the controller can afford for each endpoint.
-    pub floor: Duration,
-    /// The same for an endpoint that is absent.
-    absent_floor: Duration,
+/// Waking up costs more than a scrape does, so requests keep to a grid of times with this step.
+const STEP: Duration = Duration::from_millis(50);
+static GRID_START: LazyLock<Instant> = LazyLock::new(Instant::now);
+
+/// The point of the grid that is nearest to `time`.
+fn on_grid(time: Instant) -> Instant {
+    *GRID_START + STEP * (time - *GRID_START).div_duration_f64(STEP).round() as u32
 }
 
-impl Schedule {
-    /// Absent endpoints have a budget of their own, so that thousands of them do not slow the readings of the rest.
-    pub fn new(fixed: Option<Duration>, present: usize, absent: usize) -> Self {
-        let stretch = |count: usize| match count {
-            ..=FEW_ENDPOINTS => Duration::ZERO,
-            _ => Duration::from_secs(1) * count.next_multiple_of(FEW_ENDPOINTS) as u32 / REQUESTS_PER_SECOND,
-        };
-        Self { fixed, floor: stretch(present).min(LONGEST_STRETCH), absent_floor: stretch(absent) }
+/// Sleeps until `pause` after `start`. A pause that is short for the grid is kept exactly.
+pub async fn rest(start: Instant, pause: Duration) {
+    sleep_until(if pause > 4 * STEP { on_grid(start + pause) } else { start + pause }).await;
+}
+
+/// Sleeps until halfway between two points of the grid.
+pub async fn until_most_have_answered() {
+    sleep_until(on_grid(Instant::now() + STEP / 4) + STEP / 2).await;
+}
+
+/// A long `--scrape-interval` asks us to leave the pods alone, and so spaces the heartbeats too.
+pub fn heartbeat_pause(interval: Option<Duration>) -> Duration {
+    interval.unwrap_or_default().max(HEARTBEAT)
+}
+
+/// The least time between two readings of a page, if this many endpoints are all busy.
+pub fn shortest_pause(interval: Option<Duration>, endpoints: usize) -> Duration {
+    interval.unwrap_or(WHILE_BUSY.shortest).max(Duration::from_secs(endpoints as u64) / PAGES_PER_SECOND)
+}
+
+/// Lets requests go in their order, at a bounded rate. One step's worth may go at once.
+pub struct Pacer {
+    gap: Duration,
+    next: Mutex<Instant>,
+}
+
+impl Pacer {
+    pub fn new(per_second: u32) -> Self {
+        Self { gap: Duration::from_secs(1) / per_second, next: Mutex::new(Instant::now()) }
     }
 
-    /// The pause after the cheapest page of a busy pod.
-    pub fn shortest_pause(self) -> Duration {
-        self.fixed.unwrap_or(WHILE_BUSY.shortest).max(self.floor)
-    }
-
-    /// The least pause for an absent endpoint whose request started `late`. Lateness shows that the controller is short
-    /// of CPU. The answers of live pods would then wait behind thousands of dead ones, and time out.
-    pub fn absent_pause(self, late: Duration) -> Duration {
-        if self.absent_floor.is_zero() {
-            return Duration::ZERO;
+    pub async fn turn(&self) {
+        if let Some(turn) = self.take_turn(Instant::now()) {
+            sleep_until(turn).await;
         }
-        (late * TIMES_LATENESS).min(LONGEST_PAUSE).max(self.absent_floor)
     }
 
-    /// A long `--scrape-interval` asks us to leave the pods alone, and so spaces the heartbeats too.
-    pub fn heartbeat(self) -> Duration {
-        self.fixed.unwrap_or_default().max(HEARTBEAT)
+    /// `None` if the turn is now.
+    fn take_turn(&self, now: Instant) -> Option<Instant> {
+        let mut next = self.next.lock();
+        *next = now.max(*next) + self.gap;
+        (*next > now + STEP).then(|| on_grid(*next))
     }
 }
 
@@ -93,10 +106,10 @@ impl Cost {
         if self.0.len() < 2 { Duration::ZERO } else { self.0.iter().copied().min().unwrap_or_default() }
     }
 
-    pub fn pause(&self, schedule: Schedule, is_busy: bool) -> Duration {
+    /// `interval` is that of `--scrape-interval`.
+    pub fn pause(&self, interval: Option<Duration>, is_busy: bool) -> Duration {
         let budget = if is_busy { WHILE_BUSY } else { WHILE_IDLE };
-        let adapted = (self.estimate() * budget.times_cost).clamp(budget.shortest, LONGEST_PAUSE);
-        schedule.fixed.unwrap_or(adapted).max(schedule.floor)
+        interval.unwrap_or((self.estimate() * budget.times_cost).clamp(budget.shortest, LONGEST_PAUSE))
     }
 }
 
@@ -111,8 +124,7 @@ mod tests {
             for &millis in durations {
                 cost.add(Duration::from_millis(millis));
             }
-            let schedule = Schedule { fixed: fixed.map(Duration::from_millis), ..Schedule::default() };
-            [true, false].map(|is_busy| cost.pause(schedule, is_busy).as_millis())
+            [true, false].map(|is_busy| cost.pause(fixed.map(Duration::from_millis), is_busy).as_millis())
         };
         assert_eq!(pauses(&[1, 1, 900], None), [250, 1000]);
         assert_eq!(pauses(&[12, 11, 14], None), [330, 1100]);
@@ -121,12 +133,10 @@ mod tests {
     }
 
     #[test]
-    fn many_absent_endpoints_are_asked_less_often_while_the_controller_runs_late() {
-        let pauses = |absent| {
-            let schedule = Schedule::new(None, 4, absent);
-            [1, 100, 5000].map(|late| schedule.absent_pause(Duration::from_millis(late)).as_secs())
-        };
-        assert_eq!(pauses(10_000), [5, 10, 30]);
-        assert_eq!(pauses(3), [0, 0, 0]);
+    fn a_few_requests_go_at_once_and_thousands_at_the_pacers_rate() {
+        let (pacer, now) = (Pacer::new(1000), on_grid(Instant::now()) + STEP);
+        let turns: Vec<_> = (0..3000).map(|_| pacer.take_turn(now)).collect();
+        assert_eq!(turns.iter().take_while(|turn| turn.is_none()).count(), 50);
+        assert_eq!(turns[2999], Some(now + Duration::from_secs(3)));
     }
 }

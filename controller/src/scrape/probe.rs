@@ -1,55 +1,62 @@
 //! Watches one endpoint for as long as it is in a pool.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use podpick_wire::state::Load;
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
-use super::engines::Engines;
-use super::heartbeat::{self, News};
+use super::Scraper;
+use super::client::Client;
+use super::heartbeat::Heartbeat;
+use super::models::ModelList;
 use super::observations::{Observations, Reading};
-use super::pacing::Schedule;
-use super::pages;
+use super::pages::PageReader;
 use super::target::Target;
-use crate::lock::lock;
 
 pub struct Probe {
-    pub target: Target,
+    pub(super) target: Target,
     seen: Arc<Mutex<Observations>>,
     /// Dropping this stops the probe.
-    _tasks: JoinSet<()>,
+    _task: JoinSet<((), ())>,
 }
 
 impl Probe {
-    pub fn start(
-        target: Target,
-        engines: Arc<Engines>,
-        schedule: Schedule,
-        first: Instant,
-        news: Arc<News>,
-    ) -> Self {
-        let seen = Arc::new(Mutex::new(Observations::new(Instant::now(), schedule)));
-        let mut tasks = JoinSet::new();
-        tasks.spawn(heartbeat::ask_forever(target.clone(), seen.clone(), news, first));
-        tasks.spawn(pages::read_forever(target.clone(), engines, seen.clone(), first));
-        Self { target, seen, _tasks: tasks }
+    pub(super) fn start(target: Target, scraper: Arc<Scraper>) -> Self {
+        let seen = Arc::new(Mutex::new(Observations::new(Instant::now(), scraper.options.interval)));
+        let (mut task, own_target, own_seen) = (JoinSet::new(), target.clone(), seen.clone());
+        task.spawn(async move {
+            let (answers, is_answering) = watch::channel(false);
+            tokio::join!(
+                Heartbeat::new(&own_target, &scraper, &own_seen).run(answers),
+                PageReader::new(&own_target, &scraper, &own_seen).run(is_answering),
+            )
+        });
+        Self { target, seen, _task: task }
     }
 
     pub fn reading(&self) -> Reading {
-        lock(&self.seen).reading()
+        self.seen.lock().reading(Instant::now())
     }
 
-    pub fn publish(&self, now: Instant) -> Load {
-        lock(&self.seen).publish(now)
+    /// A new client for the endpoint's serving port, with the TLS settings and the token of its heartbeats.
+    pub fn serving_client(&self) -> Client {
+        self.target.serving_client()
     }
 
-    /// It has answered, and has not stopped.
-    pub fn is_present(&self) -> bool {
-        lock(&self.seen).is_present()
+    pub(crate) fn models(&self) -> Option<Arc<ModelList>> {
+        self.seen.lock().models.clone()
     }
 
-    pub fn set_schedule(&self, schedule: Schedule) {
-        lock(&self.seen).schedule = schedule;
+    pub(crate) fn publish(&self, now: Instant) -> Load {
+        self.seen.lock().publish(now)
+    }
+
+    /// Whether it is known if the pod can take requests.
+    pub(crate) fn has_been_tried(&self) -> bool {
+        let seen = self.seen.lock();
+        seen.ever_answered || seen.absence.is_some()
     }
 }

@@ -4,11 +4,11 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
 use podpick_core::eligibility::ROLE_LABEL;
+use podpick_engines::Hints;
 use podpick_wire::state::Endpoint;
 
 use super::Options;
 use super::client::Client;
-use super::engines::Hints;
 use crate::model::{Metrics, PoolSpec};
 
 const ENGINE_LABELS: [&str; 2] = ["llm-d.ai/engine-type", "inference.networking.k8s.io/engine-type"];

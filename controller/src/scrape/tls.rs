@@ -1,10 +1,11 @@
 //! TLS to a metrics page.
 
-use std::net::IpAddr;
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
 use anyhow::{Context, ensure};
+use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::client::legacy::connect::HttpConnector;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{WantsClientCert, verify_server_cert_signed_by_trust_anchor};
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
@@ -14,10 +15,15 @@ use rustls::server::ParsedCertificate;
 use rustls::{
     ClientConfig, ConfigBuilder, DigitallySignedStruct, Error, RootCertStore, SignatureScheme, WantsVerifier,
 };
-use tokio_rustls::TlsConnector;
 
 use crate::model::Metrics;
 
+type Connector = HttpsConnector<HttpConnector>;
+
+/// For `http://` only.
+pub static PLAIN: LazyLock<Connector> = LazyLock::new(|| {
+    with(builder().with_root_certificates(RootCertStore::empty()).with_no_client_auth(), None)
+});
 static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> =
     LazyLock::new(|| roots(rustls_native_certs::load_native_certs().certs));
 
@@ -47,26 +53,31 @@ fn for_any_name(roots: Option<Arc<RootCertStore>>) -> ConfigBuilder<ClientConfig
 }
 
 /// Uses the files that Istio's agent writes under `OUTPUT_CERTS`. They name a service account, and not an address.
-pub fn mesh_connector(folder: &Path) -> anyhow::Result<TlsConnector> {
+pub fn mesh_connector(folder: &Path) -> anyhow::Result<Connector> {
     let key_file = folder.join("key.pem");
     let key = PrivateKeyDer::from_pem_file(&key_file).with_context(|| key_file.display().to_string())?;
     let builder = for_any_name(Some(roots(certificates(&folder.join("root-cert.pem"))?)));
-    Ok(Arc::new(builder.with_client_auth_cert(certificates(&folder.join("cert-chain.pem"))?, key)?).into())
+    Ok(with(builder.with_client_auth_cert(certificates(&folder.join("cert-chain.pem"))?, key)?, None))
 }
 
-/// Reads the CA file anew, so that a renewed one takes effect with the next connection.
-pub fn connector(settings: &Metrics, ip: IpAddr) -> anyhow::Result<(TlsConnector, ServerName<'static>)> {
+pub fn connector(settings: &Metrics) -> anyhow::Result<Connector> {
     let builder = match &settings.ca_file {
         _ if settings.insecure_skip_verify == Some(true) => for_any_name(None),
         Some(path) => builder().with_root_certificates(roots(certificates(path)?)),
         None => builder().with_root_certificates(SYSTEM_ROOTS.clone()),
     };
-    let name = settings
-        .server_name
-        .clone()
-        .map_or(Ok(ip.into()), ServerName::try_from)
-        .context("the server name")?;
-    Ok((Arc::new(builder.with_no_client_auth()).into(), name))
+    let name =
+        settings.server_name.clone().map(ServerName::try_from).transpose().context("the server name")?;
+    Ok(with(builder.with_no_client_auth(), name))
+}
+
+/// Without a `name`, the certificate must have the pod's address.
+fn with(config: ClientConfig, name: Option<ServerName<'static>>) -> Connector {
+    let mut connector = HttpsConnectorBuilder::new().with_tls_config(config).https_or_http();
+    if let Some(name) = name {
+        connector = connector.with_server_name_resolver(FixedServerNameResolver::new(name));
+    }
+    connector.enable_http1().build()
 }
 
 #[derive(Debug)]

@@ -1,9 +1,9 @@
-//! The memory that the workers of an Envoy may spend on request bodies. docs/limits.md gives the rules.
+//! The memory that the workers of an Envoy may spend on request bodies. docs/overload.md gives the rules.
 
 use podpick_wire::config::{MIB, PluginConfig};
-use prost::Message;
 
-use crate::client::{Client, largest_holder};
+use crate::client::largest_holder;
+pub use crate::shared::{Reservation, Reservations};
 
 /// A body up to this size is small. Envoy keeps as much of any body, for retries.
 pub const SMALL_BYTES: usize = MIB;
@@ -57,37 +57,6 @@ impl Limits {
 pub enum IfDenied {
     GoesUnread,
     IsRefused,
-}
-
-/// The room that one body has.
-#[derive(Clone, Copy, PartialEq, Message)]
-pub struct Reservation {
-    /// 0 for a body that has no room yet.
-    #[prost(uint64, tag = "1")]
-    pub ticket: Ticket,
-    #[prost(uint32, tag = "2")]
-    pub worker: u32,
-    #[prost(uint64, tag = "3")]
-    pub connection: ConnectionId,
-    #[prost(message, required, tag = "4")]
-    pub client: Client,
-    #[prost(uint64, tag = "5")]
-    pub bytes: u64,
-    /// The whole body has come, so a pod may be working on it.
-    #[prost(bool, tag = "6")]
-    pub is_whole: bool,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub struct Reservations {
-    /// The one that has gone longest without growing is first.
-    #[prost(message, repeated, tag = "1")]
-    open: Vec<Reservation>,
-    /// These have lost their room to another. Each holds its memory until its worker notices.
-    #[prost(message, repeated, tag = "2")]
-    evicted: Vec<Reservation>,
-    #[prost(uint64, tag = "3")]
-    last_ticket: Ticket,
 }
 
 impl Reservations {
@@ -164,9 +133,10 @@ fn bytes_of<'a>(reservations: impl IntoIterator<Item = &'a Reservation>) -> u64 
 /// The place in `others` of the reservation that must make room for `wanted`. `None` if `wanted` must go without.
 fn next_loser(others: &[Reservation], wanted: Reservation, if_denied: IfDenied) -> Option<usize> {
     let all = || others.iter().chain([&wanted]);
-    let address = largest_holder(all().map(|one| (one.client.address, one.bytes)))?;
+    let address_of = |one: &Reservation| one.client.map(|client| client.address);
+    let address = largest_holder(all().map(|one| (address_of(one), one.bytes)))?;
     // With a new key for each upload, no key would hold much. So an upload counts for more the longer it stands still.
-    let by_staleness = all().rev().zip(1..).filter(|(one, _)| one.client.address == address);
+    let by_staleness = all().rev().zip(1..).filter(|(one, _)| address_of(one) == address);
     let weights = by_staleness
         .map(|(one, staleness)| (one.client, if one.is_whole { one.bytes } else { one.bytes * staleness }));
     let client = largest_holder(weights)?;
@@ -185,6 +155,7 @@ fn next_loser(others: &[Reservation], wanted: Reservation, if_denied: IfDenied) 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::client::Client;
     use crate::portable_test;
 
     const LIMITS: Limits = Limits { in_all: 100, per_connection: 100 };
@@ -192,7 +163,12 @@ mod tests {
     const MODEST: Client = Client { address: 2, key: 1 };
 
     fn body(client: Client, bytes: u64) -> Reservation {
-        Reservation { client, bytes, connection: client.address << 32 | client.key, ..Reservation::default() }
+        Reservation {
+            client: Some(client),
+            bytes,
+            connection: client.address << 32 | client.key,
+            ..Reservation::default()
+        }
     }
 
     /// Each of the bodies is on a connection of its own. Their tickets count from 1.

@@ -4,16 +4,7 @@ use std::hash::Hash;
 
 use rustc_hash::FxHashMap;
 
-/// A client can make up keys but not addresses, so shares are compared by address first, and then by key.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, prost::Message)]
-pub struct Client {
-    /// A hash of its IP address, or 0 if the gateway does not tell.
-    #[prost(fixed64, tag = "1")]
-    pub address: u64,
-    /// A hash of its API key, or 0. A guess at a key could be tested against this, so it stays in the gateway.
-    #[prost(fixed64, tag = "2")]
-    pub key: u64,
-}
+pub use crate::shared::Client;
 
 /// The holder whose amounts add up to the most. Of equals, it is the one whose last amount comes last.
 pub fn largest_holder<Holder: Eq + Hash>(amounts: impl Iterator<Item = (Holder, u64)>) -> Option<Holder> {

@@ -216,7 +216,7 @@ pub(crate) fn test_state(pools: &[(&str, &[&str])]) -> State {
         endpoints: addresses.iter().map(endpoint).collect(),
         ..Default::default()
     };
-    State { version: 1, hash_key: 7, pools: pools.iter().map(pool).collect() }
+    State { version: 1, hash_key: 7, pools: pools.iter().map(pool).collect(), unlisted: Vec::new() }
 }
 
 #[cfg(test)]

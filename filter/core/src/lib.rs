@@ -1,27 +1,37 @@
 //! Every decision that podpick makes. There is no I/O, clock or randomness here: callers pass them in.
 //!
 //! An [`exchange::Exchange`] follows one request on the worker that carries it. It asks the one
-//! [`engine::Engine`] of its gateway for a list of pods, and tells it how the request went.
+//! [`coordinator::Coordinator`] of its gateway for a list of pods, and tells it how the request went.
 #![deny(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
 
+mod admission;
 pub mod budget;
+mod cache;
 pub mod catalog;
 pub mod claims;
 pub mod client;
+pub mod coordinator;
 pub mod directory;
 pub mod eligibility;
-pub mod engine;
 pub mod event;
 pub mod exchange;
 #[cfg(feature = "faults")]
 pub mod faults;
 pub mod host;
+mod ledger;
 pub mod local;
 pub mod memory_stream;
+mod pod;
+mod policy;
+mod pool;
 pub mod refusal;
 pub mod request;
 pub mod response;
 pub mod router;
+/// The types that build.rs generates from `shared.proto`.
+pub mod shared {
+    include!(concat!(env!("OUT_DIR"), "/podpick.shared.rs"));
+}
 
 /// A point in time or a span of it, in microseconds.
 pub type Micros = u64;

@@ -3,32 +3,15 @@
 
 use fastrand::Rng;
 use podpick_wire::config::{FailureMode, PluginConfig};
-use podpick_wire::routing::Routing;
+use podpick_wire::routing::PoolSettings;
 use podpick_wire::state::Endpoint;
-use prost::Message;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::directory::Directory;
 use crate::eligibility::Role;
 use crate::event::{Choice, Decision, Pick, Reason, Rejection};
 use crate::request::prompt::mix;
-
-/// The Router's view of load, in the order of the pools and endpoints of the state with this version.
-#[derive(Clone, PartialEq, Message)]
-pub struct LoadSummary {
-    #[prost(uint64, tag = "1")]
-    pub version: u64,
-    #[prost(message, repeated, tag = "2")]
-    pub pools: Vec<PoolLoadSummary>,
-    /// The Router has lost the controller.
-    #[prost(bool, tag = "3")]
-    pub is_cut_off: bool,
-    /// The last view under the version before, for workers that have yet to take the new state.
-    #[prost(uint64, tag = "4")]
-    pub earlier_version: u64,
-    #[prost(message, repeated, tag = "5")]
-    pub earlier_pools: Vec<PoolLoadSummary>,
-}
+use crate::shared::{LoadSummary, PoolLoadSummary};
 
 impl LoadSummary {
     /// This summary, as the one that replaces `last`.
@@ -52,15 +35,7 @@ impl LoadSummary {
     }
 }
 
-#[derive(Clone, PartialEq, Message)]
-pub struct PoolLoadSummary {
-    /// The requests on each endpoint, or [`UNHEALTHY`].
-    #[prost(uint32, repeated, tag = "1")]
-    pub requests: Vec<u32>,
-    #[prost(bool, tag = "2")]
-    pub saturated: bool,
-}
-
+/// In a [`PoolLoadSummary`], in place of the requests on a pod that is to be avoided.
 pub const UNHEALTHY: u32 = u32::MAX;
 /// A conversation stays at home until that pod has a quarter more requests than the mean, as in consistent hashing
 /// with bounded loads.
@@ -96,7 +71,7 @@ pub fn decide(
     }
     let known = directory.position(id).and_then(|at| summary.pools_at(directory.state().version).get(at));
     let requests = known.iter().flat_map(|pool| &pool.requests).copied().chain(std::iter::repeat(0));
-    let Routing { selector, spare_attempts, .. } = config.routing_of(id, directory.owners_settings(id));
+    let PoolSettings { selector, spare_attempts, .. } = config.settings_of(id, directory.owners_settings(id));
     let catalogs = directory.catalogs(id).cloned().unwrap_or_default();
     let servers = catalogs.servers(&pick.model);
     let is_eligible = |place: usize, endpoint: &Endpoint| {

@@ -3,10 +3,6 @@
 use std::collections::BTreeSet;
 use std::convert::Infallible;
 
-use podpick_core::request::parser::protocols;
-use podpick_wire::config::PluginConfig;
-use podpick_wire::names::HTTP;
-use podpick_wire::state::Pool;
 use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
@@ -23,8 +19,9 @@ pub async fn follow(picker: &Picker, mut reporter: HealthReporter) -> Infallible
         let view = views.borrow_and_update().clone();
         let is_up = *stages.borrow_and_update() == Stage::Serving && view.pools.is_some();
         let pools = view.pools.iter().flat_map(|pools| pools.all.directory.pools());
-        let fits: Vec<_> =
-            pools.map(|(id, pool)| (format!("pools/{id}"), parsers_fit(&view.config, id, pool))).collect();
+        let fits: Vec<_> = pools
+            .map(|(id, pool)| (format!("pools/{id}"), view.config.unfit_parsers(pool).next().is_none()))
+            .collect();
         // One bad pool must not take the picker away from the others.
         let is_ready = is_up && (fits.is_empty() || fits.iter().any(|(_, fits)| *fits));
         for service in READINESS {
@@ -44,14 +41,4 @@ pub async fn follow(picker: &Picker, mut reporter: HealthReporter) -> Infallible
             _ = stages.changed() => {}
         }
     }
-}
-
-/// Whether each of the pool's parsers can work with its `appProtocol`.
-fn parsers_fit(config: &PluginConfig, id: &str, pool: &Pool) -> bool {
-    let protocol = if pool.app_protocol.is_empty() { HTTP } else { &pool.app_protocol };
-    config
-        .parsers_of(id)
-        .iter()
-        .map(|&parser| protocols(parser))
-        .all(|known| known.is_empty() || known.contains(&protocol))
 }

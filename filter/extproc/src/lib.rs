@@ -1,7 +1,7 @@
 //! The ext_proc host. It speaks the endpoint-picker protocol to gateways, and is one more gateway to the controller.
 //!
 //! `server` takes connections. Each gRPC stream is one request, and a `Session` passes its messages to an
-//! exchange of the core. All sessions share one [`Picker`], whose engine `link` keeps current.
+//! exchange of the core. All sessions share one [`Picker`], whose coordinator `link` keeps current.
 #![deny(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
 
 pub mod authority;

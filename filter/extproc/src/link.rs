@@ -1,4 +1,4 @@
-//! Ticks the engine, and carries its stream to the controller.
+//! Ticks the coordinator, and carries its stream to the controller.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -6,11 +6,11 @@ use std::time::Duration;
 use bytes::{Buf, BufMut, Bytes};
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt, TryFutureExt};
-use podpick_core::engine::{Closure, Effect};
+use podpick_core::coordinator::{Closure, Effect};
 use podpick_wire::names::{GRPC_METHOD, GRPC_SERVICE, TOKEN_HEADER};
 use podpick_wire::stream::MAX_MESSAGE_BYTES;
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::sleep;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder};
 use tonic::transport::Endpoint;
@@ -28,7 +28,7 @@ pub struct Controller {
 
 /// One stream to the controller. Dropping it closes that.
 struct Call {
-    /// The engine gives up on a controller that is silent, so this cannot grow for long.
+    /// The coordinator gives up on a controller that is silent, so this cannot grow for long.
     outbound: mpsc::UnboundedSender<Vec<u8>>,
     inbound: BoxStream<'static, Result<Bytes, Status>>,
 }
@@ -37,28 +37,12 @@ impl Controller {
     /// Keeps `picker` current, and reports for it.
     pub async fn link(self, picker: &Picker) -> Infallible {
         let mut call = Call::closed();
-        let mut next_tick = Instant::now();
         loop {
-            let mut has_ticked = false;
-            tokio::select! {
-                message = call.inbound.next() => match message {
-                    Some(Ok(bytes)) => handle_message(picker, &bytes),
-                    ended => {
-                        call = Call::closed();
-                        let code = ended.and_then(Result::err).map_or(Code::Ok, |status| status.code());
-                        picker.with(|shared, now| shared.engine.handle_stream_closed(now, Closure::GrpcStatus(code as u32)));
-                    }
-                },
-                () = sleep_until(next_tick) => has_ticked = true,
-                () = picker.tick_sooner.notified() => has_ticked = true,
-            }
-            picker.with(|shared, now| {
-                if has_ticked {
-                    shared.engine.handle_tick(now);
-                    shared.tick_period = shared.engine.tick_period(now);
-                    next_tick = Instant::now() + Duration::from_micros(shared.tick_period);
+            let pause = picker.with(|shared, now| {
+                if now >= shared.coordinator.poll_timeout() {
+                    shared.coordinator.handle_timeout(now);
                 }
-                while let Some(effect) = shared.engine.poll_effect(now) {
+                while let Some(effect) = shared.coordinator.poll_effect(now) {
                     match effect {
                         Effect::OpenStream => call = self.call(),
                         Effect::Send(message) => drop(call.outbound.send(message)),
@@ -67,7 +51,21 @@ impl Controller {
                         Effect::Upkeep => shared.report_warnings(now),
                     }
                 }
+                shared.next_tick = shared.coordinator.poll_timeout();
+                shared.next_tick.saturating_sub(now)
             });
+            tokio::select! {
+                message = call.inbound.next() => match message {
+                    Some(Ok(bytes)) => handle_message(picker, &bytes),
+                    ended => {
+                        call = Call::closed();
+                        let code = ended.and_then(Result::err).map_or(Code::Ok, |status| status.code());
+                        picker.with(|shared, now| shared.coordinator.handle_stream_closed(now, Closure::GrpcStatus(code as u32)));
+                    }
+                },
+                () = sleep(Duration::from_micros(pause)) => {}
+                () = picker.tick_sooner.notified() => {}
+            }
         }
     }
 
@@ -103,17 +101,17 @@ impl Call {
 
 fn handle_message(picker: &Picker, bytes: &[u8]) {
     let state = picker.with(|shared, now| {
-        shared.engine.handle_message(now, Some(bytes));
-        shared.engine.poll_state()
+        shared.coordinator.handle_message(now, Some(bytes));
+        shared.coordinator.poll_state()
     });
     if let Some(directory) = state {
         let version = directory.state().version;
         picker.set_directory(directory);
-        picker.with(|shared, _| shared.engine.handle_state_in_use(version));
+        picker.with(|shared, _| shared.coordinator.handle_state_in_use(version));
     }
 }
 
-/// The engine encodes and decodes the messages itself.
+/// The coordinator encodes and decodes the messages itself.
 struct AsBytes;
 
 impl Codec for AsBytes {

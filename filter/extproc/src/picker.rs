@@ -1,14 +1,15 @@
-//! What all the sessions of one picker share: the engine, the pools, the config and the body budget.
+//! What all the sessions of one picker share: the coordinator, the pools, the config and the body budget.
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
+use parking_lot::Mutex;
 use podpick_core::budget::{Budget, Reservations, Ticket};
+use podpick_core::coordinator::{Coordinator, Identity};
 use podpick_core::directory::Directory;
-use podpick_core::engine::{BUSY_TICK, Engine, Identity};
 use podpick_core::event::Decision;
 use podpick_core::{Micros, SECOND};
 use podpick_wire::config::PluginConfig;
@@ -43,7 +44,7 @@ pub struct Picker {
     budget: Mutex<Reservations>,
     pub(crate) streams: Arc<Semaphore>,
     pub(crate) gate_memory: Arc<Semaphore>,
-    /// Wakes the link when the engine needs its next tick sooner than planned.
+    /// Wakes the link when the coordinator needs its next tick sooner than planned.
     pub(crate) tick_sooner: Notify,
     pub(crate) stage: watch::Sender<Stage>,
     /// Changes with each state and each config.
@@ -59,9 +60,9 @@ pub(crate) struct View {
 }
 
 pub(crate) struct Shared {
-    pub engine: Engine<oneshot::Sender<Decision>>,
-    /// The period that the link ticks at.
-    pub tick_period: Micros,
+    pub coordinator: Coordinator<oneshot::Sender<Decision>>,
+    /// When the link will wake by itself.
+    pub next_tick: Micros,
     /// Each with the time at which it was last seen.
     warnings: BTreeMap<String, Micros>,
     config_error: Option<String>,
@@ -73,14 +74,15 @@ impl Picker {
     pub fn new(name: &str, config: PluginConfig) -> Arc<Self> {
         let seed = RandomState::new().hash_one(name);
         let id = format!("{name}#{:08x}", seed as u32);
-        let engine = Engine::new(&config, Identity { gateway: id.clone(), ..Identity::default() }, seed);
+        let coordinator =
+            Coordinator::new(&config, Identity { gateway: id.clone(), ..Identity::default() }, seed);
         Arc::new(Self {
             id,
             started: Instant::now(),
             last_serial: AtomicU64::new(0),
             shared: Mutex::new(Shared {
-                engine,
-                tick_period: BUSY_TICK,
+                coordinator,
+                next_tick: 0,
                 warnings: BTreeMap::new(),
                 config_error: None,
             }),
@@ -98,10 +100,9 @@ impl Picker {
             Identity { gateway: self.id.clone(), epoch: self.next_serial(), ..Identity::default() };
         self.with(|shared, now| {
             shared.config_error = None;
-            shared.engine.handle_config(now, &config, identity);
+            shared.coordinator.handle_config(now, &config, identity);
         });
         self.view.send_modify(|view| view.config = Arc::new(config));
-        self.tick_sooner.notify_one();
     }
 
     /// Shows in status why a new config is not in force, until a good one comes.
@@ -129,16 +130,17 @@ impl Picker {
         self.last_serial.fetch_add(1, Relaxed) + 1
     }
 
-    /// Runs `act` on the engine, and then passes on the decisions that have come of it.
+    /// Runs `act` on the coordinator, and then passes on the decisions that have come of it.
     pub(crate) fn with<T>(&self, act: impl FnOnce(&mut Shared, Micros) -> T) -> T {
-        let mut shared = lock(&self.shared);
+        let mut shared = self.shared.lock();
         let result = act(&mut shared, self.now());
-        while let Some((waiter, decision)) = shared.engine.poll_decision() {
-            // A session that has gone has told the engine of its end.
+        while let Some((waiter, decision)) = shared.coordinator.poll_decision() {
+            // A session that has gone has told the coordinator of its end.
             let _ = waiter.send(decision);
         }
-        if shared.tick_period != BUSY_TICK && shared.engine.is_busy() {
-            shared.tick_period = BUSY_TICK;
+        let due = shared.coordinator.poll_timeout();
+        if due < shared.next_tick {
+            shared.next_tick = due;
             self.tick_sooner.notify_one();
         }
         result
@@ -155,21 +157,17 @@ impl Shared {
 
     pub fn report_warnings(&mut self, now: Micros) {
         self.warnings.retain(|_, seen| now < *seen + WARNING_LASTS);
-        self.engine.set_warnings(self.config_error.iter().chain(self.warnings.keys()).cloned().collect());
+        self.coordinator
+            .set_warnings(self.config_error.iter().chain(self.warnings.keys()).cloned().collect());
     }
 }
 
 impl Budget for &Picker {
     fn update(&mut self, change: &mut dyn FnMut(&mut Reservations)) {
-        change(&mut lock(&self.budget));
+        change(&mut self.budget.lock());
     }
 
     fn is_evicted(&mut self, ticket: Ticket) -> bool {
-        lock(&self.budget).is_evicted(ticket)
+        self.budget.lock().is_evicted(ticket)
     }
-}
-
-/// A panic in one session must not stop the others.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -76,13 +76,15 @@ impl Pools {
 }
 
 fn grouped(all: &Directory, key: fn(&Pool) -> &String) -> BTreeMap<String, Arc<Candidates>> {
-    let State { version, hash_key, pools } = all.state();
+    let State { version, hash_key, pools, .. } = all.state();
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for pool in pools {
         groups.entry(key(pool).clone()).or_default().push(pool.clone());
     }
     let candidates = |(key, pools)| {
-        let directory = Directory::new(State { version: *version, hash_key: *hash_key, pools }).ok()?;
+        let directory =
+            Directory::new(State { version: *version, hash_key: *hash_key, pools, ..State::default() })
+                .ok()?;
         Some((key, Candidates::new(Arc::new(directory))))
     };
     groups.into_iter().filter_map(candidates).collect()

@@ -1,4 +1,4 @@
-//! One ext_proc stream: the gateway's messages on one side, and an [`Exchange`] and the shared engine on the other.
+//! One ext_proc stream: the gateway's messages on one side, and an [`Exchange`] and the shared coordinator on the other.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -273,7 +273,7 @@ impl Session {
         {
             self.queued = None;
             let decision = self.picker.with(|shared, now| {
-                shared.engine.handle_pick(now, self.id, pick, None, || {
+                shared.coordinator.handle_pick(now, self.id, pick, None, || {
                     let (waiter, queued) = oneshot::channel();
                     self.queued = Some(queued);
                     waiter
@@ -376,7 +376,7 @@ impl Session {
 
     fn report(&mut self) {
         if let Some(progress) = self.exchange.poll_progress() {
-            self.picker.with(|shared, now| shared.engine.handle_progress(now, self.id, &progress));
+            self.picker.with(|shared, now| shared.coordinator.handle_progress(now, self.id, &progress));
         }
     }
 }

@@ -1,10 +1,10 @@
-//! One plugin_config. While it is the newest, it ticks the engine and carries its stream to the controller.
+//! One plugin_config. While it is the newest, it ticks the coordinator and carries its stream to the controller.
 
 use std::mem;
 use std::sync::{Arc, Mutex};
 
+use podpick_core::coordinator::{Closure, Effect};
 use podpick_core::directory::Directory;
-use podpick_core::engine::{Closure, Effect, IDLE_TICK};
 use podpick_core::{MILLISECOND, Micros};
 use podpick_wire::config::PluginConfig;
 use podpick_wire::names::{GRPC_METHOD, GRPC_SERVICE};
@@ -46,8 +46,7 @@ impl Config {
         let waker = Arc::new(Waker::of_config(envoy));
         let mut ticker = None;
         if !envoy.is_validating() {
-            let waker = waker.clone();
-            let started = Ticker::start(move || waker.wake());
+            let started = Ticker::start(waker.clone());
             ticker = Some(started.map_err(|error| format!("cannot start a thread: {error}"))?);
         }
         let serial = gateway.next_serial();
@@ -56,7 +55,7 @@ impl Config {
             && gateway.directory().is_none()
             && let Some(directory) = state_of_older_module(envoy)
         {
-            gateway.with(|shared, now| shared.engine.handle_kept_state(now, directory.clone()));
+            gateway.with(|shared, now| shared.coordinator.handle_kept_state(now, directory.clone()));
             gateway.set_directory(directory);
         }
         Ok(Self {
@@ -88,51 +87,48 @@ impl Config {
     /// On the main thread, for a tick or for news on the stream.
     pub fn handle_wake(&self, envoy: ConfigHandle) {
         let gateway = &self.context.gateway;
-        if !gateway.with(|shared, now| self.drive_engine(envoy, shared, now)) {
+        if !gateway.with(|shared, now| self.drive_coordinator(envoy, shared, now)) {
             self.close_stream(envoy);
-            self.set_period(IDLE_TICK);
             return;
         }
         // Effects are carried out without the lock, so that workers can pick meanwhile.
-        while let Some(effect) = gateway.with(|shared, now| shared.engine.poll_effect(now)) {
+        while let Some(effect) = gateway.with(|shared, now| shared.coordinator.poll_effect(now)) {
             self.carry_out(envoy, effect);
         }
+        gateway.with(|shared, _| shared.alarm = self.ticker.as_ref().map(Ticker::alarm));
     }
 
-    /// Returns false, and does nothing, if a newer config has the engine.
-    fn drive_engine(&self, envoy: ConfigHandle, shared: &mut Shared, now: Micros) -> bool {
+    /// Returns false, and does nothing, if a newer config has the coordinator.
+    fn drive_coordinator(&self, envoy: ConfigHandle, shared: &mut Shared, now: Micros) -> bool {
         let Context { serial, config, gateway } = &*self.context;
         if shared.configs.last() != Some(serial) {
             return false;
         }
-        let engine = &mut shared.engine;
+        let coordinator = &mut shared.coordinator;
         if shared.leader != Some(*serial) {
             shared.leader = Some(*serial);
             self.close_stream(envoy);
-            engine.handle_config(now, config, gateway.next_identity());
+            coordinator.handle_config(now, config, gateway.next_identity());
         }
         let inbox =
             lock(&self.stream).as_mut().map(|open| (mem::take(&mut open.inbox.messages), open.inbox.closed));
         let (messages, closed) = inbox.unwrap_or_default();
         for message in messages {
-            engine.handle_message(now, message.as_deref());
+            coordinator.handle_message(now, message.as_deref());
         }
-        if let Some(directory) = engine.poll_state() {
+        if let Some(directory) = coordinator.poll_state() {
             let version = directory.state().version;
             if gateway.is_first {
                 envoy.leave_state(directory.state().encode_to_vec());
             }
             gateway.set_directory(directory);
             envoy.record(self.stats.state_version, [], version);
-            engine.handle_state_in_use(version);
+            coordinator.handle_state_in_use(version);
         }
         if let Some(code) = closed {
-            engine.handle_stream_closed(now, Closure::GrpcStatus(code));
+            coordinator.handle_stream_closed(now, Closure::GrpcStatus(code));
         }
-        let period = engine.tick_period(now);
-        self.set_period(period);
-        shared.alarm = (period == IDLE_TICK).then(|| self.waker.clone());
-        engine.handle_tick(now);
+        coordinator.handle_timeout(now);
         true
     }
 
@@ -172,7 +168,7 @@ impl Config {
             None => self
                 .context
                 .gateway
-                .with(|shared, now| shared.engine.handle_stream_closed(now, Closure::NoCluster)),
+                .with(|shared, now| shared.coordinator.handle_stream_closed(now, Closure::NoCluster)),
         }
     }
 
@@ -191,12 +187,6 @@ impl Config {
             for waker in lock(&gateway.uploads).values() {
                 waker.wake();
             }
-        }
-    }
-
-    fn set_period(&self, period: Micros) {
-        if let Some(ticker) = &self.ticker {
-            ticker.set_period(period);
         }
     }
 }

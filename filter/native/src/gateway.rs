@@ -8,8 +8,8 @@ use std::time::Instant;
 
 use podpick_core::Micros;
 use podpick_core::budget::{Budget, Reservations, Ticket};
+use podpick_core::coordinator::{Coordinator, Identity};
 use podpick_core::directory::Directory;
-use podpick_core::engine::{Engine, Identity};
 use podpick_core::event::{Decision, RequestId};
 use podpick_wire::config::PluginConfig;
 use podpick_wire::names::NODE_VARIABLE;
@@ -18,6 +18,7 @@ use rustc_hash::FxHashMap;
 use crate::envoy::Waker;
 use crate::lock::lock;
 use crate::stats::Picks;
+use crate::ticker::Alarm;
 
 /// The gateways of this Envoy, by the cluster of their controller. Listeners with different controllers share nothing.
 static GATEWAYS: Mutex<BTreeMap<String, Weak<Gateway>>> = Mutex::new(BTreeMap::new());
@@ -37,13 +38,13 @@ pub struct Gateway {
 }
 
 pub struct Shared {
-    pub engine: Engine<Waiter>,
+    pub coordinator: Coordinator<Waiter>,
     /// The live configs, oldest first.
     pub configs: Vec<u64>,
-    /// The config that the engine has. It is the newest, once that has had its first tick.
+    /// The config that the coordinator has. It is the newest, once that has had its first tick.
     pub leader: Option<u64>,
-    /// Wakes that config. It is here while the config ticks slowly, for whoever first needs it to hurry.
-    pub alarm: Option<Arc<Waker>>,
+    /// Wakes that config.
+    pub alarm: Option<Alarm>,
     pub picks: Picks,
     /// The decisions on requests that have left a queue, until their own threads fetch them.
     pub decided: FxHashMap<RequestId, Decision>,
@@ -77,7 +78,7 @@ impl Gateway {
                 uploads: Mutex::default(),
                 directory: RwLock::default(),
                 shared: Mutex::new(Shared {
-                    engine: Engine::new(
+                    coordinator: Coordinator::new(
                         config,
                         Identity { gateway: id.clone(), epoch: 0, ..Identity::default() },
                         seed,
@@ -124,17 +125,16 @@ impl Gateway {
     pub fn with<T>(&self, act: impl FnOnce(&mut Shared, Micros) -> T) -> T {
         let mut guard = lock(&self.shared);
         let shared = &mut *guard;
-        let result = act(shared, self.now());
-        while let Some((waiter, decision)) = shared.engine.poll_decision() {
-            // A request tells the engine of its end, under this lock, before Envoy lets go of it. So the request is
+        let now = self.now();
+        let result = act(shared, now);
+        while let Some((waiter, decision)) = shared.coordinator.poll_decision() {
+            // A request tells the coordinator of its end, under this lock, before Envoy lets go of it. So the request is
             // still alive, and waking it cannot destroy it.
             waiter.waker.wake();
             shared.decided.insert(waiter.id, decision);
         }
-        let alarm = if shared.engine.is_busy() { shared.alarm.take() } else { None };
-        drop(guard);
-        if let Some(alarm) = alarm {
-            alarm.wake();
+        if let Some(alarm) = &mut shared.alarm {
+            alarm.ring_by(now, shared.coordinator.poll_timeout());
         }
         result
     }

@@ -1,4 +1,4 @@
-//! One request: Envoy's hooks on one side, and its [`Exchange`] and the shared engine on the other.
+//! One request: Envoy's hooks on one side, and its [`Exchange`] and the shared coordinator on the other.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ pub struct Request {
     id: RequestId,
     exchange: Exchange,
     rng: Rng,
-    /// The engine has heard of the request, and not of its end.
+    /// The coordinator has heard of the request, and not of its end.
     is_open: bool,
     /// The request is among the gateway's `uploads`.
     is_watched: bool,
@@ -140,7 +140,8 @@ impl Request {
                 let other_config = (shared.leader != Some(*serial)).then_some(config);
                 let waiter = || Waiter { id: self.id, waker: Waker::of_request(stream.handle) };
                 shared.decided.remove(&self.id);
-                let decision = shared.engine.handle_pick(now, self.id, pick.clone(), other_config, waiter);
+                let decision =
+                    shared.coordinator.handle_pick(now, self.id, pick.clone(), other_config, waiter);
                 shared.picks.add(&pick.pool, &decision);
                 (decision, now)
             });
@@ -168,7 +169,7 @@ impl Request {
             if progress.finished {
                 shared.decided.remove(&self.id);
             }
-            shared.engine.handle_progress(now, self.id, progress);
+            shared.coordinator.handle_progress(now, self.id, progress);
         });
     }
 }

@@ -16,7 +16,9 @@ pub struct Clock {
 impl Clock {
     pub fn read(&mut self, host: &dyn Host) -> Micros {
         let wall = host.wall_time();
-        self.now += wall.saturating_sub(self.wall).min(LONGEST_STEP);
+        let step = wall.saturating_sub(self.wall);
+        // It starts far from 0, so that it has times for what happened before this VM began.
+        self.now += if self.wall == 0 { step } else { step.min(LONGEST_STEP) };
         self.wall = wall;
         self.now
     }

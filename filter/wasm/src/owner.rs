@@ -1,11 +1,11 @@
-//! The one VM in an Envoy that holds the engine. It passes mail and messages in, and carries out what comes back.
+//! The one VM in an Envoy that holds the coordinator. It passes mail and messages in, and carries out what comes back.
 
 use std::sync::Arc;
 
+use podpick_core::coordinator::{Closure, Coordinator, Effect, Identity};
 use podpick_core::directory::Directory;
-use podpick_core::engine::{Closure, Effect, Engine, Identity};
 use podpick_core::event::{Decision, Pick, RequestId};
-use podpick_core::local::LoadSummary;
+use podpick_core::shared::LoadSummary;
 use podpick_core::{MILLISECOND, Micros, SECOND};
 use podpick_wire::config::{ControllerConfig, PluginConfig};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -39,7 +39,7 @@ impl Place {
 }
 
 pub struct Owner {
-    engine: Engine<Place>,
+    coordinator: Coordinator<Place>,
     controller: ControllerConfig,
     stream: Option<StreamToken>,
     /// The summary that is in shared data.
@@ -61,13 +61,13 @@ impl Owner {
         let roster = &membership.roster;
         let identity =
             Identity { gateway: roster.gateway.clone(), epoch: roster.epoch, module: host.module_hash() };
-        let mut engine = Engine::new(config, identity, host.wall_time() ^ roster.epoch << 56);
+        let mut coordinator = Coordinator::new(config, identity, host.wall_time() ^ roster.epoch << 56);
         if let Some(directory) = directory {
-            engine.handle_kept_state(now, directory);
+            coordinator.handle_kept_state(now, directory);
         }
-        engine.hold_queues_until(now + LONGEST_CENSUS);
+        coordinator.hold_queues_until(now + LONGEST_CENSUS);
         Self {
-            engine,
+            coordinator,
             controller: config.controller.clone(),
             stream: None,
             summary: LoadSummary::default(),
@@ -80,8 +80,8 @@ impl Owner {
         self.stream == Some(token)
     }
 
-    pub fn tick_period(&mut self, now: Micros) -> Micros {
-        self.engine.tick_period(now)
+    pub fn poll_timeout(&self) -> Micros {
+        self.coordinator.poll_timeout()
     }
 
     /// Decides for a request on this VM.
@@ -94,7 +94,7 @@ impl Owner {
         pick: Pick,
     ) -> Decision {
         let place = Place { vm: membership.me.id, context };
-        let decision = self.engine.handle_pick(now, place.id(), pick, None, || place);
+        let decision = self.coordinator.handle_pick(now, place.id(), pick, None, || place);
         self.carry_out(host, now, membership);
         decision
     }
@@ -110,27 +110,28 @@ impl Owner {
                 .or_insert_with(|| find_config(host, mail.reply_queue))
                 .as_ref()
         };
-        for Update { context, event, has_waited } in mail.updates {
+        for Update { context, event } in mail.updates {
             let place = Place { vm: mail.from, context };
             match event {
                 Some(RequestEvent::Ask(pick)) => {
                     // A reload applies to the requests that were waiting too.
-                    let is_inherited =
-                        has_waited && membership.roster.has_just_replaced(mail.generation, host.wall_time());
+                    let is_inherited = pick.waited_micros > 0
+                        && membership.roster.has_just_replaced(mail.generation, host.wall_time());
                     let config = if is_inherited { None } else { senders_config };
-                    let decision = self.engine.handle_pick(now, place.id(), pick.into(), config, || place);
+                    let decision =
+                        self.coordinator.handle_pick(now, place.id(), pick.into(), config, || place);
                     reply.updates.push(Update::new(context, Some(RequestEvent::Decided(decision.into()))));
                 }
-                Some(RequestEvent::Live(live)) => self.engine.handle_live(now, place.id(), live.into()),
+                Some(RequestEvent::Live(live)) => self.coordinator.handle_live(now, place.id(), live.into()),
                 Some(RequestEvent::Progress(progress)) => {
-                    self.engine.handle_progress(now, place.id(), &progress.into())
+                    self.coordinator.handle_progress(now, place.id(), &progress.into())
                 }
                 Some(RequestEvent::Decided(_)) | None => {}
             }
         }
         if let Some(census) = mail.census {
             // One that was meant for the last owner may lack what that owner decided afterwards.
-            let is_for_us = census.epoch.is_none_or(|epoch| epoch >= membership.roster.epoch);
+            let is_for_us = census.epoch >= membership.roster.epoch;
             reply.updates.extend(self.handle_census(now, mail.from, census));
             if is_for_us {
                 self.stop_awaiting_census(now, |vm| vm == mail.from);
@@ -150,9 +151,9 @@ impl Owner {
         membership: &Membership,
         message: Option<&[u8]>,
     ) -> Option<Arc<Directory>> {
-        self.engine.handle_message(now, message);
+        self.coordinator.handle_message(now, message);
         self.carry_out(host, now, membership);
-        let state = self.engine.poll_state()?;
+        let state = self.coordinator.poll_state()?;
         // A worker with the state and no summary of it would take new, untried pods for idle ones.
         self.publish_summary(host, now);
         Some(state)
@@ -160,11 +161,11 @@ impl Owner {
 
     /// Takes a state that another owner has published.
     pub fn handle_shared_state(&mut self, now: Micros, directory: Arc<Directory>) {
-        self.engine.handle_kept_state(now, directory);
+        self.coordinator.handle_kept_state(now, directory);
     }
 
     pub fn handle_close(&mut self, host: &dyn Host, now: Micros, membership: &Membership, code: u32) {
-        self.engine.handle_stream_closed(now, Closure::GrpcStatus(code));
+        self.coordinator.handle_stream_closed(now, Closure::GrpcStatus(code));
         self.carry_out(host, now, membership);
     }
 
@@ -172,44 +173,44 @@ impl Owner {
     pub fn handle_roster(&mut self, host: &dyn Host, now: Micros, membership: &Membership) {
         let roster = &membership.roster;
         if roster.version != 0 && roster.members.iter().all(|member| member.version == roster.version) {
-            self.engine.handle_state_in_use(roster.version);
+            self.coordinator.handle_state_in_use(roster.version);
         }
         self.other_configs
             .retain(|&generation, _| roster.members.iter().any(|member| member.generation == generation));
         self.stop_awaiting_census(now, |vm| roster.member(vm).is_none());
         // A trapped VM never reports the end of its requests.
-        self.engine.handle_lost(now, |id| roster.member(Place::of(id).vm).is_none());
+        self.coordinator.handle_lost(now, |id| roster.member(Place::of(id).vm).is_none());
         if let Some((_, snapshot)) = HANDOVER.update(host, std::mem::take) {
-            self.engine.handle_snapshot(now, snapshot);
+            self.coordinator.handle_snapshot(now, snapshot);
         }
         self.carry_out(host, now, membership);
     }
 
     pub fn handle_tick(&mut self, host: &dyn Host, now: Micros, membership: &Membership) {
-        self.engine.handle_tick(now);
+        self.coordinator.handle_timeout(now);
         self.carry_out(host, now, membership);
     }
 
-    /// Leaves what the engine has learned and counted to the next owner.
+    /// Leaves what the coordinator has learned and counted to the next owner.
     pub fn hand_over(mut self, host: &dyn Host, now: Micros) {
         self.close_stream(host);
-        HANDOVER.set(host, &self.engine.snapshot(now));
+        HANDOVER.set(host, &self.coordinator.snapshot(now));
     }
 
-    /// Does what the engine asks for.
+    /// Does what the coordinator asks for.
     fn carry_out(&mut self, host: &dyn Host, now: Micros, membership: &Membership) {
-        while let Some((Place { vm, context }, decision)) = self.engine.poll_decision() {
+        while let Some((Place { vm, context }, decision)) = self.coordinator.poll_decision() {
             if let Some(queue) = membership.roster.member(vm).and_then(|member| member.queue) {
                 let update = Update::new(context, Some(RequestEvent::Decided(decision.into())));
                 Mail { updates: vec![update], ..membership.mail_to(vm) }.send(host, queue);
             }
         }
-        while let Some(effect) = self.engine.poll_effect(now) {
+        while let Some(effect) = self.coordinator.poll_effect(now) {
             match effect {
                 Effect::OpenStream => {
                     self.stream = host.open_stream(&self.controller);
                     if self.stream.is_none() {
-                        self.engine.handle_stream_closed(now, Closure::NoCluster);
+                        self.coordinator.handle_stream_closed(now, Closure::NoCluster);
                     }
                 }
                 Effect::Send(message) => {
@@ -235,7 +236,7 @@ impl Owner {
     }
 
     fn publish_summary(&mut self, host: &dyn Host, now: Micros) {
-        let summary = self.engine.load_summary(now).after(&self.summary);
+        let summary = self.coordinator.load_summary(now).after(&self.summary);
         if summary != self.summary {
             LOAD_SUMMARY.set(host, &summary);
             self.summary = summary;
@@ -247,7 +248,7 @@ impl Owner {
         if !self.uncounted.is_empty() {
             self.uncounted.retain(|&vm| !is_done(vm));
             if self.uncounted.is_empty() {
-                self.engine.hold_queues_until(now + TIME_TO_ASK_AGAIN);
+                self.coordinator.hold_queues_until(now + TIME_TO_ASK_AGAIN);
             }
         }
     }
@@ -255,13 +256,14 @@ impl Owner {
     /// Makes the ledger agree with a worker's own list of its requests. Returns those that it must ask for again.
     fn handle_census(&mut self, now: Micros, vm: VmId, census: Census) -> Vec<Update> {
         let open: FxHashSet<_> = census.requests.iter().map(|update| update.context).collect();
-        self.engine.handle_lost(now, |id| Place::of(id).vm == vm && !open.contains(&Place::of(id).context));
+        self.coordinator
+            .handle_lost(now, |id| Place::of(id).vm == vm && !open.contains(&Place::of(id).context));
         let mut to_ask_again = Vec::new();
         for update in census.requests {
             let id = Place { vm, context: update.context }.id();
             match update.event {
-                _ if self.engine.knows(id) => {}
-                Some(RequestEvent::Live(live)) => self.engine.handle_live(now, id, live.into()),
+                _ if self.coordinator.knows(id) => {}
+                Some(RequestEvent::Live(live)) => self.coordinator.handle_live(now, id, live.into()),
                 Some(_) => {}
                 None => to_ask_again.push(update),
             }

@@ -4,11 +4,10 @@
 //! not by the clock, so a frozen process or a step in time does not make every VM look dead.
 
 use podpick_core::{Micros, SECOND};
-use prost::Message;
 use rustc_hash::FxHashMap;
 
-use crate::host::{Host, QueueId, VmId};
-use crate::mail::Mail;
+use crate::host::{Host, VmId};
+use crate::proto::{Mail, Member, Roster};
 use crate::shared::Key;
 
 const ROSTER: Key<Roster> = Key::new("podpick.roster");
@@ -21,57 +20,6 @@ const MEMBER_BEATS: u32 = 15;
 const SUCCESSOR_BEATS: u32 = 2;
 /// By this long after a reload, every request that was waiting has asked the new owner.
 const RELOAD_SPAN: Micros = 3 * SECOND;
-
-#[derive(Clone, PartialEq, Message)]
-pub struct Roster {
-    #[prost(string, tag = "1")]
-    pub gateway: String,
-    #[prost(uint32, tag = "2")]
-    last_id: VmId,
-    #[prost(message, repeated, tag = "3")]
-    pub members: Vec<Member>,
-    #[prost(uint32, tag = "4")]
-    owner: VmId,
-    /// Grows with each new owner.
-    #[prost(uint64, tag = "5")]
-    pub epoch: u64,
-    /// The version of the state in shared data.
-    #[prost(uint64, tag = "6")]
-    pub version: u64,
-    /// Every owner reads the same queue, so no mail is lost when the lease moves.
-    #[prost(uint32, optional, tag = "7")]
-    pub owner_queue: Option<QueueId>,
-    /// Grows each time the state is written. What pods serve can change without a new version.
-    #[prost(uint64, tag = "8")]
-    pub revision: u64,
-    /// The generation that last gave the lease to a newer one, and when.
-    #[prost(fixed64, tag = "9")]
-    replaced_generation: u64,
-    #[prost(uint64, tag = "10")]
-    replaced_at: Micros,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub struct Member {
-    #[prost(uint32, tag = "1")]
-    pub id: VmId,
-    /// Queues cannot be removed, so each VM takes the lowest of their numbers that is free.
-    #[prost(uint32, tag = "2")]
-    slot: u32,
-    #[prost(uint32, optional, tag = "3")]
-    pub queue: Option<QueueId>,
-    /// A hash of its plugin_config and its build.
-    #[prost(fixed64, tag = "4")]
-    pub generation: u64,
-    #[prost(uint64, tag = "5")]
-    pub beats: u64,
-    /// The version of the state that it routes by.
-    #[prost(uint64, tag = "6")]
-    pub version: u64,
-    /// It has had a request, so it is not on Envoy's main thread.
-    #[prost(bool, tag = "8")]
-    pub serves: bool,
-}
 
 impl Roster {
     pub fn member(&self, id: VmId) -> Option<&Member> {
@@ -131,7 +79,7 @@ impl Membership {
         }
     }
 
-    pub fn wake(&self, host: &dyn Host, member: &Member) {
+    fn wake(&self, host: &dyn Host, member: &Member) {
         if member.id != self.me.id
             && let Some(queue) = member.queue
         {
@@ -167,7 +115,7 @@ impl Membership {
     /// Writes our entry, joining if need be, drops dead VMs, and takes the lease if it is ours to take.
     pub fn sync(&mut self, host: &dyn Host) {
         let updated = ROSTER.update(host, |roster| {
-            let mut me = self.me.clone();
+            let mut me = self.me;
             if me.id == 0 {
                 roster.last_id += 1;
                 me.id = roster.last_id;
@@ -183,7 +131,7 @@ impl Membership {
                     .unwrap_or(0);
                 me.queue = None;
             }
-            roster.members.insert(roster.members.partition_point(|other| other.id < me.id), me.clone());
+            roster.members.insert(roster.members.partition_point(|other| other.id < me.id), me);
             if roster.owner().is_none_or(|owner| self.missed_beats(owner) >= LEASE_BEATS) {
                 roster.owner = me.id;
                 roster.epoch += 1;

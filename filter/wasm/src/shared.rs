@@ -2,8 +2,7 @@
 
 use std::marker::PhantomData;
 
-use podpick_core::local::LoadSummary;
-use podpick_core::router::Snapshot;
+use podpick_core::shared::{LoadSummary, Snapshot};
 use podpick_wire::config::PluginConfig;
 use podpick_wire::state::State;
 use prost::Message;
@@ -19,7 +18,7 @@ pub const HANDOVER: Key<Snapshot> = Key::new("podpick.handover");
 /// Each failed swap means that another VM's succeeded, so this many allow for as many VMs.
 const ATTEMPTS: usize = 512;
 /// Envoy takes any number for a missing key, and 0 for any key. This one matches no key that exists.
-pub const ONLY_IF_MISSING: u32 = u32::MAX;
+const ONLY_IF_MISSING: u32 = u32::MAX;
 
 pub struct Key<T> {
     name: &'static str,

@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use podpick_core::directory::Directory;
-use podpick_core::engine::{BUSY_TICK, TickPolicy};
 use podpick_core::exchange::{Exchange, Step};
 use podpick_core::host::{Stream, WorkerContext};
-use podpick_core::{MILLISECOND, Micros};
+use podpick_core::{MILLISECOND, Micros, SECOND};
 use podpick_wire::config::PluginConfig;
 use prost::Message;
 
@@ -21,6 +20,11 @@ use crate::worker::{Flush, VmContext, Worker};
 
 /// Five missed heartbeats lose the lease, so a dead owner is replaced within about a second.
 const HEARTBEAT: Micros = 200 * MILLISECOND;
+/// The time between ticks while this VM has requests. Their reports wait for a tick, and so do their timeouts.
+const BUSY_TICK: Micros = 10 * MILLISECOND;
+const IDLE_TICK: Micros = 100 * MILLISECOND;
+/// Ticks stay fast for this long after the last request, since more are likely.
+const IDLE_AFTER: Micros = SECOND;
 /// Under a flood, the thread must get back to its other work.
 const MAILS_PER_TICK: usize = 4096;
 
@@ -35,9 +39,10 @@ pub struct Vm<H> {
     worker: Worker,
     owner: Option<Owner>,
     heartbeat: Every,
+    /// Envoy's timer repeats, and starts again whenever its period is set.
     tick_period: Micros,
-    /// For the requests of this VM. The engine has its own.
-    ticks: TickPolicy,
+    next_tick: Micros,
+    busy_until: Micros,
 }
 
 impl<H: Host> Vm<H> {
@@ -56,7 +61,8 @@ impl<H: Host> Vm<H> {
             owner: None,
             heartbeat: Every::new(HEARTBEAT),
             tick_period: MILLISECOND,
-            ticks: TickPolicy::default(),
+            next_tick: 0,
+            busy_until: 0,
         }
     }
 
@@ -78,9 +84,13 @@ impl<H: Host> Vm<H> {
             owner.handle_tick(&self.host, now, &self.membership);
         }
         if !self.worker.exchanges.is_empty() {
-            self.ticks.handle_work(now);
+            self.busy_until = now + IDLE_AFTER;
         }
-        self.update_tick_period(now);
+        self.next_tick = now + self.tick_period;
+        let period = self.time_to_next_tick(now);
+        if period != self.tick_period {
+            self.set_tick_period(now, period);
+        }
     }
 
     /// Takes one mail, since each brings a call of its own. Returns whether there was one.
@@ -124,7 +134,7 @@ impl<H: Host> Vm<H> {
         if self.membership.me.id != 0 {
             self.post(Flush::Always);
             self.worker.record_stats(&self.host);
-            self.give_up_engine();
+            self.give_up_coordinator();
             self.membership.leave(&self.host);
         }
     }
@@ -147,10 +157,10 @@ impl<H: Host> Vm<H> {
         let flow = self.handle_request(context, stream, |exchange, worker, stream| {
             exchange.handle_request_headers(worker, stream, end)
         });
-        if self.follows(context) && self.tick_period != BUSY_TICK {
+        if self.follows(context) && self.tick_period > BUSY_TICK {
             let now = self.clock.read(&self.host);
-            self.ticks.handle_work(now);
-            self.update_tick_period(now);
+            self.busy_until = now + IDLE_AFTER;
+            self.tick_sooner_if_needed(now);
         }
         flow
     }
@@ -171,7 +181,7 @@ impl<H: Host> Vm<H> {
                 self.decide_here(context, stream)
             }
             Some(Step::Ask) if self.can_ask() || self.needs_admission(context) => {
-                self.worker.ask(context);
+                self.worker.ask(context, 0);
                 self.post(Flush::IfUrgent);
                 Flow::Pause
             }
@@ -299,7 +309,7 @@ impl<H: Host> Vm<H> {
         if let Ok(mail) = Mail::decode(bytes.as_slice()) {
             let now = self.clock.read(&self.host);
             owner.handle_mail(&self.host, now, &self.membership, mail);
-            self.update_tick_period(now);
+            self.tick_sooner_if_needed(now);
         }
         true
     }
@@ -338,10 +348,10 @@ impl<H: Host> Vm<H> {
             self.load_state(now);
         }
         if !self.membership.is_owner() {
-            self.give_up_engine();
+            self.give_up_coordinator();
         } else if let Some(successor) = self.membership.successor() {
             // In this order, the successor has the index before its first pick.
-            self.give_up_engine();
+            self.give_up_coordinator();
             self.membership.pass_lease(&self.host, successor);
         } else {
             self.act_as_owner(now);
@@ -382,20 +392,30 @@ impl<H: Host> Vm<H> {
         }
     }
 
-    fn give_up_engine(&mut self) {
+    fn give_up_coordinator(&mut self) {
         if let Some(owner) = self.owner.take() {
             owner.hand_over(&self.host, self.clock.read(&self.host));
         }
     }
 
-    fn update_tick_period(&mut self, now: Micros) {
-        let mut period = self.ticks.period(now);
-        if let Some(owner) = &mut self.owner {
-            period = period.min(owner.tick_period(now));
+    /// In whole milliseconds, as Envoy's timer needs it.
+    fn time_to_next_tick(&self, now: Micros) -> Micros {
+        let for_requests = if now < self.busy_until { BUSY_TICK } else { IDLE_TICK };
+        let for_owner =
+            self.owner.as_ref().map_or(IDLE_TICK, |owner| owner.poll_timeout().saturating_sub(now));
+        for_requests.min(for_owner).max(1).next_multiple_of(MILLISECOND)
+    }
+
+    fn tick_sooner_if_needed(&mut self, now: Micros) {
+        let period = self.time_to_next_tick(now);
+        if now + period < self.next_tick {
+            self.set_tick_period(now, period);
         }
-        if period != self.tick_period {
-            self.tick_period = period;
-            self.host.set_tick_period(period);
-        }
+    }
+
+    fn set_tick_period(&mut self, now: Micros, period: Micros) {
+        self.tick_period = period;
+        self.next_tick = now + period;
+        self.host.set_tick_period(period);
     }
 }

@@ -5,7 +5,7 @@ use std::mem;
 
 use fastrand::Rng;
 use podpick_core::directory::Directory;
-use podpick_core::event::Decision;
+use podpick_core::event::{Decision, Pick};
 use podpick_core::exchange::{Detail, Exchange, Step};
 use podpick_core::host::Stream;
 use podpick_core::response::outcome::OutcomeKind;
@@ -86,10 +86,11 @@ impl Worker {
         request.is_some_and(|(exchange, directory)| exchange.needs_admission(vm.config, directory))
     }
 
-    pub fn ask(&mut self, context: ContextId) {
+    /// `waited` is the time that the request has spent in the queues of earlier owners.
+    pub fn ask(&mut self, context: ContextId, waited: Micros) {
         let Some(exchange) = self.exchanges.get(&context) else { return };
-        let event = exchange.pick().map(|pick| RequestEvent::Ask(pick.clone().into()));
-        self.outbox.push(Update { context, event, has_waited: exchange.is_queued() });
+        let ask = |pick: &Pick| RequestEvent::Ask(Pick { waited, ..pick.clone() }.into());
+        self.outbox.push(Update::new(context, exchange.pick().map(ask)));
         self.asked.push(context);
         self.is_urgent = true;
     }
@@ -133,15 +134,15 @@ impl Worker {
         vm: VmContext,
         now: Micros,
         from: VmId,
-        Update { context, event, .. }: Update,
+        Update { context, event }: Update,
     ) {
         // A reply that comes late finds the request gone, or already on its way.
         let Some(exchange) = self.exchanges.get(&context).filter(|exchange| exchange.pick().is_some()) else {
             return;
         };
         let Some(RequestEvent::Decided(decision)) = event else {
-            if exchange.is_queued() {
-                self.ask(context);
+            if let Some(since) = exchange.queued_since() {
+                self.ask(context, now.saturating_sub(since).max(1));
             }
             return;
         };
@@ -172,7 +173,9 @@ impl Worker {
 
     pub fn handle_tick(&mut self, vm: VmContext, now: Micros) {
         let is_unanswered = |exchanges: &FxHashMap<_, Exchange>, context| {
-            exchanges.get(&context).is_some_and(|exchange| exchange.pick().is_some() && !exchange.is_queued())
+            exchanges
+                .get(&context)
+                .is_some_and(|exchange| exchange.pick().is_some() && exchange.queued_since().is_none())
         };
         let unanswered = self.asked.drain(..).filter(|&context| is_unanswered(&self.exchanges, context));
         self.deadlines
@@ -245,6 +248,6 @@ impl Worker {
         let update = |(&context, exchange): (_, &Exchange)| {
             Update::new(context, exchange.live(detail).map(|live| RequestEvent::Live(live.into())))
         };
-        Census { requests: self.exchanges.iter().map(update).collect(), epoch: Some(self.epoch) }
+        Census { requests: self.exchanges.iter().map(update).collect(), epoch: self.epoch }
     }
 }

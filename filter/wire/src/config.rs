@@ -5,23 +5,12 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::lenient::{boolean, header_value, number, some_boolean, some_number};
-use crate::names::CONTROLLER_CLUSTER;
+use crate::names::{CONTROLLER_CLUSTER, H2C, HTTP};
 use crate::paths::AllowedPath;
-use crate::routing::{FlowControl, PolicyName, PromptOrder, Routing, Saturation, Scorers, Selector};
+use crate::routing::{FlowControl, PolicyName, PoolSettings, PromptOrder, Saturation, Scorers, Selector};
+use crate::state::Pool;
 
 pub const MIB: usize = 1 << 20;
-const KEYS_AFTER_FIRST_RELEASE: &[&str] = &[
-    "spareAttempts",
-    "prefillTokensPerSecond",
-    "uploadTimeoutMs",
-    "alwaysSplit",
-    "offloadTokens",
-    "routeToRanks",
-    "promptOrder",
-    "annotations",
-    "allowPaths",
-    "trustClients",
-];
 
 /// The filter's settings. Every key is optional.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -130,7 +119,7 @@ impl Default for PluginConfig {
             spare_attempts: 0,
             allow_paths: Vec::new(),
             trust_clients: false,
-            parsers: vec![ParserName::Openai, ParserName::Anthropic, ParserName::Passthrough],
+            parsers: vec![ParserName::Openai, ParserName::Anthropic],
             expose_served: false,
             failure_mode: FailureMode::FailClose,
             max_body_bytes: 32 * MIB,
@@ -176,6 +165,7 @@ pub enum ParserName {
     Anthropic,
     Sglang,
     VllmGrpc,
+    // It claims no path. Stored files may list it.
     Passthrough,
 }
 
@@ -187,6 +177,17 @@ pub enum ControlHeader {
     Objective,
     Fairness,
     Rewrite,
+}
+
+impl ParserName {
+    /// The values of `appProtocol` that it works with. `None` for all.
+    pub fn protocols(self) -> Option<&'static [&'static str]> {
+        match self {
+            Self::Openai | Self::Anthropic | Self::Sglang => Some(&[HTTP, H2C]),
+            Self::VllmGrpc => Some(&[H2C]),
+            Self::Passthrough => None,
+        }
+    }
 }
 
 impl std::fmt::Display for ParserName {
@@ -291,29 +292,16 @@ impl PluginConfig {
         serde_json::to_string(self).unwrap_or_default()
     }
 
-    /// As JSON for a controller of release 0.1.0, which rejects keys and values that it does not know.
-    pub fn to_json_for_first_release(&self) -> String {
-        let mut value = serde_json::to_value(self).unwrap_or_default();
-        let strip = |settings: &mut serde_json::Value| {
-            if let Some(members) = settings.as_object_mut() {
-                members.retain(|key, _| !KEYS_AFTER_FIRST_RELEASE.contains(&key.as_str()));
-                members.retain(|key, value| key != "policy" || value != "round-robin");
-                if let Some(flow) = members.get_mut("flowControl").and_then(|flow| flow.as_object_mut()) {
-                    flow.remove("sessions");
-                }
-            }
-        };
-        strip(&mut value);
-        if let Some(pools) = value.get_mut("pools").and_then(|pools| pools.as_object_mut()) {
-            for pool in pools.values_mut() {
-                strip(pool);
-            }
-        }
-        value.to_string()
-    }
-
     pub fn parsers_of(&self, pool_id: &str) -> &[ParserName] {
         self.pool(pool_id).and_then(|pool| pool.parsers.as_deref()).unwrap_or(&self.parsers)
+    }
+
+    /// Those of a pool's parsers that cannot work with its `appProtocol`.
+    pub fn unfit_parsers(&self, pool: &Pool) -> impl Iterator<Item = ParserName> {
+        self.parsers_of(&pool.id())
+            .iter()
+            .copied()
+            .filter(|parser| parser.protocols().is_some_and(|known| !known.contains(&pool.app_protocol())))
     }
 
     pub fn max_endpoints_of(&self, pool_id: &str) -> u32 {
@@ -321,7 +309,7 @@ impl PluginConfig {
     }
 
     /// The operator's settings for the pool come first, then those of the pool's `owner`, and then the top-level ones.
-    pub fn routing_of(&self, pool_id: &str, owner: &PoolConfig) -> Routing {
+    pub fn settings_of(&self, pool_id: &str, owner: &PoolConfig) -> PoolSettings {
         let own = self.pool(pool_id).cloned().unwrap_or_default();
         let owner = owner.clone();
         // Waiting bodies take the gateway's memory, so only the operator can allow more of them.
@@ -329,7 +317,7 @@ impl PluginConfig {
         let owners_flow =
             owner.flow_control.map(|flow| FlowControl { max_bytes: flow.max_bytes.min(most_bytes), ..flow });
         let flow_control = own.flow_control.or(owners_flow).or_else(|| self.flow_control.clone());
-        Routing {
+        PoolSettings {
             policy: own.policy.or(owner.policy).unwrap_or(self.policy),
             scorers: own.scorers.or(owner.scorers).unwrap_or_else(|| self.scorers.clone()),
             selector: own.selector.or(owner.selector).unwrap_or_else(|| self.selector.clone()),
@@ -402,8 +390,8 @@ mod tests {
         let config = parse(r#"{"minPrefillTokens": 1, "pools": {"a": {"minPrefillTokens": 2}}}"#).unwrap();
         let owner =
             serde_json::from_str(r#"{"minPrefillTokens": 3, "flowControl": {"maxBytes": 1e12}}"#).unwrap();
-        assert_eq!(["a", "b"].map(|id| config.routing_of(id, &owner).min_prefill_tokens), [2, 3]);
-        assert_eq!(config.routing_of("b", &owner).flow_control, Some(FlowControl::default()));
+        assert_eq!(["a", "b"].map(|id| config.settings_of(id, &owner).min_prefill_tokens), [2, 3]);
+        assert_eq!(config.settings_of("b", &owner).flow_control, Some(FlowControl::default()));
     }
 
     #[test]

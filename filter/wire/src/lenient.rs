@@ -1,18 +1,21 @@
-//! Deserializers for values as people and templates write them.
+//! Deserializers for values as people and templates write them. Helm quotes numbers and booleans, and a protobuf
+//! Struct turns all numbers into floats.
 
-use std::fmt;
+use serde::Deserialize;
+use serde::de::{Deserializer, Error};
+use serde_json::Value;
 
-use serde::de::{Deserializer, Error, Unexpected, Visitor};
-
-/// A whole number from `MIN` to `MAX`, also when quoted or written as a float. Helm quotes numbers, and a
-/// protobuf Struct turns them all into floats.
+/// A whole number from `MIN` to `MAX`.
 pub fn number<'de, D, T, const MIN: i64, const MAX: i64>(deserializer: D) -> Result<T, D::Error>
 where
     D: Deserializer<'de>,
     T: TryFrom<i64>,
 {
-    let value = deserializer.deserialize_any(Number { min: MIN, max: MAX })?;
-    T::try_from(value).map_err(|_| D::Error::custom(format!("{value} is out of range")))
+    let written = Value::deserialize(deserializer)?;
+    as_number(&written)
+        .filter(|number| number.fract() == 0.0 && (MIN..=MAX).contains(&(*number as i64)))
+        .and_then(|number| T::try_from(number as i64).ok())
+        .ok_or_else(|| invalid(&written, &format!("a whole number from {MIN} to {MAX}")))
 }
 
 /// [`number`] for a field that may be left out.
@@ -24,14 +27,18 @@ where
     number::<D, T, MIN, MAX>(deserializer).map(Some)
 }
 
-/// A number from 0 to `MAX` that need not be whole, also when quoted.
+/// A number from 0 to `MAX` that need not be whole.
 pub fn decimal<'de, D: Deserializer<'de>, const MAX: u32>(deserializer: D) -> Result<f64, D::Error> {
-    deserializer.deserialize_any(Decimal { max: MAX.into() })
+    let written = Value::deserialize(deserializer)?;
+    as_number(&written)
+        .filter(|number| (0.0..=MAX.into()).contains(number))
+        .ok_or_else(|| invalid(&written, &format!("a number from 0 to {MAX}")))
 }
 
-/// `true` or `false`, also when quoted.
 pub fn boolean<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
-    deserializer.deserialize_any(Boolean)
+    let written = Value::deserialize(deserializer)?;
+    let quoted = || written.as_str()?.trim().to_ascii_lowercase().parse().ok();
+    written.as_bool().or_else(quoted).ok_or_else(|| invalid(&written, "true or false"))
 }
 
 /// [`boolean`] for a field that may be left out.
@@ -41,104 +48,18 @@ pub fn some_boolean<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option
 
 /// Text that can go into a header as it is.
 pub fn header_value<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
-    let text = <String as serde::Deserialize>::deserialize(deserializer)?;
+    let text = String::deserialize(deserializer)?;
     if text.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic()) {
         Ok(text)
     } else {
-        Err(D::Error::invalid_value(Unexpected::Str(&text), &"printable ASCII"))
+        Err(invalid(&text.into(), "printable ASCII"))
     }
 }
 
-struct Number {
-    min: i64,
-    max: i64,
+fn as_number(written: &Value) -> Option<f64> {
+    written.as_f64().or_else(|| written.as_str()?.trim().parse().ok())
 }
 
-impl Visitor<'_> for Number {
-    type Value = i64;
-
-    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "a whole number from {} to {}", self.min, self.max)
-    }
-
-    fn visit_i64<E: Error>(self, value: i64) -> Result<i64, E> {
-        if (self.min..=self.max).contains(&value) {
-            Ok(value)
-        } else {
-            Err(E::invalid_value(Unexpected::Signed(value), &self))
-        }
-    }
-
-    fn visit_u64<E: Error>(self, value: u64) -> Result<i64, E> {
-        match i64::try_from(value) {
-            Ok(value) => self.visit_i64(value),
-            Err(_) => Err(E::invalid_value(Unexpected::Unsigned(value), &self)),
-        }
-    }
-
-    fn visit_f64<E: Error>(self, value: f64) -> Result<i64, E> {
-        if value.fract() == 0.0 {
-            self.visit_i64(value as i64)
-        } else {
-            Err(E::invalid_value(Unexpected::Float(value), &self))
-        }
-    }
-
-    fn visit_str<E: Error>(self, text: &str) -> Result<i64, E> {
-        match text.trim().parse() {
-            Ok(value) => self.visit_f64(value),
-            Err(_) => Err(E::invalid_value(Unexpected::Str(text), &self)),
-        }
-    }
-}
-
-struct Decimal {
-    max: f64,
-}
-
-impl Visitor<'_> for Decimal {
-    type Value = f64;
-
-    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "a number from 0 to {}", self.max)
-    }
-
-    fn visit_f64<E: Error>(self, value: f64) -> Result<f64, E> {
-        if (0.0..=self.max).contains(&value) {
-            Ok(value)
-        } else {
-            Err(E::invalid_value(Unexpected::Float(value), &self))
-        }
-    }
-
-    fn visit_i64<E: Error>(self, value: i64) -> Result<f64, E> {
-        self.visit_f64(value as f64)
-    }
-
-    fn visit_u64<E: Error>(self, value: u64) -> Result<f64, E> {
-        self.visit_f64(value as f64)
-    }
-
-    fn visit_str<E: Error>(self, text: &str) -> Result<f64, E> {
-        let value = text.trim().parse().map_err(|_| E::invalid_value(Unexpected::Str(text), &self))?;
-        self.visit_f64(value)
-    }
-}
-
-struct Boolean;
-
-impl Visitor<'_> for Boolean {
-    type Value = bool;
-
-    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str("true or false")
-    }
-
-    fn visit_bool<E: Error>(self, value: bool) -> Result<bool, E> {
-        Ok(value)
-    }
-
-    fn visit_str<E: Error>(self, text: &str) -> Result<bool, E> {
-        text.trim().to_ascii_lowercase().parse().map_err(|_| E::invalid_value(Unexpected::Str(text), &self))
-    }
+fn invalid<E: Error>(written: &Value, expected: &str) -> E {
+    E::custom(format!("invalid value {written}, expected {expected}"))
 }

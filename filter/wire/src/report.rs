@@ -2,7 +2,8 @@
 
 use crate::counters::Counters;
 use crate::proto;
-pub use crate::proto::{Condition, Flow, SessionLevels};
+use crate::proto::Absence;
+pub use crate::proto::{Condition, EndpointState, Flow, SessionLevels};
 
 /// In place of a pool's id: the counters of the gateway itself.
 pub const WHOLE_GATEWAY: &str = "";
@@ -31,9 +32,7 @@ pub enum Subject {
 pub struct Levels {
     /// The requests that the gateway has open on an endpoint.
     pub in_flight: u32,
-    /// An endpoint keeps failing, and is listed last.
-    pub failing: bool,
-    /// What requests have shown of an endpoint.
+    /// An endpoint's state and speed.
     pub condition: Option<Condition>,
     /// The generations that the gateway has open on an endpoint.
     pub flows: Vec<Flow>,
@@ -59,70 +58,58 @@ impl SessionLevels {
     }
 }
 
-impl From<Report> for proto::Report {
-    fn from(report: Report) -> Self {
-        let Levels { in_flight, failing, condition, flows, queued, saturated, sessions } = report.levels;
-        let common = Self {
-            pool: report.pool,
-            counters: Some(report.counters),
-            series: report.series,
-            ..Self::default()
-        };
-        match report.subject {
-            Subject::Pool => Self {
-                queued: Some(queued),
-                saturated: Some(saturated),
-                sessions: Some(sessions),
-                // A controller of release 0.1.0 reads the two from these tags.
-                in_flight: queued,
-                failing: saturated,
-                ..common
-            },
-            Subject::Endpoint(address) => {
-                let subject = Some(proto::report::Subject::Endpoint(address));
-                Self { subject, in_flight, failing, condition, flows, ..common }
-            }
-            Subject::Model(name) => Self { subject: Some(proto::report::Subject::Model(name)), ..common },
+impl EndpointState {
+    pub fn is_usable(self) -> bool {
+        self < Self::Failing
+    }
+}
+
+impl From<Absence> for EndpointState {
+    fn from(absence: Absence) -> Self {
+        match absence {
+            Absence::NoAnswer => Self::Silent,
+            Absence::NotReady => Self::Loading,
+            Absence::Asleep => Self::Asleep,
         }
+    }
+}
+
+impl std::fmt::Display for EndpointState {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        serde::Serialize::serialize(self, f)
+    }
+}
+
+impl From<Report> for proto::Report {
+    fn from(Report { pool, subject, levels, counters, series }: Report) -> Self {
+        let Levels { in_flight, condition, flows, queued, saturated, sessions } = levels;
+        let (subject, sessions) = match subject {
+            Subject::Pool => (None, Some(sessions)),
+            Subject::Endpoint(address) => (Some(proto::report::Subject::Endpoint(address)), None),
+            Subject::Model(name) => (Some(proto::report::Subject::Model(name)), None),
+        };
+        let counters = Some(counters);
+        Self { pool, subject, counters, series, in_flight, condition, flows, queued, saturated, sessions }
     }
 }
 
 impl From<proto::Report> for Report {
     fn from(report: proto::Report) -> Self {
-        let proto::Report { in_flight, failing, condition, flows, queued, saturated, .. } = report;
-        let (subject, levels) = match report.subject {
-            None => {
-                // A gateway of release 0.1.0 sends only the older tags.
-                let queued = queued.unwrap_or(in_flight);
-                let saturated = saturated.unwrap_or(failing);
-                let sessions = report.sessions.unwrap_or_default();
-                (Subject::Pool, Levels { queued, saturated, sessions, ..Levels::default() })
-            }
-            Some(proto::report::Subject::Endpoint(address)) => (
-                Subject::Endpoint(address),
-                Levels { in_flight, failing, condition, flows, ..Levels::default() },
-            ),
-            Some(proto::report::Subject::Model(name)) => (Subject::Model(name), Levels::default()),
+        let proto::Report { pool, series, in_flight, condition, flows, queued, saturated, .. } = report;
+        let subject = match report.subject {
+            None => Subject::Pool,
+            Some(proto::report::Subject::Endpoint(address)) => Subject::Endpoint(address),
+            Some(proto::report::Subject::Model(name)) => Subject::Model(name),
         };
-        let counters = report.counters.unwrap_or_default();
-        Self { pool: report.pool, subject, levels, counters, series: report.series }
+        let sessions = report.sessions.unwrap_or_default();
+        let levels = Levels { in_flight, condition, flows, queued, saturated, sessions };
+        Self { pool, subject, levels, counters: report.counters.unwrap_or_default(), series }
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_pools_levels_survive_a_peer_that_knows_only_the_older_tags() {
-        let report = Report {
-            pool: "p".into(),
-            subject: Subject::Pool,
-            levels: Levels { queued: 3, saturated: true, ..Levels::default() },
-            counters: Counters::default(),
-            series: 1,
-        };
-        let older = proto::Report { queued: None, saturated: None, ..report.clone().into() };
-        assert_eq!(Report::from(older), report);
+impl proto::Attribution {
+    /// The pod of the last attempt.
+    pub fn last(&self) -> Option<&String> {
+        self.served.as_ref().or(self.unanswered.as_ref()).or(self.failed.last())
     }
 }

@@ -8,7 +8,7 @@ use crate::lenient::{boolean, decimal, number};
 
 /// One pool's settings, with the top-level ones filled in where it has none of its own.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Routing {
+pub struct PoolSettings {
     pub policy: PolicyName,
     pub scorers: Scorers,
     pub selector: Selector,
@@ -23,9 +23,14 @@ pub struct Routing {
     pub fails_open: bool,
 }
 
-impl Routing {
+impl PoolSettings {
     pub fn session_admission(&self) -> Option<SessionAdmission> {
         self.flow_control.as_ref()?.sessions
+    }
+
+    /// Whether podpick chooses among the data-parallel ranks behind a port.
+    pub fn names_ranks(&self) -> bool {
+        self.route_to_ranks && self.policy != PolicyName::RoundRobin
     }
 }
 

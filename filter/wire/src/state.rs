@@ -1,7 +1,8 @@
 //! Pool state, and its limits. `proto/podpick/v1/state.proto` describes the messages.
 
 pub use crate::proto::{
-    Absence, Catalog, Endpoint, Load, Loads, Lora, Pool, PoolLoads, RankLoad, Rewrite, Scrape, State, Target,
+    Absence, Catalog, Endpoint, Kind, Load, Loads, Lora, Pool, PoolLoads, RankLoad, Rewrite, Scrape, State,
+    Target,
 };
 
 /// A gateway rejects a state with more pools than this.
@@ -11,7 +12,23 @@ pub const MAX_ENDPOINTS: usize = 1 << 15;
 /// An endpoint with more data-parallel ranks than this is taken for one engine.
 pub const MAX_RANKS: usize = 256;
 
+impl State {
+    /// Whether any of it comes from objects of this kind.
+    pub fn has(&self, kind: Kind) -> bool {
+        self.pools.iter().any(|pool| match kind {
+            Kind::InferencePools => !pool.namespace.is_empty() && !pool.istio_service.is_empty(),
+            Kind::Services => !pool.namespace.is_empty() && pool.istio_service.is_empty(),
+            Kind::Objectives => !pool.objectives.is_empty(),
+            Kind::Rewrites => !pool.rewrites.is_empty(),
+        })
+    }
+}
+
 impl Pool {
+    pub fn app_protocol(&self) -> &str {
+        if self.app_protocol.is_empty() { crate::names::HTTP } else { &self.app_protocol }
+    }
+
     /// Unique among pools: `name`, or `namespace/name` in Kubernetes.
     pub fn id(&self) -> String {
         if self.namespace.is_empty() {

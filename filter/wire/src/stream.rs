@@ -4,6 +4,8 @@ pub use crate::proto::{
     Ack, CostTerm, Explanation, Hello, Question, Ranked, Relayed, ToController, ToGateway, Warnings,
 };
 
+/// What gateways say in their hello. It grows when the controller can no longer do its whole job with an older gateway.
+pub const PROTOCOL: u32 = 1;
 /// The controller says something at least this often, so that silence means it is gone.
 pub const KEEPALIVE_MS: u64 = 250;
 /// Neither side accepts a larger message.

@@ -178,15 +178,17 @@ async fn a_gateway_without_the_module_or_the_controller_serves_and_still_ignores
 }
 
 #[tokio::test]
-async fn an_envoy_filter_that_the_first_release_rendered_routes_with_the_new_module() {
-    let pods = pods(4);
-    let controller = podpick().pools(pools(&pods[..3], &pods[3..])).controller().await;
-    let hash = send(controller.admin, get("/podpick.wasm.sha256")).await.ok().text();
-    let stored = released::read_stored("istio.yaml").replace(&"0a".repeat(32), &hash[..64]);
-    let Gateway { bootstrap, listen: gateway, .. } =
-        Gateway::new(&parse_yaml(&stored), &pods, &controller).await;
-    let _envoy = controller.start_gateway(&bootstrap, WORKERS).await;
-    check_routing(gateway, &pods, &controller).await;
+async fn an_envoy_filter_that_an_earlier_release_rendered_routes_with_the_new_module() {
+    for release in released::RELEASES {
+        let pods = pods(4);
+        let controller = podpick().pools(pools(&pods[..3], &pods[3..])).controller().await;
+        let hash = send(controller.admin, get("/podpick.wasm.sha256")).await.ok().text();
+        let stored = released::read_stored(release, "istio.yaml").replace(&"0a".repeat(32), &hash[..64]);
+        let Gateway { bootstrap, listen: gateway, .. } =
+            Gateway::new(&parse_yaml(&stored), &pods, &controller).await;
+        let _envoy = controller.start_gateway(&bootstrap, WORKERS).await;
+        check_routing(gateway, &pods, &controller).await;
+    }
 }
 
 #[tokio::test]

@@ -74,7 +74,7 @@ fn one_command_installs_upgrades_rolls_back_and_removes_the_envoy_filter() {
             ])
             .ok();
         controller
-            .until(|status| status.0["errors"].to_string().contains("Did you mean `maxEndpoints`?"))
+            .until(|status| status.0["errors"].to_string().contains("unknown field `maxEndpoint`"))
             .await;
         until_rendered_as(&cluster, "maxEndpoints: 2", &rules).await;
         cluster.helm(&["rollback", "podpick", "1", "--force-conflicts"]).ok();

@@ -2,14 +2,14 @@
 
 use std::sync::LazyLock;
 
-use podpick_controller::scrape::{engines, page};
+use podpick_engines::{Engines, Page};
 
-static ENGINES: LazyLock<engines::Engines> = LazyLock::new(|| engines::Engines::new(Vec::new()));
+static ENGINES: LazyLock<Engines> = LazyLock::new(|| Engines::new(Vec::new()));
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let [_, cut, text @ ..] = input else { return };
     let read = |size| {
-        let mut page = page::Page::default();
+        let mut page = Page::default();
         text.chunks(size).for_each(|chunk| page.feed(chunk, ENGINES.names()));
         ENGINES.read(&page, &Default::default(), &mut Default::default()).ok().map(|gauges| gauges.load)
     };

@@ -21,6 +21,6 @@ spec:
   targetRefs: [{group: gateway.networking.k8s.io, kind: Gateway, name: {{ base . | quote }}}]
   priority: -10
   {{- if $settings.sha256 }}
-  {{- include "podpick.pinnedPatches" $ }}
+  {{- include "podpick.pinnedPatches" $ | trim | nindent 2 }}
   {{- end }}
 {{- end }}

@@ -4,7 +4,7 @@ use podpick_wire::proto::{self, Verdict};
 
 use super::decision::{Choice, Decision, Forecast, Reason, Rejection};
 use super::pick::Pick;
-use super::progress::{Attribution, Live, Progress, Usage};
+use super::progress::{Live, Progress};
 use crate::client::Client;
 use crate::eligibility::Subset;
 use crate::request::prompt::Prompt;
@@ -30,6 +30,7 @@ impl From<Pick> for proto::Pick {
             priority: pick.priority,
             tenant: pick.tenant.unwrap_or(0),
             queueable_bytes: pick.may_wait.then_some(pick.body_bytes),
+            waited_micros: pick.waited,
             is_auxiliary: pick.is_auxiliary,
             client_address: pick.client.address,
             client_key: pick.client.key,
@@ -59,6 +60,7 @@ impl From<proto::Pick> for Pick {
             priority: pick.priority,
             tenant: unless_zero(pick.tenant),
             may_wait: pick.queueable_bytes.is_some(),
+            waited: pick.waited_micros,
             body_bytes: pick.queueable_bytes.unwrap_or(0),
             is_auxiliary: pick.is_auxiliary,
             client: Client { address: pick.client_address, key: pick.client_key },
@@ -197,76 +199,18 @@ impl From<proto::Live> for Live {
 
 impl From<Progress> for proto::Progress {
     fn from(progress: Progress) -> Self {
-        let attribution = |attribution: Attribution| {
-            let Attribution {
-                served,
-                failed,
-                accepted,
-                fallback,
-                unexpected,
-                pool,
-                awaits_token,
-                unanswered,
-            } = attribution;
-            proto::Attribution {
-                served,
-                failed,
-                accepted,
-                fallback,
-                unexpected,
-                pool,
-                awaits_token,
-                unanswered,
-            }
-        };
-        let usage = |Usage { prompt, output, cached, estimated_output }| proto::Usage {
-            prompt,
-            output,
-            cached,
-            estimated_output,
-        };
-        Self {
-            attribution: progress.attribution.map(attribution),
-            first_token: progress.first_token,
-            stored: progress.stored,
-            usage: progress.usage.map(usage),
-            outcome: progress.outcome.map(Into::into),
-            finished: progress.finished,
-            refused: progress.refused.map(Into::into),
-        }
+        let Progress { attribution, first_token, stored, usage, outcome, finished, refused } = progress;
+        let (outcome, refused) = (outcome.map(Into::into), refused.map(Into::into));
+        Self { attribution, first_token, stored, usage, outcome, finished, refused }
     }
 }
 
 impl From<proto::Progress> for Progress {
     fn from(progress: proto::Progress) -> Self {
-        let attribution = |attribution: proto::Attribution| {
-            let proto::Attribution {
-                served,
-                failed,
-                accepted,
-                fallback,
-                unexpected,
-                pool,
-                awaits_token,
-                unanswered,
-            } = attribution;
-            Attribution { served, failed, accepted, fallback, unexpected, pool, awaits_token, unanswered }
-        };
-        let usage = |proto::Usage { prompt, output, cached, estimated_output }| Usage {
-            prompt,
-            output,
-            cached,
-            estimated_output,
-        };
-        Self {
-            attribution: progress.attribution.map(attribution),
-            first_token: progress.first_token,
-            stored: progress.stored,
-            usage: progress.usage.map(usage),
-            outcome: progress.outcome.map(Into::into),
-            finished: progress.finished,
-            refused: progress.refused.and_then(|count| count.try_into().ok()),
-        }
+        let proto::Progress { attribution, first_token, stored, usage, outcome, finished, refused } =
+            progress;
+        let (outcome, refused) = (outcome.map(Into::into), refused.and_then(|count| count.try_into().ok()));
+        Self { attribution, first_token, stored, usage, outcome, finished, refused }
     }
 }
 

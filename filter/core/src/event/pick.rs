@@ -1,5 +1,6 @@
 //! What the Router is told of a request that needs a pod.
 
+use crate::Micros;
 use crate::client::Client;
 use crate::eligibility::Subset;
 use crate::request::prompt::Prompt;
@@ -34,6 +35,8 @@ pub struct Pick {
     pub tenant_name: String,
     /// The request can wait in the gateway's queue.
     pub may_wait: bool,
+    /// How long it has waited so far.
+    pub waited: Micros,
     /// What its body counts against the queue's limit.
     pub body_bytes: u32,
     /// The request is on a path without a parser, such as a model list. Its success does not show that a pod can generate.

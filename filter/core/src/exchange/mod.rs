@@ -1,35 +1,33 @@
 //! One request, from its headers to its end, on the worker that carries it.
 //!
-//! The host calls the `handle_*` methods as Envoy's callbacks arrive, and passes what
-//! [`Exchange::poll_progress`] returns on to the engine.
+//! The host calls the `handle_*` methods as Envoy's callbacks arrive, and passes what [`Exchange::poll_progress`]
+//! returns on to the coordinator. This file has the phases. The `Intake` has the request, and the `Attempt` the response.
 
 mod annotations;
+mod attempt;
 mod head;
-mod pick;
-mod request;
-mod response;
+mod intake;
 mod rewrite;
+mod route;
 #[cfg(test)]
 mod tests;
 mod upload;
 
-use std::mem;
+use podpick_wire::config::{FailureMode, PluginConfig};
+use podpick_wire::names::{POOL_HEADER, UNBUFFERED_HEADER};
 
-use podpick_wire::config::PluginConfig;
-use podpick_wire::names::{ALL_POOLS, DESTINATION_HEADER, POOL_HEADER, PREFILL_HEADER, RANK_HEADER};
-
-use self::annotations::Notes;
+use self::annotations::{Notes, annotate_request};
+use self::attempt::Attempt;
 use self::head::Head;
-use self::upload::Upload;
-use crate::Micros;
-use crate::budget::Budget;
-use crate::directory::Directory;
-use crate::event::{Choice, Decision, Live, Pick, Progress};
-use crate::host::Stream;
-use crate::refusal::{ErrorFormat, Refusal};
-use crate::request::parser::Api;
+use self::intake::{Content, Intake};
+use self::route::BodyUse;
+use crate::budget::{Budget, IfDenied, SMALL_BYTES};
+use crate::directory::{Directory, Route};
+use crate::event::{Decision, Live, Pick, Progress};
+use crate::host::{Stream, WorkerContext};
+use crate::refusal::{ErrorFormat, Refusal, Reply};
 use crate::request::prompt::Prompt;
-use crate::response::Reader;
+use crate::{MILLISECOND, Micros};
 
 /// What the host must do with the request next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,144 +59,176 @@ enum Phase {
     Reading,
     Asking,
     /// The Router has put it in its queue.
-    Queued,
+    Queued {
+        since: Micros,
+    },
     Refused,
     Sent,
     /// Response headers have come from the pod that serves it.
     Answered,
-    /// So has the first token.
-    Decoding,
-}
-
-/// What depends on reading a body, from least to most.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-enum BodyUse {
-    #[default]
-    Nothing,
-    /// The choice of a good pod.
-    Pod,
-    /// Its place in the queue, where only a whole body can wait.
-    Admission,
-    /// Its pool or its rewrite.
-    Model,
 }
 
 #[derive(Default)]
 pub struct Exchange {
     phase: Phase,
-    /// Its pool is empty while that depends on the body's model.
-    pick: Pick,
-    /// The route leaves the choice of pool to us.
-    any_pool: bool,
-    head: Head,
-    /// `None` for a path that no parser claims.
-    api: Option<&'static dyn Api>,
-    /// The model that the client asked for, if the pod was given another.
-    client_model: Option<String>,
+    intake: Intake,
+    attempt: Attempt,
     /// `None` unless annotations are wanted.
     notes: Option<Notes>,
-    sets_retries: bool,
-    hash_key: u64,
-    /// The list that was sent. After the response headers, only the pod that serves.
-    endpoints: Vec<String>,
-    prefill: Option<String>,
-    rank: Option<u32>,
-    sent_at: Micros,
-    reader: Option<Box<Reader>>,
-    /// The outcome of its last attempt is known.
-    is_settled: bool,
-    upload: Upload,
-    body_use: BodyUse,
-    /// Its body was read and is not small, so it counts against the budget until a pod answers.
-    is_large: bool,
-    /// The list is a search for a stored response, so a pod that is passed over has not failed.
-    is_search: bool,
-    /// For a response that is not read, and must still get the client's model back.
-    renamer: Option<Box<Reader>>,
-    progress: Progress,
     refusal: Option<Refusal>,
 }
 
 impl Exchange {
-    /// Whether the rest of this request's callbacks can be ignored.
-    pub fn is_idle(&self) -> bool {
-        matches!(self.phase, Phase::Idle) && !self.upload.is_charged()
-    }
-
-    /// What to decide on, while a decision is awaited.
-    pub fn pick(&self) -> Option<&Pick> {
-        matches!(self.phase, Phase::Asking | Phase::Queued).then_some(&self.pick)
-    }
-
-    /// Whether Envoy is keeping the body from the pod, on our word.
-    pub fn holds_body(&self) -> bool {
-        matches!(self.phase, Phase::Reading | Phase::Asking | Phase::Queued)
-    }
-
-    pub fn has_large_body(&self) -> bool {
-        self.is_large
-    }
-
-    /// Whether only the Router may let it go, because its pool has a queue or is not known.
-    pub fn needs_admission(&self, config: &PluginConfig, directory: &Directory) -> bool {
-        let pool = &self.pick.pool;
-        let has_queue = self.pick.may_wait && config.has_flow_control(pool, directory.owners_settings(pool));
-        !self.pick.is_uploading && (has_queue || pool.is_empty())
-    }
-
-    pub fn is_queued(&self) -> bool {
-        matches!(self.phase, Phase::Queued)
-    }
-
-    pub fn error_format(&self) -> ErrorFormat {
-        self.head.error_format()
-    }
-
-    /// Why podpick has answered the request itself, if it has refused it.
-    pub fn refusal(&self) -> Option<&Refusal> {
-        self.refusal.as_ref()
-    }
-
-    /// What a Router that does not know this request needs in order to count it.
-    pub fn live(&self, detail: Detail) -> Option<Live> {
-        let address = self.endpoints.first()?.clone();
-        let Pick { pool, prompt, stream, model, is_auxiliary, .. } = &self.pick;
-        let pick = if detail == Detail::WithHashes {
-            self.pick.clone()
-        } else {
-            Pick {
-                pool: pool.clone(),
-                prompt: Prompt::opaque(prompt.bytes as usize),
-                stream: *stream,
-                model: model.clone(),
-                is_auxiliary: *is_auxiliary,
-                is_uploading: self.pick.is_uploading,
-                ..Pick::default()
-            }
+    pub fn handle_request_headers(
+        &mut self,
+        worker: &mut WorkerContext,
+        stream: &mut dyn Stream,
+        end: bool,
+    ) -> Step {
+        let cluster = stream.cluster();
+        let Some(route) = cluster.as_deref().and_then(|cluster| Route::of(worker.config, cluster)) else {
+            return Step::Continue;
         };
-        Some(Live {
-            pick,
-            address,
-            decoding: matches!(self.phase, Phase::Decoding),
-            prefill: self.prefill.clone(),
-            rank: self.rank.or(self.pick.rank),
-            awaits_token: matches!(self.phase, Phase::Answered) && self.reader.is_some(),
-        })
+        self.notes = (worker.config.annotations || worker.config.access_log).then(Default::default);
+        self.intake.head = Head::take(worker.config, stream);
+        if let Some(refusal) = route::refusal(&self.intake.head, worker.config) {
+            return self.refuse(stream, refusal);
+        }
+        // If the route was matched by the client's pool header, Envoy would take another route without it. The
+        // request must go to the pool whose rules it gets.
+        if let Route::Pool(name) = route
+            && self.intake.head.named_a_pool
+        {
+            stream.set_request_header(POOL_HEADER, Some(name));
+        }
+        self.intake.upload.client = self.intake.head.client;
+        self.intake.any_pool = route == Route::AnyPool;
+        match worker.directory.ok_or(Refusal::NoState).and_then(|directory| directory.resolve(route)) {
+            Ok(pool) => self.intake.pick.pool = pool.unwrap_or_default().to_owned(),
+            Err(_) if worker.config.failure_mode == FailureMode::FailOpen => return Step::Continue,
+            Err(refusal) => return self.refuse(stream, refusal),
+        }
+        let Some(directory) = worker.directory else { return Step::Continue };
+        if end {
+            let Some(models) = route::model_list(&self.intake.head, &self.intake.pick.pool, directory) else {
+                return self.ask(worker, stream, Content::None);
+            };
+            stream.reply(Reply::json(200, &models));
+            self.phase = Phase::Refused;
+            return Step::Hold;
+        }
+        self.intake.upload.is_open = !self.intake.head.is_upgrade;
+        let Intake { head, pick, api, body_use, .. } = &mut self.intake;
+        *api = route::choose_api(head, &pick.pool, worker.config, directory);
+        *body_use = route::body_use(head, &pick.pool, api.is_some(), worker.config, directory);
+        // Where Envoy leaves `100 Continue` to the pod, the client sends no body while we hold its headers.
+        let would_stall = self.intake.head.expects_continue && self.intake.body_use == BodyUse::Pod;
+        if self.intake.body_use == BodyUse::Nothing || worker.config.headers_only || would_stall {
+            return self.send_unread(worker, stream);
+        }
+        if self.intake.head.length.is_some_and(|length| length > worker.config.max_body_bytes) {
+            return self.handle_oversize(worker, stream);
+        }
+        self.phase = Phase::Reading;
+        Step::Hold
+    }
+
+    /// While [`Self::holds_body`], `size` counts all the bytes so far. After that it counts the newest.
+    pub fn handle_request_body(
+        &mut self,
+        worker: &mut WorkerContext,
+        stream: &mut dyn Stream,
+        size: usize,
+        end: bool,
+    ) -> Step {
+        self.intake.upload.received =
+            if self.holds_body() { size } else { self.intake.upload.received.saturating_add(size) };
+        let was_open = self.intake.upload.is_open;
+        self.intake.upload.is_open &= !end;
+        let step = match self.phase {
+            Phase::Reading => self.continue_reading(worker, stream, end),
+            Phase::Sent if was_open && !end => {
+                let kept = self.intake.upload.received.min(SMALL_BYTES);
+                if self.intake.upload.cover(worker, stream, kept, IfDenied::IsRefused) {
+                    Step::Continue
+                } else {
+                    self.refuse(stream, Refusal::OverBudget)
+                }
+            }
+            Phase::Asking | Phase::Queued { .. } if !end => Step::Ask,
+            Phase::Asking | Phase::Queued { .. } | Phase::Refused => Step::Hold,
+            _ => Step::Continue,
+        };
+        // A small body that has come whole is on its way out, or counts against the queue's own limit.
+        if matches!(self.phase, Phase::Refused) || (end && !self.intake.upload.is_large) {
+            self.intake.upload.release(worker.budget);
+        } else if end {
+            self.intake.upload.mark_whole(worker.budget);
+        }
+        // Envoy loses bytes if a request is resumed from elsewhere in mid-body.
+        if step == Step::Ask && !end {
+            self.intake.pick.may_wait = false;
+            return Step::DecideNow;
+        }
+        step
+    }
+
+    /// With trailers, no body callback says that the body has ended.
+    pub fn handle_request_trailers(&mut self, worker: &mut WorkerContext, stream: &mut dyn Stream) -> Step {
+        let size = if self.holds_body() { self.intake.upload.received } else { 0 };
+        self.handle_request_body(worker, stream, size, true)
+    }
+
+    /// Whether the body is still to come.
+    pub fn awaits_body(&self) -> bool {
+        match self.phase {
+            Phase::Reading => true,
+            // A gRPC stream may be silent for as long as it likes.
+            Phase::Sent => self.intake.upload.is_open && !self.intake.head.is_grpc,
+            _ => false,
+        }
+    }
+
+    /// Whether [`Self::check_upload`] has anything to look at.
+    pub fn needs_checks(&self) -> bool {
+        self.awaits_body() || self.intake.upload.is_charged()
+    }
+
+    /// Refuses the request if its body has stopped coming, or has lost its room. Call a few times a second.
+    pub fn check_upload(&mut self, now: Micros, worker: &mut WorkerContext, stream: &mut dyn Stream) {
+        let timeout_ms = worker.config.upload_timeout_ms;
+        let refusal = if self.intake.upload.is_evicted(worker.budget) {
+            Refusal::OverBudget
+        } else if self.awaits_body() && self.intake.upload.stalled_for(now) >= timeout_ms * MILLISECOND {
+            Refusal::UploadStalled { timeout_ms }
+        } else {
+            return;
+        };
+        self.refuse(stream, refusal);
+        self.intake.upload.release(worker.budget);
     }
 
     /// Returns [`Step::Continue`], or [`Step::Hold`] if the request was refused or must wait.
     pub fn handle_decision(&mut self, now: Micros, stream: &mut dyn Stream, decision: Decision) -> Step {
         match decision {
             Decision::Send(choice) => {
-                self.send_to(now, stream, choice);
+                let reason = choice.reason.name();
+                if let Some(notes) = &mut self.notes {
+                    notes.annotate_choice(stream, &choice);
+                }
+                self.attempt.send(now, &mut self.intake, stream, choice);
+                if self.notes.is_some() {
+                    annotate_request(stream, &self.intake, reason);
+                }
+                self.phase = Phase::Sent;
                 Step::Continue
             }
             Decision::Queued => {
-                self.phase = Phase::Queued;
+                self.phase = Phase::Queued { since: self.queued_since().unwrap_or(now) };
                 Step::Hold
             }
             Decision::Refuse(rejection) => {
-                let pool = self.pick.pool.clone();
+                let pool = self.intake.pick.pool.clone();
                 self.refuse(stream, Refusal::Rejected(rejection, pool))
             }
             Decision::LeftToEnvoy => {
@@ -208,80 +238,206 @@ impl Exchange {
         }
     }
 
-    /// Sets the headers that make Envoy walk the list.
-    fn send_to(&mut self, now: Micros, stream: &mut dyn Stream, choice: Choice) {
-        let spans_pools = self.pick.pool.is_empty() && choice.pool.is_none();
-        if self.pick.pool.is_empty() {
-            stream.set_request_header(POOL_HEADER, Some(choice.pool.as_deref().unwrap_or(ALL_POOLS)));
-            self.pick.pool = choice.pool.clone().unwrap_or_default();
+    pub fn handle_response_headers(
+        &mut self,
+        worker: &mut WorkerContext,
+        stream: &mut dyn Stream,
+        end: bool,
+    ) {
+        // There will be no retry now.
+        self.release_budget(worker.budget);
+        // Otherwise Envoy has answered a request that we were still holding, so a decision would come too late.
+        let was_sent = matches!(self.phase, Phase::Sent);
+        if !was_sent || !self.attempt.handle_headers(&self.intake, stream, end, worker.config.expose_served) {
+            return self.finish();
         }
-        self.is_search = choice.is_search;
-        if self.is_search {
-            if !self.sets_retries {
-                stream.set_request_header("x-envoy-retry-on", Some("retriable-status-codes"));
-            }
-            // The pods of another pool may have another key.
-            let misses = if spans_pools { "401,403,404,503" } else { "404,503" };
-            stream.set_request_header("x-envoy-retriable-status-codes", Some(misses));
+        self.phase = Phase::Answered;
+        if self.intake.upload.is_worth_freeing() {
+            stream.drop_request_body();
         }
-        let list = choice.endpoints.join(",");
-        self.annotate_choice(stream, &choice, &list);
-        stream.set_request_header(DESTINATION_HEADER, Some(&list));
-        stream.set_destination(&list);
-        if choice.prefill.is_some() {
-            stream.set_request_header(PREFILL_HEADER, choice.prefill.as_deref());
+    }
+
+    /// The host will not see the response's body, so its headers must settle the request. Call it before those.
+    pub fn forgo_response_body(&mut self) {
+        self.intake.api = None;
+        self.intake.client_model = None;
+    }
+
+    /// Whether [`Self::handle_response_body`] needs the chunks. If not, only the body's end matters.
+    pub fn wants_response_body(&self) -> bool {
+        self.attempt.wants_body()
+    }
+
+    /// Returns what to send in place of `chunk`, if it must change. `now` is called at the first token only.
+    pub fn handle_response_body(
+        &mut self,
+        chunk: &[u8],
+        end: bool,
+        now: impl FnOnce() -> Micros,
+    ) -> Option<Vec<u8>> {
+        let changed = self.attempt.handle_body(self.intake.hash_key, chunk, end, now);
+        // Told now, the Router knows before the client can send its next request.
+        if end {
+            self.finish();
         }
-        if let Some(rank) = choice.rank {
-            stream.set_request_header(RANK_HEADER, Some(&rank.to_string()));
-        }
-        if choice.is_restricted || choice.spare_attempts > 0 || self.sets_retries || self.is_search {
-            // Past the end of the list, Envoy retries on any pod of the cluster.
-            let retries = choice.endpoints.len() - 1 + choice.spare_attempts as usize;
-            stream.set_request_header("x-envoy-max-retries", Some(&retries.to_string()));
-        }
-        self.endpoints = choice.endpoints;
-        self.prefill = choice.prefill;
-        self.rank = choice.rank;
-        self.sent_at = now;
-        self.phase = Phase::Sent;
+        changed
+    }
+
+    /// With trailers, no body callback says that the response has ended.
+    pub fn handle_response_trailers(&mut self, stream: &dyn Stream, now: impl FnOnce() -> Micros) {
+        self.attempt.handle_trailers(stream);
+        self.handle_response_body(&[], true, now);
     }
 
     /// The request is over, however that came about. Calling this again does nothing.
     pub fn handle_end(&mut self, budget: &mut dyn Budget, stream: &dyn Stream) {
-        self.handle_interruption(stream);
+        match self.phase {
+            Phase::Sent => self.attempt.handle_no_response(&self.intake, stream),
+            _ => self.attempt.handle_interruption(&self.intake, stream),
+        }
         self.finish();
         self.release_budget(budget);
     }
 
     pub fn release_budget(&mut self, budget: &mut dyn Budget) {
-        self.upload.release(budget);
+        self.intake.upload.release(budget);
+    }
+
+    /// Records the tokens so far. The host calls this once the response has ended or broken off, or earlier if it
+    /// will then have no chance to. Once it has recorded the final ones, this does nothing.
+    pub fn annotate_usage(&mut self, stream: &mut dyn Stream) {
+        if let Some(notes) = &self.notes {
+            notes.annotate_usage(stream, &self.intake, &self.attempt);
+        }
+        if matches!(self.phase, Phase::Idle | Phase::Refused) {
+            self.notes = None;
+        }
     }
 
     /// What the Router has not been told yet.
     pub fn poll_progress(&mut self) -> Option<Progress> {
-        (self.progress != Progress::default() && !self.can_wait_for_token())
-            .then(|| mem::take(&mut self.progress))
+        self.attempt.poll_progress()
+    }
+
+    /// Whether the rest of this request's callbacks can be ignored.
+    pub fn is_idle(&self) -> bool {
+        matches!(self.phase, Phase::Idle) && !self.intake.upload.is_charged()
+    }
+
+    /// What to decide on, while a decision is awaited.
+    pub fn pick(&self) -> Option<&Pick> {
+        matches!(self.phase, Phase::Asking | Phase::Queued { .. }).then_some(&self.intake.pick)
+    }
+
+    /// Whether Envoy is keeping the body from the pod, on our word.
+    pub fn holds_body(&self) -> bool {
+        matches!(self.phase, Phase::Reading | Phase::Asking | Phase::Queued { .. })
+    }
+
+    pub fn has_large_body(&self) -> bool {
+        self.intake.upload.is_large
+    }
+
+    /// Whether only the Router may let it go, because its pool has a queue or is not known.
+    pub fn needs_admission(&self, config: &PluginConfig, directory: &Directory) -> bool {
+        let Pick { pool, may_wait, is_uploading, .. } = &self.intake.pick;
+        let has_queue = *may_wait && config.has_flow_control(pool, directory.owners_settings(pool));
+        !is_uploading && (has_queue || pool.is_empty())
+    }
+
+    /// When it first joined a queue, if it is in one.
+    pub fn queued_since(&self) -> Option<Micros> {
+        if let Phase::Queued { since } = self.phase { Some(since) } else { None }
+    }
+
+    pub fn error_format(&self) -> ErrorFormat {
+        self.intake.head.error_format()
+    }
+
+    /// Why podpick has answered the request itself, if it has refused it.
+    pub fn refusal(&self) -> Option<&Refusal> {
+        self.refusal.as_ref()
+    }
+
+    /// What a Router that does not know this request needs in order to count it.
+    pub fn live(&self, detail: Detail) -> Option<Live> {
+        let pick = &self.intake.pick;
+        self.attempt.live(|| match detail {
+            Detail::WithHashes => pick.clone(),
+            Detail::LoadOnly => Pick {
+                pool: pick.pool.clone(),
+                prompt: Prompt::opaque(pick.prompt.bytes as usize),
+                stream: pick.stream,
+                model: pick.model.clone(),
+                is_auxiliary: pick.is_auxiliary,
+                is_uploading: pick.is_uploading,
+                rank: pick.rank,
+                ..Pick::default()
+            },
+        })
+    }
+
+    fn continue_reading(&mut self, worker: &mut WorkerContext, stream: &mut dyn Stream, end: bool) -> Step {
+        let size = self.intake.upload.received;
+        if size > worker.config.max_body_bytes {
+            return self.handle_oversize(worker, stream);
+        }
+        let may_go_unread = self.intake.body_use == BodyUse::Pod && size > SMALL_BYTES;
+        let if_denied = if may_go_unread { IfDenied::GoesUnread } else { IfDenied::IsRefused };
+        if end {
+            self.intake.upload.is_large = size > SMALL_BYTES;
+            let content = if size == 0 { Content::None } else { Content::Whole };
+            self.ask(worker, stream, content)
+        } else if self.intake.upload.cover(worker, stream, size, if_denied) {
+            Step::Hold
+        } else if may_go_unread {
+            self.send_unread(worker, stream)
+        } else {
+            self.refuse(stream, Refusal::OverBudget)
+        }
+    }
+
+    fn handle_oversize(&mut self, worker: &mut WorkerContext, stream: &mut dyn Stream) -> Step {
+        if self.intake.api.is_none() && self.intake.body_use == BodyUse::Pod {
+            self.send_unread(worker, stream)
+        } else {
+            self.refuse(stream, Refusal::BodyTooLarge { cap: worker.config.max_body_bytes })
+        }
+    }
+
+    fn send_unread(&mut self, worker: &mut WorkerContext, stream: &mut dyn Stream) -> Step {
+        stream.set_request_header(UNBUFFERED_HEADER, Some("1"));
+        self.intake.upload.shrink_to_small(worker.budget);
+        self.intake.pick.is_uploading = true;
+        self.ask(worker, stream, Content::Unread)
+    }
+
+    fn ask(&mut self, worker: &mut WorkerContext, stream: &mut dyn Stream, content: Content) -> Step {
+        match self.intake.make_pick(worker, stream, content) {
+            Ok(()) => {
+                self.phase = Phase::Asking;
+                Step::Ask
+            }
+            Err(refusal) => self.refuse(stream, refusal),
+        }
     }
 
     fn finish(&mut self) {
         // While we are asking, the Router may already have charged a pod.
-        self.progress.finished |= !matches!(self.phase, Phase::Idle | Phase::Reading | Phase::Refused);
-        if let Some(reader) = self.reader.take() {
-            self.progress.usage = Some(reader.usage());
-            if let Some(notes) = &mut self.notes {
-                notes.usage = self.progress.usage;
-            }
-        }
+        self.attempt.progress.finished |=
+            !matches!(self.phase, Phase::Idle | Phase::Reading | Phase::Refused);
+        self.attempt.finish();
         self.phase = Phase::Idle;
-        self.endpoints.clear();
     }
 
     fn refuse(&mut self, stream: &mut dyn Stream, refusal: Refusal) -> Step {
-        self.annotate_request(stream, refusal.code());
+        if self.notes.is_some() {
+            annotate_request(stream, &self.intake, refusal.code());
+        }
         self.finish();
         self.annotate_usage(stream);
-        stream.reply(refusal.reply(self.head.error_format()));
-        self.progress.refused = refusal.count();
+        stream.reply(refusal.reply(self.error_format()));
+        self.attempt.progress.refused = refusal.count();
         self.phase = Phase::Refused;
         self.refusal = Some(refusal);
         Step::Hold

@@ -3,6 +3,8 @@ use podpick_wire::config::{MIB, PluginConfig};
 use podpick_wire::names::{POOL_HEADER, SERVED_HEADER, UNBUFFERED_HEADER};
 use podpick_wire::state::{Rewrite, State, Target};
 
+use podpick_wire::names::{DESTINATION_HEADER, PREFILL_HEADER};
+
 use super::*;
 use crate::budget::Reservations;
 use crate::directory::{Directory, test_state};
@@ -355,7 +357,9 @@ fn a_queued_request_is_held_and_one_that_leaves_frees_its_place() {
         rig.call(|exchange, _, stream| exchange.handle_decision(0, stream, Decision::Queued)),
         Step::Hold
     );
-    assert!(rig.exchange.is_queued() && rig.stream.replies.is_empty() && rig.end().unwrap().finished);
+    assert!(
+        rig.exchange.queued_since().is_some() && rig.stream.replies.is_empty() && rig.end().unwrap().finished
+    );
 }
 
 #[portable_test]

@@ -17,6 +17,8 @@ pub(super) struct Upload {
     pub received: usize,
     /// More is to come.
     pub is_open: bool,
+    /// It was read and is not small, so it counts against the budget until a pod answers.
+    pub is_large: bool,
     reservation: Option<Reservation>,
     /// When it was last seen to have grown, and its size then.
     last_growth: Option<(Micros, usize)>,
@@ -38,7 +40,7 @@ impl Upload {
         let held = self.reservation.unwrap_or_else(|| Reservation {
             worker: worker.budget.worker(),
             connection: stream.connection(),
-            client: self.client,
+            client: Some(self.client),
             ..Reservation::default()
         });
         let wanted = Reservation { bytes, is_whole: !self.is_open, ..held };

@@ -1,56 +1,34 @@
 //! The one place in a gateway that knows every pod's load and cache, and so the one that picks.
+//!
+//! It has no rule of its own. It keeps the pools, and passes each request from admission to the policy and the ledger.
 
-mod adapters;
-mod admission;
-mod calibration;
-mod choice;
-mod estimate;
-mod explain;
-mod gauges;
-mod health;
-mod index;
-mod ledger;
-mod newcomers;
-mod peers;
-mod pod;
-mod policy;
-mod pool;
-mod queue;
-mod ranking;
-mod reach;
-mod residents;
-mod search;
-mod series;
-mod sessions;
-mod snapshot;
-mod speed;
-mod split;
+mod reports;
+pub mod snapshot;
 #[cfg(test)]
 mod tests;
-mod waits;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use podpick_wire::config::PluginConfig;
 use podpick_wire::report::{Levels, Report, Subject, WHOLE_GATEWAY};
 use podpick_wire::state::Loads;
-use podpick_wire::stream::Explanation;
+use podpick_wire::stream::{Explanation, Relayed};
 use rustc_hash::FxHashMap;
 
-use self::ledger::{Key, Ledger, Origin, Via};
-use self::peers::Peers;
-use self::pool::Pool;
-use self::ranking::Affinity;
-pub use self::reach::Reach;
-pub use self::series::ReportScope;
-use self::series::Series;
-use self::sessions::Sessions;
-use self::snapshot::InheritedWait;
-pub use self::snapshot::Snapshot;
+use crate::admission::lanes::LaneId;
+use crate::admission::{self, Admission, Admitted, seats};
 use crate::directory::Directory;
-use crate::event::{Decision, Live, Pick, Progress, Rejection, RequestId};
-use crate::local::LoadSummary;
+use crate::event::{Choice, Decision, Live, Pick, Progress, RequestId};
+pub use crate::ledger::series::ReportScope;
+use crate::ledger::series::Series;
+use crate::ledger::{Key, Ledger, Origin};
+use crate::policy::affinity::Affinities;
+pub use crate::policy::affinity::Reach;
+use crate::policy::search::{self, Search};
+use crate::policy::{choice, explain};
+use crate::pool::{Pool, View};
+use crate::shared::LoadSummary;
 use crate::{Micros, SECOND};
 
 /// Scraped load older than this is forgotten, and picks go by the ledger alone.
@@ -63,24 +41,17 @@ const RETIREMENT: Micros = 2 * SECOND;
 const MAX_BLOCKS: usize = 1_750_000;
 
 pub struct Router {
-    reach: Reach,
     config: PluginConfig,
     version: u64,
     pools: BTreeMap<String, Pool>,
     /// The pools' ids in the state's order, which [`Loads`] and [`LoadSummary`] follow.
     order: Vec<String>,
     endpoints: usize,
+    admission: Admission,
+    affinities: Affinities,
     ledger: Ledger,
-    /// The pool of each request that waits in a queue.
-    waiting: FxHashMap<RequestId, String>,
     /// The requests that are going from pool to pool, in search of a stored response.
     searches: FxHashMap<RequestId, Pick>,
-    /// For requests that have left a queue.
-    decisions: VecDeque<(RequestId, Decision)>,
-    inherited_waits: Vec<InheritedWait>,
-    next_seat_review: Micros,
-    sessions: Sessions,
-    peers: Peers,
     /// Counts the requests that workers have refused.
     series: Series,
     /// The last scrapes, and when they expire.
@@ -91,20 +62,15 @@ pub struct Router {
 impl Router {
     pub fn new(config: PluginConfig, seed: u64) -> Self {
         Self {
-            reach: Reach::default(),
             config,
             version: 0,
             pools: BTreeMap::new(),
             order: Vec::new(),
             endpoints: 0,
+            admission: Admission::default(),
+            affinities: Affinities::default(),
             ledger: Ledger::default(),
-            waiting: FxHashMap::default(),
             searches: FxHashMap::default(),
-            decisions: VecDeque::new(),
-            inherited_waits: Vec::new(),
-            next_seat_review: 0,
-            sessions: Sessions::default(),
-            peers: Peers::default(),
             series: Series::new(seed),
             loads: None,
             rng: Rng::with_seed(seed),
@@ -120,7 +86,7 @@ impl Router {
     }
 
     pub fn set_reach(&mut self, reach: Reach) {
-        self.reach = reach;
+        self.affinities.reach = reach;
     }
 
     /// Pods that stay keep their load, cache and counters.
@@ -129,31 +95,26 @@ impl Router {
         let mut before = std::mem::take(&mut self.pools);
         for (id, spec) in directory.pools() {
             let kept = before.remove(id).filter(|pool| !pool.is_retired());
-            let settings = self.config.routing_of(id, directory.owners_settings(id));
-            let mut pool = kept.unwrap_or_else(|| Pool::new(id, settings.clone(), &mut self.rng));
-            pool.set_settings(settings);
+            let mut pool = kept.unwrap_or_else(|| Pool::new(id, self.rng.u64(..)));
             pool.namespace.clone_from(&spec.namespace);
             pool.owners_settings.clone_from(directory.owners_settings(id));
-            if pool.pods.is_empty() && pool.queued() > 0 {
-                pool.open_at(now + ENDPOINT_LAG);
+            pool.lanes.own.settings = self.config.settings_of(id, &pool.owners_settings);
+            if pool.pods.is_empty() && pool.lanes.waiting() > 0 {
+                pool.lanes.opens_at = now + ENDPOINT_LAG;
             }
-            let catalogs = directory.catalogs(id).cloned().unwrap_or_default();
-            pool.set_members(&spec.endpoints, catalogs, MAX_BLOCKS / self.endpoints.max(1), &mut self.rng);
+            pool.catalogs = directory.catalogs(id).cloned().unwrap_or_default();
+            pool.set_members(&spec.endpoints, MAX_BLOCKS / self.endpoints.max(1), &mut self.rng);
             if self.loads.is_some() {
                 for (_, pod) in &mut pool.pods {
                     pod.await_first_scrape();
                 }
             }
-            while let Some((id, refusal)) = pool.evict_over_limits() {
-                self.waiting.remove(&id);
-                self.decisions.push_back((id, refusal));
-            }
+            self.admission.evict_over_limits(&mut pool, LaneId::Own, None);
             self.pools.insert(id.to_owned(), pool);
         }
         self.order = directory.pools().map(|(id, _)| id.to_owned()).collect();
         self.version = directory.state().version;
-        let orphans = self.waiting.extract_if(|_, pool| before.contains_key(pool));
-        self.decisions.extend(orphans.map(|(id, _)| (id, Decision::Refuse(Rejection::NoEndpoints))));
+        self.admission.refuse_orphans(|id| before.contains_key(id));
         for (id, mut pool) in before {
             pool.retire(now + RETIREMENT);
             self.pools.insert(id, pool);
@@ -168,10 +129,91 @@ impl Router {
         self.loads = Some((loads.clone(), now + LOAD_LIFETIME));
         for (id, loads) in self.order.iter().zip(&loads.pools) {
             if let Some(pool) = self.pools.get_mut(id) {
-                pool.set_loads(now, &loads.endpoints);
+                pool.handle_scrapes(now, &loads.endpoints);
             }
         }
         self.serve_queues(now);
+    }
+
+    /// Lists pods for a request, and charges it to the first. After [`Decision::Queued`], the decision comes later, from
+    /// [`Self::poll_decision`].
+    pub fn pick(&mut self, now: Micros, id: RequestId, pick: Pick) -> Decision {
+        self.pick_under(None, now, id, pick)
+    }
+
+    /// Like [`Self::pick`]. `other_config` is for a request that came under another config than the Router's.
+    pub fn pick_under(
+        &mut self,
+        other_config: Option<&PluginConfig>,
+        now: Micros,
+        id: RequestId,
+        mut pick: Pick,
+    ) -> Decision {
+        self.release(now, id);
+        let mut found_pool = None;
+        if pick.pool.is_empty() {
+            match search::search(now, &self.pools, &self.affinities.sessions, &pick) {
+                Search::InPool(pool_id) => pick.pool = pool_id,
+                Search::AcrossPools(decision) => {
+                    self.searches.insert(id, pick);
+                    return decision;
+                }
+            }
+            found_pool = Some(pick.pool.clone());
+        }
+        // The request's worker may have a state in which the pool still exists. Envoy keeps its pods for a while.
+        let Some(pool) = self.pools.get_mut(&pick.pool) else { return Decision::LeftToEnvoy };
+        let lane = match other_config {
+            Some(config) => pool.lanes.select(now, config.settings_of(&pick.pool, &pool.owners_settings)),
+            None => LaneId::Own,
+        };
+        let mut decision = match self.admission.admit(now, pool, lane, &self.affinities, id, pick) {
+            Admitted::Now(pick) => self.dispatch(now, lane, id, pick),
+            Admitted::No(decision) => decision,
+        };
+        if let Decision::Send(choice) = &mut decision {
+            choice.pool = found_pool;
+        }
+        decision
+    }
+
+    /// The decision on a request that was queued.
+    pub fn poll_decision(&mut self) -> Option<(RequestId, Decision)> {
+        self.admission.decisions.pop_front()
+    }
+
+    pub fn has_waiting(&self) -> bool {
+        self.admission.waiting().len() > 0
+    }
+
+    /// Refuses the requests whose time is up, and sends those for which there is room.
+    pub fn serve_queues(&mut self, now: Micros) {
+        if !self.has_waiting() {
+            return;
+        }
+        let mut lanes = Vec::new();
+        for (pool_id, pool) in &self.pools {
+            let busy = pool.lanes.iter().filter(|(_, lane)| lane.waiting() > 0);
+            lanes.extend(busy.map(|(lane, _)| (pool_id.clone(), lane)));
+        }
+        self.admission.begin_round(now, &mut self.rng);
+        // No listener may always come first.
+        self.rng.shuffle(&mut lanes);
+        for (pool_id, lane) in lanes {
+            while let Some(pool) = self.pools.get_mut(&pool_id)
+                && let Some((id, pick)) = self.admission.next_to_send(now, pool, lane, &self.affinities)
+            {
+                let decision = self.dispatch(now, lane, id, pick);
+                self.admission.decisions.push_back((id, decision));
+            }
+        }
+    }
+
+    /// Lets no request out of a queue before `time`. A new Router needs that until it has heard what is in flight.
+    pub fn open_queues_at(&mut self, time: Micros) {
+        for pool in self.pools.values_mut() {
+            pool.lanes.opens_at = time;
+        }
     }
 
     /// Counts a request that this Router did not pick for, in place of anything it had under that id.
@@ -179,8 +221,8 @@ impl Router {
         self.release(now, id);
         if let Some(pool) = self.pools.get_mut(&live.pick.pool) {
             pool.count_turn(live.pick.is_auxiliary);
+            self.ledger.open(now, pool, &mut self.affinities.sessions, id, live);
         }
-        self.open(now, id, live, 0);
     }
 
     pub fn handle_progress(&mut self, now: Micros, id: RequestId, progress: &Progress) {
@@ -194,30 +236,44 @@ impl Router {
             let pick = Pick { pool: attribution.pool.clone(), ..Pick::default() };
             self.adopt(now, id, Live { pick, ..Live::default() });
         }
-        if self.advance(now, Key::local(id), progress) {
-            self.peers.tell_progress(id, progress);
-        } else if progress.finished {
+        if !self.advance(now, id, progress) && progress.finished {
             self.leave_queue(id);
         }
         self.serve_queues(now);
     }
 
-    /// Lets no request out of a queue before `time`. A new Router needs that until it has heard what is in flight.
-    pub fn open_queues_at(&mut self, time: Micros) {
-        for pool in self.pools.values_mut() {
-            pool.open_at(time);
-        }
+    pub fn handle_relayed(&mut self, now: Micros, batch: &Relayed) {
+        self.ledger.peers.last_relayed = batch.id;
+        self.handle_events(now, batch.origin, &batch.events);
+    }
+
+    /// Takes what [`Self::poll_events`] gave on the gateway `peer`.
+    pub fn handle_events(&mut self, now: Micros, peer: u64, events: &[u8]) {
+        self.ledger.handle_events(now, &mut self.pools, &mut self.affinities.sessions, peer, events);
+        self.serve_queues(now);
+    }
+
+    /// What the other gateways have not been told yet.
+    pub fn poll_events(&mut self) -> Vec<u8> {
+        self.ledger.peers.poll_events()
+    }
+
+    pub fn has_events(&self) -> bool {
+        self.ledger.peers.has_events()
+    }
+
+    /// Where a new stream to the controller is to go on from.
+    pub fn last_relayed(&self) -> u64 {
+        self.ledger.peers.last_relayed
     }
 
     pub fn knows(&self, id: RequestId) -> bool {
-        self.ledger.contains(Key::local(id))
-            || self.waiting.contains_key(&id)
-            || self.searches.contains_key(&id)
+        self.ledger.contains(Key::local(id)) || self.admission.has(id) || self.searches.contains_key(&id)
     }
 
     /// Releases the requests that `lost` picks out: those whose end will never be reported.
     pub fn release_lost(&mut self, now: Micros, lost: impl Fn(RequestId) -> bool) {
-        let unsent = self.waiting.keys().chain(self.searches.keys()).copied();
+        let unsent = self.admission.waiting().chain(self.searches.keys().copied());
         let ids = self.ledger.requests_of(Origin::Local).chain(unsent);
         for id in ids.filter(|&id| lost(id)).collect::<Vec<_>>() {
             self.release(now, id);
@@ -230,60 +286,86 @@ impl Router {
         let loads_expired = self.loads.take_if(|(_, expiry)| *expiry <= now).is_some();
         for pool in self.pools.values_mut() {
             if loads_expired {
-                pool.forget_loads(now);
+                pool.handle_end_of_scrapes(now);
             }
             pool.refresh(now);
+            seats::refresh(pool, now);
         }
-        self.ledger.handle_tick(now, &mut self.pools);
-        self.tick_peers(now);
-        self.continue_inherited_waits(now);
+        self.ledger.handle_tick(now, &mut self.pools, &mut self.affinities.sessions);
         self.serve_queues(now);
     }
 
     /// How `pick` would be routed. It changes nothing.
     pub fn explain(&self, now: Micros, pick: &Pick) -> Explanation {
         let Some(pool) = self.pools.get(&pick.pool) else { return Explanation::default() };
-        explain::explain(pool, now, pick, Affinity::of(pool, pick, &self.sessions, self.reach))
+        explain::explain(View::new(pool, LaneId::Own, now), pick, &self.affinities)
     }
 
     /// The numbers of pools, endpoints and models, and then those of the gateway itself.
     pub fn poll_reports(&mut self, now: Micros, scope: ReportScope) -> Vec<Report> {
         self.ledger.add_to_flows(&mut self.pools);
         let own = self.series.poll(WHOLE_GATEWAY, || Subject::Pool, Levels::default(), scope);
-        self.pools.iter_mut().flat_map(|(id, pool)| pool.poll_reports(now, id, scope)).chain(own).collect()
+        self.pools.iter_mut().flat_map(|(id, pool)| reports::poll(now, id, pool, scope)).chain(own).collect()
     }
 
     pub fn load_summary(&self, now: Micros) -> LoadSummary {
-        let pools = self
-            .order
-            .iter()
-            .filter_map(|id| self.pools.get(id))
-            .map(|pool| pool.load_summary(now))
-            .collect();
+        let pools = self.order.iter().filter_map(|id| self.pools.get(id));
         LoadSummary {
             version: self.version,
-            pools,
-            is_cut_off: self.reach.is_cut_off(),
+            pools: pools.map(|pool| reports::load_summary(now, pool)).collect(),
+            is_cut_off: self.affinities.reach.is_cut_off(),
             ..LoadSummary::default()
         }
     }
 
-    /// Enters one of our own requests in the ledger, and tells the other gateways.
-    fn open(&mut self, now: Micros, id: RequestId, live: Live, waited: Micros) {
-        let Some(pool) = self.pools.get_mut(&live.pick.pool) else { return };
-        self.peers.tell_live(id, &live, pool.pod(&live.address).map_or(0, |pod| pod.identity()));
-        self.ledger.open(now, pool, &mut self.sessions, Key::local(id), live, Via::Local { waited });
+    /// Chooses pods for a request that has been admitted, and enters it in the ledger.
+    fn dispatch(&mut self, now: Micros, lane: LaneId, id: RequestId, pick: Pick) -> Decision {
+        let Some(pool) = self.pools.get_mut(&pick.pool) else { return Decision::LeftToEnvoy };
+        let choice = match choice::choose(View::new(pool, lane, now), &pick, &self.affinities) {
+            Ok(choice) => Choice { waited: pick.waited, ..choice },
+            Err(rejection) => return admission::refuse(pool, lane, rejection),
+        };
+        if pick.waited == 0 {
+            let tokens = pool.calibration.tokens(pick.prompt.bytes) as u64;
+            pool.lanes.get_mut(lane).newcomers.charge(&pick, tokens);
+        }
+        pool.share_trial(now, &choice.endpoints);
+        let address = choice.endpoints.first().cloned().unwrap_or_default();
+        let live =
+            Live { pick, address, prefill: choice.prefill.clone(), rank: choice.rank, ..Live::default() };
+        self.ledger.open(now, pool, &mut self.affinities.sessions, id, live);
+        Decision::Send(choice)
+    }
+
+    /// Once a pod has answered a search across pools, the request goes into the ledger as one of that pod's pool.
+    fn follow_search(&mut self, now: Micros, id: RequestId, progress: &Progress) {
+        if progress.attribution.is_none() && !progress.finished {
+            return;
+        }
+        let Some(pick) = self.searches.remove(&id) else { return };
+        let served = progress.attribution.as_ref().and_then(|attempts| attempts.served.as_deref());
+        let pools = search::pools_to_search(&self.pools, &self.affinities.sessions, &pick);
+        if let Some(address) = served
+            && let Some((pool, _)) = pools.into_iter().find(|(_, pool)| pool.pod(address).is_some())
+        {
+            let pick = Pick { pool: pool.clone(), ..pick };
+            self.adopt(now, id, Live { pick, address: address.to_owned(), ..Live::default() });
+        }
     }
 
     /// Returns whether the request was in the ledger.
-    fn advance(&mut self, now: Micros, key: Key, progress: &Progress) -> bool {
-        self.ledger.advance(now, &mut self.pools, &mut self.sessions, key, progress)
+    fn advance(&mut self, now: Micros, id: RequestId, progress: &Progress) -> bool {
+        self.ledger.advance(now, &mut self.pools, &mut self.affinities.sessions, Key::local(id), progress)
+    }
+
+    fn leave_queue(&mut self, id: RequestId) {
+        if let Some(pool) = self.admission.remove(id).and_then(|pool| self.pools.get_mut(&pool)) {
+            pool.lanes.remove(id);
+        }
     }
 
     fn release(&mut self, now: Micros, id: RequestId) {
-        if self.advance(now, Key::local(id), &Progress::finished()) {
-            self.peers.tell_progress(id, &Progress::finished());
-        }
+        self.advance(now, id, &Progress::finished());
         self.leave_queue(id);
         self.searches.remove(&id);
     }

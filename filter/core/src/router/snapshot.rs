@@ -1,164 +1,154 @@
 //! What one Router passes on to the next, as on a reload.
 
-use podpick_wire::proto;
-use podpick_wire::report::{Report, WHOLE_GATEWAY};
-use podpick_wire::state::Loads;
-use prost::Message;
+use podpick_wire::report::{Report, Subject, WHOLE_GATEWAY};
 
-use super::ledger::{Key, Origin};
-use super::pool::{PodCache, PodHealth};
-use super::residents::SavedSession;
-use super::sessions::Session;
 use super::{ReportScope, Router};
-use crate::event::{Live, RequestId};
-use crate::{Micros, SECOND};
+use crate::Micros;
+use crate::admission::residents;
+use crate::client::Client;
+use crate::event::Live;
+use crate::ledger::{Key, Origin};
+use crate::pod::health::{restore_streak, save_streaks};
+use crate::pool::Pool;
+use crate::shared::{PodCache, PodHealth, SavedRequest, Snapshot};
 
-/// The requests that waited under the last Router ask again within this time.
-const TIME_TO_RETURN: Micros = 5 * SECOND;
 /// Taking in this many holds up picks for some tens of milliseconds.
 const MAX_EXPORTED_BLOCKS: usize = 250_000;
 
-/// What a Router has learned and counted, for another to start from.
-#[derive(Clone, PartialEq, Message)]
-pub struct Snapshot {
-    #[prost(message, repeated, tag = "1")]
-    caches: Vec<PodCache>,
-    #[prost(message, repeated, tag = "2")]
-    sessions: Vec<Session>,
-    #[prost(message, repeated, tag = "3")]
-    reports: Vec<proto::Report>,
-    #[prost(message, optional, tag = "4")]
-    loads: Option<Loads>,
-    /// What other gateways have not been told yet.
-    #[prost(bytes, tag = "5")]
-    events: Vec<u8>,
-    #[prost(message, repeated, tag = "6")]
-    residents: Vec<SavedSession>,
-    #[prost(message, repeated, tag = "7")]
-    waits: Vec<SavedWait>,
-    /// Release 0.1.0 has none, and says only in `reports` which pods are failing.
-    #[prost(message, repeated, tag = "8")]
-    health: Vec<PodHealth>,
-    #[prost(fixed64, tag = "9")]
-    last_relayed: u64,
-    /// Those that have no first token yet, and so are not in `caches`. No census lists another gateway's request, or
-    /// one that ends before its worker hears of the move.
-    #[prost(message, repeated, tag = "10")]
-    requests: Vec<SavedRequest>,
-}
-
-#[derive(Clone, PartialEq, Message)]
-struct SavedRequest {
-    #[prost(uint64, tag = "1")]
-    id: RequestId,
-    #[prost(message, required, tag = "2")]
-    live: proto::Live,
-    /// The gateway that it came through, if that is not this one.
-    #[prost(fixed64, optional, tag = "3")]
-    peer: Option<u64>,
-}
-
-#[derive(Clone, PartialEq, Message)]
-struct SavedWait {
-    #[prost(uint64, tag = "1")]
-    request: RequestId,
-    #[prost(uint64, tag = "2")]
-    waited: Micros,
-}
-
-/// A wait that began under the last Router, and whose request has yet to join one of our queues.
-pub(super) struct InheritedWait {
-    request: RequestId,
-    since: Micros,
-    forgotten_at: Micros,
-}
-
-impl Router {
-    /// A snapshot has only the most recently used part of the prefix index.
-    pub fn export(&mut self, now: Micros) -> Snapshot {
-        let blocks_per_pod = MAX_EXPORTED_BLOCKS / self.endpoints.max(1);
-        let caches =
-            self.pools.iter().flat_map(|(id, pool)| pool.export_caches(id, blocks_per_pod)).collect();
-        let loads = self.loads.as_ref().map(|(loads, _)| loads.clone());
-        let reports = self.poll_reports(now, ReportScope::All).into_iter().map(Into::into).collect();
-        let residents = self.pools.iter().flat_map(|(id, pool)| pool.residents.export(now, id)).collect();
-        let waiting =
-            self.pools.values().flat_map(|pool| pool.queue.requests().chain(pool.newcomers.requests()));
-        let waits =
-            waiting.map(|one| SavedWait { request: one.id, waited: now.saturating_sub(one.since) }).collect();
-        let save = |(key, live): (Key, &Live)| SavedRequest {
-            id: key.id,
-            live: live.clone().into(),
-            peer: match key.origin {
-                Origin::Local => None,
-                Origin::Peer(peer) => Some(peer),
-            },
-        };
-        Snapshot {
-            requests: self.ledger.without_token().map(save).collect(),
-            health: self.pools.iter().flat_map(|(id, pool)| pool.export_health(now, id)).collect(),
-            last_relayed: self.last_relayed(),
-            residents,
-            waits,
-            caches,
-            loads,
-            sessions: self.sessions.export(),
-            reports,
-            events: self.poll_events(),
-        }
+/// It has only the most recently used part of the prefix index.
+pub fn export(router: &mut Router, now: Micros) -> Snapshot {
+    let save_request = |(key, live): (Key, &Live)| SavedRequest {
+        id: key.id,
+        live: Some(live.clone().into()),
+        peer: match key.origin {
+            Origin::Local => None,
+            Origin::Peer(peer) => Some(peer),
+        },
+    };
+    let mut snapshot = Snapshot {
+        reports: router.poll_reports(now, ReportScope::All).into_iter().map(Into::into).collect(),
+        requests: router.ledger.without_token().map(save_request).collect(),
+        loads: router.loads.as_ref().map(|(loads, _)| loads.clone()),
+        sessions: router.affinities.sessions.export(),
+        last_relayed: router.ledger.peers.last_relayed,
+        events: router.poll_events(),
+        ..Snapshot::default()
+    };
+    for (id, pool) in &router.pools {
+        export_pool(now, id, pool, MAX_EXPORTED_BLOCKS / router.endpoints.max(1), &mut snapshot);
     }
+    snapshot
+}
 
-    pub fn import(&mut self, now: Micros, snapshot: Snapshot) {
-        if self.loads.is_none()
-            && let Some(loads) = snapshot.loads
-        {
-            self.handle_loads(now, &loads);
-        }
-        self.sessions.import(snapshot.sessions);
-        self.peers.inherit(snapshot.events, snapshot.last_relayed);
-        for report in snapshot.reports.into_iter().map(Report::from) {
-            if let Some(pool) = self.pools.get_mut(&report.pool) {
-                pool.import_report(now, &report);
-            } else if report.pool == WHOLE_GATEWAY {
-                self.series.continue_from(&report);
-            }
-        }
-        for health in snapshot.health {
-            if let Some(pool) = self.pools.get_mut(&health.pool) {
-                pool.import_health(now, health);
-            }
-        }
-        for session in snapshot.residents {
-            if let Some(pool) = self.pools.get_mut(&session.pool) {
-                pool.residents.import(now, session);
-            }
-        }
-        for SavedWait { request, waited } in snapshot.waits {
-            let (since, forgotten_at) = (now.saturating_sub(waited), now + TIME_TO_RETURN);
-            self.inherited_waits.push(InheritedWait { request, since, forgotten_at });
-        }
-        for cache in snapshot.caches {
-            if let Some(pool) = self.pools.get_mut(&cache.pool) {
-                pool.import_cache(cache);
-            }
-        }
-        for SavedRequest { id, live, peer } in snapshot.requests {
-            match peer {
-                Some(peer) => self.inherit_from_peer(now, peer, id, live.into()),
-                None if !self.knows(id) => self.adopt(now, id, live.into()),
-                None => {}
-            }
-        }
-    }
-
-    /// A request's time to wait does not start again with a new Router.
-    pub(super) fn continue_inherited_waits(&mut self, now: Micros) {
-        self.inherited_waits.retain(|&InheritedWait { request, since, forgotten_at }| {
-            let pool = self.waiting.get(&request).and_then(|pool| self.pools.get_mut(pool));
-            let is_back = pool.is_some_and(|pool| {
-                pool.queue.backdate(request, since) || pool.newcomers.backdate(request, since)
+fn export_pool(now: Micros, id: &str, pool: &Pool, blocks_per_pod: usize, snapshot: &mut Snapshot) {
+    snapshot.residents.extend(residents::export(&pool.residents, now, id));
+    for (_, pod) in &pool.pods {
+        let (streaks, limit) = (save_streaks(&pod.health), pod.health.limit.save(now));
+        if !streaks.is_empty() || limit.is_some() {
+            snapshot.health.push(PodHealth {
+                pool: id.into(),
+                address: pod.address().into(),
+                streaks,
+                limit,
             });
-            !is_back && now < forgotten_at
-        });
+        }
+        for rank in pod.ranks() {
+            let blocks = pool.index.export(rank.cache()).take(blocks_per_pod / pod.ranks().len());
+            let (hashes, sizes) = blocks.unzip();
+            let (address, identity) = (pod.address().into(), pod.identity());
+            snapshot.caches.push(PodCache {
+                pool: id.into(),
+                address,
+                identity,
+                hashes,
+                sizes,
+                rank: rank.number(),
+            });
+        }
+    }
+}
+
+pub fn import(router: &mut Router, now: Micros, snapshot: Snapshot) {
+    if let (None, Some(loads)) = (&router.loads, snapshot.loads) {
+        router.handle_loads(now, &loads);
+    }
+    router.affinities.sessions.import(snapshot.sessions);
+    router.ledger.peers.inherit(snapshot.events, snapshot.last_relayed);
+    for report in snapshot.reports.into_iter().map(Report::from) {
+        if let Some(pool) = router.pools.get_mut(&report.pool) {
+            import_report(pool, &report);
+        } else if report.pool == WHOLE_GATEWAY {
+            router.series.continue_from(&report);
+        }
+    }
+    for health in snapshot.health {
+        if let Some(pool) = router.pools.get_mut(&health.pool) {
+            import_health(now, pool, health);
+        }
+    }
+    for session in snapshot.residents {
+        if let Some(pool) = router.pools.get_mut(&session.pool) {
+            residents::import(&mut pool.residents, now, session);
+        }
+    }
+    for cache in snapshot.caches {
+        if let Some(pool) = router.pools.get_mut(&cache.pool) {
+            import_cache(pool, cache);
+        }
+    }
+    for request in snapshot.requests {
+        import_request(router, now, request);
+    }
+}
+
+fn import_report(pool: &mut Pool, report: &Report) {
+    match &report.subject {
+        Subject::Pool => pool.tally.of_pool.continue_from(report),
+        Subject::Endpoint(address) => {
+            if let Some((pod, condition)) = pool.pod_mut(address).zip(report.levels.condition.as_ref()) {
+                pod.speed.inherit(condition.prefill_tokens_per_second.into());
+                pod.series.continue_from(report);
+            }
+        }
+        Subject::Model(model) => {
+            if let Some(series) = pool.tally.register(model, Client::default(), &pool.catalogs) {
+                series.continue_from(report);
+            }
+        }
+    }
+}
+
+fn import_health(now: Micros, pool: &mut Pool, saved: PodHealth) {
+    let moment = pool.moment(now, false);
+    let Some(pod) = pool.pod_mut(&saved.address) else { return };
+    for streak in saved.streaks {
+        restore_streak(&mut pod.health, moment, streak);
+    }
+    if let Some(limit) = saved.limit {
+        pod.health.limit.restore(now, limit);
+    }
+}
+
+fn import_cache(pool: &mut Pool, cache: PodCache) {
+    if let Some(pod) = pool.pod(&cache.address).filter(|pod| pod.identity() == cache.identity)
+        && let Some(rank) = pod.rank(cache.rank)
+    {
+        let (id, capacity) = (rank.cache(), pool.capacity(pod));
+        pool.index.import(id, cache.hashes.into_iter().zip(cache.sizes), capacity);
+    }
+}
+
+fn import_request(router: &mut Router, now: Micros, SavedRequest { id, live, peer }: SavedRequest) {
+    let live = Live::from(live.unwrap_or_default());
+    let pod = router.pools.get(&live.pick.pool).and_then(|pool| pool.pod(&live.address));
+    match (peer, pod.map(|pod| pod.identity())) {
+        (None, _) if !router.knows(id) => router.adopt(now, id, live),
+        (Some(peer), Some(identity)) => {
+            let Router { ledger, pools, affinities, .. } = router;
+            let key = Key { origin: Origin::Peer(peer), id };
+            ledger.peers.handle_sign_of_life(now, peer);
+            ledger.open_for_peer(now, pools, &mut affinities.sessions, key, live, identity);
+        }
+        _ => {}
     }
 }

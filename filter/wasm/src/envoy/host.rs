@@ -1,6 +1,6 @@
 //! [`Host`] on the real Envoy.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -13,42 +13,21 @@ use proxy_wasm::types::MetricType;
 
 use super::stream::{HttpStream, text_property};
 use crate::host::{ContextId, Flow, Host, QueueId, Stat, StreamToken};
-use crate::shared::ONLY_IF_MISSING;
-
-/// The shared data that names the cluster of the first controller in this Envoy.
-const FIRST_CONTROLLER: &str = "podpick.controller";
 
 pub struct Envoy {
     controller_cluster: String,
     module_hash: String,
-    suffix: OnceCell<String>,
     metric_ids: RefCell<BTreeMap<Stat, u32>>,
 }
 
 impl Envoy {
     pub fn new(controller: &ControllerConfig, module_hash: String) -> Self {
-        Self {
-            module_hash,
-            controller_cluster: controller.cluster.clone(),
-            suffix: OnceCell::new(),
-            metric_ids: RefCell::default(),
-        }
+        Self { module_hash, controller_cluster: controller.cluster.clone(), metric_ids: RefCell::default() }
     }
 
-    /// Listeners with different controllers share nothing. The first keeps the plain names, under which an older
-    /// module may have left its state.
+    /// Listeners with different controllers share nothing.
     fn shared_name(&self, name: &str) -> String {
-        let suffix = self.suffix.get_or_init(|| {
-            let cluster = self.controller_cluster.as_bytes();
-            let _ = hostcalls::set_shared_data(FIRST_CONTROLLER, Some(cluster), Some(ONLY_IF_MISSING));
-            let first = hostcalls::get_shared_data(FIRST_CONTROLLER).ok().and_then(|(value, _)| value);
-            if first.as_deref() == Some(cluster) {
-                String::new()
-            } else {
-                format!("@{}", self.controller_cluster)
-            }
-        });
-        [name, suffix].concat()
+        [name, "@", &self.controller_cluster].concat()
     }
 }
 

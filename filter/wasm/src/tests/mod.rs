@@ -21,8 +21,11 @@ fn state(version: u64, addresses: &[&str]) -> Vec<u8> {
     let endpoints =
         addresses.iter().map(|&address| Endpoint { address: address.into(), ..Endpoint::default() });
     let pool = Pool { name: "p".into(), endpoints: endpoints.collect(), ..Pool::default() };
-    ToGateway { state: Some(State { version, hash_key: 1, pools: vec![pool] }), ..ToGateway::default() }
-        .encode_to_vec()
+    ToGateway {
+        state: Some(State { version, hash_key: 1, pools: vec![pool], ..State::default() }),
+        ..ToGateway::default()
+    }
+    .encode_to_vec()
 }
 
 /// Three VMs that hold version 1. The first is the owner, and stays so since it has had a request.
@@ -241,6 +244,25 @@ fn queued_requests_outlive_their_owner_and_are_not_picked_for_locally() {
     envoy.run(2 * SECOND);
     assert!(waiting.iter().all(|&context| envoy.request(context).forwarded));
     assert!(!envoy.process.borrow().stats.contains_key(&Stat::LocalPicks));
+}
+
+#[test]
+fn reloads_do_not_start_a_queued_requests_timeout_again() {
+    let config = r#"{"flowControl": {"timeoutMs": 4000}}"#;
+    let mut envoy = FakeEnvoy::default();
+    // As in a real Envoy, the wall clock is far from 0.
+    envoy.process.borrow_mut().now = 1_000_000 * SECOND;
+    envoy.add_vms(3, config, 1);
+    envoy.run(20 * MILLISECOND);
+    envoy.push(&state(1, &[]));
+    let waiting = envoy.start(1, "a", None);
+    let mut refusals = Vec::new();
+    for generation in 2..5 {
+        envoy.add_vms(3, config, generation);
+        envoy.run(1400 * MILLISECOND);
+        refusals.push(envoy.request(waiting).stream.replies.len());
+    }
+    assert_eq!(refusals, [0, 0, 1]);
 }
 
 #[test]

@@ -40,8 +40,11 @@ impl Driver {
             (0..pods).map(|pod| Endpoint { address: address(pod), ..Endpoint::default() }).collect();
         let pools = vec![Pool { name: "p".into(), endpoints, ..Pool::default() }];
         let mut router = Router::new(PluginConfig::default(), 1);
-        router
-            .handle_state(0, &Directory::new(State { version: 1, hash_key: 1, pools }).expect("it is valid"));
+        router.handle_state(
+            0,
+            &Directory::new(State { version: 1, hash_key: 1, pools, ..State::default() })
+                .expect("it is valid"),
+        );
         let api =
             parser::select(&[ParserName::Openai], &Url::new(CHAT.as_bytes())).expect("chats have a parser");
         let sample =

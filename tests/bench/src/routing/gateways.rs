@@ -5,8 +5,8 @@
 use std::collections::VecDeque;
 
 use fastrand::Rng;
+use podpick_core::coordinator::{RELAY, UPKEEP};
 use podpick_core::directory::Directory;
-use podpick_core::engine::{BUSY_TICK, IDLE_TICK};
 use podpick_core::event::{Attribution, Choice, Decision, Pick, Progress, Usage};
 use podpick_core::response::outcome::OutcomeKind;
 use podpick_core::router::Router;
@@ -37,7 +37,8 @@ impl<'a> Gateways<'a> {
     pub fn new(setup: &'a Setup, count: usize, rng: &mut Rng) -> Self {
         let endpoints = (0..setup.pods).map(|pod| Endpoint { address: address(pod), ..Endpoint::default() });
         let pools = vec![Pool { name: "p".into(), endpoints: endpoints.collect(), ..Pool::default() }];
-        let directory = Directory::new(State { version: 1, hash_key: 1, pools }).expect("the state is valid");
+        let directory = Directory::new(State { version: 1, hash_key: 1, pools, ..State::default() })
+            .expect("the state is valid");
         let mut routers: Vec<_> =
             (0..count).map(|_| Router::new(setup.config.clone(), rng.u64(..))).collect();
         for router in &mut routers {
@@ -55,16 +56,16 @@ impl<'a> Gateways<'a> {
         }
         for (gateway, router) in self.routers.iter_mut().enumerate() {
             if router.has_events() && now >= self.next_relay[gateway] {
-                self.next_relay[gateway] = now + BUSY_TICK;
+                self.next_relay[gateway] = now + RELAY;
                 self.relayed.push_back((now + RELAY_LATENCY, gateway, router.poll_events()));
             }
         }
     }
 
-    /// Call it every [`BUSY_TICK`].
+    /// Call it every [`RELAY`].
     pub fn handle_tick(&mut self, now: Micros) {
         for router in &mut self.routers {
-            if now.is_multiple_of(IDLE_TICK) { router.handle_tick(now) } else { router.serve_queues(now) }
+            if now.is_multiple_of(UPKEEP) { router.handle_tick(now) } else { router.serve_queues(now) }
         }
     }
 
@@ -81,6 +82,7 @@ impl<'a> Gateways<'a> {
             let ranks: Vec<_> = engines.iter().map(rank).collect();
             Load {
                 scrape: Scrape::Fresh.into(),
+                reading: (now / MILLISECOND) as u32,
                 waiting: ranks.iter().map(|rank| rank.waiting).sum(),
                 running: ranks.iter().map(|rank| rank.running).sum(),
                 kv_usage: ranks.iter().map(|rank| rank.kv_usage).sum::<f32>() / ranks.len() as f32,

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use fastrand::Rng;
-use podpick_core::engine::BUSY_TICK;
+use podpick_core::coordinator::RELAY;
 use podpick_core::event::Decision;
 use podpick_core::{MILLISECOND, Micros, SECOND};
 use podpick_sim::engine::{Engine, Gauges, Job, Shape, Token};
@@ -146,7 +146,7 @@ impl<'a> Replay<'a> {
     }
 
     fn keep_time(&mut self) {
-        self.schedule(self.now + BUSY_TICK, Event::Clock);
+        self.schedule(self.now + RELAY, Event::Clock);
         self.gateways.handle_tick(self.now);
         let period = match self.setup.rule {
             Rule::Podpick => PODPICK_SCRAPE,

@@ -11,7 +11,6 @@ mod tests;
 use std::ops::Range;
 
 use podpick_wire::config::ParserName;
-use podpick_wire::names::{H2C, HTTP};
 use podpick_wire::routing::PromptOrder;
 
 pub use self::model_only::{may_name_model, read_model};
@@ -100,15 +99,6 @@ pub(super) fn apis(parser: ParserName) -> &'static [&'static dyn Api] {
         ParserName::Anthropic => apis::ANTHROPIC,
         ParserName::Sglang => apis::SGLANG,
         ParserName::VllmGrpc => apis::VLLM_GRPC,
-        ParserName::Passthrough => &[],
-    }
-}
-
-/// The `appProtocol` values that a parser can work with. None listed means all.
-pub fn protocols(parser: ParserName) -> &'static [&'static str] {
-    match parser {
-        ParserName::Openai | ParserName::Anthropic | ParserName::Sglang => &[HTTP, H2C],
-        ParserName::VllmGrpc => &[H2C],
         ParserName::Passthrough => &[],
     }
 }

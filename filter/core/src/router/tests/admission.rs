@@ -195,7 +195,7 @@ fn every_request_gets_exactly_one_outcome_and_nothing_leaks() {
                 );
                 running.extend(matches!(decision, Decision::Send(_)).then_some(id));
             }
-            assert_eq!(rig.router.waiting.keys().copied().collect::<BTreeSet<_>>(), waiting, "seed {seed}");
+            assert_eq!(rig.router.admission.waiting().collect::<BTreeSet<_>>(), waiting, "seed {seed}");
         }
         for id in running {
             rig.tell(id, Progress::finished());
@@ -223,14 +223,14 @@ fn tenant_names_cannot_grow_memory_without_bound() {
         rig.tell(std::mem::replace(&mut running, next), Progress::finished());
     }
     rig.wait(MILLISECOND);
-    assert!(rig.router.pools["p"].queue.tenants() <= 1024);
+    assert!(rig.router.pools["p"].lanes.own.queue.tenants() <= 1024);
 }
 
 #[portable_test]
 fn a_router_that_takes_over_knows_at_once_that_the_pool_is_saturated() {
     let (mut old, mut new) = (Rig::new(1), Rig::new(1));
     old.set_loads(vec![fresh(9, 0)]);
-    new.router.import(new.now, old.router.export(old.now));
+    new.inherit_from(&mut old);
     assert_eq!(new.verdict(request(-1, 0, 1)), "Saturated");
 }
 
@@ -238,7 +238,7 @@ fn a_router_that_takes_over_knows_at_once_that_the_pool_is_saturated() {
 fn a_request_that_waits_under_another_config_is_served_even_once_that_config_is_the_routers() {
     let (mut rig, config) = (Rig::new(1), PluginConfig::parse(ONE_AT_A_TIME.as_bytes()).unwrap());
     let (running, _) = rig.decide(request(0, 0, 1));
-    assert_eq!(rig.router.pick_under(&config, rig.now, 99, request(0, 0, 1)).name(), "Queued");
+    assert_eq!(rig.router.pick_under(Some(&config), rig.now, 99, request(0, 0, 1)).name(), "Queued");
     rig.router.set_config(rig.now, config, None);
     assert_eq!(rig.drain(running), [99]);
 }

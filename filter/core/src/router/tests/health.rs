@@ -14,16 +14,16 @@ impl Rig {
 
     /// As on a reload. The new Router has a clock of its own.
     fn replace_router(&mut self) {
-        let snapshot = self.router.export(self.now);
+        let snapshot = snapshot::export(&mut self.router, self.now);
         let pods = self.router.pools["p"].pods.len();
         (self.router, self.now) = (Router::new(self.router.config.clone(), 2), 100 * SECOND);
         self.set_pods(&PODS[..pods]);
-        self.router.import(self.now, snapshot);
+        snapshot::import(&mut self.router, self.now, snapshot);
     }
 
     fn failing(&mut self) -> Vec<&'static str> {
         let count = self.router.pools["p"].pods.len();
-        PODS[..count].iter().copied().filter(|pod| self.report(pod).levels.failing).collect()
+        PODS[..count].iter().copied().filter(|pod| self.status(pod).0 == EndpointState::Failing).collect()
     }
 }
 
@@ -77,10 +77,7 @@ fn a_refusal_counts_for_its_own_model_only() {
     let of_model = |model: &str, n| Pick { model: model.into(), ..conversation(n) };
     let refused =
         (0..40).filter(|&n| rig.try_on(of_model("sql", n), first_pod_gives(404)) == PODS[0]).count();
-    assert_eq!(
-        (refused, rig.report(PODS[0]).levels.condition.unwrap().refused_models),
-        (3, vec!["sql".into()])
-    );
+    assert_eq!((refused, rig.status(PODS[0])), (3, (EndpointState::Refusing, "answered 404 for sql".into())));
     assert!((50..54).any(|n| rig.try_on(of_model("base", n), delivered) == PODS[0]));
 }
 
@@ -92,13 +89,9 @@ fn the_next_router_knows_which_pods_fail_and_why() {
             let pick = Pick { model: "sql".into(), ..conversation(n) };
             old.try_on(pick, |pod| if pod == PODS[0] { outcome } else { delivered(pod) });
         }
-        new.router.import(new.now, old.router.export(old.now));
-        let [before, after] = [&mut old, &mut new].map(|rig| {
-            let levels = rig.report(PODS[0]).levels;
-            let condition = levels.condition.unwrap();
-            (levels.failing, condition.last_failure, condition.refused_models)
-        });
-        assert!(before.0 || !before.2.is_empty(), "{before:?}");
+        new.inherit_from(&mut old);
+        let [before, after] = [&mut old, &mut new].map(|rig| rig.status(PODS[0]));
+        assert!(matches!(before.0, EndpointState::Failing | EndpointState::Refusing), "{before:?}");
         assert_eq!(after, before);
     }
 }
@@ -192,10 +185,37 @@ fn a_patient_client_does_not_hide_a_stall_and_a_late_token_is_no_failure() {
     rig.try_on(conversation(0), delivered);
     let (id, list) = rig.start(conversation(1));
     rig.wait(6 * SECOND);
-    assert_eq!(rig.report(&list[0]).levels.condition.unwrap().failures, 1);
+    assert_eq!(rig.status(&list[0]), (EndpointState::Doubted, "gave no token in time".into()));
     rig.conclude(id, &list[0], true, OutcomeKind::Delivered.into());
-    let report = rig.report(&list[0]);
-    assert_eq!((report.levels.condition.unwrap().failures, report.counters.get(Count::Failed)), (0, 0));
+    let state =
+        rig.router.pools["p"].pod(&list[0]).unwrap().state(rig.router.pools["p"].moment(rig.now, false), "");
+    assert!(matches!(state, crate::pod::PodState::Doubted { failures: 0, .. }), "{state:?}");
+    assert_eq!(rig.report(&list[0]).counters.get(Count::Failed), 0);
+}
+
+#[portable_test]
+fn status_stops_doubting_a_pod_when_the_lists_do() {
+    let mut rig = Rig::new(2);
+    let doubted = rig.try_on(conversation(0), |_| Outcome::of_error(500));
+    for number in 1..20 {
+        let is_doubted = rig.status(&doubted).0 == EndpointState::Doubted;
+        let explained = rig.router.explain(rig.now, &conversation(number)).pods;
+        assert_eq!(explained[1].note == "rests after a failure", is_doubted);
+        // These ask for another pod, so the doubted one has no success that could clear it.
+        let other = PODS[..2].iter().find(|pod| **pod != doubted).unwrap();
+        let subset = Some(crate::eligibility::Subset::new(&[other.to_string()]));
+        rig.try_on(Pick { subset, ..conversation(number) }, delivered);
+    }
+    assert_eq!(rig.status(&doubted).0, EndpointState::Ok);
+}
+
+#[portable_test]
+fn status_does_not_call_a_pod_silent_while_its_tokens_overrule_the_scrapes() {
+    let mut rig = Rig::new(1);
+    rig.set_loads(vec![silent()]);
+    assert_eq!(rig.status(PODS[0]).0, EndpointState::Silent);
+    rig.try_on(conversation(0), delivered);
+    assert_eq!(rig.status(PODS[0]).0, EndpointState::Ok);
 }
 
 #[portable_test]

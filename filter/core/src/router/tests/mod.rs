@@ -1,6 +1,7 @@
 mod admission;
 mod affinity;
 mod health;
+mod lanes;
 mod learning;
 mod peers;
 mod ranks;
@@ -13,12 +14,12 @@ mod tiers;
 use std::collections::BTreeSet;
 
 use podpick_wire::counters::Count;
-use podpick_wire::report::Subject;
+use podpick_wire::report::EndpointState;
 use podpick_wire::state::{Load, PoolLoads, RankLoad, Scrape};
 
 use super::*;
 use crate::directory::test_state;
-use crate::event::{Attribution, Usage};
+use crate::event::{Attribution, Rejection, Usage};
 use crate::request::prompt::{Prompt, mix};
 use crate::response::outcome::{Outcome, OutcomeKind};
 use crate::{MILLISECOND, portable_test};
@@ -30,6 +31,7 @@ struct Rig {
     router: Router,
     now: Micros,
     next_id: RequestId,
+    readings: u32,
 }
 
 /// A prompt of one 1,000-byte block for each of `blocks`.
@@ -89,6 +91,7 @@ impl Rig {
             router: Router::new(PluginConfig::parse(config.as_bytes()).unwrap(), 1),
             now: SECOND,
             next_id: 0,
+            readings: 0,
         };
         rig.set_pods(&PODS[..pods]);
         rig
@@ -116,7 +119,12 @@ impl Rig {
         self.router.handle_progress(self.now, id, &progress);
     }
 
-    fn set_loads(&mut self, endpoints: Vec<Load>) {
+    /// Each call is a new reading.
+    fn set_loads(&mut self, mut endpoints: Vec<Load>) {
+        self.readings += 1;
+        for load in endpoints.iter_mut().filter(|load| load.reading == 0) {
+            load.reading = u32::MAX - self.readings;
+        }
         self.router.handle_loads(self.now, &Loads { version: 1, pools: vec![PoolLoads { endpoints }] });
     }
 
@@ -186,6 +194,16 @@ impl Rig {
     fn report(&mut self, address: &str) -> Report {
         let mut reports = self.router.poll_reports(self.now, ReportScope::All).into_iter();
         reports.find(|report| report.subject == Subject::Endpoint(address.into())).unwrap()
+    }
+
+    /// A pod's state and its reason, as status would show them.
+    fn status(&mut self, address: &str) -> (EndpointState, String) {
+        let condition = self.report(address).levels.condition.unwrap();
+        (condition.state(), condition.reason)
+    }
+
+    fn inherit_from(&mut self, earlier: &mut Self) {
+        snapshot::import(&mut self.router, self.now, snapshot::export(&mut earlier.router, earlier.now));
     }
 
     fn in_flight(&mut self) -> Vec<u32> {
@@ -335,6 +353,17 @@ fn a_new_process_at_an_old_address_starts_with_nothing() {
 }
 
 #[portable_test]
+fn an_open_request_of_a_deleted_pool_leaves_a_new_pool_of_that_name_alone() {
+    let mut rig = Rig::new(1);
+    let (old, _) = rig.start(pick(0..5));
+    rig.router.handle_state(rig.now, &Directory::new(test_state(&[])).unwrap());
+    rig.set_pods(&PODS[..1]);
+    rig.start(pick(10..15));
+    rig.tell(old, Progress::finished());
+    assert_eq!((rig.blocks(), rig.in_flight()), (5, vec![1]));
+}
+
+#[portable_test]
 fn a_pod_that_is_seen_to_restart_loses_its_blocks() {
     let mut rig = Rig::new(1);
     rig.serve(pick(0..5));
@@ -350,7 +379,7 @@ fn a_router_that_imports_the_index_sends_conversations_where_they_were() {
     let (mut old, mut new) = (Rig::new(4), Rig::new(4));
     let homes: Vec<_> = (0..8).map(|n| old.serve(pick([n, n]))).collect();
     for _ in 0..2 {
-        new.router.import(new.now, old.router.export(old.now));
+        new.inherit_from(&mut old);
     }
     assert_eq!(new.blocks(), old.blocks());
     assert!((0..8).rev().all(|n| new.serve(pick([n, n, 1])) == homes[n as usize]));

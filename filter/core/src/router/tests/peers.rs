@@ -49,7 +49,7 @@ fn anothers_request_that_is_under_way_when_the_router_moves_still_leaves_its_pre
     let (mut a, mut old, mut new) = (Rig::new(4), Rig::new(4), Rig::new(4));
     let (id, list) = a.start(pick(0..8));
     relay(&mut a, &mut old);
-    new.router.import(new.now, old.router.export(old.now));
+    new.inherit_from(&mut old);
     assert_eq!(requests(&new), 1);
     a.end(id, served_by(&list[0], &[]));
     relay(&mut a, &mut new);

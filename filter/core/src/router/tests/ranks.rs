@@ -31,7 +31,7 @@ fn conversations_and_sessions_spread_over_the_ranks_and_return_to_theirs_even_un
         rig.set_loads(vec![ranks(&[0; 4]); 2]);
         let homes: Vec<_> = (0..8).map(|number| rig.serve_at(request(number))).collect();
         assert_eq!(homes.iter().collect::<BTreeSet<_>>().len(), 8);
-        next.router.import(next.now, rig.router.export(rig.now));
+        next.inherit_from(&mut rig);
         for rig in [&mut rig, &mut next] {
             assert!((0..8).rev().all(|number| rig.serve_at(request(number)) == homes[number as usize]));
         }

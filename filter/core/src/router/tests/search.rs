@@ -1,6 +1,5 @@
 use super::*;
 use crate::client::Client;
-use crate::event::Rejection;
 
 /// One pool for each of `namespaces`, called `p0`, `p1` and so on, with one pod each.
 fn pools_in(namespaces: [&str; 3]) -> Rig {

@@ -144,16 +144,16 @@ fn another_gateways_sessions_take_seats_too_until_the_controller_is_lost() {
 }
 
 #[portable_test]
-fn a_new_router_inherits_the_seats_and_the_time_that_a_request_has_waited() {
+fn a_new_router_inherits_the_seats_and_counts_the_time_that_a_request_has_waited() {
     let (mut old, mut new) = (full_pod(), small_pods(1, ADMISSION));
-    let newcomer = hold(&mut old, turn(3, 10));
+    let (newcomer, since) = (hold(&mut old, turn(3, 10)), old.now);
     for _ in 2..BOUND / SECOND {
         second_with(&mut old, 0..3);
     }
     new.now = old.now;
     new.next_id = newcomer - 1;
-    new.router.import(new.now, old.router.export(old.now));
-    assert_eq!(hold(&mut new, turn(3, 10)), newcomer);
+    new.inherit_from(&mut old);
+    assert_eq!(hold(&mut new, Pick { waited: old.now - since, ..turn(3, 10) }), newcomer);
     assert_eq!(levels(&mut new), levels(&mut old));
     assert_eq!([second_with(&mut new, 0..3), second_with(&mut new, 0..3)], [vec![], vec![newcomer]]);
 }
@@ -234,7 +234,7 @@ fn every_request_gets_one_outcome_within_the_bound_and_nothing_leaks() {
         rig.wait(60 * SECOND);
         let pool = &rig.router.pools["p"];
         assert!(
-            pool.residents.is_empty() && pool.queued() == 0 && pool.newcomers.tokens() == 0,
+            pool.residents.is_empty() && pool.lanes.waiting() == 0 && pool.lanes.own.newcomers.tokens() == 0,
             "seed {seed}"
         );
     }

@@ -148,9 +148,8 @@ fn no_broken_pod_gets_more_than_its_even_share_and_each_is_back_within_ten_secon
         let faults = std::mem::replace(&mut model.faults, vec![None; model.pods.len()]);
         model.run(BACK_WITHIN, gap.min(100 * MILLISECOND), 0);
         for pod in model.pods.clone() {
-            let report = model.rig.report(&pod);
             assert!(
-                !report.levels.failing && report.levels.condition.unwrap().refused_models.is_empty(),
+                model.rig.status(&pod).0 < EndpointState::Refusing,
                 "seed {seed}: {pod} is still failing, after {faults:?}"
             );
         }

@@ -1,0 +1,111 @@
+//! The admin HTTP port.
+
+mod connections;
+pub mod explain;
+mod guard;
+pub mod send;
+mod standby;
+pub mod versions;
+
+use std::sync::Arc;
+
+use axum::extract::{DefaultBodyLimit, Path, State};
+use axum::http::{StatusCode, header};
+use axum::middleware::from_fn_with_state;
+use axum::response::{Html, IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use podpick_render::module::{WASM, wasm_sha256};
+use tokio::net::TcpListener;
+
+use crate::status::readiness;
+use crate::{Admin, metrics};
+
+/// Twice the default of maxBodyBytes, so that any usual request can be explained.
+const MAX_BODY_BYTES: usize = 64 << 20;
+
+type Failure = (StatusCode, String);
+
+pub async fn serve(admin: Arc<Admin>, listener: TcpListener) -> anyhow::Result<()> {
+    // A layer wraps the routes above it, so the guard runs before a standby passes anything on.
+    let private = Router::new()
+        .route("/resync", post(versions::resync))
+        .route("/explain", post(explain::handle).layer(DefaultBodyLimit::max(MAX_BODY_BYTES)))
+        .route("/behind", get(versions::behind))
+        .route("/status", get(status))
+        .route("/history", get(history))
+        .route_layer(from_fn_with_state(admin.clone(), standby::pass_on))
+        .route("/send", post(send::handle))
+        .route_layer(from_fn_with_state(admin.clone(), guard::private));
+    let for_monitors = Router::new()
+        .route("/readyz", get(overall_readiness))
+        .route("/readyz/controller", get(controller_readiness))
+        .route("/readyz/pools/{*name}", get(pool_readiness))
+        .route("/metrics", get(metrics_page))
+        .route_layer(from_fn_with_state(admin.clone(), guard::for_monitors));
+    let public = module_routes().route("/", get(page)).route("/healthz", get(async || "ok\n"));
+    let router = private.merge(for_monitors).with_state(admin.clone()).merge(public);
+    tokio::select! {
+        ended = connections::serve(listener, router) => ended,
+        ended = admin.history.record(&admin.controller) => ended,
+    }
+}
+
+fn module_routes() -> Router {
+    let download = || ([(header::CONTENT_TYPE, "application/wasm")], WASM).into_response();
+    let sha256 = wasm_sha256();
+    let sha256_line = format!("{sha256}\n");
+    // During an upgrade, the module may be another replica's. Istio's agent tries again after a 503.
+    let by_hash = async move |Path(wanted): Path<String>| {
+        if wanted == sha256 {
+            return download();
+        }
+        let close = [(header::CONNECTION, "close")];
+        (StatusCode::SERVICE_UNAVAILABLE, close, "this controller has another module\n").into_response()
+    };
+    Router::new()
+        .route("/podpick.wasm", get(async move || download()))
+        .route("/modules/{sha256}/podpick.wasm", get(by_hash))
+        .route("/podpick.wasm.sha256", get(sha256_line))
+}
+
+async fn page() -> impl IntoResponse {
+    let policy =
+        "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'";
+    ([(header::CONTENT_SECURITY_POLICY, policy)], Html(include_str!("page.html")))
+}
+
+/// 200, or 503 with each reason on a line.
+fn verdict(reasons: Vec<String>) -> (StatusCode, String) {
+    if reasons.is_empty() {
+        (StatusCode::OK, "ok\n".to_owned())
+    } else {
+        (StatusCode::SERVICE_UNAVAILABLE, reasons.join("\n") + "\n")
+    }
+}
+
+async fn status(State(admin): State<Arc<Admin>>) -> Response {
+    Json(&*admin.status().await).into_response()
+}
+
+async fn history(State(admin): State<Arc<Admin>>) -> Response {
+    Json(&*admin.history.0.lock()).into_response()
+}
+
+async fn overall_readiness(State(admin): State<Arc<Admin>>) -> (StatusCode, String) {
+    verdict(readiness::of_everything(&*admin.status().await))
+}
+
+async fn controller_readiness(State(admin): State<Arc<Admin>>) -> (StatusCode, String) {
+    verdict(readiness::of_controller(&*admin.status().await))
+}
+
+async fn pool_readiness(State(admin): State<Arc<Admin>>, Path(name): Path<String>) -> (StatusCode, String) {
+    readiness::of_pool(&*admin.status().await, &name)
+        .map_or((StatusCode::NOT_FOUND, "no such pool\n".to_owned()), verdict)
+}
+
+async fn metrics_page(State(admin): State<Arc<Admin>>) -> impl IntoResponse {
+    let content_type = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    ([(header::CONTENT_TYPE, content_type)], metrics::text(&*admin.status().await))
+}

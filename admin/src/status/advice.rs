@@ -1,0 +1,118 @@
+//! Set-ups that are valid, and cannot do what was meant.
+
+use std::collections::BTreeSet;
+
+use podpick_core::claims::{Claim, UNCLAIMED, claims_of};
+use podpick_core::directory::{Directory, Route};
+use podpick_core::eligibility::Role;
+use podpick_wire::config::{ParserName, PluginConfig};
+use podpick_wire::names::ANY_POOL_CLUSTER;
+use podpick_wire::routing::PolicyName;
+use podpick_wire::state::Pool;
+
+/// A pool's warnings name this many of the models that it has lost to others.
+const MOST_CONFLICTS: usize = 3;
+/// What Envoy reads in `x-envoy-retry-on`.
+const RETRY_CONDITIONS: [&str; 11] = [
+    "5xx",
+    "gateway-error",
+    "reset",
+    "reset-before-request",
+    "connect-failure",
+    "envoy-ratelimited",
+    "retriable-4xx",
+    "refused-stream",
+    "retriable-status-codes",
+    "retriable-headers",
+    "http3-post-connect-failure",
+];
+
+/// What can be told from a plugin_config alone.
+pub fn on_config(config: &PluginConfig) -> Vec<String> {
+    let is_weighted = |policy: Option<PolicyName>| policy.unwrap_or(config.policy) == PolicyName::Weighted;
+    let is_used = is_weighted(None) || config.pools.values().any(|pool| is_weighted(pool.policy));
+    let top = (config.scorers != PluginConfig::default().scorers && !is_used).then(|| "scorers".to_owned());
+    let own = config.pools.iter().filter(|(_, pool)| pool.scorers.is_some() && !is_weighted(pool.policy));
+    let keys = top.into_iter().chain(own.map(|(name, _)| format!("pools.{name}.scorers")));
+    let mut advice: Vec<_> =
+        keys.map(|key| format!("{key} has no effect without `policy: weighted`")).collect();
+    for condition in config.retry_on.split(',').map(str::trim) {
+        if !condition.is_empty() && !RETRY_CONDITIONS.contains(&condition) {
+            let known = RETRY_CONDITIONS.join(", ");
+            advice.push(format!("Envoy ignores `{condition}` in retryOn. It knows {known}"));
+        }
+    }
+    advice
+}
+
+/// `configs` are those of the gateways.
+pub fn on_gateways(directory: &Directory, configs: &[&PluginConfig]) -> BTreeSet<String> {
+    let is_known = |name: &str| directory.pools().any(|(id, pool)| id == name || pool.name == name);
+    let unknown = configs.iter().flat_map(|config| config.pools.keys()).filter(|name| !is_known(name));
+    let unknown = unknown.map(|name| format!("pools.{name} names no pool"));
+    let all = configs.iter().flat_map(|config| on_config(config)).chain(unknown);
+    all.map(|advice| format!("plugin_config: {advice}")).collect()
+}
+
+/// `clusters` are those whose endpoints Envoys get from us.
+pub fn on_pool(
+    directory: &Directory,
+    pool: &Pool,
+    configs: &[&PluginConfig],
+    clusters: &BTreeSet<String>,
+) -> Vec<String> {
+    let (id, mut advice) = (pool.id(), Vec::new());
+    let has_no_decoder = |config: &&PluginConfig| {
+        let selector = config.settings_of(&id, directory.owners_settings(&id)).selector;
+        !pool.endpoints.is_empty()
+            && pool.endpoints.iter().all(|pod| !Role::of(&pod.labels, &selector).decode)
+    };
+    if configs.iter().any(has_no_decoder) {
+        advice.push(
+            "plugin_config's selector and the pods' roles leave no decode pod, so requests get 503"
+                .to_owned(),
+        );
+    }
+    let defaults = PluginConfig::default();
+    let leads_here = |cluster: &String| {
+        Route::of(&defaults, cluster).is_some_and(|route| directory.resolve(route) == Ok(Some(&id)))
+    };
+    if clusters.contains(ANY_POOL_CLUSTER) && !clusters.iter().any(leads_here) {
+        advice.push(format!("no Envoy has the cluster podpick/{id}, so requests get 503 \"no healthy upstream\". Run `podpick render envoy --pools FILE` again"));
+    }
+    advice.extend(lost_models(directory, pool, clusters.contains(ANY_POOL_CLUSTER)).take(MOST_CONFLICTS));
+    advice
+}
+
+/// Where routes name their pools, as under Istio, it is usual for several tenants to serve one model. So a name that
+/// the pool does not list counts only if some Envoy `routes_by_model`.
+fn lost_models(directory: &Directory, pool: &Pool, routes_by_model: bool) -> impl Iterator<Item = String> {
+    let mut claims = claims_of(pool);
+    claims.retain(|(name, claim)| name != UNCLAIMED && (*claim == Claim::Listed || routes_by_model));
+    claims.sort();
+    claims.dedup_by(|later, first| later.0 == first.0);
+    claims.into_iter().filter_map(move |(model, claim)| {
+        let (id, owner) = directory.pool(directory.serving(Some(&model)).ok()?)?;
+        let is_conflict =
+            owner.namespace != pool.namespace || (claim == Claim::Listed && owner.name != pool.name);
+        is_conflict.then(|| {
+            format!(
+                "requests that are routed by the model {model} go to the pool {id}, which claimed it first"
+            )
+        })
+    })
+}
+
+/// The parsers that some gateway has for the pool, and that cannot work with its protocol.
+pub(super) fn mismatches(pool: &Pool, configs: &[&PluginConfig]) -> Vec<String> {
+    let describe = |parser: ParserName| {
+        let (id, protocol, supported) =
+            (pool.id(), pool.app_protocol(), parser.protocols().unwrap_or_default());
+        format!(
+            "pool {id}: the parser {parser} does not support appProtocol {protocol}, only {}",
+            supported.join(" and ")
+        )
+    };
+    let unfit = configs.iter().flat_map(|config| config.unfit_parsers(pool));
+    Vec::from_iter(unfit.map(describe).collect::<BTreeSet<_>>())
+}

@@ -1,0 +1,204 @@
+//! Makes the status document from what the controller's parts know.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use podpick_controller::leader::Role;
+use podpick_controller::model::PoolSpec;
+use podpick_controller::scrape::{Probe, Reading, shortest_pause};
+use podpick_controller::stream::{Gateway, Gateways};
+use podpick_wire::counters::Count;
+use podpick_wire::report::{Condition, SessionLevels, Subject, WHOLE_GATEWAY};
+use podpick_wire::state::{Endpoint, Scrape};
+use podpick_wire::stream::PROTOCOL;
+
+use super::document::{
+    EndpointState, EndpointStatus, GatewayStatus, Held, LoadStatus, MissingGateway, PoolStatus, Rejected,
+    SessionsStatus, Status,
+};
+use super::{advice, saturation, warnings};
+use crate::Admin;
+
+/// Each by its `error.code`.
+const GATEWAY_REFUSALS: [(&str, Count); 3] = [
+    ("path_not_allowed", Count::RefusedPath),
+    ("body_budget_exhausted", Count::RefusedBodyBudget),
+    ("loop_detected", Count::RefusedLoop),
+];
+const POOL_REFUSALS: [(&str, Count); 4] = [
+    ("no_endpoints", Count::RefusedNoEndpoints),
+    ("saturated", Count::RefusedSaturated),
+    ("queue_full", Count::RefusedQueueFull),
+    ("queue_timeout", Count::RefusedExpired),
+];
+
+pub fn collect(admin: &Admin) -> Status {
+    let (controller, published) = (&admin.controller, admin.controller.state());
+    let version = published.as_ref().map(|published| published.version());
+    let gateways = &*controller.gateways.lock();
+    let counters = gateways.totals.get(&(WHOLE_GATEWAY.to_owned(), Subject::Pool));
+    let mut status = Status {
+        version: version.map(|version| version.to_string()),
+        leader: controller.leadership.role() == Role::Leader,
+        gateways: gateways.present().map(|(id, held)| gateway(id, held, version)).collect(),
+        missing_gateways: admin.missing_gateways.borrow().clone(),
+        envoys: admin.envoys.borrow().clone(),
+        errors: controller.diagnostics.errors().into_iter().chain(admin.acks.rejections()).collect(),
+        warnings: controller.diagnostics.warnings().into_iter().chain(controller.access.warning()).collect(),
+        refused: GATEWAY_REFUSALS.map(|(code, count)| (code.to_owned(), counters.get(count))).into(),
+        ..Status::default()
+    };
+    for (id, gateway) in gateways.present() {
+        status.warnings.extend(gateway.warnings.iter().map(|warning| format!("{id}: {warning}")));
+        if gateway.protocol < PROTOCOL {
+            status.warnings.push(format!(
+                "{id} is too old: it speaks protocol {}, and this controller {PROTOCOL}. It routes and is counted, but \
+                 its view of the pods' states is not shown. Upgrade its module",
+                gateway.protocol
+            ));
+        }
+    }
+    for MissingGateway { namespace, gateway, pod, cause } in &status.missing_gateways {
+        status.warnings.push(format!("the pod {pod} of the Gateway {namespace}/{gateway} {cause}"));
+    }
+    let Some(published) = published else { return status };
+    status.state_age_ms = published.since.elapsed().as_millis() as u64;
+    let (directory, clusters, mut configs) =
+        (&published.directory, admin.acks.clusters(), Vec::from_iter(gateways.configs()));
+    configs.dedup();
+    status.warnings.extend(advice::on_gateways(directory, &configs));
+    for (spec, probes) in published.specs.iter().zip(&published.probes) {
+        let mut pool = pool(spec, probes, gateways);
+        pool.errors = advice::mismatches(&spec.pool, &configs);
+        pool.warnings.extend(advice::on_pool(directory, &spec.pool, &configs, &clusters));
+        pool.saturation =
+            saturation::by_stage(directory, &spec.pool, &pool.endpoints, configs.first().copied());
+        status.pools.push(pool);
+    }
+    let asked = controller.scraper.options.interval;
+    let interval = shortest_pause(asked, status.pools.iter().map(|pool| pool.usable).sum());
+    status.scrape_interval_ms = interval.as_millis() as u64;
+    if asked.is_some_and(|asked| interval > asked) {
+        status.warnings.push(format!("with this many endpoints, each is scraped every {interval:?}"));
+    }
+    status
+}
+
+fn pool(spec: &PoolSpec, probes: &[Arc<Probe>], gateways: &Gateways) -> PoolStatus {
+    let id = spec.pool.id();
+    let members = spec.pool.endpoints.iter().zip(probes);
+    let endpoints: Vec<_> =
+        members.map(|(member, probe)| endpoint(&id, member, probe.reading(), gateways)).collect();
+    let key = (id.clone(), Subject::Pool);
+    let counters = gateways.totals.get(&key);
+    let sessions = gateways
+        .levels(&key)
+        .map(|levels| levels.sessions)
+        .fold(SessionLevels::default(), SessionLevels::merge);
+    let mut warnings = spec.warnings.clone();
+    warnings.extend(warnings::on_scrapes(spec, &endpoints));
+    warnings.extend(warnings::on_endpoints(&endpoints));
+    warnings.extend(warnings::on_traffic(&id, gateways, sessions));
+    PoolStatus {
+        name: spec.pool.name.clone(),
+        namespace: spec.pool.namespace.clone(),
+        app_protocol: spec.pool.app_protocol().to_owned(),
+        resource_version: spec.resource_version.clone(),
+        models: spec.pool.models.clone(),
+        ready: endpoints.len(),
+        usable: endpoints.iter().filter(|endpoint| endpoint.state.is_usable()).count(),
+        endpoints,
+        queued: gateways.levels(&key).map(|levels| u64::from(levels.queued)).sum(),
+        saturated: gateways.levels(&key).any(|levels| levels.saturated),
+        saturation: BTreeMap::new(),
+        sessions: SessionsStatus {
+            live: sessions.live,
+            waiting: sessions.waiting,
+            displaced: sessions.displaced,
+            needed_tokens: sessions.live_tokens.saturating_add(sessions.waiting_tokens),
+            capacity_tokens: sessions.capacity_tokens,
+        },
+        picks_ignored: gateways.totals.unexpected_share(&id) > warnings::IGNORED_SHARE,
+        refused: POOL_REFUSALS.map(|(code, count)| (code.to_owned(), counters.get(count))).into(),
+        totals: counters.into(),
+        by_model: gateways
+            .totals
+            .models(&id)
+            .map(|(model, counters)| (model.to_owned(), counters.clone().into()))
+            .collect(),
+        errors: Vec::new(),
+        warnings,
+    }
+}
+
+fn endpoint(pool_id: &str, endpoint: &Endpoint, reading: Reading, gateways: &Gateways) -> EndpointStatus {
+    let key = (pool_id.to_owned(), Subject::Endpoint(endpoint.address.clone()));
+    let conditions = gateways.levels(&key).filter_map(|levels| levels.condition.as_ref());
+    let worst = conditions.max_by_key(|condition| condition.state).cloned().unwrap_or_default();
+    let (state, reason) = state_of(&worst, &reading);
+    let (load, list) = (reading.load, reading.models.unwrap_or_default());
+    let learned = |speed: f32| (speed > 0.0).then_some(speed);
+    EndpointStatus {
+        address: endpoint.address.clone(),
+        name: endpoint.name.clone(),
+        in_flight: gateways.levels(&key).map(|levels| u64::from(levels.in_flight)).sum(),
+        totals: gateways.totals.get(&key).into(),
+        state,
+        reason,
+        failing: matches!(state, EndpointState::Failing | EndpointState::Refusing),
+        cordoned: endpoint.cordoned,
+        silent: state == EndpointState::Silent,
+        models: list.models.iter().cloned().collect(),
+        adapters: list.adapters.iter().cloned().collect(),
+        prefill_tokens_per_second: learned(worst.prefill_tokens_per_second),
+        output_tokens_per_second: learned(worst.output_tokens_per_second),
+        scrape_interval_ms: reading.pause.as_millis() as u64,
+        load: (load.scrape() == Scrape::Fresh).then(|| LoadStatus {
+            engine: reading.engine.unwrap_or_default(),
+            waiting: load.waiting,
+            running: load.running,
+            kv_usage: load.kv_usage,
+            capacity_tokens: load.capacity_tokens,
+            offload_tokens: load.offload_tokens,
+            ranks: load.ranks.len().max(1),
+        }),
+        scrape_error: reading.problem,
+        ever_answered: reading.ever_answered,
+        flows: gateways.levels(&key).flat_map(|levels| levels.flows.iter().cloned()).collect(),
+    }
+}
+
+/// The state is the one that gateways go by. Until one has told, it is what they will hear from the scrapes.
+fn state_of(told: &Condition, reading: &Reading) -> (EndpointState, Option<String>) {
+    let state = match told.state {
+        Some(_) => told.state(),
+        None if reading.load.scrape() == Scrape::Silent => reading.load.absence().into(),
+        None => EndpointState::Ok,
+    };
+    match state {
+        EndpointState::Silent | EndpointState::Loading => (state, reading.problem.clone()),
+        _ => (state, Some(told.reason.clone()).filter(|reason| !reason.is_empty())),
+    }
+}
+
+pub fn gateway(id: &str, gateway: &Gateway, current: Option<u64>) -> GatewayStatus {
+    let held = |&(version, at): &(u64, _)| Held {
+        version: version.to_string(),
+        at: humantime::format_rfc3339_millis(at).to_string(),
+    };
+    GatewayStatus {
+        id: id.to_owned(),
+        version: gateway.version().map(|version| version.to_string()),
+        current: current.is_some() && gateway.version() == current,
+        connected: gateway.is_connected(),
+        last_connected: Some(if gateway.is_connected() { Instant::now() } else { gateway.last_close }),
+        module: gateway.module.clone(),
+        lag_ms: gateway.behind_since.map_or(0, |since| since.elapsed().as_millis() as u64),
+        history: gateway.history.iter().map(held).collect(),
+        rejected: gateway
+            .rejection
+            .as_ref()
+            .map(|ack| Rejected { version: ack.version.to_string(), reason: ack.rejection.clone() }),
+    }
+}

@@ -1,0 +1,231 @@
+//! The `/status` document. `/readyz`, `/metrics` and the commands are all views of it.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use podpick_standalone::supervisor::EnvoyStatus;
+use podpick_wire::counters::{Count, Counters};
+pub use podpick_wire::report::EndpointState;
+use podpick_wire::report::Flow;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Status {
+    /// `None` until the source has been read.
+    pub version: Option<String>,
+    /// This replica holds the Lease, or there is none.
+    pub leader: bool,
+    pub pools: Vec<PoolStatus>,
+    pub gateways: Vec<GatewayStatus>,
+    pub missing_gateways: Vec<MissingGateway>,
+    pub envoys: Vec<EnvoyStatus>,
+    pub errors: Vec<String>,
+    pub warnings: Vec<String>,
+    /// Requests that gateways refused without asking for a pod, by `error.code`.
+    pub refused: BTreeMap<String, u64>,
+    pub scrape_interval_ms: u64,
+    /// The time since the pools last changed.
+    pub state_age_ms: u64,
+}
+
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PoolStatus {
+    pub name: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub namespace: String,
+    pub app_protocol: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resource_version: Option<String>,
+    pub models: Vec<String>,
+    /// The endpoints that the source counts as ready, whether they answer or not.
+    pub ready: usize,
+    /// Those of them that are neither absent nor failing.
+    pub usable: usize,
+    pub endpoints: Vec<EndpointStatus>,
+    /// The requests that wait in gateways.
+    pub queued: u64,
+    /// Some gateway finds every pod full.
+    pub saturated: bool,
+    /// By stage, and `effective` for the higher of the two. 1 is the point at which pods count as full.
+    pub saturation: BTreeMap<String, f64>,
+    pub sessions: SessionsStatus,
+    /// Envoy does not follow the lists.
+    pub picks_ignored: bool,
+    /// Requests that podpick refused, by `error.code`.
+    pub refused: BTreeMap<String, u64>,
+    /// The totals include pods that have left.
+    pub totals: Totals,
+    pub by_model: BTreeMap<String, Totals>,
+    /// Why it is not healthy.
+    pub errors: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+/// Conversations with long prompts, such as those of agents.
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SessionsStatus {
+    /// They have a turn running, or had one a moment ago.
+    pub live: u32,
+    /// They wait in gateways for room in a cache.
+    pub waiting: u32,
+    /// They have had to give up their room. Each also counts as waiting once its next turn has come.
+    pub displaced: u32,
+    /// The cache that the live and the waiting sessions need.
+    pub needed_tokens: u64,
+    /// The cache that the pods have for them.
+    pub capacity_tokens: u64,
+}
+
+impl PoolStatus {
+    pub fn id(&self) -> String {
+        if self.namespace.is_empty() {
+            self.name.clone()
+        } else {
+            format!("{}/{}", self.namespace, self.name)
+        }
+    }
+}
+
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct EndpointStatus {
+    pub address: String,
+    pub name: String,
+    pub in_flight: u64,
+    #[serde(flatten)]
+    pub totals: Totals,
+    pub state: EndpointState,
+    /// Why its state is not `ok`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    /// Some gateway has it last in its lists, for some models or for all.
+    pub failing: bool,
+    /// It gets no new conversations.
+    pub cordoned: bool,
+    /// It does not answer scrapes.
+    pub silent: bool,
+    /// What it says that it serves. Empty if it has not said.
+    pub models: Vec<String>,
+    pub adapters: Vec<String>,
+    /// `None` until it has been learned.
+    pub prefill_tokens_per_second: Option<f32>,
+    /// For one request. `None` until it has been learned.
+    pub output_tokens_per_second: Option<f32>,
+    /// The time between readings of its metrics page.
+    pub scrape_interval_ms: u64,
+    /// `None` without a fresh scrape.
+    pub load: Option<LoadStatus>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scrape_error: Option<String>,
+    #[serde(skip)]
+    pub ever_answered: bool,
+    /// For `/metrics`.
+    #[serde(skip)]
+    pub flows: Vec<Flow>,
+}
+
+/// The fields are those of [`Count`].
+#[derive(Clone, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Totals {
+    pub served: u64,
+    pub failed: u64,
+    pub fallbacks: u64,
+    pub prompt_tokens: u64,
+    pub output_tokens: u64,
+    pub cached_tokens: u64,
+    pub estimated_prompt_tokens: u64,
+    pub estimated_output_tokens: u64,
+    pub predicted_cached_tokens: u64,
+    pub prefills: u64,
+    /// The requests that have had a first token.
+    pub first_tokens: u64,
+    /// `None` before the first.
+    pub mean_first_token_ms: Option<f64>,
+    /// All of them, for `/metrics`.
+    #[serde(skip)]
+    pub counters: Counters,
+}
+
+impl From<Counters> for Totals {
+    fn from(counters: Counters) -> Self {
+        let timed = counters.first_token_count();
+        Self {
+            served: counters.get(Count::Served),
+            failed: counters.get(Count::Failed),
+            fallbacks: counters.get(Count::Fallbacks),
+            prompt_tokens: counters.get(Count::PromptTokens),
+            output_tokens: counters.get(Count::OutputTokens),
+            cached_tokens: counters.get(Count::CachedTokens),
+            estimated_prompt_tokens: counters.get(Count::EstimatedPromptTokens),
+            estimated_output_tokens: counters.get(Count::EstimatedOutputTokens),
+            predicted_cached_tokens: counters.get(Count::PredictedCachedTokens),
+            prefills: counters.get(Count::Prefills),
+            first_tokens: timed,
+            mean_first_token_ms: counters
+                .get(Count::FirstTokenMicros)
+                .checked_div(timed)
+                .map(|micros| micros as f64 / 1e3),
+            counters,
+        }
+    }
+}
+
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct LoadStatus {
+    pub engine: String,
+    pub waiting: u32,
+    pub running: u32,
+    pub kv_usage: f32,
+    pub capacity_tokens: u64,
+    /// The size of the cache that the engine offloads to, or 0 if it does not tell.
+    pub offload_tokens: u64,
+    /// The data-parallel ranks behind the port.
+    pub ranks: usize,
+}
+
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct GatewayStatus {
+    pub id: String,
+    pub version: Option<String>,
+    pub current: bool,
+    pub connected: bool,
+    #[serde(skip)]
+    pub last_connected: Option<Instant>,
+    /// The SHA-256 of its module, if its configuration gives one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub module: Option<String>,
+    /// Newest last.
+    pub history: Vec<Held>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rejected: Option<Rejected>,
+    /// For how long it has been behind.
+    pub lag_ms: u64,
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Held {
+    pub version: String,
+    pub at: String,
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Rejected {
+    pub version: String,
+    pub reason: String,
+}
+
+/// A pod of a Gateway that should be running podpick's current module, and is not.
+#[derive(Clone, PartialEq, Deserialize, Serialize)]
+pub struct MissingGateway {
+    pub namespace: String,
+    /// The Gateway's name.
+    pub gateway: String,
+    pub pod: String,
+    pub cause: String,
+}

@@ -1,0 +1,14 @@
+//! The controller's status: one document, and the views of it.
+
+pub mod advice;
+mod cache;
+mod collect;
+mod document;
+pub(crate) mod history;
+pub(crate) mod readiness;
+mod saturation;
+mod warnings;
+
+pub(crate) use self::cache::StatusCache;
+pub(crate) use self::collect::{collect, gateway as gateway_status};
+pub use self::document::*;

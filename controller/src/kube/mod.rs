@@ -1,0 +1,201 @@
+//! Kubernetes as a source. It only ever lists and watches.
+//!
+//! `objects` cuts API objects down to what we need, `watch` keeps an [`Index`] of them, and `pools` and
+//! `services` turn the index into pools.
+
+mod index;
+mod objects;
+mod pools;
+mod services;
+mod watch;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use k8s_openapi::NamespaceResourceScope;
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
+use kube::{Api, Resource};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::task::JoinSet;
+use tokio::time::Instant;
+
+use self::index::{Index, MISSING_TO_BELIEVE, Store};
+pub use self::services::ServiceFlag;
+use self::watch::{Requirement, Watch};
+use crate::Controller;
+use crate::model::{PoolSpec, Sink, Specs, Tls};
+
+const INFERENCE_POOL: (&str, &str, &str) = ("inference.networking.k8s.io", "v1", "InferencePool");
+/// Objectives and rewrites have moved from the first API group to the second.
+const GROUPS: [&str; 2] = ["inference.networking.x-k8s.io", "llm-d.ai"];
+/// Under endpoint churn, pools are rebuilt at most this often. A lone change does not wait.
+const COALESCE: Duration = Duration::from_millis(20);
+/// An API server that takes longer is treated as away, so that status says so.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub struct Options {
+    /// `None` for all.
+    pub namespace: Option<String>,
+    pub services: Vec<ServiceFlag>,
+    /// `None` if there is no metrics token. Otherwise the namespaces that the operator has allowed it in, if any.
+    pub token_namespaces: Option<Vec<String>>,
+    /// How to reach the pods. `None` for plain text.
+    pub tls: Option<Tls>,
+}
+
+pub async fn client() -> anyhow::Result<kube::Client> {
+    let mut config = kube::Config::infer().await.context(
+        "reaching Kubernetes needs a kubeconfig (KUBECONFIG or ~/.kube/config) or a pod's service account",
+    )?;
+    config.read_timeout = Some(watch::READ_TIMEOUT);
+    config.connect_timeout = Some(CONNECT_TIMEOUT);
+    Ok(config.try_into()?)
+}
+
+pub struct Cluster {
+    controller: Arc<Controller>,
+    client: kube::Client,
+    options: Options,
+    index: Mutex<Index>,
+    /// Two queues, each of which coalesces, so that churn among endpoints never holds up a pool change.
+    pools_changed: Notify,
+    endpoints_changed: Notify,
+}
+
+impl Cluster {
+    pub async fn new(controller: Arc<Controller>, options: Options) -> anyhow::Result<Arc<Self>> {
+        let client = client().await?;
+        let flags = options.services.iter().map(|flag| flag.clone().within(options.namespace.as_deref()));
+        let index =
+            Mutex::new(Index { service_flags: flags.collect::<anyhow::Result<_>>()?, ..Index::default() });
+        let (pools_changed, endpoints_changed) = (Notify::new(), Notify::new());
+        Ok(Arc::new(Self { controller, client, options, index, pools_changed, endpoints_changed }))
+    }
+
+    pub async fn follow(self: Arc<Self>, sink: Sink) -> anyhow::Result<()> {
+        let mut watches = self.watch_what_makes_pools();
+        // Pods and slices are the bulk of a cluster, so each is watched only once some pool needs it.
+        let pods = self.built_in(objects::pod, |index| &mut index.pods);
+        let mut pods = Some(Watch { selects: Some(pools::selects_pod), ..pods });
+        let slices = self.built_in(objects::slice, |index| &mut index.slices);
+        let mut slices = Some(Watch { selects: Some(Index::selects_slice), ..slices });
+        let (mut next_rebuild, mut first_picture) = (Instant::now(), None);
+        loop {
+            tokio::select! {
+                () = self.pools_changed.notified() => {}
+                () = async {
+                    tokio::time::sleep_until(next_rebuild).await;
+                    self.endpoints_changed.notified().await;
+                } => {}
+                Some(ended) = watches.join_next() => return Ok(ended?),
+            }
+            let index = self.index.lock();
+            if let Some(pods) = pods.take_if(|_| index.needs_pods()) {
+                watches.spawn(pods.run());
+            }
+            if let Some(slices) = slices.take_if(|_| index.needs_slices()) {
+                watches.spawn(slices.run());
+            }
+            // The first picture must be whole, or gateways that outlived the last controller would lose what it lacked.
+            if first_picture.is_some() || index.is_whole() {
+                // Each try at a missing kind brings us here, so this is seen to end within a few seconds.
+                let is_new = first_picture.get_or_insert_with(Instant::now).elapsed() < MISSING_TO_BELIEVE;
+                let unlisted = if is_new { index.missing() } else { Vec::new() };
+                sink(Specs { pools: self.specs(&index), unlisted });
+            }
+            next_rebuild = Instant::now() + COALESCE;
+        }
+    }
+
+    fn watch_what_makes_pools(self: &Arc<Self>) -> JoinSet<()> {
+        let mut watches = JoinSet::new();
+        let pools = self.custom(INFERENCE_POOL, objects::pool, |index| &mut index.pools);
+        watches.spawn(Watch { requirement: Requirement::IfInstalled, ..pools }.run());
+        let [former, current] = GROUPS.map(|group| (group, "v1alpha2", "InferenceObjective"));
+        watches.spawn(self.custom(former, objects::objective, |index| &mut index.objectives[0]).run());
+        watches.spawn(self.custom(current, objects::objective, |index| &mut index.objectives[1]).run());
+        let [former, current] = GROUPS.map(|group| (group, "v1alpha2", "InferenceModelRewrite"));
+        watches.spawn(self.custom(former, objects::rewrite, |index| &mut index.rewrites[0]).run());
+        watches.spawn(self.custom(current, objects::rewrite, |index| &mut index.rewrites[1]).run());
+        let mut services = self.built_in(objects::service, |index| &mut index.services);
+        if self.options.services.is_empty() {
+            services.requirement = Requirement::IfAllowed;
+        }
+        watches.spawn(services.run());
+        watches
+    }
+
+    /// Every pool whose endpoints are known.
+    fn specs(&self, index: &Index) -> Vec<PoolSpec> {
+        let mut specs = BTreeMap::new();
+        if index.has_slices() {
+            specs.extend(index.service_pools().map(|key| (key, services::spec(index, key))));
+        }
+        for (key, pool) in index.pools.items.iter().filter(|_| index.has_pods()) {
+            let mut spec = pools::spec(index, key, pool);
+            if specs.contains_key(key) {
+                spec.warnings.push("a Service of the same name is a pool too, and is ignored".to_owned());
+            }
+            specs.insert(key, spec);
+        }
+        let place =
+            self.options.namespace.as_ref().map_or("the cluster".into(), |name| format!("namespace {name}"));
+        let none = format!(
+            "{place} has no InferencePool, and no Service annotated {}: \"true\"",
+            objects::POOL_ANNOTATION
+        );
+        self.controller.diagnostics.set_warning("pools", specs.is_empty().then_some(none));
+        specs.into_values().map(|spec| self.with_flags(spec)).collect()
+    }
+
+    /// Whoever can annotate a Service can aim it at any address, so its pool gets the token only on the operator's word.
+    fn with_flags(&self, mut spec: PoolSpec) -> PoolSpec {
+        spec.tls.clone_from(&self.options.tls);
+        let namespace = &spec.pool.namespace;
+        spec.is_denied_token = match self.options.token_namespaces.as_deref() {
+            None => false,
+            Some([]) => spec.is_annotated,
+            Some(allowed) => !allowed.contains(namespace),
+        };
+        if spec.is_denied_token {
+            spec.warnings.push(format!(
+                "it is scraped without the token. --metrics-token-namespace {namespace} allows that"
+            ));
+        }
+        spec
+    }
+
+    fn built_in<K, T>(
+        self: &Arc<Self>,
+        convert: fn(K) -> Option<T>,
+        store: fn(&mut Index) -> &mut Store<T>,
+    ) -> Watch<K, T>
+    where
+        K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
+    {
+        let api = match &self.options.namespace {
+            Some(namespace) => Api::namespaced(self.client.clone(), namespace),
+            None => Api::all(self.client.clone()),
+        };
+        let (name, requirement) = (K::plural(&()).into_owned(), Requirement::Always);
+        Watch { cluster: self.clone(), api, name, requirement, convert, store, selects: None }
+    }
+
+    fn custom<T>(
+        self: &Arc<Self>,
+        (group, version, kind): (&str, &str, &str),
+        convert: fn(DynamicObject) -> Option<T>,
+        store: fn(&mut Index) -> &mut Store<T>,
+    ) -> Watch<DynamicObject, T> {
+        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
+        let api = match &self.options.namespace {
+            Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, &resource),
+            None => Api::all_with(self.client.clone(), &resource),
+        };
+        let (name, requirement) = (format!("{}.{group}", resource.plural), Requirement::IfAllowed);
+        Watch { cluster: self.clone(), api, name, requirement, convert, store, selects: None }
+    }
+}

@@ -1,0 +1,127 @@
+//! Passes each gateway's events to the others, and keeps the latest for gateways that are new or have been away.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use podpick_wire::stream::Relayed;
+use tokio::sync::broadcast;
+
+/// What is kept for new gateways: enough for some ten thousand requests.
+const HISTORY_BYTES: usize = 8 << 20;
+/// A gateway that falls this many batches behind loses the oldest.
+const BACKLOG: usize = 256;
+/// Twice what a gateway gathers before it drops events.
+const MAX_BATCH_BYTES: usize = 2 << 20;
+/// Taking in more at once would hold up the gateway's picks.
+const MESSAGE_BYTES: usize = 128 << 10;
+/// What a batch takes besides its events, roughly.
+const OVERHEAD_BYTES: usize = 96;
+
+pub struct Relay {
+    live: broadcast::Sender<Arc<Relayed>>,
+    /// Oldest first, and their size.
+    history: Mutex<(VecDeque<Arc<Relayed>>, usize)>,
+}
+
+impl Default for Relay {
+    fn default() -> Self {
+        Self { live: broadcast::Sender::new(BACKLOG), history: Mutex::default() }
+    }
+}
+
+impl Relay {
+    pub fn publish(&self, origin: u64, events: Vec<u8>) {
+        if !(1..=MAX_BATCH_BYTES).contains(&events.len()) {
+            return;
+        }
+        let (history, bytes) = &mut *self.history.lock();
+        *bytes += events.len() + OVERHEAD_BYTES;
+        let batch = Arc::new(Relayed { origin, events, id: fastrand::u64(1..) });
+        history.push_back(batch.clone());
+        while let Some(oldest) = history.pop_front_if(|_| *bytes > HISTORY_BYTES) {
+            *bytes -= oldest.events.len() + OVERHEAD_BYTES;
+        }
+        // Waking a lone gateway's stream for its own events would only cost.
+        if self.live.receiver_count() > 1 {
+            let _ = self.live.send(batch);
+        }
+    }
+
+    /// The events of all gateways but `origin`, after the batch with the id `last`. If the history does not have that
+    /// batch, they start with its oldest.
+    pub fn subscribe(&self, origin: u64, last: u64) -> Subscription {
+        let (history, _) = &*self.history.lock();
+        let first = history.iter().rposition(|batch| batch.id == last).map_or(0, |place| place + 1);
+        let pending = history.range(first..).filter(|batch| batch.origin != origin).cloned().collect();
+        Subscription { origin, pending, live: self.live.subscribe() }
+    }
+}
+
+pub struct Subscription {
+    origin: u64,
+    pending: VecDeque<Arc<Relayed>>,
+    live: broadcast::Receiver<Arc<Relayed>>,
+}
+
+impl Subscription {
+    /// Waits for events, and returns a message's worth of them.
+    pub async fn next(&mut self) -> Vec<Relayed> {
+        while self.pending.is_empty() {
+            // An error means that some were lost, which gateways make up for.
+            let first = self.live.recv().await.ok();
+            let batches =
+                first.into_iter().chain(std::iter::from_fn(|| self.live.try_recv().ok())).take(BACKLOG);
+            self.pending.extend(batches.filter(|batch| batch.origin != self.origin));
+        }
+        let (mut batches, mut bytes) = (Vec::new(), 0);
+        while let Some(batch) = self.pending.pop_front_if(|_| bytes < MESSAGE_BYTES) {
+            bytes += batch.events.len();
+            batches.push(Arc::unwrap_or_clone(batch));
+        }
+        batches
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    fn received(subscription: &mut Subscription) -> Vec<Relayed> {
+        std::iter::from_fn(|| tokio::task::unconstrained(subscription.next()).now_or_never())
+            .flatten()
+            .collect()
+    }
+
+    #[test]
+    fn history_and_a_slow_gateways_backlog_are_bounded_and_keep_the_newest() {
+        let relay = Relay::default();
+        let (mut sender, mut slow) = (relay.subscribe(1, 0), relay.subscribe(2, 0));
+        (0..1000_u16).for_each(|n| relay.publish(1, n.to_le_bytes().repeat(10_000)));
+        let [backlog, history] = [&mut slow, &mut relay.subscribe(3, 0)].map(received);
+        assert_eq!((backlog.len(), history.len()), (BACKLOG, HISTORY_BYTES / (20_000 + OVERHEAD_BYTES)));
+        assert!(
+            [backlog, history].iter().all(|batches| batches
+                .last()
+                .unwrap()
+                .events
+                .starts_with(&999_u16.to_le_bytes()))
+        );
+        assert!(received(&mut sender).is_empty());
+    }
+
+    #[test]
+    fn a_gateway_that_comes_back_gets_what_it_has_missed_and_nothing_twice() {
+        let relay = Relay::default();
+        for number in 1..=3 {
+            relay.publish(1, vec![number]);
+        }
+        let all = received(&mut relay.subscribe(2, 0));
+        assert_eq!(all.len(), 3);
+        for (place, batch) in all.iter().enumerate() {
+            assert_eq!(received(&mut relay.subscribe(2, batch.id)), all[place + 1..]);
+        }
+    }
+}

@@ -1,0 +1,264 @@
+//! Whether a request goes now, waits or is refused.
+
+pub mod lanes;
+mod queue;
+pub mod residents;
+pub mod room;
+pub mod seats;
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use fastrand::Rng;
+use podpick_wire::counters::Count;
+use rustc_hash::FxHashMap;
+
+use self::lanes::LaneId;
+use self::queue::{Waiting, first_to_go};
+use crate::event::{Decision, Pick, Rejection, RequestId};
+use crate::policy::affinity::Affinities;
+use crate::policy::ranking::Ranking;
+use crate::pool::{Pool, View};
+use crate::{MILLISECOND, Micros};
+
+/// The time between looks for free seats. It is random, or all gateways would give away the same seat at once.
+const SEAT_REVIEW: Range<Micros> = 20 * MILLISECOND..400 * MILLISECOND;
+
+#[expect(
+    clippy::large_enum_variant,
+    reason = "it is matched at once, and a box would cost each pick an allocation"
+)]
+pub enum Admitted {
+    Now(Pick),
+    /// It waits, has been refused, or is left to Envoy.
+    No(Decision),
+}
+
+/// The requests themselves wait in their pools' lanes.
+#[derive(Default)]
+pub struct Admission {
+    /// The pool of each request that waits.
+    waiting: FxHashMap<RequestId, String>,
+    /// For requests that have left a queue.
+    pub decisions: VecDeque<(RequestId, Decision)>,
+    next_seat_review: Micros,
+    /// The present round of [`Self::next_to_send`] looks for free seats.
+    reviews_seats: bool,
+}
+
+impl Admission {
+    pub fn waiting(&self) -> impl ExactSizeIterator<Item = RequestId> {
+        self.waiting.keys().copied()
+    }
+
+    pub fn has(&self, id: RequestId) -> bool {
+        self.waiting.contains_key(&id)
+    }
+
+    /// Forgets a request. If that was waiting, returns the pool whose lanes still have it.
+    pub fn remove(&mut self, id: RequestId) -> Option<String> {
+        self.waiting.remove(&id)
+    }
+
+    pub fn admit(
+        &mut self,
+        now: Micros,
+        pool: &mut Pool,
+        lane: LaneId,
+        affinities: &Affinities,
+        id: RequestId,
+        pick: Pick,
+    ) -> Admitted {
+        if affinities.reach.is_cut_off() && pool.pods.is_empty() && pool.lanes.get(lane).settings.fails_open {
+            return Admitted::No(Decision::LeftToEnvoy);
+        }
+        pool.count_turn(pick.is_auxiliary);
+        let view = View::new(pool, lane, now);
+        let timeout_ms = match &view.settings.flow_control {
+            Some(flow)
+                if pick.may_wait && !pool.is_retired() && (flow.hold_when_empty || view.can_decode()) =>
+            {
+                flow.timeout_ms
+            }
+            _ if pick.priority < 0 && view.can_take(&pick) && room::is_saturated(view, &pick.model) => {
+                return Admitted::No(refuse(pool, lane, Rejection::Saturated));
+            }
+            _ => return Admitted::Now(pick),
+        };
+        // Waiting would not help such a request, so it goes on to be refused at once.
+        if view.can_decode() && !view.can_take(&pick) {
+            return Admitted::Now(pick);
+        }
+        let (since, pool_id) = (now.saturating_sub(pick.waited), pick.pool.clone());
+        let tokens = pool.calibration.tokens(pick.prompt.bytes) as u64;
+        let request = Waiting { id, since, deadline: since + timeout_ms * MILLISECOND, tokens, pick };
+        let overtakes = || {
+            view.lane.queue.is_overtaken_by(request.pick.priority) && room::has_headroom(view, &request.pick)
+        };
+        if let Some(deadline) = seat_deadline(view, &request, affinities) {
+            pool.lanes.get_mut(lane).newcomers.push(Waiting { deadline, ..request });
+        } else if overtakes() || (view.lane.queue.len() == 0 && room::has_room(view)) {
+            return Admitted::Now(request.pick);
+        } else {
+            pool.lanes.get_mut(lane).queue.push(request);
+        }
+        self.waiting.insert(id, pool_id);
+        Admitted::No(self.evict_over_limits(pool, lane, Some(id)).unwrap_or(Decision::Queued))
+    }
+
+    /// Refuses waiting requests while the lane is over its limits. If `asking` is among them, its refusal is returned.
+    pub fn evict_over_limits(
+        &mut self,
+        pool: &mut Pool,
+        lane: LaneId,
+        asking: Option<RequestId>,
+    ) -> Option<Decision> {
+        let mut own_refusal = None;
+        while let Some(id) = next_to_evict(pool.lanes.get(lane)) {
+            pool.lanes.remove(id);
+            let refusal = refuse(pool, lane, Rejection::QueueFull);
+            self.waiting.remove(&id);
+            if asking == Some(id) {
+                own_refusal = Some(refusal);
+            } else {
+                self.decisions.push_back((id, refusal));
+            }
+        }
+        own_refusal
+    }
+
+    /// Refuses the requests that wait for pools which have gone.
+    pub fn refuse_orphans(&mut self, has_gone: impl Fn(&str) -> bool) {
+        let orphans = self.waiting.extract_if(|_, pool| has_gone(pool));
+        self.decisions.extend(orphans.map(|(id, _)| (id, Decision::Refuse(Rejection::NoEndpoints))));
+    }
+
+    /// Starts a round of calls to [`Self::next_to_send`].
+    pub fn begin_round(&mut self, now: Micros, rng: &mut Rng) {
+        self.reviews_seats = now >= self.next_seat_review;
+        if self.reviews_seats {
+            self.next_seat_review = now + rng.u64(SEAT_REVIEW);
+        }
+    }
+
+    /// Takes the next request of a lane for which there is room, and refuses those whose time is up. The caller must
+    /// send it before it asks again. Its `waited` is its whole wait.
+    pub fn next_to_send(
+        &mut self,
+        now: Micros,
+        pool: &mut Pool,
+        lane: LaneId,
+        affinities: &Affinities,
+    ) -> Option<(RequestId, Pick)> {
+        let request = self
+            .next_of_queue(now, pool, lane, affinities)
+            .or_else(|| self.next_newcomer(now, pool, lane, affinities))?;
+        let waited = now.saturating_sub(request.since);
+        pool.tally.counters().add(Count::Queued, 1);
+        pool.tally.counters().add(Count::QueuedMicros, waited);
+        self.waiting.remove(&request.id);
+        Some((request.id, Pick { waited, ..request.pick }))
+    }
+
+    fn next_of_queue(
+        &mut self,
+        now: Micros,
+        pool: &mut Pool,
+        lane: LaneId,
+        affinities: &Affinities,
+    ) -> Option<Waiting> {
+        let view = View::new(pool, lane, now);
+        let holds =
+            view.can_decode() || view.settings.flow_control.as_ref().is_some_and(|flow| flow.hold_when_empty);
+        while let Some(request) = pool.lanes.get_mut(lane).queue.expire(if holds { now } else { Micros::MAX })
+        {
+            self.expire(pool, lane, &request);
+        }
+        while pool.lanes.get(lane).queue.len() > 0 && room::has_room(View::new(pool, lane, now)) {
+            let request = pool.lanes.get_mut(lane).queue.pop()?;
+            // Others may have taken the last seats while it waited here.
+            match seat_deadline(View::new(pool, lane, now), &request, affinities) {
+                Some(deadline) => pool.lanes.get_mut(lane).newcomers.push(Waiting { deadline, ..request }),
+                None => return Some(request),
+            }
+        }
+        None
+    }
+
+    fn next_newcomer(
+        &mut self,
+        now: Micros,
+        pool: &mut Pool,
+        lane: LaneId,
+        affinities: &Affinities,
+    ) -> Option<Waiting> {
+        loop {
+            let view = View::new(pool, lane, now);
+            let may_go = |Waiting { pick, .. }: &Waiting| {
+                !view.lane.queue.holds_at_least(pick.priority.saturating_add(1))
+                    && room::has_headroom(view, pick)
+                    && finds_seat(view, pick, affinities)
+            };
+            if self.reviews_seats && view.lane.newcomers.peek().is_some_and(may_go) {
+                return pool.lanes.get_mut(lane).newcomers.pop();
+            }
+            let request = pool.lanes.get_mut(lane).newcomers.expire(now)?;
+            // It goes without a seat, and displaces another session. A pool that is short of more than cache refuses it.
+            if !room::is_backed_up(View::new(pool, lane, now), &request.pick) {
+                return Some(request);
+            }
+            self.expire(pool, lane, &request);
+        }
+    }
+
+    fn expire(&mut self, pool: &mut Pool, lane: LaneId, request: &Waiting) {
+        self.waiting.remove(&request.id);
+        self.decisions.push_back((request.id, refuse(pool, lane, Rejection::Expired)));
+    }
+}
+
+/// Counts a refusal. A pool without pods is unavailable, whatever else is true of it.
+pub fn refuse(pool: &mut Pool, lane: LaneId, rejection: Rejection) -> Decision {
+    let can_decode = View::new(pool, lane, 0).can_decode();
+    let (rejection, count) = match rejection {
+        _ if pool.pods.is_empty() => (Rejection::NoEndpoints, Count::RefusedNoEndpoints),
+        Rejection::NoPrefillPod => (rejection, Count::RefusedNoEndpoints),
+        Rejection::Saturated if can_decode => (rejection, Count::RefusedSaturated),
+        Rejection::QueueFull if can_decode => (rejection, Count::RefusedQueueFull),
+        Rejection::Expired if can_decode => (rejection, Count::RefusedExpired),
+        _ => (Rejection::NoneEligible, Count::RefusedNoEndpoints),
+    };
+    pool.tally.counters().add(count, 1);
+    Decision::Refuse(rejection)
+}
+
+/// The request to refuse, if the lane's two queues together are over its limits.
+fn next_to_evict(lane: &lanes::Lane) -> Option<RequestId> {
+    let flow = lane.settings.flow_control.as_ref()?;
+    let size: fn(&Waiting) -> u64 = if lane.queue.bytes() + lane.newcomers.bytes() > flow.max_bytes {
+        |request| request.pick.body_bytes.into()
+    } else if lane.waiting() > flow.max_requests as usize {
+        |_| 1
+    } else {
+        return None;
+    };
+    first_to_go(lane.queue.requests().chain(lane.newcomers.requests()), size)
+}
+
+/// If the request must wait for a seat: until when at most.
+fn seat_deadline(view: View, request: &Waiting, affinities: &Affinities) -> Option<Micros> {
+    let (admission, pick) = (view.settings.session_admission()?, &request.pick);
+    let is_newcomer = !affinities.reach.is_cut_off()
+        && seats::is_session_turn(view.pool, pick)
+        && view.pool.residents.rank_of(pick).is_none();
+    let must_wait = is_newcomer
+        && (view.lane.newcomers.holds_at_least(pick.priority) || !finds_seat(view, pick, affinities));
+    must_wait.then_some(request.since + admission.max_wait_ms * MILLISECOND)
+}
+
+/// Whether the rank that the request would go to has a seat for it.
+fn finds_seat(view: View, pick: &Pick, affinities: &Affinities) -> bool {
+    let ranking = Ranking::new(view, pick, affinities);
+    let candidates = ranking.candidates(|pod| ranking.may_decode(pod));
+    ranking.best(1, &candidates).first().is_none_or(|first| !first.lacks_seat)
+}

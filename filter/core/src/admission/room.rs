@@ -1,0 +1,90 @@
+//! Whether a pod or a pool has room for a request.
+
+use crate::MILLISECOND;
+use crate::event::Pick;
+use crate::pod::{Pod, PodState, Rank};
+use crate::pool::View;
+
+/// Whether a limit on the port as a whole is reached: the operator's, or the one that the pod has shown.
+pub fn is_at_limit(view: View, pod: &Pod) -> bool {
+    let (requests, most) = (pod.requests(), view.settings.saturation.max_requests);
+    (most > 0 && requests >= most) || pod.health.limit.is_reached(view.now, requests)
+}
+
+/// Whether a rank is at a limit of `saturation`.
+pub fn is_saturated_at(view: View, pod: &Pod, rank: &Rank) -> bool {
+    rank.is_saturated(&view.settings.saturation) || is_at_limit(view, pod)
+}
+
+/// Whether flow control may send a rank another request.
+pub fn has_room_at(view: View, pod: &Pod, rank: &Rank) -> bool {
+    let Some(flow) = &view.settings.flow_control else { return true };
+    !is_saturated_at(view, pod, rank)
+        && !rank.is_queueing(&view.settings.saturation)
+        && rank.own_backlog(view.now) < flow.max_backlog_ms * MILLISECOND
+}
+
+/// Whether the pods that serve `model` are all saturated, in either stage.
+pub fn is_saturated(view: View, model: &str) -> bool {
+    let limits = &view.settings.saturation;
+    is_blocked(view, model, |pod| {
+        pod.ranks().iter().all(|rank| rank.is_saturated(limits)) || is_at_limit(view, pod)
+    })
+}
+
+/// Whether the queue may let a request go.
+pub fn has_room(view: View) -> bool {
+    is_open(view) && !is_blocked(view, "", |pod| pod.ranks().iter().all(|rank| !has_room_at(view, pod, rank)))
+}
+
+/// Whether some pod can take the request without a queue building up in it. The queue leaves pods that much headroom.
+pub fn has_headroom(view: View, pick: &Pick) -> bool {
+    is_open(view) && !is_backed_up(view, pick)
+}
+
+/// Whether requests queue up in all the pods that could take this one.
+pub fn is_backed_up(view: View, pick: &Pick) -> bool {
+    let limits = &view.settings.saturation;
+    is_blocked(view, &pick.model, |pod| {
+        pod.ranks().iter().all(|rank| rank.is_queueing(limits)) || is_at_limit(view, pod)
+    })
+}
+
+fn is_open(view: View) -> bool {
+    view.can_decode() && view.now >= view.pool.lanes.opens_at
+}
+
+/// Whether all the pods that `model` would go to lack room, in either stage.
+fn is_blocked(view: View, model: &str, lacks_room: impl Fn(&Pod) -> bool) -> bool {
+    let servers = view.pool.catalogs.servers(model);
+    let pods = || view.pods().filter(|pod| !pod.spec.is_cordoned && servers.include(pod.spec.catalog));
+    is_stage_blocked(view, pods().filter(|pod| view.role(pod).decode), &lacks_room)
+        || is_stage_blocked(view, pods().filter(|pod| view.role(pod).prefill), &lacks_room)
+}
+
+/// Only the most trusted of a stage's pods count. A pod that fails at once always looks as if it had room.
+fn is_stage_blocked<'a>(
+    view: View,
+    pods: impl Iterator<Item = &'a Pod>,
+    lacks_room: impl Fn(&Pod) -> bool,
+) -> bool {
+    let moment = view.pool.moment(view.now, false);
+    // For each kind of pod: `None` if there are none, or else whether all lack room.
+    let (mut trusted, mut doubted, mut failing, mut absent) = (None, None, None, None);
+    for pod in pods {
+        let kind = match pod.state(moment, "") {
+            PodState::Ok | PodState::OnTrial { .. } | PodState::Full { is_doubted: false } => &mut trusted,
+            PodState::Untried | PodState::Doubted { .. } | PodState::Full { is_doubted: true } => {
+                &mut doubted
+            }
+            PodState::Failing { .. } => &mut failing,
+            // When no pod answers the controller, requests still go to them.
+            PodState::Absent { .. } => &mut absent,
+        };
+        *kind.get_or_insert(true) &= lacks_room(pod);
+        if trusted == Some(false) {
+            return false;
+        }
+    }
+    trusted.or(doubted).or(failing).or(absent).unwrap_or(false)
+}

@@ -1,0 +1,276 @@
+//! A request on its way: have Envoy walk the list, credit the pod that served, and read what it sends.
+
+use std::mem;
+
+use podpick_wire::names::{
+    ALL_POOLS, DESTINATION_HEADER, POOL_HEADER, PREFILL_HEADER, RANK_HEADER, SERVED_HEADER,
+};
+
+use super::intake::Intake;
+use super::number;
+use crate::Micros;
+use crate::event::{Attribution, Choice, Live, Pick, Progress, Usage};
+use crate::host::Stream;
+use crate::request::prompt::mix;
+use crate::response::attribution::attribute;
+use crate::response::outcome::{Outcome, OutcomeKind};
+use crate::response::{Format, Reader};
+
+const GRPC_STATUS: &str = "grpc-status";
+
+#[derive(Default)]
+pub(super) struct Attempt {
+    /// What the Router has not been told yet.
+    pub progress: Progress,
+    /// The time from sending the request to its first token.
+    pub first_token: Option<Micros>,
+    /// The list that was sent. After the response headers, only the pod that serves.
+    endpoints: Vec<String>,
+    prefill: Option<String>,
+    rank: Option<u32>,
+    sent_at: Micros,
+    /// The list is a search for a stored response, so a pod that is passed over has not failed.
+    is_search: bool,
+    reader: Option<Box<Reader>>,
+    /// For a response that is not read, and must still get the client's model back.
+    renamer: Option<Box<Reader>>,
+    /// What the reader had counted when it ended.
+    final_usage: Option<Usage>,
+    /// The outcome is known.
+    is_settled: bool,
+}
+
+impl Attempt {
+    /// Sets the headers that make Envoy walk the list.
+    pub fn send(&mut self, now: Micros, intake: &mut Intake, stream: &mut dyn Stream, choice: Choice) {
+        let spans_pools = intake.pick.pool.is_empty() && choice.pool.is_none();
+        if intake.pick.pool.is_empty() {
+            stream.set_request_header(POOL_HEADER, Some(choice.pool.as_deref().unwrap_or(ALL_POOLS)));
+            intake.pick.pool = choice.pool.clone().unwrap_or_default();
+        }
+        self.is_search = choice.is_search;
+        if self.is_search {
+            if !intake.sets_retries {
+                stream.set_request_header("x-envoy-retry-on", Some("retriable-status-codes"));
+            }
+            // The pods of another pool may have another key.
+            let misses = if spans_pools { "401,403,404,503" } else { "404,503" };
+            stream.set_request_header("x-envoy-retriable-status-codes", Some(misses));
+        }
+        let list = choice.endpoints.join(",");
+        stream.set_request_header(DESTINATION_HEADER, Some(&list));
+        stream.set_destination(&list);
+        if choice.prefill.is_some() {
+            stream.set_request_header(PREFILL_HEADER, choice.prefill.as_deref());
+        }
+        if let Some(rank) = choice.rank {
+            stream.set_request_header(RANK_HEADER, Some(&rank.to_string()));
+        }
+        if choice.is_restricted || choice.spare_attempts > 0 || intake.sets_retries || self.is_search {
+            // Past the end of the list, Envoy retries on any pod of the cluster.
+            let retries = choice.endpoints.len() - 1 + choice.spare_attempts as usize;
+            stream.set_request_header("x-envoy-max-retries", Some(&retries.to_string()));
+        }
+        self.endpoints = choice.endpoints;
+        self.prefill = choice.prefill;
+        self.rank = choice.rank;
+        self.sent_at = now;
+    }
+
+    /// Returns whether a pod has answered, with a body to come.
+    pub fn handle_headers(
+        &mut self,
+        intake: &Intake,
+        stream: &mut dyn Stream,
+        end: bool,
+        exposes_pod: bool,
+    ) -> bool {
+        let outcome = self.outcome_at_headers(intake, stream, end);
+        let readable = if outcome.is_none() && !end { intake.api } else { None };
+        let served = self.attribute(intake, stream, outcome, readable.is_some());
+        if exposes_pod {
+            stream.set_response_header(SERVED_HEADER, served.as_deref());
+        }
+        let (Some(served), false) = (served, end) else { return false };
+        self.endpoints = vec![served];
+        let model = intake.client_model.as_deref();
+        if let Some(api) = readable {
+            self.reader = Some(Box::new(Reader::new(api.response(), model)));
+        } else if model.is_some() && outcome.is_none() && is_json(stream) {
+            self.renamer = Some(Box::new(Reader::new(Format::Json { stored: false }, model)));
+        }
+        if model.is_some() && self.wants_body() {
+            stream.set_response_header("content-length", None);
+        }
+        true
+    }
+
+    pub fn wants_body(&self) -> bool {
+        self.reader.is_some() || self.renamer.is_some()
+    }
+
+    /// Returns what to send in place of `chunk`, if it must change.
+    pub fn handle_body(
+        &mut self,
+        hash_key: u64,
+        chunk: &[u8],
+        end: bool,
+        now: impl FnOnce() -> Micros,
+    ) -> Option<Vec<u8>> {
+        let Some(reader) = &mut self.reader else { return self.renamer.as_mut()?.feed(chunk) };
+        let changed = reader.feed(chunk);
+        if let Some(id) = reader.take_id() {
+            self.progress.stored = Some(mix(hash_key, id));
+        }
+        let outcome = if end { Some(reader.outcome_at_end()) } else { reader.error() };
+        let is_delivered = outcome.is_some_and(|outcome| outcome.kind == OutcomeKind::Delivered);
+        if self.first_token.is_none() && (reader.has_token() || is_delivered) {
+            self.first_token = Some(now().saturating_sub(self.sent_at));
+            self.progress.first_token = self.first_token;
+        }
+        if let Some(outcome) = outcome {
+            self.settle(outcome);
+        }
+        changed
+    }
+
+    /// gRPC gives its status here.
+    pub fn handle_trailers(&mut self, stream: &dyn Stream) {
+        if self.reader.is_some()
+            && let Some(code @ 1..) = stream.response_trailer(GRPC_STATUS).and_then(|code| number(&code))
+        {
+            self.settle(Outcome::of_grpc(code));
+        }
+    }
+
+    /// The request is over, and no response has begun.
+    pub fn handle_no_response(&mut self, intake: &Intake, stream: &dyn Stream) {
+        let outcome = outcome_of_details(intake, &stream.response_details().unwrap_or_default());
+        self.attribute(intake, stream, Some(outcome), false);
+    }
+
+    /// The request is over, and its response has not come to an end.
+    pub fn handle_interruption(&mut self, intake: &Intake, stream: &dyn Stream) {
+        let Some(reader) = &self.reader else { return };
+        let outcome = outcome_of_details(intake, &stream.response_details().unwrap_or_default());
+        self.settle(match outcome.kind {
+            // Many clients hang up as soon as they have the last event.
+            _ if reader.has_ended() => reader.outcome_at_end(),
+            // The route's timeout was too short for a pod that was giving tokens.
+            OutcomeKind::Stalled if reader.has_token() => OutcomeKind::ClientLeft.into(),
+            _ => outcome,
+        });
+    }
+
+    pub fn finish(&mut self) {
+        if let Some(reader) = self.reader.take() {
+            self.final_usage = Some(reader.usage());
+            self.progress.usage = self.final_usage;
+        }
+        self.endpoints.clear();
+    }
+
+    /// The tokens so far.
+    pub fn usage(&self) -> Usage {
+        self.reader.as_ref().map(|reader| reader.usage()).or(self.final_usage).unwrap_or_default()
+    }
+
+    /// `None` unless it is under way.
+    pub fn live(&self, pick: impl FnOnce() -> Pick) -> Option<Live> {
+        let (address, pick) = (self.endpoints.first()?.clone(), pick());
+        Some(Live {
+            address,
+            decoding: self.first_token.is_some(),
+            prefill: self.prefill.clone(),
+            rank: self.rank.or(pick.rank),
+            awaits_token: self.reader.is_some() && self.first_token.is_none(),
+            pick,
+        })
+    }
+
+    pub fn poll_progress(&mut self) -> Option<Progress> {
+        (self.progress != Progress::default() && !self.can_wait_for_token())
+            .then(|| mem::take(&mut self.progress))
+    }
+
+    /// That the first choice has sent headers is no news. Told along with the first token, it saves a message, and
+    /// a Router that has taken over in between still learns which pod served.
+    fn can_wait_for_token(&self) -> bool {
+        let is_plain =
+            |attempts: &Attribution| attempts.awaits_token && !attempts.fallback && !attempts.unexpected;
+        let Progress { attribution, first_token: None, stored: None, outcome: None, finished: false, .. } =
+            &self.progress
+        else {
+            return false;
+        };
+        attribution.as_ref().is_some_and(is_plain)
+    }
+
+    /// `None` if the pod has accepted the request, which says nothing yet: vLLM sends 200 before it has done anything.
+    fn outcome_at_headers(&self, intake: &Intake, stream: &dyn Stream, end: bool) -> Option<Outcome> {
+        let header = |name| number::<u16>(&stream.response_header(name)?);
+        // gRPC reports an error in a response of headers alone, with HTTP status 200.
+        let grpc_code = if intake.head.is_grpc && end { header(GRPC_STATUS) } else { None };
+        let by_pod = match (grpc_code, header(":status").unwrap_or(0)) {
+            (Some(code @ 1..), _) => Outcome::of_grpc(code),
+            (None, 200) if end && intake.api.is_some() => OutcomeKind::Cut.into(),
+            // Envoy's own replies are all errors, so a success needs no call to tell.
+            (_, 101 | 200..300) => return None,
+            // A pod that lacks a stored response is not at fault.
+            (_, 404) if intake.pick.continues.is_some() => {
+                Outcome { kind: OutcomeKind::Inconclusive, status: Some(404) }
+            }
+            // Nor is one that was shown another pool's key.
+            (_, status @ (401 | 403)) if self.is_search => {
+                Outcome { kind: OutcomeKind::Inconclusive, status: Some(status) }
+            }
+            (_, status) => Outcome::of_error(status),
+        };
+        // `upstream.address` is set on Envoy's own replies too, so only the details tell them apart.
+        let details = stream.response_details().unwrap_or_default();
+        Some(if details == "via_upstream" { by_pod } else { outcome_of_details(intake, &details) })
+    }
+
+    /// Records the attempts, and returns the pod that served.
+    fn attribute(
+        &mut self,
+        intake: &Intake,
+        stream: &dyn Stream,
+        outcome: Option<Outcome>,
+        awaits_token: bool,
+    ) -> Option<String> {
+        let last = stream.upstream_address()?;
+        if self.is_search {
+            self.endpoints = vec![last.clone()];
+        }
+        let attribution = attribute(&self.endpoints, last, || stream.attempts(), outcome);
+        let served = attribution.served.clone();
+        self.progress.attribution =
+            Some(Attribution { pool: intake.pick.pool.clone(), awaits_token, ..attribution });
+        if let Some(outcome) = outcome {
+            self.settle(outcome);
+        }
+        served
+    }
+
+    /// An attempt has one outcome, and the first sign of it counts.
+    fn settle(&mut self, outcome: Outcome) {
+        if !self.is_settled {
+            self.is_settled = true;
+            self.progress.outcome = Some(outcome);
+        }
+    }
+}
+
+/// A pod that still waits for the body is not late.
+fn outcome_of_details(intake: &Intake, details: &str) -> Outcome {
+    let outcome = Outcome::of_details(details);
+    let is_about_time = matches!(outcome.kind, OutcomeKind::ClientLeft | OutcomeKind::Stalled);
+    if is_about_time && intake.upload.is_open { OutcomeKind::Inconclusive.into() } else { outcome }
+}
+
+/// Whether the response is JSON, whole or in events.
+fn is_json(stream: &dyn Stream) -> bool {
+    let content_type = stream.response_header("content-type").unwrap_or_default();
+    content_type.starts_with(b"application/json") || content_type.starts_with(b"text/event-stream")
+}

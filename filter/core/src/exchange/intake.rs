@@ -1,0 +1,271 @@
+//! From a request to its [`Pick`]: read the body, find the pool, and note what bears on the pod.
+
+use podpick_wire::config::{ControlHeader, PluginConfig};
+use podpick_wire::names::POOL_HEADER;
+use podpick_wire::routing::PromptOrder;
+use podpick_wire::state::Pool;
+
+use super::head::{Head, KEY_HEADERS};
+use super::rewrite::rewrite_body;
+use super::route::BodyUse;
+use super::upload::Upload;
+use crate::directory::{Directory, Route};
+use crate::eligibility::Subset;
+use crate::event::Pick;
+use crate::host::{Stream, WorkerContext};
+use crate::refusal::Refusal;
+use crate::request::body::{self, Body, Undecodable};
+use crate::request::parser::{self, Api, Request};
+use crate::request::prompt::{Prompt, mix};
+use crate::request::{paths, rewrite};
+use crate::response::id_hash;
+
+/// A prompt that was not read counts by the bytes that have come, up to this. Larger bodies are mostly media.
+const MAX_OPAQUE_BYTES: usize = 64 << 10;
+
+/// A longer fairness id is cut short in metrics.
+const LONGEST_TENANT_NAME: usize = 64;
+
+/// What we have of a request's body.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Content {
+    None,
+    /// It passes through.
+    Unread,
+    Whole,
+}
+
+/// A body that has been read.
+#[derive(Default)]
+struct Read {
+    request: Request,
+    /// What the places in `request` refer to, if the body came compressed.
+    decompressed: Option<Vec<u8>>,
+}
+
+/// What the client has sent, and what has been made of it.
+#[derive(Default)]
+pub(super) struct Intake {
+    pub head: Head,
+    pub upload: Upload,
+    /// Its pool is empty while that depends on the body's model.
+    pub pick: Pick,
+    /// The route leaves the choice of pool to us.
+    pub any_pool: bool,
+    /// `None` for a path that no parser claims.
+    pub api: Option<&'static dyn Api>,
+    pub body_use: BodyUse,
+    /// The model that the client asked for, if the pod was given another.
+    pub client_model: Option<String>,
+    pub sets_retries: bool,
+    pub hash_key: u64,
+}
+
+impl Intake {
+    pub fn make_pick(
+        &mut self,
+        worker: &mut WorkerContext,
+        stream: &mut dyn Stream,
+        content: Content,
+    ) -> Result<(), Refusal> {
+        let directory = worker.directory.ok_or(Refusal::NoState)?;
+        let mut read = match (content == Content::Whole).then(|| self.read(worker.config, stream)) {
+            Some(Ok(read)) => read,
+            Some(Err(refusal)) if self.body_use == BodyUse::Model => return Err(refusal),
+            // Nothing depends on it but the choice of a pod, and that pod will judge it.
+            _ => Read::default(),
+        };
+        self.hash_key = directory.state().hash_key;
+        // Servers read the body's model, if it has one.
+        let in_body = read.request.model.clone().filter(|name| !name.is_empty());
+        let asked = in_body.or_else(|| Some(self.head.url.model()?.into_owned()));
+        self.note_affinity(&read.request);
+        // The pools may have changed while the body came.
+        if self.any_pool {
+            self.pick.pool = directory.resolve(Route::AnyPool)?.unwrap_or_default().to_owned();
+        }
+        if self.pick.pool.is_empty() {
+            self.pick.pool =
+                self.choose_pool(worker.config, directory, asked.as_deref(), content)?.to_owned();
+            // A picker's directory has only the pools behind the Service that was called, but its Router has all.
+            if self.pick.pool.is_empty() {
+                self.pick.namespace = directory.namespace().unwrap_or_default().to_owned();
+            }
+            // The client's key may be another pool's.
+            if asked.is_none() && self.suits_any_pool() {
+                for name in KEY_HEADERS {
+                    stream.set_request_header(name, None);
+                }
+                self.pick.client.key = 0;
+            }
+        }
+        let mut model = asked.clone().unwrap_or_default();
+        if !self.pick.pool.is_empty() {
+            let unknown = || Refusal::UnknownPool(self.pick.pool.clone());
+            let (_, pool) = directory.pool(&self.pick.pool).ok_or_else(unknown)?;
+            if self.any_pool {
+                stream.set_request_header(POOL_HEADER, Some(&self.pick.pool));
+            }
+            if let Some(target) = self.rewrite_model(worker, stream, pool, asked, &mut read)? {
+                model = target;
+            }
+            self.note_priority(pool);
+        }
+        let order =
+            worker.config.prompt_order_of(&self.pick.pool, directory.owners_settings(&self.pick.pool));
+        self.note_prompt(read.request, model, order);
+        self.pick.may_split = self.head.is_post() && self.head.url.is_split_by_sidecar();
+        self.pick.rank = self.head.rank;
+        let can_wait = content == Content::Whole || worker.config.headers_only;
+        if can_wait && self.api.is_some() && !self.pick.pool.is_empty() {
+            self.pick.may_wait = true;
+            self.pick.body_bytes = self.upload.received as u32;
+        }
+        self.pick.subset = stream.subset_hint().map(|entries| Subset::new(&entries));
+        self.pick.max_endpoints = worker.config.max_endpoints_of(&self.pick.pool);
+        self.set_headers(worker.config, stream);
+        Ok(())
+    }
+
+    fn read(&self, config: &PluginConfig, body: &dyn Body) -> Result<Read, Refusal> {
+        let parse = |body: &dyn Body| {
+            let request = match self.api {
+                Some(api) => api.read(body),
+                None => parser::read_model(body, &self.head.content_type),
+            };
+            request.map_err(|_| Refusal::UnreadableBody)
+        };
+        let Some(encoding) = &self.head.encoding else {
+            return Ok(Read { request: parse(body)?, decompressed: None });
+        };
+        let cap = config.max_body_bytes.min(body::inflation_cap(self.upload.received));
+        let plain = body::decompress(body, encoding, cap).map_err(|cause| match cause {
+            Undecodable::UnknownEncoding => Refusal::UnknownEncoding(encoding.clone()),
+            Undecodable::Corrupt => Refusal::UnreadableBody,
+            Undecodable::TooLarge if cap == config.max_body_bytes => Refusal::BodyTooLarge { cap },
+            Undecodable::TooLarge => Refusal::InflatesTooFar { cap },
+        })?;
+        Ok(Read { request: parse(&plain.as_slice())?, decompressed: Some(plain) })
+    }
+
+    /// Returns "" for a request that belongs wherever its stored response is.
+    fn choose_pool<'a>(
+        &self,
+        config: &PluginConfig,
+        directory: &'a Directory,
+        model: Option<&str>,
+        content: Content,
+    ) -> Result<&'a str, Refusal> {
+        if model.is_some() || self.suits_any_pool() {
+            return directory.serving(model);
+        }
+        if self.pick.continues.is_some() {
+            return Ok("");
+        }
+        if content == Content::None || (self.head.is_grpc && self.api.is_none()) {
+            // It has a key, and perhaps more, that another tenant must not see.
+            directory.namespace().ok_or(Refusal::ModelRequired)?;
+            return directory.serving(None);
+        }
+        if content == Content::Unread && self.body_use == BodyUse::Model {
+            return Err(Refusal::HeadersOnly);
+        }
+        let has_parser = |id: &str| parser::select(config.parsers_of(id), &self.head.url).is_some();
+        directory.only_choice(|id| self.api.is_none() || has_parser(id)).ok_or(Refusal::ModelRequired)
+    }
+
+    /// Returns the model that the pod is asked for, if that is not the one that the client `asked` for.
+    fn rewrite_model(
+        &mut self,
+        worker: &mut WorkerContext,
+        stream: &mut dyn Stream,
+        pool: &Pool,
+        asked: Option<String>,
+        read: &mut Read,
+    ) -> Result<Option<String>, Refusal> {
+        let place = read.request.model_place.take();
+        if asked.is_none() && place.is_none() {
+            return Ok(None);
+        }
+        let by_rule = rewrite::target(&pool.rewrites, asked.as_deref(), worker.rng);
+        let target = match by_rule.or(self.head.control(ControlHeader::Rewrite)) {
+            Some(target) if Some(target) != asked.as_deref() => target.to_owned(),
+            _ => return Ok(None),
+        };
+        if let Some(place) = place {
+            rewrite_body(&mut self.upload, worker, stream, &place, read.decompressed.take(), &target)?;
+            if self.head.length.is_some() {
+                stream.set_request_header("content-length", Some(&self.upload.received.to_string()));
+            }
+        } else if read.request.model.is_some() {
+            return Err(Refusal::CannotRewrite);
+        }
+        if asked.is_some() && self.head.url.model().as_deref() == asked.as_deref() {
+            stream.set_request_header(":path", Some(&self.head.url.with_model(&target)));
+        }
+        self.client_model = asked;
+        Ok(Some(target))
+    }
+
+    /// A health check or a browser's preflight needs neither a model nor a key.
+    fn suits_any_pool(&self) -> bool {
+        paths::is_probe(&self.head.url) || self.head.method == "OPTIONS"
+    }
+
+    /// Notes its session, the response that it continues, and whose request it is.
+    fn note_affinity(&mut self, request: &Request) {
+        let mut session = self.head.session().or(request.session);
+        // Subagents send their parent's session, and each has a conversation of its own.
+        if let (Some(parent), Some(agent)) = (session, self.head.agent) {
+            session = Some(mix(parent, agent));
+        }
+        let stored = self.head.url.stored_response().and_then(|id| id_hash(id.as_bytes()));
+        let tenant_name = self.head.control(ControlHeader::Fairness);
+        let tenant = tenant_name.and_then(|name| id_hash(name.as_bytes()));
+        let pick = &mut self.pick;
+        pick.tenant_name = tenant_name.unwrap_or_default().chars().take(LONGEST_TENANT_NAME).collect();
+        let keyed = |hash| mix(self.hash_key, hash);
+        pick.session = session.map(keyed);
+        pick.continues = stored.or(request.continues).map(keyed);
+        pick.tenant = tenant.map(keyed);
+        pick.client = self.head.client;
+        if pick.client.key != 0 || pick.tenant.is_some() {
+            let hash = mix(pick.client.key, pick.tenant.unwrap_or(0));
+            pick.client_tag = Some(u32::from(hash as u16) + 1);
+        }
+    }
+
+    fn note_priority(&mut self, pool: &Pool) {
+        let objective = self.head.control(ControlHeader::Objective);
+        self.pick.priority = objective.and_then(|name| pool.objectives.get(name)).copied().unwrap_or(0);
+    }
+
+    /// A request that no parser claims is charged no prefill.
+    fn note_prompt(&mut self, request: Request, model: String, order: PromptOrder) {
+        let pick = &mut self.pick;
+        pick.is_auxiliary = self.api.is_none();
+        if !pick.is_auxiliary {
+            pick.prompt = request.prompt(self.hash_key, &model, order);
+            if pick.prompt.bytes == 0 {
+                pick.prompt = Prompt::opaque(self.upload.received.min(MAX_OPAQUE_BYTES));
+            }
+            pick.batch = request.batch;
+            pick.choices = request.choices;
+            pick.stream = request.stream;
+        }
+        pick.model = request.adapter.filter(|adapter| !adapter.is_empty()).unwrap_or(model);
+    }
+
+    fn set_headers(&mut self, config: &PluginConfig, stream: &mut dyn Stream) {
+        self.sets_retries = !config.retry_on.is_empty();
+        if self.sets_retries {
+            stream.set_request_header("x-envoy-retry-on", Some(&config.retry_on));
+            stream.set_request_header("x-envoy-retriable-status-codes", Some("503"));
+        }
+        // A compressed response could be neither read nor given the client's model back.
+        if self.head.accepts_compression && (self.api.is_some() || self.client_model.is_some()) {
+            let name = if self.head.is_grpc { "grpc-accept-encoding" } else { "accept-encoding" };
+            stream.set_request_header(name, None);
+        }
+    }
+}

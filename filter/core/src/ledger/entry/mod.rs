@@ -1,0 +1,308 @@
+//! One request that has been sent. It is charged to one decode pod at a time, and released exactly once.
+
+mod blame;
+mod usage;
+
+use podpick_wire::counters::{Count, Counters};
+
+use super::charge::{Charge, Prefill};
+use super::{Origin, Pools};
+use crate::Micros;
+use crate::event::{Attribution, Live, Pick, Progress, Usage};
+use crate::pod::health::Proof;
+use crate::pod::speed::Sample;
+use crate::policy::sessions::Sessions;
+use crate::pool::Pool;
+use crate::response::outcome::Outcome;
+
+pub struct Entry {
+    live: Live,
+    /// A request is counted only by the gateway that it came through.
+    origin: Origin,
+    pool_serial: u64,
+    charge: Option<Charge>,
+    /// On the prefill pod, until the first token.
+    prefill: Option<Charge>,
+    sent_at: Micros,
+    /// How long its first token should take.
+    expected_wait: Micros,
+    first_token_at: Option<Micros>,
+    /// It has been held against its pod as a stall, while its client still waits.
+    is_overdue: bool,
+    /// A pod has answered it with a 2xx status.
+    was_accepted: bool,
+}
+
+impl Entry {
+    pub fn open(now: Micros, pool: &mut Pool, sessions: &mut Sessions, live: Live, origin: Origin) -> Self {
+        let is_own = origin == Origin::Local;
+        let prefill = live
+            .prefill
+            .as_ref()
+            .and_then(|address| Charge::open(now, pool, address, &live, is_own, Prefill::ThisPod));
+        let computed_by = if prefill.is_some() { Prefill::Elsewhere } else { Prefill::ThisPod };
+        let mut charge = Charge::open(now, pool, &live.address, &live, is_own, computed_by);
+        if let Some(charge) = &mut charge {
+            charge.start_turn(now, pool, &live.pick);
+        }
+        let mut entry = Self {
+            expected_wait: prefill
+                .iter()
+                .chain(&charge)
+                .map(|charge| charge.first_token_due - now)
+                .max()
+                .unwrap_or(0),
+            first_token_at: live.decoding.then_some(now),
+            live,
+            origin,
+            pool_serial: pool.serial(),
+            charge,
+            prefill,
+            sent_at: now,
+            is_overdue: false,
+            was_accepted: false,
+        };
+        entry.remember_session(pool, sessions);
+        if entry.live.decoding {
+            entry.end_prefill(now, pool);
+        }
+        entry
+    }
+
+    /// The pool that it was sent to. One that has since been made under the same id knows nothing of it.
+    pub fn pool<'a>(&self, pools: &'a mut Pools) -> Option<&'a mut Pool> {
+        pools.get_mut(&self.live.pick.pool).filter(|pool| pool.serial() == self.pool_serial)
+    }
+
+    pub fn live(&self) -> &Live {
+        &self.live
+    }
+
+    pub fn handle_tick(&mut self, now: Micros, pool: &mut Pool) {
+        // A response that does not stream shows no first token, so we go by when that should have been ready.
+        let prefilling = self.prefill.as_ref().or(self.charge.as_ref());
+        let is_due = prefilling.is_some_and(|charge| charge.is_prefilling() && charge.first_token_due <= now);
+        if is_due && !self.live.pick.stream {
+            self.end_prefill(now, pool);
+        }
+        self.check_overdue(now, pool);
+    }
+
+    /// Whether [`Self::handle_tick`] has anything to look at.
+    pub fn is_waiting_for_token(&self) -> bool {
+        self.first_token_at.is_none()
+    }
+
+    pub fn advance(&mut self, now: Micros, pool: &mut Pool, sessions: &mut Sessions, progress: &Progress) {
+        if let Some(attribution) = &progress.attribution {
+            self.attribute(now, pool, attribution, progress.outcome);
+            self.remember_session(pool, sessions);
+            if attribution.accepted {
+                self.remember_response(pool, sessions, self.live.pick.continues);
+                sessions.handle_accepted(pool.salt(), self.live.pick.client.key);
+            }
+        }
+        if let Some(elapsed) = progress.first_token {
+            self.handle_first_token(now, pool, elapsed, progress);
+        }
+        self.remember_response(pool, sessions, progress.stored);
+        if let Some(usage) = progress.usage {
+            self.handle_usage(now, pool, usage);
+        }
+        // An outcome that came with the headers has been settled along with the attempts before it.
+        let is_settled = progress.attribution.as_ref().is_some_and(|attempts| !attempts.accepted);
+        if !is_settled && let Some(outcome) = progress.outcome {
+            self.settle_response(now, pool, outcome);
+        }
+        if progress.finished {
+            self.release(now, pool);
+        }
+    }
+
+    /// Moves the charge to the pod that served, if one did, and settles the attempts that are over.
+    fn attribute(&mut self, now: Micros, pool: &mut Pool, attempts: &Attribution, outcome: Option<Outcome>) {
+        let served = attempts.served.as_deref();
+        let has_moved =
+            |charge: &mut Charge| served.is_none() || charge.pod(pool).map(|pod| pod.address()) != served;
+        if let Some(charge) = self.charge.take_if(has_moved) {
+            charge.release(now, pool);
+        }
+        if !attempts.accepted
+            && let Some(charge) = self.prefill.take()
+        {
+            charge.release(now, pool);
+        }
+        if let (Some(address), None) = (served, &self.charge) {
+            self.live.address = address.to_owned();
+            let computed_by = if self.live.prefill.is_some() { Prefill::Elsewhere } else { Prefill::ThisPod };
+            self.charge = Charge::open(now, pool, address, &self.live, self.is_own(), computed_by);
+            if let Some(charge) = &mut self.charge {
+                charge.start_turn(now, pool, &self.live.pick);
+                // Its time to the first token includes the attempts before this one.
+                charge.nominal_seconds = None;
+                self.expected_wait = charge.first_token_due.saturating_sub(self.sent_at);
+            }
+        }
+        self.settle_attempts(now, pool, attempts, outcome);
+        self.count_response(pool, attempts, outcome);
+
+        self.live.awaits_token = attempts.accepted && attempts.awaits_token;
+        let is_served = served.is_some() && !self.live.awaits_token;
+        if attempts.accepted && is_served {
+            // Its response is not read, so this is all that we shall hear of it.
+            self.confirm(now, pool, if self.live.pick.is_auxiliary { Proof::Answer } else { Proof::End });
+        }
+        let is_error = !attempts.accepted && (served.is_some() || !attempts.failed.is_empty());
+        self.was_accepted |= attempts.accepted;
+        self.count(pool, |counters| {
+            counters.add(Count::Served, is_served.into());
+            counters.add(Count::Fallbacks, attempts.fallback.into());
+            counters.add(Count::Unexpected, attempts.unexpected.into());
+            counters.add(Count::Errors, is_error.into());
+        });
+    }
+
+    fn handle_first_token(&mut self, now: Micros, pool: &mut Pool, elapsed: Micros, progress: &Progress) {
+        let is_served = std::mem::take(&mut self.live.awaits_token);
+        self.confirm(now, pool, Proof::Token);
+        pool.waits.observe(self.live.pick.stream, elapsed);
+
+        // A response that does not stream times the prefill only if it has next to no output, as with embeddings.
+        let is_brief = |usage: Usage| usage.output.unwrap_or(usage.estimated_output) <= 1;
+        let times_prefill = self.live.pick.stream || progress.usage.is_some_and(is_brief);
+        if times_prefill
+            && let Some(charge) = self.prefill.as_ref().or(self.charge.as_ref())
+            && let Some(own_time) = charge.rank(pool).map(|rank| rank.handle_first_token(now, elapsed))
+            && let (Some(nominal_seconds), Some(pod)) = (charge.nominal_seconds, charge.pod(pool))
+        {
+            pod.speed.observe_prefill(&Sample {
+                nominal_seconds,
+                elapsed,
+                own_time,
+                ran_alone: charge.runs_alone,
+            });
+        }
+
+        self.count(pool, |counters| {
+            counters.add(Count::Served, is_served.into());
+            counters.add_first_token(elapsed.saturating_add(self.live.pick.waited));
+        });
+        self.end_prefill(now, pool);
+    }
+
+    /// The pod has run the request as far as `proof`, so it works, and has the prompt cached.
+    fn confirm(&mut self, now: Micros, pool: &mut Pool, proof: Proof) {
+        if self.first_token_at.is_none() {
+            self.first_token_at = Some(now);
+            // The first token is the end of a prefill pod's part.
+            if let Some(pod) = self.prefill_slot(pool).and_then(|slot| pool.pods.get_mut(slot)) {
+                pod.health.handle_success(now, &self.live.pick.model, Proof::End);
+            }
+        }
+        let Some(charge) = &mut self.charge else { return };
+        charge.confirm_prefix(pool);
+        if let Some(pod) = charge.pod(pool) {
+            pod.health.handle_success(now, &self.live.pick.model, proof);
+        }
+    }
+
+    fn end_prefill(&mut self, now: Micros, pool: &mut Pool) {
+        if let Some(charge) = &mut self.charge {
+            charge.end_prefill(now, pool);
+        }
+        if let Some(mut charge) = self.prefill.take() {
+            charge.confirm_prefix(pool);
+            if let Some(pod) = charge.pod(pool) {
+                pod.series.counters().add(Count::Prefills, self.is_own().into());
+            }
+            charge.release(now, pool);
+        }
+    }
+
+    fn release(&mut self, now: Micros, pool: &mut Pool) {
+        for charge in [self.charge.take(), self.prefill.take()].into_iter().flatten() {
+            charge.release(now, pool);
+        }
+    }
+
+    fn is_own(&self) -> bool {
+        self.origin == Origin::Local
+    }
+
+    /// Adds a generation to its pods' gauges of open requests.
+    pub fn add_to_flows(&self, pool: &mut Pool) {
+        let pick = &self.live.pick;
+        if !self.is_own() || pick.is_auxiliary {
+            return;
+        }
+        let model = pool.tally.label(&pick.model, &pool.catalogs);
+        for (charge, is_prefill) in [(&self.charge, false), (&self.prefill, true)] {
+            let Some(charge) = charge else { continue };
+            let Some(pod) = charge.pod(pool) else { continue };
+            let flow = pod.flows.entry(model, pick);
+            flow.requests += 1;
+            flow.prefills += u32::from(is_prefill);
+            if charge.is_prefilling() && (is_prefill || self.prefill.is_none()) {
+                flow.uncached_tokens += charge.uncached_tokens();
+            }
+        }
+    }
+
+    /// Counts the response to a generation's last attempt. Envoy does not tell the status of those before it.
+    fn count_response(&self, pool: &mut Pool, attempts: &Attribution, outcome: Option<Outcome>) {
+        let status = if attempts.accepted { Some(200) } else { outcome.and_then(|outcome| outcome.status) };
+        let class = match status {
+            None => return,
+            Some(..300) => Count::Responses2xx,
+            Some(300..400) => Count::Responses3xx,
+            Some(400..500) => Count::Responses4xx,
+            Some(500..) => Count::Responses5xx,
+        };
+        if self.is_own()
+            && !self.live.pick.is_auxiliary
+            && let Some(pod) = attempts.last().and_then(|address| pool.pod_mut(address))
+        {
+            pod.series.counters().add(class, 1);
+        }
+    }
+
+    /// Adds to the counters of the pool, the serving pod and the model.
+    fn count(&self, pool: &mut Pool, add: impl Fn(&mut Counters)) {
+        if !self.is_own() {
+            return;
+        }
+        add(pool.tally.counters());
+        if let Some(pod) = self.charge.as_ref().and_then(|charge| charge.pod(pool)) {
+            add(pod.series.counters());
+        }
+        let Pick { model, client, .. } = &self.live.pick;
+        let series = if self.was_accepted {
+            pool.tally.register(model, *client, &pool.catalogs)
+        } else {
+            pool.tally.of_model(model)
+        };
+        if let Some(series) = series {
+            add(series.counters());
+        }
+    }
+
+    /// Makes its rank the one for later requests of its session.
+    fn remember_session(&self, pool: &mut Pool, sessions: &mut Sessions) {
+        let salt = pool.salt();
+        if let (Some(key), Some(charge)) = (self.live.pick.session, &self.charge)
+            && let Some(pod) = charge.pod(pool)
+        {
+            sessions.set(salt, key, pod.identity_of_rank(charge.rank));
+        }
+    }
+
+    /// Makes its pod the one for later requests about this stored response.
+    fn remember_response(&self, pool: &mut Pool, sessions: &mut Sessions, key: Option<u64>) {
+        let salt = pool.salt();
+        if let Some(key) = key
+            && let Some(pod) = self.charge.as_ref().and_then(|charge| charge.pod(pool))
+        {
+            sessions.set(salt, key, pod.identity());
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! Counts a request's tokens, and learns from them: bytes to a token, output speed, and what the cache really has.
+
+use podpick_wire::counters::Count;
+
+use super::Entry;
+use crate::Micros;
+use crate::cache::Evidence;
+use crate::event::Usage;
+use crate::pool::Pool;
+
+impl Entry {
+    pub fn handle_usage(&mut self, now: Micros, pool: &mut Pool, usage: Usage) {
+        let pick = &self.live.pick;
+        let [prompt, output, cached] =
+            [usage.prompt, usage.output, usage.cached].map(|count| u64::from(count.unwrap_or(0)));
+        let was_computed = self.first_token_at.is_some() || !self.live.awaits_token;
+        let estimated_prompt = if usage.prompt.is_none() && was_computed {
+            pool.calibration.tokens(pick.prompt.bytes) as u64
+        } else {
+            0
+        };
+        let predicted = match (&self.charge, usage.cached) {
+            (Some(charge), Some(_)) => charge.cached_tokens,
+            _ => 0,
+        };
+        self.count(pool, |counters| {
+            counters.add(Count::PromptTokens, prompt);
+            counters.add(Count::OutputTokens, output);
+            counters.add(Count::CachedTokens, cached);
+            counters.add(Count::EstimatedPromptTokens, estimated_prompt);
+            counters.add(Count::EstimatedOutputTokens, usage.estimated_output.into());
+            counters.add(Count::PredictedCachedTokens, predicted);
+        });
+
+        // The count for a continued response includes what was stored, which we did not read.
+        if let (Some(tokens), None) = (usage.prompt, pick.continues) {
+            pool.calibration.observe(&pick.prompt, tokens);
+            if let Some(cached) = usage.cached {
+                self.check_index(pool, tokens, cached);
+            }
+        }
+        let output = usage.output.unwrap_or(usage.estimated_output);
+        if pick.stream
+            && pick.sequences() == 1
+            && let Some(first_token_at) = self.first_token_at
+            && let Some(pod) = self.charge.as_ref().and_then(|charge| charge.pod(pool))
+        {
+            let (tokens, elapsed) = (output.saturating_sub(1), now.saturating_sub(first_token_at));
+            pod.speed.observe_output(tokens, elapsed);
+            if let Some(each) = elapsed.checked_div(tokens.into()) {
+                self.count(pool, |counters| counters.add_output_token(each));
+            }
+        }
+        if self.is_own() {
+            pool.lanes.charge(pick, output.into());
+        }
+        if let Some(charge) = &mut self.charge {
+            charge.output_tokens = output;
+        }
+    }
+
+    fn check_index(&self, pool: &mut Pool, prompt_tokens: u32, cached_tokens: u32) {
+        pool.index.observe_cached_tokens(cached_tokens);
+        // With a prefill pod or a batch, the count is not about this one prefix on this one pod.
+        if self.live.prefill.is_some() || self.live.pick.batch > 1 {
+            return;
+        }
+        let Some(charge) = &self.charge else { return };
+        let Some(pod) = pool.pods.get(charge.slot) else { return };
+        let evidence = Evidence {
+            cache: charge.cache(),
+            predicted: charge.hit,
+            sent_at: self.sent_at,
+            prompt_bytes: self.live.pick.prompt.bytes,
+            prompt_tokens,
+            cached_tokens,
+            block_tokens: pod.server.block_tokens,
+            learns_size: pool.offload_tokens(pod).is_none(),
+        };
+        evidence.correct(&mut pool.index);
+    }
+}

@@ -1,0 +1,73 @@
+//! What a pod's metrics page tells of the model server itself, apart from its load.
+
+use podpick_wire::state::Load;
+
+use super::adapters::Adapters;
+use crate::{MILLISECOND, Micros};
+
+/// Assumed for a pod that does not report the size of its KV cache.
+const DEFAULT_CAPACITY_TOKENS: u64 = 460_000;
+/// No KV cache is larger, so a pod that says so is broken.
+const MAX_CAPACITY_TOKENS: u64 = 1 << 32;
+/// Assumed for a pod that does not report the size of its blocks. Few engines have larger ones.
+const DEFAULT_BLOCK_TOKENS: u32 = 128;
+/// A reading can be this old when it arrives. The controller sends what it has read every 50 ms.
+const READING_LAG: Micros = 150 * MILLISECOND;
+
+/// Sizes are those of all its ranks together.
+pub struct Server {
+    pub capacity_tokens: u64,
+    pub offload_tokens: Option<u64>,
+    pub block_tokens: u32,
+    pub keeps_prefixes: bool,
+    /// As a decode pod, it refuses a request that names no prefill pod.
+    pub needs_prefill_pod: bool,
+    pub adapters: Adapters,
+    /// Its count of output tokens has grown since this time.
+    pub counted_output_since: Option<Micros>,
+    /// That count at the last reading, and the earliest time at which the reading can have been taken.
+    generated: (u64, Micros),
+    restarts: Option<u32>,
+}
+
+impl Default for Server {
+    fn default() -> Self {
+        Self {
+            capacity_tokens: DEFAULT_CAPACITY_TOKENS,
+            offload_tokens: None,
+            block_tokens: DEFAULT_BLOCK_TOKENS,
+            keeps_prefixes: true,
+            needs_prefill_pod: false,
+            adapters: Adapters::default(),
+            counted_output_since: None,
+            generated: (0, 0),
+            restarts: None,
+        }
+    }
+}
+
+impl Server {
+    /// Takes what every scrape has, fresh or not. Returns whether the server has restarted.
+    pub fn handle_scrape(&mut self, load: &Load) -> bool {
+        if load.capacity_tokens > 0 {
+            self.capacity_tokens = load.capacity_tokens.min(MAX_CAPACITY_TOKENS);
+        }
+        // A new controller counts from zero again, which is no restart.
+        self.restarts.replace(load.restarts).is_some_and(|before| load.restarts > before)
+    }
+
+    pub fn handle_new_reading(&mut self, now: Micros, load: &Load) {
+        self.adapters.set(load.lora.as_ref());
+        self.needs_prefill_pod = load.needs_prefill_pod;
+        self.keeps_prefixes = !load.lacks_prefix_cache;
+        self.offload_tokens = (load.offload_tokens > 0).then(|| load.offload_tokens.min(MAX_CAPACITY_TOKENS));
+        if load.block_tokens > 0 {
+            self.block_tokens = load.block_tokens;
+        }
+        let reading = (load.generated_tokens, now.saturating_sub(READING_LAG));
+        let (count_before, read_at) = std::mem::replace(&mut self.generated, reading);
+        if load.generated_tokens > count_before {
+            self.counted_output_since = Some(read_at);
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! What a request would take on one rank of a pod. Policies go by this, and the ledger charges by it.
+
+use crate::Micros;
+use crate::event::Pick;
+use crate::pod::Rank;
+use crate::pod::speed;
+use crate::pool::Pool;
+
+/// Even a request with no prompt keeps a pod a little busy.
+const MIN_TOKENS: f64 = 8.0;
+
+/// The prefix that an engine need not compute.
+#[derive(Clone, Copy)]
+pub struct Cached {
+    pub bytes: u32,
+    /// The part of that which it must load from an offload tier.
+    pub offloaded_bytes: u32,
+}
+
+#[derive(Clone, Copy)]
+pub struct Estimate {
+    /// The tokens of the prompt.
+    pub tokens: f64,
+    /// The tokens that the pod would have to compute.
+    pub uncached: f64,
+    /// The seconds that this prefill takes on the model engine. The pod takes its slowdown times as long.
+    pub nominal_prefill: f64,
+    /// The seconds of prefill that are ahead of it.
+    pub backlog: f64,
+    /// The prompt tokens of the requests that it would share the pod with.
+    pub resident_tokens: f64,
+}
+
+impl Estimate {
+    pub fn new(now: Micros, pool: &Pool, rank: &Rank, pick: &Pick, cached: Cached) -> Self {
+        // The pod will turn down a prompt that it has no room for, not spend an hour on it.
+        let most = rank.capacity_tokens as f64 * f64::from(pick.batch.max(1));
+        let tokens = pool.calibration.tokens(pick.prompt.bytes).min(most).max(MIN_TOKENS);
+        let uncached = (tokens - pool.calibration.tokens(cached.bytes)).max(0.0);
+        let loading =
+            speed::loading_seconds(pool.calibration.tokens(cached.offloaded_bytes.min(cached.bytes)));
+        Self {
+            tokens,
+            uncached,
+            nominal_prefill: speed::nominal_seconds(tokens, uncached, pick.batch) + loading,
+            backlog: rank.backlog(now, pool.typical()),
+            resident_tokens: rank.resident_tokens(pool.typical()),
+        }
+    }
+}

@@ -1,0 +1,268 @@
+//! One pool in the Router: its pods, and one part for each thing that is known of them together.
+
+mod view;
+
+use std::sync::Arc;
+
+use fastrand::Rng;
+use podpick_wire::config::PoolConfig;
+use podpick_wire::routing::PoolSettings;
+use podpick_wire::state::{Endpoint, Load};
+use rustc_hash::FxHashMap;
+use slab::Slab;
+use xxhash_rust::xxh3::xxh3_64;
+
+pub use self::view::View;
+use crate::Micros;
+use crate::admission::lanes::Lanes;
+use crate::admission::residents::Residents;
+use crate::cache::calibration::Calibration;
+use crate::cache::{Capacity, Index};
+use crate::catalog::Catalogs;
+use crate::event::Pick;
+use crate::ledger::tally::Tally;
+use crate::ledger::waits::Waits;
+use crate::pod::health::{self, Failure, FailureHistory, Moment, Peer, Turns};
+use crate::pod::{Pod, Ranks, Spec, Typical, speed};
+
+/// The typical request is the mean of about this many of the latest.
+const TYPICAL_SAMPLES: u64 = 50;
+
+/// The public fields are parts that guard their own data.
+#[derive(Default)]
+pub struct Pool {
+    /// By slot, which names a pod for as long as it is in the pool.
+    pub pods: Slab<Pod>,
+    pub catalogs: Arc<Catalogs>,
+    pub failure_history: FailureHistory,
+    pub index: Index,
+    pub calibration: Calibration,
+    pub lanes: Lanes,
+    pub residents: Residents,
+    pub waits: Waits,
+    pub tally: Tally,
+    /// What the pool's owner has set. Each lane has that merged with a plugin_config.
+    pub owners_settings: PoolConfig,
+    /// Empty outside Kubernetes.
+    pub namespace: String,
+    /// Tells this pool from an earlier one of the same id.
+    serial: u64,
+    /// Keeps its sessions apart from those of other pools.
+    salt: u64,
+    /// By address.
+    slots: FxHashMap<String, usize>,
+    /// The slots in the state's order.
+    order: Vec<usize>,
+    /// The pool is no longer in the state, and goes at this time.
+    retired_until: Option<Micros>,
+    typical: Typical,
+    /// The requests that have been sent to a pod.
+    dispatches: u64,
+    /// The requests that have come, whatever became of them.
+    turns: Turns,
+    /// The blocks that the index may hold for each pod.
+    max_blocks_per_pod: usize,
+    has_lora: bool,
+}
+
+impl Pool {
+    pub fn new(id: &str, serial: u64) -> Self {
+        Self { serial, salt: xxh3_64(id.as_bytes()), tally: Tally::new(serial), ..Self::default() }
+    }
+
+    pub fn set_members(&mut self, endpoints: &[Endpoint], max_blocks_per_pod: usize, rng: &mut Rng) {
+        let mut before = std::mem::take(&mut self.slots);
+        self.order.clear();
+        for (place, endpoint) in endpoints.iter().enumerate() {
+            let is_same = |pod: &Pod| pod.identity() == Pod::identity_of(endpoint);
+            let slot = match before.get(&endpoint.address) {
+                Some(&slot) if self.pods.get(slot).is_some_and(is_same) => {
+                    before.remove(&endpoint.address);
+                    slot
+                }
+                _ => self.pods.insert(Pod::new(endpoint, rng.u64(..), &mut self.index)),
+            };
+            if let Some(pod) = self.pods.get_mut(slot) {
+                pod.spec =
+                    Spec::new(endpoint, self.catalogs.of_endpoint(place), &self.lanes.own.settings.selector);
+            }
+            self.slots.insert(endpoint.address.clone(), slot);
+            self.order.push(slot);
+        }
+        for pod in before.into_values().filter_map(|slot| self.pods.try_remove(slot)) {
+            for rank in pod.ranks() {
+                self.index.remove_cache(rank.cache());
+            }
+        }
+        self.max_blocks_per_pod = max_blocks_per_pod;
+        self.refresh_slowdowns();
+    }
+
+    pub fn retire(&mut self, until: Micros) {
+        self.retired_until.get_or_insert(until);
+        self.lanes.clear();
+    }
+
+    pub fn handle_scrapes(&mut self, now: Micros, loads: &[Load]) {
+        // The sidecar would pass a rank's number on to the prefill pod, which may have no such rank.
+        let splits = self.pods.iter().any(|(_, pod)| pod.spec.role.prefill);
+        let names_ranks = !splits && self.lanes.iter().any(|(_, lane)| lane.settings.names_ranks());
+        let ranks = if names_ranks { Ranks::Apart } else { Ranks::Together };
+        for (&slot, load) in self.order.iter().zip(loads) {
+            if let Some(pod) = self.pods.get_mut(slot) {
+                pod.handle_scrape(now, load, ranks, &mut self.index);
+            }
+        }
+        self.has_lora = self.pods.iter().any(|(_, pod)| pod.server.adapters.are_known());
+    }
+
+    pub fn handle_end_of_scrapes(&mut self, now: Micros) {
+        let moment = self.moment(now, false);
+        for (_, pod) in &mut self.pods {
+            pod.handle_end_of_scrapes(moment);
+        }
+    }
+
+    /// A request has come for the pool.
+    pub fn count_turn(&mut self, is_auxiliary: bool) {
+        self.turns.all += 1;
+        self.turns.generations += u64::from(!is_auxiliary);
+    }
+
+    /// A request of this size is being sent to a pod. Returns its number.
+    pub fn count_dispatch(&mut self, request: Typical) -> u64 {
+        self.dispatches += 1;
+        let weight = 1.0 / self.dispatches.min(TYPICAL_SAMPLES) as f64;
+        self.typical.tokens += (request.tokens - self.typical.tokens) * weight;
+        self.typical.uncached += (request.uncached - self.typical.uncached) * weight;
+        self.typical.prefill += (request.prefill - self.typical.prefill) * weight;
+        self.dispatches
+    }
+
+    /// A request that tries the limit of the first pod on its list tries those of the others too, if it is refused.
+    /// A trial for each of them would only fail more requests.
+    pub fn share_trial(&mut self, now: Micros, list: &[String]) {
+        let Some((first, others)) = list.split_first() else { return };
+        if self.pod(first).is_some_and(|pod| pod.health.limit.is_trial_due(now, pod.requests())) {
+            for address in others {
+                if let Some(pod) = self.pod_mut(address) {
+                    pod.health.limit.postpone_trial(now);
+                }
+            }
+        }
+    }
+
+    pub fn moment(&self, now: Micros, is_auxiliary: bool) -> Moment {
+        Moment { now, turns: self.turns, round: self.pods.len() as u64, is_auxiliary }
+    }
+
+    /// Holds a failure against the pod in `slot`, unless it is plainly the request's own.
+    pub fn handle_failure(&mut self, slot: usize, pick: &Pick, failure: Failure) {
+        let moment = self.moment(failure.at, pick.is_auxiliary);
+        let Some(pod) = self.pods.get_mut(slot) else { return };
+        self.failure_history.handle_failure(failure.at, failure.source, pod.identity(), failure.outcome);
+        let failing_since = self.failure_history.fails_everywhere_since(failure.source);
+        let serves_others = failing_since.is_some() && pod.health.last_generated() > failing_since;
+        if !serves_others {
+            pod.health.handle_failure(moment, &pick.model, failure, pod.requests());
+        }
+        self.judge(failure.at);
+    }
+
+    /// Updates what is too slow to work out on every pick.
+    pub fn refresh(&mut self, now: Micros) {
+        self.index.refresh(now);
+        self.refresh_slowdowns();
+        self.lanes.tidy(now);
+        self.failure_history.forget_old(now);
+        for (_, pod) in &mut self.pods {
+            pod.health.forget_old(now);
+        }
+        self.judge(now);
+        // Requests that wait must not keep a resting pod from its next trial.
+        if self.lanes.waiting() > 0 {
+            self.count_turn(false);
+        }
+    }
+
+    pub fn slot(&self, address: &str) -> Option<usize> {
+        self.slots.get(address).copied()
+    }
+
+    pub fn pod(&self, address: &str) -> Option<&Pod> {
+        self.pods.get(self.slot(address)?)
+    }
+
+    pub fn pod_mut(&mut self, address: &str) -> Option<&mut Pod> {
+        self.pods.get_mut(self.slot(address)?)
+    }
+
+    pub fn pods_in_order(&self) -> impl Iterator<Item = &Pod> {
+        self.order.iter().filter_map(|&slot| self.pods.get(slot))
+    }
+
+    /// The size of a pod's offload tier, by the settings or its metrics. `None` if that has to be learned.
+    pub fn offload_tokens(&self, pod: &Pod) -> Option<u64> {
+        self.settings().offload_tokens.or(pod.server.offload_tokens)
+    }
+
+    /// What the cache of each of a pod's ranks may hold, in bytes of prompt.
+    pub fn capacity(&self, pod: &Pod) -> Capacity {
+        let (ranks, on_gpu) = (pod.ranks().len(), pod.server.capacity_tokens);
+        let in_all =
+            self.offload_tokens(pod).unwrap_or((on_gpu as f64 * self.index.learned_multiple()) as u64);
+        Capacity {
+            gpu_bytes: self.calibration.bytes(on_gpu) / ranks as u64,
+            total_bytes: self.calibration.bytes(in_all.max(on_gpu)) / ranks as u64,
+            blocks: self.max_blocks_per_pod / ranks,
+        }
+    }
+
+    /// Those of the Router's own config. What is learned of pods goes by these in every lane.
+    pub fn settings(&self) -> &PoolSettings {
+        &self.lanes.own.settings
+    }
+
+    pub fn serial(&self) -> u64 {
+        self.serial
+    }
+
+    pub fn salt(&self) -> u64 {
+        self.salt
+    }
+
+    pub fn typical(&self) -> Typical {
+        self.typical
+    }
+
+    pub fn has_lora(&self) -> bool {
+        self.has_lora
+    }
+
+    pub fn is_retired(&self) -> bool {
+        self.retired_until.is_some()
+    }
+
+    pub fn has_expired(&self, now: Micros) -> bool {
+        self.retired_until.is_some_and(|end| now >= end)
+    }
+
+    fn judge(&mut self, now: Micros) {
+        let mut pods = Vec::with_capacity(self.pods.len());
+        for (_, pod) in &mut self.pods {
+            let is_present = pod.spec.role.decode && pod.absence(now).is_none();
+            pods.push(Peer { health: &mut pod.health, is_present });
+        }
+        health::judge(&mut pods, &self.failure_history);
+    }
+
+    fn refresh_slowdowns(&mut self) {
+        let mut known: Vec<_> = self.pods.iter().filter_map(|(_, pod)| pod.speed.learned()).collect();
+        known.sort_unstable_by(f64::total_cmp);
+        let configured = self.settings().prefill_tokens_per_second.map(|speed| speed::invert(speed.into()));
+        let usual = known.get(known.len() / 2).copied().or(configured).unwrap_or(1.0);
+        for (_, pod) in &mut self.pods {
+            pod.speed.set_usual(usual);
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! What a pool tells of itself: its numbers to the controller, and its load to workers that pick alone.
+
+use podpick_wire::report::{EndpointState, Levels, Report, Subject};
+
+use crate::Micros;
+use crate::admission::lanes::LaneId;
+use crate::admission::{room, seats};
+use crate::ledger::series::ReportScope;
+use crate::local::UNHEALTHY;
+use crate::pod::Pod;
+use crate::pool::{Pool, View};
+use crate::shared::PoolLoadSummary;
+
+pub fn poll(now: Micros, id: &str, pool: &mut Pool, scope: ReportScope) -> Vec<Report> {
+    let (view, moment) = (View::new(pool, LaneId::Own, now), pool.moment(now, false));
+    let levels = Levels {
+        queued: pool.lanes.waiting() as u32,
+        saturated: room::is_saturated(view, ""),
+        sessions: seats::levels(view),
+        ..Levels::default()
+    };
+    let mut reports = Vec::from_iter(pool.tally.of_pool.poll(id, || Subject::Pool, levels, scope));
+    for (_, pod) in &mut pool.pods {
+        reports.extend(pod.poll_report(moment, id, scope));
+    }
+    for (model, series) in pool.tally.models() {
+        reports.extend(series.poll(id, || Subject::Model(model.clone()), Levels::default(), scope));
+    }
+    reports
+}
+
+pub fn load_summary(now: Micros, pool: &Pool) -> PoolLoadSummary {
+    let moment = pool.moment(now, false);
+    let requests = |pod: &Pod| match pod.state(moment, "").name() {
+        EndpointState::Ok | EndpointState::Doubted | EndpointState::Full => pod.requests(),
+        _ => UNHEALTHY,
+    };
+    PoolLoadSummary {
+        requests: pool.pods_in_order().map(requests).collect(),
+        saturated: room::is_saturated(View::new(pool, LaneId::Own, now), ""),
+    }
+}

@@ -1,0 +1,101 @@
+//! TLS settings: Envoy's towards pods, and those of whatever listens.
+
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::transport::Transport;
+use anyhow::Context;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use serde_json::{Value, json};
+use tokio_rustls::TlsAcceptor;
+
+const TYPES: &str = "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3";
+/// Where Debian, and so Envoy's own images, keep the trusted certificates. `SSL_CERT_FILE` replaces it.
+const SYSTEM_CERTIFICATES: &str = "/etc/ssl/certs/ca-certificates.crt";
+
+#[derive(clap::Args, Clone)]
+#[group(skip)]
+pub struct ListenerTls {
+    /// Take requests over TLS, with this certificate chain as PEM
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// The certificate's private key, as PEM
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+}
+
+impl ListenerTls {
+    /// Fails with the file's name, where Envoy would only refuse to start.
+    pub fn check(&self) -> anyhow::Result<()> {
+        if let (Some(cert), Some(key)) = (&self.tls_cert, &self.tls_key) {
+            CertificateDer::from_pem_file(cert).with_context(|| format!("--tls-cert {}", cert.display()))?;
+            PrivateKeyDer::from_pem_file(key).with_context(|| format!("--tls-key {}", key.display()))?;
+        }
+        Ok(())
+    }
+
+    /// For the picker. Without files, it has a self-signed certificate, which is what gateways expect of one.
+    pub fn acceptor(&self) -> anyhow::Result<TlsAcceptor> {
+        self.check()?;
+        let (chain, key) = match (&self.tls_cert, &self.tls_key) {
+            (Some(cert), Some(key)) => (
+                CertificateDer::pem_file_iter(cert)?.collect::<Result<_, _>>()?,
+                PrivateKeyDer::from_pem_file(key)?,
+            ),
+            _ => {
+                // Envoy offers no larger curve unless it is told to.
+                let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+                let certificate = rcgen::CertificateParams::new(["podpick".to_owned()])?.self_signed(&key)?;
+                (vec![certificate.into()], PrivateKeyDer::Pkcs8(key.serialize_der().into()))
+            }
+        };
+        #[expect(deprecated, reason = "it takes ring, which kube has brought in already")]
+        let mut config =
+            rustls::ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key)?;
+        config.alpn_protocols = vec![b"h2".to_vec()];
+        Ok(Arc::new(config).into())
+    }
+
+    pub fn transport_socket(&self) -> Option<Value> {
+        let certificate = json!({"certificate_chain": file(self.tls_cert.as_ref()?), "private_key": file(self.tls_key.as_ref()?)});
+        let context = json!({"tls_certificates": [certificate], "alpn_protocols": ["h2", "http/1.1"]});
+        Some(socket(json!({"@type": format!("{TYPES}.DownstreamTlsContext"), "common_tls_context": context})))
+    }
+}
+
+pub fn towards_pods(transport: &Transport) -> Option<Value> {
+    let tls = transport.tls.as_ref()?;
+    let mut context = json!({
+        "alpn_protocols": [if transport.h2c { "h2" } else { "http/1.1" }],
+        "tls_params": {"tls_maximum_protocol_version": "TLSv1_3"},
+    });
+    if !tls.insecure_skip_verify {
+        let system = || std::env::var_os("SSL_CERT_FILE").map_or(SYSTEM_CERTIFICATES.into(), PathBuf::from);
+        let matcher = |name: &String| json!({"san_type": if is_ip(name) { "IP_ADDRESS" } else { "DNS" }, "matcher": {"exact": name}});
+        context["validation_context"] = json!({
+            "trusted_ca": file(&tls.ca_file.clone().unwrap_or_else(system)),
+            "match_typed_subject_alt_names": transport.names.iter().map(matcher).collect::<Value>(),
+        });
+    }
+    let mut config = json!({"@type": format!("{TYPES}.UpstreamTlsContext"), "common_tls_context": context});
+    if let [name] = Vec::from_iter(&transport.names)[..]
+        && !is_ip(name)
+    {
+        config["sni"] = json!(name);
+    }
+    Some(socket(config))
+}
+
+fn is_ip(name: &str) -> bool {
+    name.parse::<IpAddr>().is_ok()
+}
+
+fn file(path: &Path) -> Value {
+    json!({"filename": path.to_string_lossy()})
+}
+
+fn socket(typed_config: Value) -> Value {
+    json!({"name": "envoy.transport_sockets.tls", "typed_config": typed_config})
+}

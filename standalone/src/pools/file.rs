@@ -1,0 +1,279 @@
+//! The pools file.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::fmt;
+
+use anyhow::{Context, bail};
+use podpick_wire::lenient::{boolean, number, some_number};
+use schemars::JsonSchema;
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{self, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_saphyr::Spanned;
+
+use podpick_controller::document;
+use podpick_controller::model::rewrite::Rule;
+use podpick_controller::model::{Metrics, Tls};
+use podpick_render::address::{Scheme, Server};
+use podpick_render::transport::Transport;
+
+/// The pools that `--pools` reads.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct PoolsFile {
+    /// Sets of interchangeable model servers.
+    #[schemars(with = "Vec<PoolEntry>")]
+    pools: Vec<Spanned<PoolEntry>>,
+}
+
+/// A set of interchangeable model servers.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct PoolEntry {
+    /// Letters, digits and `-._:`, up to 63 of them.
+    pub name: String,
+    /// What the pods speak.
+    #[serde(default)]
+    pub app_protocol: AppProtocol,
+    /// With several pools: the models whose requests come here. A pool that lists none takes the rest.
+    #[serde(default)]
+    pub models: Vec<String>,
+    /// Each is an address, or an object with one. Repeats count once.
+    #[serde(deserialize_with = "endpoints")]
+    #[schemars(with = "Vec<EndpointForm>")]
+    pub endpoints: Vec<EndpointEntry>,
+    /// Priorities by objective name. Higher goes first, and negative can be shed.
+    #[serde(default)]
+    pub objectives: BTreeMap<String, Priority>,
+    /// The rules of an InferenceModelRewrite.
+    #[serde(default)]
+    pub rewrites: Vec<Rule>,
+    /// Where its pods' metrics are. Each key replaces the `--metrics-*` flag of that name.
+    #[serde(default)]
+    pub metrics: Metrics,
+    /// Reach the pods over TLS, as `https://` addresses do. It replaces the `--endpoint-*` flags.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tls: Option<Tls>,
+    /// Its policy, scorers, selector, saturation, flow control and prefill settings, as in plugin_config's `pools`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<serde_json::Map<String, serde_json::Value>>")]
+    pub routing: Option<serde_json::Value>,
+}
+
+/// What [`Written`] takes, for the schema.
+#[derive(JsonSchema)]
+#[serde(untagged)]
+#[expect(dead_code)]
+enum EndpointForm {
+    Address(String),
+    Object(EndpointEntry),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+pub struct Priority(
+    #[serde(deserialize_with = "number::<_, _, { i32::MIN as i64 }, { i32::MAX as i64 }>")] pub i32,
+);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+pub enum AppProtocol {
+    #[default]
+    #[serde(rename = "http")]
+    Http,
+    #[serde(rename = "kubernetes.io/h2c", alias = "h2c")]
+    H2c,
+}
+
+/// One model server.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct EndpointEntry {
+    /// `HOST:PORT`, or an `http://` or `https://` URL. A host name stands for all of its addresses.
+    #[schemars(with = "String")]
+    pub address: Server,
+    /// Shown in status and metrics. The default is the address.
+    pub name: Option<String>,
+    /// As on a Kubernetes pod.
+    #[serde(default)]
+    pub labels: BTreeMap<String, String>,
+    /// Replaces the pool's `metrics.port`.
+    #[serde(
+        default,
+        deserialize_with = "some_number::<_, _, 1, 65535>",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub metrics_port: Option<u16>,
+    /// It gets no new conversations, and keeps those that it has.
+    #[serde(default, deserialize_with = "boolean", skip_serializing_if = "std::ops::Not::not")]
+    pub cordoned: bool,
+}
+
+impl From<Server> for EndpointEntry {
+    fn from(address: Server) -> Self {
+        Self { address, name: None, labels: BTreeMap::new(), metrics_port: None, cordoned: false }
+    }
+}
+
+impl PoolEntry {
+    /// The pool that `--endpoint` makes.
+    pub fn of_addresses(addresses: Vec<Server>) -> Self {
+        Self {
+            name: "default".into(),
+            endpoints: addresses.into_iter().map(Into::into).collect(),
+            ..Self::default()
+        }
+    }
+
+    /// `flags` are the `--endpoint-*` flags. They do not apply to a pool that is written with `http://`.
+    pub fn tls(&self, flags: Option<&Tls>) -> Option<Tls> {
+        let from_flags = if self.has_scheme(Scheme::Http) { None } else { flags.cloned() };
+        self.tls.clone().or(from_flags).or(self.has_scheme(Scheme::Https).then(Tls::default))
+    }
+
+    pub fn transport(&self, flags: Option<&Tls>) -> Transport {
+        let hosts = self.endpoints.iter().map(|endpoint| endpoint.address.address.host());
+        Transport::new(self.app_protocol == AppProtocol::H2c, self.tls(flags), hosts)
+    }
+
+    /// A pool is one cluster to Envoy, and has TLS or not.
+    pub fn check_schemes(&self) -> anyhow::Result<()> {
+        if self.has_scheme(Scheme::Http) && self.tls(None).is_some() {
+            bail!("the pool {:?} has TLS, so none of its endpoints can be http://", self.name);
+        }
+        Ok(())
+    }
+
+    fn has_scheme(&self, scheme: Scheme) -> bool {
+        self.endpoints.iter().any(|endpoint| endpoint.address.scheme == Some(scheme))
+    }
+}
+
+/// Like [`parse`], for a file that may have been caught half written. `before` are the pools that are in force.
+pub fn parse_reloaded(text: &str, before: &[PoolEntry]) -> anyhow::Result<Vec<PoolEntry>> {
+    let pools = parse(text)?;
+    let had_endpoints = |name: &str| before.iter().any(|old| old.name == name && !old.endpoints.is_empty());
+    if let Some(name) = pools_without_a_list(text)?.into_iter().find(|name| had_endpoints(name)) {
+        bail!("`endpoints` of the pool {name:?} has no value. To empty the pool, write `endpoints: []`");
+    }
+    Ok(pools)
+}
+
+/// The names of the pools that have nothing after `endpoints:`.
+pub fn pools_without_a_list(text: &str) -> anyhow::Result<Vec<String>> {
+    #[derive(Deserialize)]
+    struct File {
+        pools: Vec<Outline>,
+    }
+    #[derive(Deserialize)]
+    struct Outline {
+        name: String,
+        endpoints: Option<de::IgnoredAny>,
+    }
+    let File { pools } = document::parse(text)?;
+    Ok(pools.into_iter().filter(|pool| pool.endpoints.is_none()).map(|pool| pool.name).collect())
+}
+
+pub fn parse(text: &str) -> anyhow::Result<Vec<PoolEntry>> {
+    let Some(file) = document::parse::<Option<PoolsFile>>(text)? else {
+        bail!("line 1: the file is empty. For no pools at all, write `pools: []`");
+    };
+    let mut names = BTreeSet::new();
+    for Spanned { value: pool, referenced, .. } in &file.pools {
+        let (line, name) = (referenced.line(), &pool.name);
+        if !(1..=63).contains(&name.len())
+            || !name.chars().all(|c| c.is_ascii_alphanumeric() || "-._:".contains(c))
+        {
+            bail!("line {line}: the pool name {name:?} must be 1 to 63 letters, digits and `-._:`");
+        }
+        if !names.insert(name) {
+            bail!("line {line}: there is already a pool named {name:?}");
+        }
+        pool.check_schemes().with_context(|| format!("line {line}"))?;
+    }
+    let mut pools: Vec<_> = file.pools.into_iter().map(|pool| pool.value).collect();
+    for pool in &mut pools {
+        let mut seen = HashSet::new();
+        pool.endpoints.retain(|endpoint| seen.insert(endpoint.address.address.clone()));
+    }
+    Ok(pools)
+}
+
+fn endpoints<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<EndpointEntry>, D::Error> {
+    let written = Option::<Vec<Written>>::deserialize(deserializer)?;
+    Ok(written.unwrap_or_default().into_iter().map(|Written(entry)| entry).collect())
+}
+
+/// An endpoint in either form. An untagged enum would hide the cause of an error.
+struct Written(EndpointEntry);
+
+impl<'de> Deserialize<'de> for Written {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Either;
+
+        impl<'de> Visitor<'de> for Either {
+            type Value = EndpointEntry;
+
+            fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+                formatter.write_str("HOST:PORT, or an object with an `address`")
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<EndpointEntry, E> {
+                text.parse::<Server>().map(Into::into).map_err(E::custom)
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<EndpointEntry, A::Error> {
+                EndpointEntry::deserialize(MapAccessDeserializer::new(map))
+            }
+        }
+
+        deserializer.deserialize_any(Either).map(Self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CLEAN: &str = "pools:
+  - name: llama
+    appProtocol: kubernetes.io/h2c
+    models: [llama-3-8b]
+    endpoints:
+      - 127.0.0.1:8001
+      - {address: \"127.0.0.1:8002\", name: pod-b, labels: {llm-d.ai/role: prefill, rank: 1}}
+    objectives: {chat: 10, batch: -1}
+";
+
+    #[test]
+    fn yaml_and_json_as_people_save_them_read_the_same() {
+        let clean = parse(CLEAN).unwrap();
+        assert_eq!(
+            (clean[0].app_protocol, &clean[0].endpoints[1].labels["rank"]),
+            (AppProtocol::H2c, &"1".into())
+        );
+        let json = r#"{"pools": [{"name": "llama", "appProtocol": "kubernetes.io/h2c", "models": ["llama-3-8b"],
+            "objectives": {"chat": "10", "batch": -1}, "endpoints": ["http://127.0.0.1:8001/",
+            {"address": "127.0.0.1:8002", "name": "pod-b", "labels": {"llm-d.ai/role": "prefill", "rank": "1"}}]}]}"#;
+        for text in [&CLEAN.replace('\n', "  # note\r\n"), &format!("---\n{CLEAN}"), json] {
+            assert_eq!(parse(text).unwrap(), clean, "{text}");
+        }
+    }
+
+    #[test]
+    fn an_error_names_its_line_and_its_cause() {
+        for (from, to, line, cause) in [
+            ("127.0.0.1:8001", "127.0.0.1", 6, "needs a port"),
+            ("127.0.0.1:8001", "8001", 6, "HOST:PORT"),
+            ("127.0.0.1:8002", "a b:1", 7, "neither"),
+            ("endpoints:", "endpoint:", 5, "unknown field `endpoint`, expected one of `name`"),
+            ("name: pod-b", "nmae: pod-b", 7, "unknown field `nmae`, expected one of `address`"),
+            ("kubernetes.io/h2c", "grpc", 3, "kubernetes.io/h2c"),
+            ("name: llama", "name: a/b", 2, "pool name"),
+            ("-1}\n", "-1}\n  - {name: llama, endpoints: []}\n", 9, "already a pool"),
+            ("      - 127", "\t- 127", 6, "tab"),
+            (CLEAN, "", 1, "empty"),
+        ] {
+            let error = parse(&CLEAN.replace(from, to)).unwrap_err().to_string();
+            assert!(error.starts_with(&format!("line {line}")) && error.contains(cause), "{to}: {error}");
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Pools that are listed in a file or in flags. Follows the file, and the addresses of host names.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use futures::future::join_all;
+use podpick_wire::names::H2C;
+use podpick_wire::state::{Endpoint, Pool};
+
+use super::file::{self, AppProtocol, PoolEntry};
+use crate::watched::Watched;
+use podpick_controller::Controller;
+use podpick_controller::model::{PoolSpec, Sink, Specs, Tls, istio_service};
+use podpick_controller::quota;
+use podpick_render::address::{Address, Server};
+
+/// Host names are looked up again this often, as Envoy's own DNS clusters do.
+const RESOLVE_EVERY: Duration = Duration::from_secs(5);
+/// A slow resolver must not hold up a change to the file for long.
+const RESOLVE_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// A host name's last known addresses, and why the latest lookup failed if it did.
+#[derive(Default)]
+struct Resolved {
+    addresses: Vec<SocketAddr>,
+    error: Option<String>,
+}
+
+pub struct Listed {
+    pools: Vec<PoolEntry>,
+    file: Option<Watched>,
+    /// How to reach pods whose pool does not say. `None` for plain text.
+    tls: Option<Tls>,
+}
+
+impl Listed {
+    pub fn of_file(path: &Path, tls: Option<Tls>) -> anyhow::Result<Self> {
+        let (file, text) = Watched::open(path)?;
+        Ok(Self {
+            pools: file::parse(&text).with_context(|| path.display().to_string())?,
+            file: Some(file),
+            tls,
+        })
+    }
+
+    /// One pool of these servers.
+    pub fn of_servers(servers: Vec<Server>, tls: Option<Tls>) -> anyhow::Result<Self> {
+        let pool = PoolEntry::of_addresses(servers);
+        pool.check_schemes()?;
+        Ok(Self { pools: vec![pool], file: None, tls })
+    }
+
+    pub async fn follow(self, controller: Arc<Controller>, sink: Sink) -> anyhow::Result<()> {
+        let Self { mut pools, mut file, tls } = self;
+        let mut names = HashMap::new();
+        loop {
+            names = resolve_all(&pools, names).await;
+            sink(Specs {
+                pools: pools.iter().map(|pool| spec(pool, tls.as_ref(), &names)).collect(),
+                unlisted: Vec::new(),
+            });
+            let Some(file) = &mut file else {
+                tokio::time::sleep(RESOLVE_EVERY).await;
+                continue;
+            };
+            if let Ok(changed) =
+                tokio::time::timeout(RESOLVE_EVERY, file.changed(|text| reload(text, &pools))).await
+            {
+                let error = changed
+                    .as_ref()
+                    .err()
+                    .map(|error| format!("{error:#} (the last good pools stay in force)"));
+                controller.diagnostics.set_error("pools file", error);
+                pools = changed.unwrap_or(pools);
+            }
+        }
+    }
+}
+
+/// A file has one author, so one that is past a limit is refused whole, like any other bad file.
+fn reload(text: &str, before: &[PoolEntry]) -> anyhow::Result<Vec<PoolEntry>> {
+    let pools = file::parse_reloaded(text, before)?;
+    match surplus(&pools) {
+        Some(complaint) => anyhow::bail!("refused, since otherwise {complaint}"),
+        None => Ok(pools),
+    }
+}
+
+async fn resolve_all(
+    pools: &[PoolEntry],
+    mut before: HashMap<Address, Resolved>,
+) -> HashMap<Address, Resolved> {
+    let addresses = pools.iter().flat_map(|pool| &pool.endpoints).map(|endpoint| &endpoint.address.address);
+    let names: HashSet<_> = addresses.filter(|address| matches!(address, Address::Name(..))).collect();
+    let lookups =
+        join_all(names.into_iter().map(|name| async move { (name.clone(), resolve(name).await) })).await;
+    let keep = |(name, lookup)| match lookup {
+        Ok(addresses) => (name, Resolved { addresses, error: None }),
+        Err(error) => {
+            let addresses = before.remove(&name).unwrap_or_default().addresses;
+            (name, Resolved { addresses, error: Some(error) })
+        }
+    };
+    lookups.into_iter().map(keep).collect()
+}
+
+async fn resolve(name: &Address) -> Result<Vec<SocketAddr>, String> {
+    let lookup = tokio::time::timeout(RESOLVE_TIMEOUT, tokio::net::lookup_host(name.to_string())).await;
+    let found = lookup.map_err(|_| "the lookup timed out".to_owned())?.map_err(|error| error.to_string())?;
+    let mut addresses: Vec<_> = found.collect();
+    // A dual-stack name is one server, not two.
+    if addresses.iter().any(SocketAddr::is_ipv4) {
+        addresses.retain(SocketAddr::is_ipv4);
+    }
+    addresses.sort();
+    Ok(addresses)
+}
+
+/// Why a controller would leave some of these pools out, as far as that shows without looking up names.
+pub fn surplus(pools: &[PoolEntry]) -> Option<String> {
+    quota::admit(pools.iter().map(|pool| spec(pool, None, &HashMap::new())).collect(), |_| false).1
+}
+
+/// The first pool whose routing cannot be used, and why.
+pub fn bad_routing(pools: &[PoolEntry]) -> Option<String> {
+    pools.iter().find_map(|pool| {
+        Some(format!("pool {}: {}", pool.name, spec(pool, None, &HashMap::new()).routing_error?))
+    })
+}
+
+fn spec(entry: &PoolEntry, tls: Option<&Tls>, names: &HashMap<Address, Resolved>) -> PoolSpec {
+    let (mut endpoints, mut warnings, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
+    let (mut metrics_ports, mut hosts) = (BTreeMap::new(), BTreeMap::new());
+    for endpoint in &entry.endpoints {
+        let written = &endpoint.address.address;
+        let addresses = match (written, names.get(written)) {
+            (Address::Ip(address), _) => std::slice::from_ref(address),
+            (_, resolved) => resolved.map_or(&[][..], |resolved| &resolved.addresses),
+        };
+        if let Some(error) = names.get(written).and_then(|resolved| resolved.error.as_ref()) {
+            warnings.push(format!("cannot resolve {written}: {error}"));
+        }
+        hosts.extend(addresses.iter().map(|address| (address.to_string(), written.host())));
+        metrics_ports.extend(
+            addresses.iter().filter_map(|address| Some((address.to_string(), endpoint.metrics_port?))),
+        );
+        endpoints.extend(addresses.iter().filter(|&&address| seen.insert(address)).map(|address| Endpoint {
+            address: address.to_string(),
+            name: endpoint.name.clone().unwrap_or_else(|| written.to_string()),
+            labels: endpoint.labels.clone(),
+            instance: 0,
+            cordoned: endpoint.cordoned,
+        }));
+    }
+    let app_protocol = if entry.app_protocol == AppProtocol::H2c { H2C.to_owned() } else { String::new() };
+    let pool = Pool {
+        name: entry.name.clone(),
+        istio_service: istio_service(&entry.name),
+        endpoints,
+        models: entry.models.clone(),
+        app_protocol,
+        rewrites: entry.rewrites.iter().map(Into::into).collect(),
+        objectives: entry.objectives.iter().map(|(name, priority)| (name.clone(), priority.0)).collect(),
+        ..Pool::default()
+    };
+    let mut spec = PoolSpec {
+        pool,
+        warnings,
+        metrics: entry.metrics.clone(),
+        metrics_ports,
+        tls: entry.tls(tls),
+        hosts,
+        ..PoolSpec::default()
+    };
+    if let Some(settings) = &entry.routing {
+        spec.set_routing(&settings.to_string());
+    }
+    spec
+}

@@ -1,0 +1,4 @@
+//! Pools that are listed in a file or in flags.
+
+pub mod file;
+pub mod listed;

@@ -1,0 +1,113 @@
+//! Finds Envoy, and starts it so that it cannot outlive us.
+
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use anyhow::{Context, anyhow, bail};
+use podpick_wire::names::{NODE_VARIABLE, TOKEN_VARIABLE};
+use tokio::process::Command;
+
+use podpick_render::module::{Module, Version};
+
+#[derive(Clone)]
+pub struct Launcher {
+    /// The program, and what comes before Envoy's own flags.
+    prefix: Vec<OsString>,
+    workers: Option<u32>,
+    pub version: Version,
+    /// For Envoy to present to the controller.
+    pub token: Option<String>,
+}
+
+impl Launcher {
+    pub async fn find(flag: Option<PathBuf>, workers: Option<u32>, module: Module) -> anyhow::Result<Self> {
+        let given = flag
+            .or_else(|| std::env::var_os("ENVOY_PATH").filter(|path| !path.is_empty()).map(PathBuf::from));
+        let program = given.or_else(|| on_path("func-e")).or_else(|| on_path("envoy"));
+        let program = program.ok_or_else(|| anyhow!("found no Envoy. {}", how_to_get(module)))?;
+        let mut prefix = vec![OsString::from(&program)];
+        if program.file_name().is_some_and(|name| name == "func-e") {
+            prefix.push("run".into());
+        }
+        let mut launcher = Self { prefix, workers, version: module.oldest_envoy(), token: None };
+        launcher.version = launcher.check_version(module).await?;
+        Ok(launcher)
+    }
+
+    async fn check_version(&self, module: Module) -> anyhow::Result<Version> {
+        let how_to_get = how_to_get(module);
+        let program = Path::new(&self.prefix[0]).display();
+        if self.prefix.len() > 1 {
+            tracing::info!("getting Envoy from func-e, which downloads it the first time");
+        }
+        let output = Command::new(&self.prefix[0]).args(&self.prefix[1..]).arg("--version").output().await;
+        let output = output.map_err(|error| anyhow!("cannot run {program}: {error}. {how_to_get}"))?;
+        let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        match version(&said) {
+            Some(version) if version < module.oldest_envoy() => {
+                bail!("{program} is Envoy {version}, which is too old. {how_to_get}")
+            }
+            Some(version) => Ok(version),
+            None => bail!("{program} gave no Envoy version, but {:?}. {how_to_get}", said.trim()),
+        }
+    }
+
+    /// Starts Envoy in a process group of its own. It writes its admin address to `admin_file`.
+    pub fn spawn(
+        &self,
+        node: &str,
+        bootstrap: &Path,
+        admin_file: &Path,
+    ) -> anyhow::Result<tokio::process::Child> {
+        // The path of a running binary goes stale when it is upgraded. This link does not.
+        let ourselves =
+            if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
+        let mut command = Command::new(ourselves);
+        command.args(["tethered", &std::process::id().to_string(), "--"]).args(&self.prefix);
+        command.arg("--config-path").arg(bootstrap).arg("--admin-address-path").arg(admin_file);
+        command.args(["--disable-hot-restart", "--log-level", "warn", "--component-log-level", "main:error"]);
+        // By default, a line of the access log would wait for up to ten seconds.
+        command.args(["--file-flush-interval-msec", "250"]);
+        let workers =
+            self.workers.map_or(std::thread::available_parallelism()?.get(), |workers| workers as usize);
+        command.args(["--concurrency", &workers.to_string()]);
+        command.env(NODE_VARIABLE, node);
+        if let Some(token) = &self.token {
+            command.env(TOKEN_VARIABLE, token);
+        }
+        command.stdin(Stdio::null()).process_group(0).kill_on_drop(true).spawn().context("cannot start Envoy")
+    }
+}
+
+/// Replaces this process with `command`, which Linux will end if `parent` dies, even by SIGKILL.
+pub fn exec_tethered(parent: i32, command: &[OsString]) -> anyhow::Result<()> {
+    // SIGTERM, so that func-e can take its own child along.
+    #[cfg(target_os = "linux")]
+    nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGTERM)?;
+    if nix::unistd::getppid().as_raw() != parent {
+        bail!("podpick has already gone");
+    }
+    let error = std::process::Command::new(&command[0]).args(&command[1..]).exec();
+    bail!("cannot run {}: {error}", command[0].display())
+}
+
+fn how_to_get(module: Module) -> String {
+    let oldest = module.oldest_envoy();
+    let otherwise = if module == Module::Native { ". --module wasm runs on older ones" } else { "" };
+    format!(
+        "Install func-e (https://func-e.io) or Envoy {oldest} or later, or point --envoy or ENVOY_PATH at one{otherwise}"
+    )
+}
+
+fn on_path(name: &str) -> Option<PathBuf> {
+    std::env::split_paths(&std::env::var_os("PATH")?)
+        .map(|folder| folder.join(name))
+        .find(|path| path.is_file())
+}
+
+/// From `envoy  version: 0123abcd/1.40.2/Clean/RELEASE/BoringSSL`.
+fn version(output: &str) -> Option<Version> {
+    output.split_once("version: ")?.1.split('/').nth(1)?.parse().ok()
+}

@@ -1,0 +1,86 @@
+//! The Envoys of `podpick run`: one child for each address, kept running and up to date.
+
+mod child;
+mod drain;
+mod launcher;
+mod pickers;
+mod setup;
+mod updates;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use podpick_controller::Controller;
+use podpick_render::envoy::Bootstrap;
+use podpick_render::module::Module;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+use self::child::Child;
+pub use self::child::EnvoyStatus;
+pub use self::launcher::{Launcher, exec_tethered};
+use self::pickers::Pickers;
+use self::setup::Setup;
+use self::updates::{PoolFollower, follow_config};
+pub use self::updates::{pool_clusters, read_config};
+use crate::watched::Watched;
+use crate::xds::Acks;
+use crate::xds::rest::Rest;
+
+pub struct Supervisor {
+    pub controller: Arc<Controller>,
+    pub acks: Acks,
+    pub rest: Arc<Rest>,
+    pub launcher: Launcher,
+    pub envoys: watch::Sender<Vec<EnvoyStatus>>,
+    /// Each Envoy gets its own node, address and picker.
+    pub template: Bootstrap,
+    pub config_file: Option<Watched>,
+}
+
+impl Supervisor {
+    /// Runs the Envoys until one cannot start or `until` is over, and then stops them.
+    pub async fn run(self, until: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+        let Self { controller, acks, rest, launcher, envoys, template, config_file } = self;
+        let (mut pickers, statuses) = (Pickers::default(), envoys.borrow().clone());
+        for envoy in statuses.iter().filter(|_| template.module == Module::ExtProc) {
+            let link = podpick_extproc::Controller {
+                address: template.controller.to_string(),
+                token: launcher.token.clone(),
+            };
+            pickers.add(envoy.node_id(), &template.config, link).await?;
+        }
+        let setup = Arc::new(Mutex::new(Setup::new(template, rest, pickers)));
+        let (stop, stopping) = watch::channel(false);
+        let mut children = JoinSet::new();
+        for index in 0..statuses.len() {
+            let child =
+                Child { launcher: launcher.clone(), setup: setup.clone(), envoys: envoys.clone(), index };
+            children.spawn(child.supervise(stopping.clone()));
+        }
+        let pools = PoolFollower { setup: &setup, envoys: &envoys, controller: &controller, acks: &acks };
+        let outcome = tokio::select! {
+            ended = until => ended,
+            Some(failed) = children.join_next() => failed?,
+            never = follow_config(&setup, config_file, &controller.diagnostics) => match never {},
+            never = pools.run() => match never {},
+        };
+        stop.send_replace(true);
+        children.join_all().await;
+        outcome
+    }
+}
+
+/// Fails readiness and waits for open requests, until `grace` is over.
+pub async fn drain(envoys: &watch::Sender<Vec<EnvoyStatus>>, grace: Duration) {
+    envoys.send_modify(|envoys| {
+        for envoy in envoys {
+            envoy.draining = true;
+        }
+    });
+    let drains: Vec<_> = envoys.borrow().iter().filter_map(|envoy| envoy.admin).map(drain::drain).collect();
+    if tokio::time::timeout(grace, futures::future::join_all(drains)).await.is_err() {
+        tracing::warn!("--grace is over, so the open requests are cut");
+    }
+}

@@ -1,0 +1,139 @@
+//! Keeps the Envoys of `run` up to date as the pools and plugin_config change. Nothing that fails here ends `run`.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use crate::watched::Watched;
+use anyhow::ensure;
+use parking_lot::Mutex;
+use podpick_controller::Controller;
+use podpick_controller::diagnostics::Diagnostics;
+use podpick_controller::model::PoolSpec;
+use podpick_controller::publish::Published;
+use podpick_render::transport::Transport;
+use podpick_wire::config::PluginConfig;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::child::EnvoyStatus;
+use super::setup::Setup;
+use crate::xds::{Acks, LINGER, LONGEST_WAIT};
+use podpick_render::envoy::PoolCluster;
+use podpick_render::envoy::memory::buffer_limit;
+use podpick_render::envoy::retries::Retries;
+use podpick_render::envoy::telemetry::Telemetry;
+use podpick_render::plugin_config;
+
+/// How often to look for pools that have lingered long enough.
+const REVIEW: Duration = Duration::from_millis(500);
+/// Short, since the filter hears of a new pool only after Envoy has acknowledged it.
+const ACK_POLL: Duration = Duration::from_millis(5);
+
+pub fn read_config(text: &str, retries: Retries, telemetry: &Telemetry) -> anyhow::Result<PluginConfig> {
+    let mut defaults = retries.config_defaults();
+    telemetry.add_config_defaults(&mut defaults);
+    defaults["exposeServed"] = true.into();
+    plugin_config::parse(text, &defaults)
+}
+
+pub fn pool_clusters(published: &Published) -> Vec<PoolCluster> {
+    let cluster = |spec: &PoolSpec| PoolCluster {
+        id: spec.pool.id(),
+        transport: Transport::new(spec.is_h2c(), spec.tls.clone(), spec.hosts.values().cloned()),
+    };
+    published.specs.iter().map(cluster).collect()
+}
+
+pub async fn follow_config(
+    setup: &Mutex<Setup>,
+    file: Option<Watched>,
+    diagnostics: &Diagnostics,
+) -> Infallible {
+    let Some(mut file) = file else { return std::future::pending().await };
+    let started_with = setup.lock().template().clone();
+    loop {
+        let apply = |text: &str| {
+            let config = read_config(text, started_with.retries, &started_with.telemetry)?;
+            ensure!(
+                buffer_limit(&config) <= buffer_limit(&started_with.config),
+                "raising maxBodyBytes needs a restart"
+            );
+            ensure!(
+                config.controller == started_with.config.controller,
+                "changing `controller` needs a restart"
+            );
+            Ok(config)
+        };
+        let outcome = file.changed(apply).await.and_then(|config| {
+            tracing::info!("reloading plugin_config");
+            setup.lock().change(|template| template.config = config)
+        });
+        let problem = outcome.err().map(|error| format!("{error:#} (the last good config stays in force)"));
+        diagnostics.set_error("plugin_config", problem);
+    }
+}
+
+/// Gives each pool a cluster and routes. The filter hears of a new pool once every Envoy has those, and Envoy keeps
+/// those of an old pool until the filter has surely stopped using it.
+pub struct PoolFollower<'a> {
+    pub setup: &'a Mutex<Setup>,
+    pub envoys: &'a watch::Sender<Vec<EnvoyStatus>>,
+    pub controller: &'a Controller,
+    pub acks: &'a Acks,
+}
+
+/// A pool that has gone, and is still in Envoy.
+struct Lingering {
+    pool: PoolCluster,
+    until: Instant,
+}
+
+impl PoolFollower<'_> {
+    pub async fn run(self) -> Infallible {
+        let mut states = self.controller.states();
+        let registration = self.acks.register();
+        registration.update(|subscriber| subscriber.node = "of podpick run".to_owned());
+        let mut current = Vec::<PoolCluster>::new();
+        let mut lingering = Vec::<Lingering>::new();
+        loop {
+            let _ = timeout(REVIEW, states.next()).await;
+            let Some(published) = self.controller.state() else { continue };
+            let before = std::mem::replace(&mut current, pool_clusters(&published));
+            if before != current {
+                let until = Instant::now() + LINGER;
+                lingering.extend(before.into_iter().map(|pool| Lingering { pool, until }));
+            }
+            lingering.retain(|old| {
+                Instant::now() < old.until && current.iter().all(|pool| pool.id != old.pool.id)
+            });
+            let pools = current.iter().chain(lingering.iter().map(|old| &old.pool)).cloned().collect();
+
+            let failure = self.configure(pools).await.err();
+            let problem = failure.map(|error| format!("cannot configure Envoy for the new pools: {error:#}"));
+            self.controller.diagnostics.set_error("Envoy's configuration", problem);
+            registration.update(|subscriber| subscriber.revision = Some(published.revision));
+        }
+    }
+
+    /// Sends the pools to the Envoys, and waits a while for all to have asked for their endpoints. From then on, the
+    /// record of acknowledgements knows what each Envoy still lacks.
+    async fn configure(&self, pools: Vec<PoolCluster>) -> anyhow::Result<()> {
+        if self.setup.lock().template().pools == pools {
+            return Ok(());
+        }
+        self.setup.lock().change(|template| template.pools = pools)?;
+        let clusters = self.setup.lock().template().pool_clusters();
+        let deadline = Instant::now() + LONGEST_WAIT;
+        while !self.all_envoys_have(&clusters) && Instant::now() < deadline {
+            sleep(ACK_POLL).await;
+        }
+        Ok(())
+    }
+
+    fn all_envoys_have(&self, clusters: &[PoolCluster]) -> bool {
+        self.envoys.borrow().iter().filter(|envoy| envoy.listening).all(|envoy| {
+            let ready = self.acks.clusters_ready_on(envoy.node_id());
+            clusters.iter().all(|cluster| ready.contains(&cluster.cluster_name()))
+        })
+    }
+}

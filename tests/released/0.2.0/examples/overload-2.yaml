@@ -1,0 +1,3 @@
+pools:
+  llama:
+    flowControl: {maxRequests: 2000, timeoutMs: 30000}

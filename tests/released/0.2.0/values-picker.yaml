@@ -1,0 +1,3 @@
+picker:
+  services: [default/podpick-picker]   # in the pool's namespace
+  plain: true
