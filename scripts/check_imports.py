@@ -10,6 +10,7 @@ ROOT = Path(__file__).resolve().parent.parent
 CRATES = [
     "admin",
     "cli",
+    "common",
     "controller",
     "engines",
     "filter/core",

@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::Context;
 use http::request::Builder;
 use http::{Request, header};
+use podpick_common::http::body_of;
 use podpick_render::address::Address;
-use podpick_standalone::http::body_of;
 use podpick_wire::names::TOKEN_HEADER;
 use serde::de::DeserializeOwned;
 

@@ -6,9 +6,9 @@ use std::time::Duration;
 use http::request::Builder;
 use http::{Method, Request, header};
 use podpick_admin::client::{admitted, ask};
-use podpick_controller::access::read_token;
+use podpick_common::access::read_token;
+use podpick_common::http::REQUEST_TIMEOUT;
 use podpick_render::address::Address;
-use podpick_standalone::http::REQUEST_TIMEOUT;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -18,19 +18,11 @@ use crate::flags::DEFAULT_ADMIN;
 #[group(skip)]
 pub struct AdminClient {
     /// The controller's admin address
-    #[arg(long, value_name = "ADDR", default_value = DEFAULT_ADMIN, value_parser = address)]
+    #[arg(long, value_name = "ADDR", default_value = DEFAULT_ADMIN, value_parser = Address::of_admin)]
     admin: Address,
     /// A file with the controller's token, if it has one [default: $PODPICK_TOKEN]
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
-}
-
-/// A port alone is on loopback, so that the controller's own `--admin` value works here too.
-pub fn address(text: &str) -> Result<Address, <Address as std::str::FromStr>::Err> {
-    text.trim_start_matches(':')
-        .parse::<u16>()
-        .map_or(text.to_owned(), |port| format!("127.0.0.1:{port}"))
-        .parse()
 }
 
 impl AdminClient {

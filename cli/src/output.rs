@@ -2,7 +2,7 @@
 
 use std::io::{ErrorKind, Write};
 
-use podpick_controller::text::one_line;
+use podpick_common::text::one_line;
 
 /// One long cell does not push the other rows' columns further than this.
 const WIDEST_COLUMN: usize = 200;

@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use futures::FutureExt;
-use podpick_admin::{Admin, grpc_health, routes};
+use podpick_admin::{Admin, routes};
+use podpick_common::grpc_health;
+use podpick_common::net::bind;
 use podpick_controller::kube::{self, Cluster};
 use podpick_controller::leader::Candidate;
 use podpick_controller::model::Sink;
-use podpick_controller::net::bind;
 use podpick_controller::publish::Publisher;
 use podpick_controller::{Controller, stream};
 use podpick_standalone::own_address;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
 
-use crate::text::one_line;
+use podpick_common::text::one_line;
 
 #[derive(Default)]
 pub struct Diagnostics {

@@ -9,31 +9,27 @@
 //!                             scrape
 //! ```
 
-pub mod access;
 pub mod diagnostics;
-pub mod document;
 pub mod kube;
 pub mod leader;
 pub mod model;
-pub mod net;
 mod owners;
 pub mod publish;
 pub mod quota;
 pub mod scrape;
 pub mod stream;
-pub mod text;
 
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use self::access::Access;
 use self::diagnostics::Diagnostics;
 use self::leader::Leadership;
 use self::publish::{Offer, Published, States};
 use self::scrape::Scraper;
 use self::stream::Gateways;
+use podpick_common::access::Access;
 
 pub struct Controller {
     pub access: Access,

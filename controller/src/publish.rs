@@ -15,8 +15,8 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::model::{PoolSpec, Specs};
 use crate::owners::{self, Owners};
 use crate::scrape::{self, Probe};
-use crate::text::one_line;
 use crate::{Controller, quota};
+use podpick_common::text::one_line;
 
 /// Versions have exactly 15 digits, so that they stay exact as a Prometheus gauge.
 const VERSIONS: u64 = 900_000_000_000_000;

@@ -1,4 +1,4 @@
-# A budget of tokens for each tenant, with Envoy's rate limit filter. docs/usage.md says how it works.
+# A budget of tokens for each tenant, with Envoy's rate limit filter. docs/operations.md#a-token-budget-for-each-tenant says how it works.
 #
 # Add this to the `http_filters` of `podpick render envoy`, ahead of podpick, and set `annotations: true` in
 # plugin_config. It needs a cluster `rate_limits` that leads to a rate limit service, such as envoyproxy/ratelimit.

@@ -1,4 +1,4 @@
-# Prometheus rules for the controller's /metrics. docs/troubleshooting.md says what to do about each.
+# Prometheus rules for the controller's /metrics. docs/operations.md#troubleshooting says what to do about each.
 groups:
 - name: podpick
   rules:

@@ -1,6 +1,6 @@
 //! What each kind of model server calls its gauges, and how their series add up to one load.
 
-use podpick_wire::lenient::{boolean, some_number};
+use podpick_wire::lenient::{Whole, boolean};
 use podpick_wire::state::{Load, MAX_RANKS, RankLoad, Scrape};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -61,7 +61,7 @@ pub struct Engine {
     #[serde(default)]
     total_blocks: Vec<Series>,
     /// The size of the KV cache in tokens, where the page does not tell.
-    #[serde(default, deserialize_with = "some_number::<_, _, 1, { 1 << 32 }>")]
+    #[serde(default, with = "Whole::<1, { 1 << 32 }>")]
     default_capacity_tokens: Option<u64>,
     /// The size of the cache that the engine offloads to, in tokens.
     #[serde(default)]

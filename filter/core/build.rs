@@ -1,9 +1,20 @@
-//! Generates the types of `shared.proto`.
+//! Generates the types of `shared.proto` and `request.proto`.
+
+use protox::prost_reflect::prost_types::field_descriptor_proto::Label;
 
 const PROTO: &str = "../wire/proto";
+/// prost would make each of these an `Option`. Marked as required, one that is absent reads as its default.
+const ALWAYS_THERE: [(&str, &str); 4] =
+    [("Pick", "prompt"), ("Pick", "client"), ("Live", "pick"), ("Choice", "forecast")];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed={PROTO}");
-    let files = protox::compile(["podpick/v1/shared.proto"], [PROTO])?;
+    let mut files = protox::compile(["podpick/v1/shared.proto"], [PROTO])?;
+    for message in files.file.iter_mut().flat_map(|file| &mut file.message_type) {
+        let name = message.name().to_owned();
+        for field in message.field.iter_mut().filter(|field| ALWAYS_THERE.contains(&(&name, field.name()))) {
+            field.set_label(Label::Required);
+        }
+    }
     Ok(prost_build::Config::new().extern_path(".podpick.v1", "::podpick_wire::proto").compile_fds(files)?)
 }

@@ -24,6 +24,14 @@ impl FromStr for Address {
 }
 
 impl Address {
+    /// A port alone is on loopback, so that the controller's own `--admin` value works for commands too.
+    pub fn of_admin(text: &str) -> Result<Self, String> {
+        match text.trim_start_matches(':').parse::<u16>() {
+            Ok(port) => format!("127.0.0.1:{port}").parse(),
+            Err(_) => text.parse(),
+        }
+    }
+
     pub fn host(&self) -> String {
         match self {
             Self::Ip(address) => address.ip().to_string(),

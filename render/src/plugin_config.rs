@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, ensure};
-use podpick_controller::document;
+use podpick_common::document;
 use podpick_wire::config::PluginConfig;
 use serde_json::{Value, json};
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use podpick_controller::model::Tls;
+use podpick_common::reach::Tls;
 
 #[derive(Clone, Default, PartialEq)]
 pub struct Transport {

@@ -84,7 +84,7 @@ mod tests {
         for text in texts {
             let value = json!({"short": {"key": text}, "long": {"key": text, "filler": "x".repeat(200)}});
             let yaml = document(&value, &[Comment { on: "filler", text: "Why." }]).unwrap();
-            assert_eq!(podpick_controller::document::parse::<Value>(&yaml).unwrap(), value, "{yaml}");
+            assert_eq!(podpick_common::document::parse::<Value>(&yaml).unwrap(), value, "{yaml}");
             assert!(yaml.contains("# Why.") && !yaml.contains(['\u{7f}', '\u{85}', '\u{2028}']), "{yaml}");
         }
     }

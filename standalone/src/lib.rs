@@ -1,8 +1,6 @@
 //! What podpick needs where Kubernetes and Istio do not do it: a pools file, DNS, xDS, and a supervisor for Envoy.
 
-pub mod http;
 pub mod own_address;
 pub mod pools;
 pub mod supervisor;
-pub mod watched;
 pub mod xds;

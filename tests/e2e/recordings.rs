@@ -69,7 +69,7 @@ fn each_stream_gives_its_first_token_its_counts_and_an_orderly_end_only_when_it_
             let has_any = |marks: &[&str]| marks.iter().any(|mark| so_far.contains(mark));
             assert_eq!(reader.has_token(), has_any(&["\"choices\"", "\"delta\""]), "{file:?}");
             let is_over = has_any(&["\"finish_reason\":\"", "message_stop", "response.completed"]);
-            assert_eq!(reader.outcome_at_end().kind == OutcomeKind::Delivered, is_over, "{file:?}");
+            assert_eq!(reader.outcome_at_end().kind() == OutcomeKind::Delivered, is_over, "{file:?}");
         }
         let events =
             so_far.lines().filter_map(|line| serde_json::from_str(line.strip_prefix("data: ")?).ok());
@@ -92,7 +92,10 @@ fn each_whole_response_gives_its_counts() {
         reader.feed(text.as_bytes());
         let (ours, response) = (reader.usage(), serde_json::from_str::<Value>(&text).unwrap());
         assert_eq!([ours.prompt, ours.output, ours.cached], counts(&response["usage"]), "{file:?}");
-        assert!(ours.prompt > Some(0) && reader.outcome_at_end().kind == OutcomeKind::Delivered, "{file:?}");
+        assert!(
+            ours.prompt > Some(0) && reader.outcome_at_end().kind() == OutcomeKind::Delivered,
+            "{file:?}"
+        );
     }
 }
 

@@ -64,7 +64,7 @@ fn stored_chart_values_still_render() {
         ("0.1.0", "values.yaml", "name: podpick\n"),
         ("0.2.0", "values.yaml", "name: podpick\n"),
         ("0.2.0", "values-gateways.yaml", "registry.example/podpick:1"),
-        ("0.2.0", "values-picker.yaml", "name: podpick-picker\n"),
+        ("0.2.0", "values-picker.yaml", "metadata: {name: \"podpick-picker\""),
     ] {
         let values = format!("--values={}", stored(release, file).display());
         let token = "--set=auth.token=from-a-vault";

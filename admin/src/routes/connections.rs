@@ -15,7 +15,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::timeout;
 
-use podpick_controller::net::accept;
+use podpick_common::net::accept;
 
 /// Past this many, the oldest is closed, so that a probe always gets in.
 const MAX_CONNECTIONS: usize = 256;
@@ -45,8 +45,7 @@ impl Caller {
 pub async fn serve(listener: TcpListener, routes: Router) -> anyhow::Result<()> {
     let (mut tasks, mut oldest_first) = (JoinSet::new(), VecDeque::<(Caller, AbortHandle)>::new());
     loop {
-        let socket = accept(&listener).await;
-        let Ok(peer) = socket.peer_addr() else { continue };
+        let (socket, peer) = accept(&listener).await;
         while tasks.try_join_next().is_some() {}
         oldest_first.retain(|(caller, task)| !task.is_finished() && !caller.is_kept_open());
         if oldest_first.len() >= MAX_CONNECTIONS

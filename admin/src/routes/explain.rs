@@ -60,7 +60,7 @@ pub struct Row {
 async fn ask(admin: &Admin, gateway: &str, pick: &Pick) -> Option<Explanation> {
     let mut answers = FuturesUnordered::new();
     for _ in 0..ATTEMPTS {
-        answers.push(admin.controller.gateways.lock().ask(gateway, pick.clone().into()));
+        answers.push(admin.controller.gateways.lock().ask(gateway, pick));
         tokio::select! {
             Some(Ok(answer)) = answers.next() => return Some(answer),
             () = tokio::time::sleep(ANSWER_TIMEOUT) => {}

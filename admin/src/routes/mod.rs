@@ -47,7 +47,7 @@ pub async fn serve(admin: Arc<Admin>, listener: TcpListener) -> anyhow::Result<(
     let router = private.merge(for_monitors).with_state(admin.clone()).merge(public);
     tokio::select! {
         ended = connections::serve(listener, router) => ended,
-        ended = admin.history.record(&admin.controller) => ended,
+        ended = admin.keep_records() => ended,
     }
 }
 

@@ -9,9 +9,9 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 
+use podpick_common::http::{REQUEST_TIMEOUT, exchange};
 use podpick_controller::diagnostics::Diagnostics;
 use podpick_controller::leader::Role;
-use podpick_standalone::http::{REQUEST_TIMEOUT, exchange};
 
 use crate::Admin;
 use crate::status::Status;

@@ -97,7 +97,7 @@ fn pool(spec: &PoolSpec, probes: &[Arc<Probe>], gateways: &Gateways) -> PoolStat
         .map(|levels| levels.sessions)
         .fold(SessionLevels::default(), SessionLevels::merge);
     let mut warnings = spec.warnings.clone();
-    warnings.extend(warnings::on_scrapes(spec, &endpoints));
+    warnings.extend(warnings::on_scrapes(spec, probes));
     warnings.extend(warnings::on_endpoints(&endpoints));
     warnings.extend(warnings::on_traffic(&id, gateways, sessions));
     PoolStatus {
@@ -164,7 +164,6 @@ fn endpoint(pool_id: &str, endpoint: &Endpoint, reading: Reading, gateways: &Gat
             ranks: load.ranks.len().max(1),
         }),
         scrape_error: reading.problem,
-        ever_answered: reading.ever_answered,
         flows: gateways.levels(&key).flat_map(|levels| levels.flows.iter().cloned()).collect(),
     }
 }

@@ -120,8 +120,6 @@ pub struct EndpointStatus {
     pub load: Option<LoadStatus>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scrape_error: Option<String>,
-    #[serde(skip)]
-    pub ever_answered: bool,
     /// For `/metrics`.
     #[serde(skip)]
     pub flows: Vec<Flow>,

@@ -5,12 +5,13 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use podpick_controller::Controller;
+use podpick_controller::publish::Published;
 use podpick_wire::report::Subject;
 use serde::Serialize;
 
 use super::document::Totals;
 
-const PERIOD: Duration = Duration::from_secs(2);
+pub const PERIOD: Duration = Duration::from_secs(2);
 /// page.html plots this long a time.
 const SPAN: Duration = Duration::from_secs(180);
 
@@ -34,15 +35,8 @@ fn age_ms<S: serde::Serializer>(at: &Instant, serializer: S) -> Result<S::Ok, S:
 pub struct History(pub Mutex<BTreeMap<String, VecDeque<Sample>>>);
 
 impl History {
-    pub async fn record(&self, controller: &Controller) -> anyhow::Result<()> {
-        loop {
-            self.add_samples(controller);
-            tokio::time::sleep(PERIOD).await;
-        }
-    }
-
-    fn add_samples(&self, controller: &Controller) {
-        let (mut pods, Some(published)) = (self.0.lock(), controller.state()) else { return };
+    pub fn add_samples(&self, controller: &Controller, published: &Published) {
+        let mut pods = self.0.lock();
         let mut before = std::mem::take(&mut *pods);
         for (id, pool) in published.directory.pools() {
             for endpoint in &pool.endpoints {

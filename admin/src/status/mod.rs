@@ -7,7 +7,7 @@ mod document;
 pub(crate) mod history;
 pub(crate) mod readiness;
 mod saturation;
-mod warnings;
+pub(crate) mod warnings;
 
 pub(crate) use self::cache::StatusCache;
 pub(crate) use self::collect::{collect, gateway as gateway_status};

@@ -1,9 +1,12 @@
 //! What scrapes and traffic show to be wrong with a pool.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
+use podpick_common::text::one_line;
 use podpick_controller::model::PoolSpec;
-use podpick_controller::scrape::HUNG_UP;
+use podpick_controller::publish::Published;
+use podpick_controller::scrape::{HUNG_UP, Probe};
 use podpick_controller::stream::Gateways;
 use podpick_wire::report::SessionLevels;
 
@@ -15,16 +18,28 @@ pub const IGNORED_SHARE: f64 = 0.3;
 /// Whole blocks and counting by bytes never explain this few of the predicted cache hits.
 const DOUBTFUL_SHARE: f64 = 0.5;
 
+/// Logs [`on_scrapes`] for each pool that is not in `warned` yet, and keeps that set current.
+pub fn log_new(published: &Published, warned: &mut BTreeSet<String>) {
+    let before = std::mem::take(warned);
+    for (spec, probes) in published.specs.iter().zip(&published.probes) {
+        let (id, Some(warning)) = (spec.pool.id(), on_scrapes(spec, probes)) else { continue };
+        if !before.contains(&id) {
+            tracing::warn!("pool {id}: {}", one_line(&warning));
+        }
+        warned.insert(id);
+    }
+}
+
 /// What to tell an operator when no endpoint of a pool has metrics.
-pub fn on_scrapes(spec: &PoolSpec, endpoints: &[EndpointStatus]) -> Option<String> {
-    let problems: Vec<_> = endpoints.iter().map(|pod| pod.scrape_error.as_ref()).collect::<Option<_>>()?;
-    let (pod, problem) = (&endpoints.first()?.address, problems.first()?);
+pub fn on_scrapes(spec: &PoolSpec, probes: &[Arc<Probe>]) -> Option<String> {
+    let problems: Vec<_> = probes.iter().map(|probe| probe.reading().problem).collect::<Option<_>>()?;
+    let (pod, problem) = (&spec.pool.endpoints.first()?.address, problems.first()?);
     let mut warning =
         format!("no endpoint has metrics, so routing goes by the gateways' own counts ({pod}: {problem})");
     if problems.iter().all(|problem| problem.ends_with(HUNG_UP)) {
         warning += ". Pods do that under a mesh's STRICT mutual TLS: install the chart with auth.mode=mesh, or \
                     pass --mesh-certificates. If they serve TLS themselves, pass --metrics-tls";
-    } else if endpoints.iter().all(|pod| !pod.ever_answered) {
+    } else if probes.iter().all(|probe| !probe.reading().ever_answered) {
         warning += ". None has ever answered: do the pods listen on another port?";
         if !spec.declared_ports.is_empty() {
             warning += &format!(" Their containers declare {:?}", Vec::from_iter(&spec.declared_ports));

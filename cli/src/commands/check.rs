@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use podpick_admin::status::advice;
-use podpick_controller::document;
-use podpick_controller::text::one_line;
+use podpick_common::document;
+use podpick_common::text::one_line;
 use podpick_engines::EnginesFile;
 use podpick_standalone::pools::{file, listed};
 use serde_json::{Value, json};

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::Context;
 use http::Method;
 use podpick_admin::routes::explain::{Answer, Row};
-use podpick_controller::text::one_line;
+use podpick_common::text::one_line;
 
 use crate::admin_client::AdminClient;
 use crate::output::{emit, table};

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
-use podpick_controller::document;
-use podpick_controller::text::one_line;
+use podpick_common::document;
+use podpick_common::text::one_line;
 use podpick_wire::config::{ParserName, PluginConfig};
 use podpick_wire::lenient;
 use podpick_wire::routing::{Expression, FlowControl, Operator, PolicyName, Scorers, Selector};
@@ -79,7 +79,7 @@ struct Reference {
 }
 
 #[derive(Clone, Copy, Deserialize)]
-struct Weight(#[serde(deserialize_with = "lenient::decimal::<_, 1_000_000>")] f64);
+struct Weight(#[serde(with = "lenient::Decimal::<1_000_000>")] f64);
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let text = document::read(&args.file)?;

@@ -5,12 +5,11 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Context;
-use podpick_controller::access::read_token;
-use podpick_controller::net::{bind, raise_file_limit};
+use podpick_common::access::read_token;
+use podpick_common::net::{bind, raise_file_limit};
+use podpick_common::watched::Watched;
 use podpick_extproc::{Controller, Picker, Stage};
 use podpick_render::address::Address;
-use podpick_standalone::watched::Watched;
 use serde_json::Value;
 use tokio::time::sleep;
 
@@ -52,20 +51,15 @@ pub struct Args {
     grace: Duration,
 }
 
-/// The engine reports ten times a second. This lets the counts of the last requests out.
+/// The coordinator reports ten times a second. This lets the counts of the last requests out.
 const LAST_REPORT: Duration = Duration::from_millis(250);
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut signals = StopSignals::catch()?;
     raise_file_limit();
     let defaults = args.retries.config_defaults();
-    let (file, config) = match &args.config {
-        Some(path) => {
-            let (file, text) = Watched::open(path)?;
-            (Some(file), plugin_config::parse(&text, &defaults).with_context(|| path.display().to_string())?)
-        }
-        None => (None, plugin_config::read(None, &defaults)?),
-    };
+    let (file, config) =
+        Watched::open_if_given(args.config.as_deref(), |text| plugin_config::parse(text, &defaults))?;
     let tls = if args.plain { None } else { Some(args.tls.acceptor()?) };
     let picker = Picker::new(&args.name, config);
     let listener = bind(args.listen, "--listen").await?;

@@ -1,7 +1,7 @@
 //! `podpick resync`: has the controller send its state again.
 
 use http::Method;
-use podpick_controller::text::one_line;
+use podpick_common::text::one_line;
 
 use crate::admin_client::AdminClient;
 use crate::output::emit;

@@ -4,12 +4,11 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Context;
-use podpick_controller::net::bind;
+use podpick_common::net::bind;
+use podpick_common::watched::Watched;
 use podpick_render::address::Address;
 use podpick_standalone::own_address;
 use podpick_standalone::supervisor::{self, EnvoyStatus, Launcher, Supervisor, pool_clusters, read_config};
-use podpick_standalone::watched::Watched;
 use podpick_standalone::xds::rest::Rest;
 
 use crate::flags::{ControllerFlags, DEFAULT_LISTEN, duration, listen_address};
@@ -58,17 +57,8 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let (config_file, config) = match &args.config {
-        Some(path) => {
-            let (file, text) = Watched::open(path)?;
-            (
-                Some(file),
-                read_config(&text, args.retries, &args.telemetry)
-                    .with_context(|| path.display().to_string())?,
-            )
-        }
-        None => (None, read_config("{}", args.retries, &args.telemetry)?),
-    };
+    let read = |text: &str| read_config(text, args.retries, &args.telemetry);
+    let (config_file, config) = Watched::open_if_given(args.config.as_deref(), read)?;
     args.listener_tls.check()?;
     let mut launcher = Launcher::find(args.envoy, args.workers, args.module).await?;
     args.telemetry.check(launcher.version)?;

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use podpick_admin::routes::send::{Order, PodAnswer};
-use podpick_controller::document;
-use podpick_controller::text::one_line;
+use podpick_common::document;
+use podpick_common::text::one_line;
 
 use crate::admin_client::AdminClient;
 use crate::flags::duration;

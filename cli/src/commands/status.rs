@@ -7,7 +7,7 @@ use http::Method;
 use podpick_admin::status::{
     EndpointState, EndpointStatus, GatewayStatus, PoolStatus, SessionsStatus, Status,
 };
-use podpick_controller::text::one_line;
+use podpick_common::text::one_line;
 
 use crate::admin_client::AdminClient;
 use crate::output::{emit, table};

@@ -6,14 +6,14 @@ use anyhow::{bail, ensure};
 use http::{Method, StatusCode};
 use podpick_admin::routes::versions::Behind;
 use podpick_admin::status::Status;
-use podpick_controller::text::one_line;
+use podpick_common::text::one_line;
 use podpick_render::address::Server;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::admin_client::AdminClient;
 use crate::flags::duration;
 use crate::output::emit;
-use podpick_standalone::http::Refused;
+use podpick_common::http::Refused;
 
 /// Short, since a rollout waits for this command.
 const POLL: Duration = Duration::from_millis(25);

@@ -4,10 +4,11 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use podpick_controller::access::{Access, read_token};
-use podpick_controller::model::{Metrics, Tls};
+use podpick_common::access::{Access, read_token};
+use podpick_common::document;
+use podpick_common::reach::{Metrics, Tls};
+use podpick_controller::kube;
 use podpick_controller::scrape::{self, Scraper};
-use podpick_controller::{document, kube};
 use podpick_engines::{Engines, EnginesFile};
 use podpick_render::address::Server;
 use podpick_standalone::pools::listed::Listed;

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
-use podpick_controller::document;
+use podpick_common::document;
 use podpick_render::address::Address;
 use podpick_standalone::pools::file;
 use serde_json::json;

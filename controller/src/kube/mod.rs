@@ -26,7 +26,8 @@ use self::index::{Index, MISSING_TO_BELIEVE, Store};
 pub use self::services::ServiceFlag;
 use self::watch::{Requirement, Watch};
 use crate::Controller;
-use crate::model::{PoolSpec, Sink, Specs, Tls};
+use crate::model::{PoolSpec, Sink, Specs};
+use podpick_common::reach::Tls;
 
 const INFERENCE_POOL: (&str, &str, &str) = ("inference.networking.k8s.io", "v1", "InferencePool");
 /// Objectives and rewrites have moved from the first API group to the second.

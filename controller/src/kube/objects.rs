@@ -11,8 +11,9 @@ use podpick_wire::state::Pool;
 use serde::Deserialize;
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::model::PoolSpec;
 use crate::model::rewrite::Rule;
-use crate::model::{Metrics, PoolSpec};
+use podpick_common::reach::Metrics;
 
 /// On a Service: `"true"` makes it a pool.
 pub const POOL_ANNOTATION: &str = "podpick/pool";

@@ -1,6 +1,5 @@
 //! Pools, as a source describes them.
 
-mod reach;
 pub mod rewrite;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,8 +10,8 @@ use podpick_wire::names::H2C;
 use podpick_wire::state::{Kind, Pool};
 use sha2::{Digest, Sha256};
 
-pub use self::reach::{Metrics, Tls};
-use crate::document;
+use podpick_common::document;
+use podpick_common::reach::{Metrics, Tls};
 
 /// All that a source knows.
 #[derive(Clone, Default)]

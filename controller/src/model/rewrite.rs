@@ -1,6 +1,6 @@
 //! The rules of an InferenceModelRewrite, which the pools file has too.
 
-use podpick_wire::lenient::some_number;
+use podpick_wire::lenient::Whole;
 use podpick_wire::state;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -45,11 +45,7 @@ struct Target {
     /// The model that the pod is asked for.
     model_rewrite: String,
     /// From 1 to 1,000,000. If no target has one, all are equal. Otherwise those without are never drawn.
-    #[serde(
-        default,
-        deserialize_with = "some_number::<_, _, 1, 1_000_000>",
-        skip_serializing_if = "Option::is_none"
-    )]
+    #[serde(default, with = "Whole::<1, 1_000_000>", skip_serializing_if = "Option::is_none")]
     weight: Option<u32>,
 }
 

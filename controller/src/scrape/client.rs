@@ -18,8 +18,8 @@ use nix::errno::Errno;
 use tokio::time::timeout;
 
 use super::{models, tls};
-use crate::document;
-use crate::model::Metrics;
+use podpick_common::document;
+use podpick_common::reach::Metrics;
 
 /// A hundred times the page of a vLLM.
 const MAX_BODY_BYTES: usize = 8 << 20;

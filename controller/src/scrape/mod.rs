@@ -27,8 +27,9 @@ pub(crate) use self::pacing::until_most_have_answered;
 pub use self::probe::Probe;
 use self::target::Target;
 use crate::diagnostics::Diagnostics;
-use crate::model::{Metrics, PoolSpec};
-use crate::net::raise_file_limit;
+use crate::model::PoolSpec;
+use podpick_common::net::raise_file_limit;
+use podpick_common::reach::Metrics;
 
 /// One connection for the page and one for the heartbeat.
 const FILES_PER_ENDPOINT: u64 = 2;

@@ -9,7 +9,8 @@ use podpick_wire::state::Endpoint;
 
 use super::Options;
 use super::client::Client;
-use crate::model::{Metrics, PoolSpec};
+use crate::model::PoolSpec;
+use podpick_common::reach::Metrics;
 
 const ENGINE_LABELS: [&str; 2] = ["llm-d.ai/engine-type", "inference.networking.k8s.io/engine-type"];
 

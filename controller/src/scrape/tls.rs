@@ -16,7 +16,7 @@ use rustls::{
     ClientConfig, ConfigBuilder, DigitallySignedStruct, Error, RootCertStore, SignatureScheme, WantsVerifier,
 };
 
-use crate::model::Metrics;
+use podpick_common::reach::Metrics;
 
 type Connector = HttpsConnector<HttpConnector>;
 

@@ -3,16 +3,17 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::{Duration, Instant, SystemTime};
 
+use podpick_core::event::Pick;
 use podpick_wire::config::PluginConfig;
 use podpick_wire::counters::Counters;
-use podpick_wire::proto::Pick;
 use podpick_wire::report::{Levels, Report, Subject};
 use podpick_wire::state::State;
 use podpick_wire::stream::{Ack, Explanation, Hello, Question, ToController};
+use prost::Message;
 use tokio::sync::{mpsc, oneshot};
 
 use super::totals::{Key, Totals};
-use crate::text::one_line;
+use podpick_common::text::one_line;
 
 /// How many of the versions that a gateway has held are shown in status.
 const HISTORY: usize = 20;
@@ -37,7 +38,7 @@ const SHA256_DIGITS: usize = 64;
 /// What a gateway's stream is to send.
 pub enum Command {
     Resync,
-    Ask(Box<Question>),
+    Ask(Question),
 }
 
 struct OpenStream {
@@ -131,13 +132,12 @@ impl Gateways {
     }
 
     /// Asks a gateway how it would route a request.
-    pub fn ask(&mut self, id: &str, pick: Pick) -> oneshot::Receiver<Explanation> {
+    pub fn ask(&mut self, id: &str, pick: &Pick) -> oneshot::Receiver<Explanation> {
         let (sender, receiver) = oneshot::channel();
         self.questions.retain(|_, asker| !asker.is_closed());
         self.last_question += 1;
-        if self.by_id.get(id).is_some_and(|gateway| {
-            gateway.command(Command::Ask(Box::new(Question { id: self.last_question, pick: Some(pick) })))
-        }) {
+        let question = Question { id: self.last_question, pick: pick.encode_to_vec() };
+        if self.by_id.get(id).is_some_and(|gateway| gateway.command(Command::Ask(question))) {
             self.questions.insert(self.last_question, sender);
         }
         receiver

@@ -12,7 +12,7 @@ use tonic::transport::Server;
 
 use super::service::SyncService;
 use crate::Controller;
-use crate::net::accept;
+use podpick_common::net::accept;
 
 /// Pings find a gateway whose node has vanished without closing the connection.
 const PING_EVERY: Duration = Duration::from_secs(5);
@@ -49,7 +49,7 @@ pub async fn serve(
             .http2_keepalive_timeout(Some(PING_TIMEOUT))
             .add_routes(routes.clone().into())
             .serve_with_incoming_shutdown(
-                futures::StreamExt::then(incoming, async |listener| anyhow::Ok(accept(listener).await)),
+                futures::StreamExt::then(incoming, async |listener| anyhow::Ok(accept(listener).await.0)),
                 leadership.until_not_serving(),
             );
         let overdue = async {

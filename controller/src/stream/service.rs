@@ -16,7 +16,7 @@ use super::gateways::Command;
 use super::relay::{Relay, Subscription};
 use crate::Controller;
 use crate::publish::Offer;
-use crate::text::one_line;
+use podpick_common::text::one_line;
 
 mod generated {
     tonic::include_proto!("podpick.v1");
@@ -104,7 +104,7 @@ impl Outbound {
             changed = self.offers.changed() => changed.ok()?,
             Some(command) = self.commands.recv() => match command {
                 Command::Resync => self.sent = None,
-                Command::Ask(question) => return Some(ToGateway { question: Some(*question), ..ToGateway::default() }),
+                Command::Ask(question) => return Some(ToGateway { question: Some(question), ..ToGateway::default() }),
             },
             // Without a state, a gateway would drop them.
             relayed = self.events.next(), if self.sent.is_some() => {

@@ -6,6 +6,8 @@ use std::net::{IpAddr, SocketAddr};
 use podpick_wire::routing::Selector;
 use podpick_wire::state::MAX_ENDPOINTS;
 
+pub use crate::shared::Subset;
+
 pub const ROLE_LABEL: &str = "llm-d.ai/role";
 
 /// The stages that a pod may run.
@@ -29,13 +31,6 @@ impl Role {
     }
 }
 
-/// The endpoints that an earlier filter allows for a request.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Subset {
-    /// Sorted, and spelt as Envoy spells them. An entry without a port stands for all ports.
-    entries: Vec<String>,
-}
-
 impl Subset {
     /// Each item may be a list with commas. What is no address allows nothing.
     pub fn new(items: &[String]) -> Self {
@@ -50,10 +45,6 @@ impl Subset {
         let mut entries: Vec<_> = entries.take(MAX_ENDPOINTS).collect();
         entries.sort_unstable();
         Self { entries }
-    }
-
-    pub fn into_entries(self) -> Vec<String> {
-        self.entries
     }
 
     pub fn allows(&self, address: &str) -> bool {

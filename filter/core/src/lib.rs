@@ -28,7 +28,7 @@ pub mod refusal;
 pub mod request;
 pub mod response;
 pub mod router;
-/// The types that build.rs generates from `shared.proto`.
+/// The types that build.rs generates from `shared.proto` and `request.proto`.
 pub mod shared {
     include!(concat!(env!("OUT_DIR"), "/podpick.shared.rs"));
 }

@@ -116,7 +116,7 @@ pub fn decide(
     let endpoints =
         ranked.into_iter().take(pick.list_length(is_search)).map(|entry| entry.2.clone()).collect();
     let mut choice =
-        Choice { endpoints, reason: Reason::Local, is_restricted, is_search, ..Choice::default() };
+        Choice { endpoints, reason: Reason::Local.into(), is_restricted, is_search, ..Choice::default() };
     choice.allow_spare_attempts(spare_attempts, pool.endpoints.len());
     Decision::Send(choice)
 }

@@ -1,50 +1,64 @@
 //! The requests that podpick answers itself, and what it says.
 
-use std::fmt;
-
 use podpick_wire::counters::Count;
 use podpick_wire::names::DROPPED_HEADER;
 use serde_json::json;
 
 use crate::event::Rejection;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
     /// With the request's method and path.
+    #[error("`{0}` is not an inference request. To let it through, add it to allowPaths in plugin_config")]
     PathNotAllowed(String),
-    /// The same, for a path that servers could read in different ways.
+    #[error(
+        "servers could read `{0}` in different ways, so not even allowPaths opens it. Once decoded, a path may have no \
+         `.` or `..` segment, no control character, and none of % ? # ; \\"
+    )]
     AmbiguousPath(String),
-    /// It has passed through so many proxies that it must be going round in a circle.
+    #[error("the request is in a loop: some endpoint leads back to this gateway")]
     Loop,
+    #[error("this gateway has no pool state from the controller yet")]
     NoState,
+    #[error("the controller knows no pools")]
     NoPools,
+    #[error("the controller knows no pool `{0}`")]
     UnknownPool(String),
+    #[error("no pool serves the model `{0}`")]
     UnknownModel(String),
-    /// Several namespaces claim this model, and a picker's caller has not said which it means.
+    #[error(
+        "pools in several namespaces serve the model `{0}`, and the gateway's call to the picker names no Service"
+    )]
     AmbiguousModel(String),
     /// The Router has no pod for the request in this pool.
+    #[error("{}", describe(*.0, .1))]
     Rejected(Rejection, String),
-    BodyTooLarge {
-        cap: usize,
-    },
-    /// A compressed body grows past this many bytes, which is too much for its size.
-    InflatesTooFar {
-        cap: usize,
-    },
-    /// There is no memory left for the body.
+    #[error("the request body is larger than {cap} bytes (maxBodyBytes)")]
+    BodyTooLarge { cap: usize },
+    #[error("a compressed body of this size may inflate to {cap} bytes. Send it uncompressed")]
+    InflatesTooFar { cap: usize },
+    #[error(
+        "too many bytes of request bodies are held at once for this client or connection (bodyBudgetBytes)"
+    )]
     OverBudget,
-    UploadStalled {
-        timeout_ms: u64,
-    },
-    /// The pool or a rewrite depends on the model, and these say why that cannot be had or changed.
+    #[error("no more of the request body came for {timeout_ms} ms (uploadTimeoutMs)")]
+    UploadStalled { timeout_ms: u64 },
+    #[error("the request names no model in its body or by ?model=, and there are several pools")]
     ModelRequired,
+    #[error(
+        "the model cannot be read: the body is not valid UTF-8 JSON, nor a form or message of its declared type"
+    )]
     UnreadableBody,
+    #[error("the model cannot be read: content-encoding `{0}` is neither gzip nor deflate")]
     UnknownEncoding(String),
+    #[error("the pool depends on the model, and bodies are not read (headersOnly)")]
     HeadersOnly,
+    #[error("a rewrite applies to this model, and gRPC messages cannot be rewritten")]
     CannotRewrite,
     /// A picker cannot hand back a body that has trailers without Envoy sending it twice.
+    #[error("this gateway cannot pass on a request with trailers")]
     Trailers,
-    /// A bug of ours.
+    #[error("the filter failed on this request; Envoy's log has the cause")]
     Panic,
 }
 
@@ -162,76 +176,17 @@ impl Refusal {
     }
 }
 
-impl fmt::Display for Refusal {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::PathNotAllowed(request) => write!(
-                f,
-                "`{request}` is not an inference request. To let it through, add it to allowPaths in plugin_config"
-            ),
-            Self::AmbiguousPath(request) => write!(
-                f,
-                "servers could read `{request}` in different ways, so not even allowPaths opens it. Once decoded, a path \
-                 may have no `.` or `..` segment, no control character, and none of % ? # ; \\"
-            ),
-            Self::Loop => write!(f, "the request is in a loop: some endpoint leads back to this gateway"),
-            Self::NoState => write!(f, "this gateway has no pool state from the controller yet"),
-            Self::NoPools => write!(f, "the controller knows no pools"),
-            Self::UnknownPool(pool) => write!(f, "the controller knows no pool `{pool}`"),
-            Self::UnknownModel(model) => write!(f, "no pool serves the model `{model}`"),
-            Self::AmbiguousModel(model) => write!(
-                f,
-                "pools in several namespaces serve the model `{model}`, and the gateway's call to the picker names no Service"
-            ),
-            Self::InflatesTooFar { cap } => {
-                write!(f, "a compressed body of this size may inflate to {cap} bytes. Send it uncompressed")
-            }
-            Self::BodyTooLarge { cap } => {
-                write!(f, "the request body is larger than {cap} bytes (maxBodyBytes)")
-            }
-            Self::OverBudget => write!(
-                f,
-                "too many bytes of request bodies are held at once for this client or connection (bodyBudgetBytes)"
-            ),
-            Self::UploadStalled { timeout_ms } => {
-                write!(f, "no more of the request body came for {timeout_ms} ms (uploadTimeoutMs)")
-            }
-            Self::ModelRequired => {
-                write!(f, "the request names no model in its body or by ?model=, and there are several pools")
-            }
-            Self::Trailers => write!(f, "this gateway cannot pass on a request with trailers"),
-            Self::UnreadableBody => write!(
-                f,
-                "the model cannot be read: the body is not valid UTF-8 JSON, nor a form or message of its declared type"
-            ),
-            Self::UnknownEncoding(name) => {
-                write!(f, "the model cannot be read: content-encoding `{name}` is neither gzip nor deflate")
-            }
-            Self::HeadersOnly => {
-                write!(f, "the pool depends on the model, and bodies are not read (headersOnly)")
-            }
-            Self::CannotRewrite => {
-                write!(f, "a rewrite applies to this model, and gRPC messages cannot be rewritten")
-            }
-            Self::Panic => write!(f, "the filter failed on this request; Envoy's log has the cause"),
-            Self::Rejected(rejection, pool) => {
-                let cause = match rejection {
-                    Rejection::NoPoolToSearch => {
-                        return write!(f, "the pool that stored this response is not known. Add ?model=NAME");
-                    }
-                    Rejection::Saturated => "is saturated, and this request's priority is negative",
-                    Rejection::QueueFull => "is saturated, and its queue is full",
-                    Rejection::Expired => "had no room for this request in time (flowControl.timeoutMs)",
-                    Rejection::NoneEligible => {
-                        "has no ready decode endpoint that the subset hint and the selector allow"
-                    }
-                    Rejection::NoPrefillPod => {
-                        "has no ready prefill endpoint that its decode endpoints can pair with"
-                    }
-                    Rejection::NoEndpoints => "has no ready endpoints",
-                };
-                write!(f, "the pool `{pool}` {cause}")
-            }
+fn describe(rejection: Rejection, pool: &str) -> String {
+    let cause = match rejection {
+        Rejection::NoPoolToSearch => {
+            return "the pool that stored this response is not known. Add ?model=NAME".to_owned();
         }
-    }
+        Rejection::Saturated => "is saturated, and this request's priority is negative",
+        Rejection::QueueFull => "is saturated, and its queue is full",
+        Rejection::Expired => "had no room for this request in time (flowControl.timeoutMs)",
+        Rejection::NoneEligible => "has no ready decode endpoint that the subset hint and the selector allow",
+        Rejection::NoPrefillPod => "has no ready prefill endpoint that its decode endpoints can pair with",
+        Rejection::NoEndpoints => "has no ready endpoints",
+    };
+    format!("the pool `{pool}` {cause}")
 }

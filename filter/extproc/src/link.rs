@@ -3,18 +3,17 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use bytes::{Buf, BufMut, Bytes};
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt, TryFutureExt};
 use podpick_core::coordinator::{Closure, Effect};
 use podpick_wire::names::{GRPC_METHOD, GRPC_SERVICE, TOKEN_HEADER};
-use podpick_wire::stream::MAX_MESSAGE_BYTES;
+use podpick_wire::stream::{MAX_MESSAGE_BYTES, ToController, ToGateway};
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder};
 use tonic::transport::Endpoint;
 use tonic::{Code, Request, Status, Streaming};
+use tonic_prost::ProstCodec;
 
 use crate::picker::Picker;
 
@@ -29,8 +28,8 @@ pub struct Controller {
 /// One stream to the controller. Dropping it closes that.
 struct Call {
     /// The coordinator gives up on a controller that is silent, so this cannot grow for long.
-    outbound: mpsc::UnboundedSender<Vec<u8>>,
-    inbound: BoxStream<'static, Result<Bytes, Status>>,
+    outbound: mpsc::UnboundedSender<ToController>,
+    inbound: BoxStream<'static, Result<ToGateway, Status>>,
 }
 
 impl Controller {
@@ -45,7 +44,7 @@ impl Controller {
                 while let Some(effect) = shared.coordinator.poll_effect(now) {
                     match effect {
                         Effect::OpenStream => call = self.call(),
-                        Effect::Send(message) => drop(call.outbound.send(message)),
+                        Effect::Send(message) => drop(call.outbound.send(*message)),
                         Effect::CloseStream => call = Call::closed(),
                         Effect::Connected => {}
                         Effect::Upkeep => shared.report_warnings(now),
@@ -56,7 +55,7 @@ impl Controller {
             });
             tokio::select! {
                 message = call.inbound.next() => match message {
-                    Some(Ok(bytes)) => handle_message(picker, &bytes),
+                    Some(Ok(message)) => handle_message(picker, message),
                     ended => {
                         call = Call::closed();
                         let code = ended.and_then(Result::err).map_or(Code::Ok, |status| status.code());
@@ -76,7 +75,10 @@ impl Controller {
     }
 
     /// Each stream has a connection of its own, so that the next can reach another replica.
-    async fn open(self, messages: UnboundedReceiverStream<Vec<u8>>) -> Result<Streaming<Bytes>, Status> {
+    async fn open(
+        self,
+        messages: UnboundedReceiverStream<ToController>,
+    ) -> Result<Streaming<ToGateway>, Status> {
         let unavailable = |error: tonic::transport::Error| Status::unavailable(error.to_string());
         let endpoint = Endpoint::from_shared(format!("http://{}", self.address)).map_err(unavailable)?;
         let channel = endpoint.connect().await.map_err(unavailable)?;
@@ -89,7 +91,7 @@ impl Controller {
         let path = format!("/{GRPC_SERVICE}/{GRPC_METHOD}")
             .try_into()
             .map_err(|_| Status::internal("a bad path"))?;
-        Ok(client.streaming(request, path, AsBytes).await?.into_inner())
+        Ok(client.streaming(request, path, ProstCodec::default()).await?.into_inner())
     }
 }
 
@@ -99,51 +101,14 @@ impl Call {
     }
 }
 
-fn handle_message(picker: &Picker, bytes: &[u8]) {
+fn handle_message(picker: &Picker, message: ToGateway) {
     let state = picker.with(|shared, now| {
-        shared.coordinator.handle_message(now, Some(bytes));
+        shared.coordinator.handle_message(now, Ok(message));
         shared.coordinator.poll_state()
     });
     if let Some(directory) = state {
         let version = directory.state().version;
         picker.set_directory(directory);
         picker.with(|shared, _| shared.coordinator.handle_state_in_use(version));
-    }
-}
-
-/// The coordinator encodes and decodes the messages itself.
-struct AsBytes;
-
-impl Codec for AsBytes {
-    type Encode = Vec<u8>;
-    type Decode = Bytes;
-    type Encoder = Self;
-    type Decoder = Self;
-
-    fn encoder(&mut self) -> Self {
-        Self
-    }
-
-    fn decoder(&mut self) -> Self {
-        Self
-    }
-}
-
-impl Encoder for AsBytes {
-    type Item = Vec<u8>;
-    type Error = Status;
-
-    fn encode(&mut self, message: Vec<u8>, buffer: &mut EncodeBuf) -> Result<(), Status> {
-        buffer.put_slice(&message);
-        Ok(())
-    }
-}
-
-impl Decoder for AsBytes {
-    type Item = Bytes;
-    type Error = Status;
-
-    fn decode(&mut self, buffer: &mut DecodeBuf) -> Result<Option<Bytes>, Status> {
-        Ok(Some(buffer.copy_to_bytes(buffer.remaining())))
     }
 }

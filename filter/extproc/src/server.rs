@@ -12,6 +12,7 @@ use http::uri::Authority;
 use hyper::server::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use podpick_common::{grpc_health, net};
 use podpick_wire::config::MIB;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
@@ -24,7 +25,6 @@ use tower::ServiceExt;
 
 use crate::authority::Repaired;
 use crate::caller::Caller;
-use crate::health;
 use crate::picker::{Picker, Stage};
 use crate::pools::Service;
 use crate::session::Session;
@@ -38,8 +38,6 @@ const STREAMS_PER_CONNECTION: u32 = 4096;
 /// A gateway that has gone without a word is noticed within twice this time, and its requests are released.
 const PING: Duration = Duration::from_secs(3);
 const TLS_HANDSHAKE: Duration = Duration::from_secs(10);
-/// How long to wait when no connection can be accepted, most likely for want of a file descriptor.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(PartialEq)]
 enum Services {
@@ -59,16 +57,12 @@ pub async fn serve_health(picker: Arc<Picker>, listener: TcpListener) {
 
 async fn accept(picker: Arc<Picker>, listener: TcpListener, tls: Option<TlsAcceptor>, services: Services) {
     let picks = services == Services::All;
-    let (reporter, health) = tonic_health::server::health_reporter();
     let mut connections = JoinSet::new();
     let accepting = async {
         loop {
-            let Ok((socket, peer)) = listener.accept().await else {
-                tokio::time::sleep(ACCEPT_PAUSE).await;
-                continue;
-            };
+            let (socket, peer) = net::accept(&listener).await;
             while connections.try_join_next().is_some() {}
-            let mut routes = Routes::new(health.clone());
+            let mut routes = Routes::new(grpc_health::server(picker.clone()));
             if picks {
                 // A gateway that buffers sends a whole body as one message.
                 let largest = picker.view.borrow().config.max_body_bytes + 4 * MIB;
@@ -82,7 +76,6 @@ async fn accept(picker: Arc<Picker>, listener: TcpListener, tls: Option<TlsAccep
     };
     tokio::select! {
         biased;
-        never = health::follow(&picker, reporter) => match never {},
         () = until_draining(&picker), if picks => {}
         () = accepting => {}
     }
@@ -95,7 +88,6 @@ async fn until_draining(picker: &Picker) {
 }
 
 async fn secure(picker: Arc<Picker>, socket: TcpStream, tls: Option<TlsAcceptor>, routes: Routes) {
-    let _ = socket.set_nodelay(true);
     let Some(tls) = tls else { return converse(&picker, socket, routes).await };
     match timeout(TLS_HANDSHAKE, tls.accept(socket)).await {
         Ok(Ok(socket)) => converse(&picker, socket, routes).await,

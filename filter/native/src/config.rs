@@ -9,6 +9,7 @@ use podpick_core::{MILLISECOND, Micros};
 use podpick_wire::config::PluginConfig;
 use podpick_wire::names::{GRPC_METHOD, GRPC_SERVICE};
 use podpick_wire::state::State;
+use podpick_wire::stream::ToGateway;
 use prost::Message;
 
 use crate::context::Context;
@@ -114,7 +115,7 @@ impl Config {
             lock(&self.stream).as_mut().map(|open| (mem::take(&mut open.inbox.messages), open.inbox.closed));
         let (messages, closed) = inbox.unwrap_or_default();
         for message in messages {
-            coordinator.handle_message(now, message.as_deref());
+            coordinator.handle_message(now, ToGateway::read(message.as_deref()));
         }
         if let Some(directory) = coordinator.poll_state() {
             let version = directory.state().version;
@@ -138,7 +139,7 @@ impl Config {
             Effect::Send(message) => {
                 let id = lock(&self.stream).as_ref().map(|open| open.id);
                 if let Some(id) = id {
-                    envoy.send_on_stream(id, &frame(&message));
+                    envoy.send_on_stream(id, &frame(&message.encode_to_vec()));
                 }
             }
             Effect::CloseStream => {

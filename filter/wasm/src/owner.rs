@@ -8,6 +8,8 @@ use podpick_core::event::{Decision, Pick, RequestId};
 use podpick_core::shared::LoadSummary;
 use podpick_core::{MILLISECOND, Micros, SECOND};
 use podpick_wire::config::{ControllerConfig, PluginConfig};
+use podpick_wire::stream::ToGateway;
+use prost::Message;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::host::{ContextId, Host, Stat, StreamToken, VmId};
@@ -115,16 +117,15 @@ impl Owner {
             match event {
                 Some(RequestEvent::Ask(pick)) => {
                     // A reload applies to the requests that were waiting too.
-                    let is_inherited = pick.waited_micros > 0
+                    let is_inherited = pick.waited > 0
                         && membership.roster.has_just_replaced(mail.generation, host.wall_time());
                     let config = if is_inherited { None } else { senders_config };
-                    let decision =
-                        self.coordinator.handle_pick(now, place.id(), pick.into(), config, || place);
+                    let decision = self.coordinator.handle_pick(now, place.id(), pick, config, || place);
                     reply.updates.push(Update::new(context, Some(RequestEvent::Decided(decision.into()))));
                 }
-                Some(RequestEvent::Live(live)) => self.coordinator.handle_live(now, place.id(), live.into()),
+                Some(RequestEvent::Live(live)) => self.coordinator.handle_live(now, place.id(), live),
                 Some(RequestEvent::Progress(progress)) => {
-                    self.coordinator.handle_progress(now, place.id(), &progress.into())
+                    self.coordinator.handle_progress(now, place.id(), &progress)
                 }
                 Some(RequestEvent::Decided(_)) | None => {}
             }
@@ -151,7 +152,7 @@ impl Owner {
         membership: &Membership,
         message: Option<&[u8]>,
     ) -> Option<Arc<Directory>> {
-        self.coordinator.handle_message(now, message);
+        self.coordinator.handle_message(now, ToGateway::read(message));
         self.carry_out(host, now, membership);
         let state = self.coordinator.poll_state()?;
         // A worker with the state and no summary of it would take new, untried pods for idle ones.
@@ -215,7 +216,7 @@ impl Owner {
                 }
                 Effect::Send(message) => {
                     if let Some(token) = self.stream {
-                        host.send_on_stream(token, &message);
+                        host.send_on_stream(token, &message.encode_to_vec());
                     }
                 }
                 Effect::CloseStream => {
@@ -263,7 +264,7 @@ impl Owner {
             let id = Place { vm, context: update.context }.id();
             match update.event {
                 _ if self.coordinator.knows(id) => {}
-                Some(RequestEvent::Live(live)) => self.coordinator.handle_live(now, id, live.into()),
+                Some(RequestEvent::Live(live)) => self.coordinator.handle_live(now, id, live),
                 Some(_) => {}
                 None => to_ask_again.push(update),
             }

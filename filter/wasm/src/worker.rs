@@ -89,7 +89,7 @@ impl Worker {
     /// `waited` is the time that the request has spent in the queues of earlier owners.
     pub fn ask(&mut self, context: ContextId, waited: Micros) {
         let Some(exchange) = self.exchanges.get(&context) else { return };
-        let ask = |pick: &Pick| RequestEvent::Ask(Pick { waited, ..pick.clone() }.into());
+        let ask = |pick: &Pick| RequestEvent::Ask(Pick { waited, ..pick.clone() });
         self.outbox.push(Update::new(context, exchange.pick().map(ask)));
         self.asked.push(context);
         self.is_urgent = true;
@@ -109,9 +109,9 @@ impl Worker {
             .attribution
             .as_ref()
             .is_some_and(|attempts| attempts.fallback || !attempts.failed.is_empty())
-            || progress.outcome.is_some_and(|outcome| outcome.kind != OutcomeKind::Delivered);
+            || progress.outcome.is_some_and(|outcome| outcome.kind() != OutcomeKind::Delivered);
         self.is_urgent |= went_wrong || progress.stored.is_some() || self.exchanges.is_empty();
-        self.outbox.push(Update::new(context, Some(RequestEvent::Progress(progress.into()))));
+        self.outbox.push(Update::new(context, Some(RequestEvent::Progress(progress))));
     }
 
     pub fn apply(
@@ -240,13 +240,13 @@ impl Worker {
     fn announce(&mut self, context: ContextId) {
         let live = self.exchanges.get(&context).and_then(|exchange| exchange.live(Detail::WithHashes));
         if let Some(live) = live {
-            self.outbox.push(Update::new(context, Some(RequestEvent::Live(live.into()))));
+            self.outbox.push(Update::new(context, Some(RequestEvent::Live(live))));
         }
     }
 
     fn take_census(&self, detail: Detail) -> Census {
         let update = |(&context, exchange): (_, &Exchange)| {
-            Update::new(context, exchange.live(detail).map(|live| RequestEvent::Live(live.into())))
+            Update::new(context, exchange.live(detail).map(|live| RequestEvent::Live(live)))
         };
         Census { requests: self.exchanges.iter().map(update).collect(), epoch: self.epoch }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::lenient::{boolean, header_value, number, some_boolean, some_number};
+use crate::lenient::{Whole, boolean, header_value};
 use crate::names::{CONTROLLER_CLUSTER, H2C, HTTP};
 use crate::paths::AllowedPath;
 use crate::routing::{FlowControl, PolicyName, PoolSettings, PromptOrder, Saturation, Scorers, Selector};
@@ -18,12 +18,10 @@ pub const MIB: usize = 1 << 20;
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct PluginConfig {
     /// The length of the list of pods, from 1 to 16. 1 suits ORIGINAL_DST clusters.
-    #[serde(deserialize_with = "number::<_, _, 1, 16>")]
-    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 16)))]
+    #[serde(with = "Whole::<1, 16>")]
     pub max_endpoints: u32,
     /// After the list, Envoy may try this many other pods. For routes that retry only what no pod has taken.
-    #[serde(deserialize_with = "number::<_, _, 0, 16>")]
-    #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 16)))]
+    #[serde(with = "Whole::<0, 16>")]
     pub spare_attempts: u32,
     /// Paths that clients may reach besides those for inference, each as `PATH` or `METHOD PATH`. A final `*` matches any ending.
     #[cfg_attr(feature = "schema", schemars(with = "Vec<String>"))]
@@ -39,20 +37,16 @@ pub struct PluginConfig {
     /// What a pool route does without state for its pool: answer 503, or let Envoy choose a pod.
     pub failure_mode: FailureMode,
     /// A larger body that the filter would have read gets 413. At most 1 GiB.
-    #[serde(deserialize_with = "number::<_, _, 1, { 1 << 30 }>")]
-    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 1_073_741_824)))]
+    #[serde(with = "Whole::<1, { 1 << 30 }>")]
     pub max_body_bytes: usize,
     /// What one Envoy may hold of bodies over 1 MiB. Past it, the client that holds the most has a body go unread, or gets 503.
-    #[serde(deserialize_with = "number::<_, _, 0, { 1 << 40 }>")]
-    #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 1_099_511_627_776_u64)))]
+    #[serde(with = "Whole::<0, { 1 << 40 }>")]
     pub body_budget_bytes: u64,
     /// A request gets 408 if no more of its body comes for this long.
-    #[serde(deserialize_with = "number::<_, _, 1, 3_600_000>")]
-    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 3_600_000)))]
+    #[serde(with = "Whole::<1, 3_600_000>")]
     pub upload_timeout_ms: u64,
     /// How long a worker waits for the Router's decision before it picks by itself.
-    #[serde(deserialize_with = "number::<_, _, 1, 10_000>")]
-    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 10_000)))]
+    #[serde(with = "Whole::<1, 10_000>")]
     pub pick_timeout_ms: u64,
     /// Read no request body, and pick by load and session. For hosts that cannot hold headers.
     #[serde(deserialize_with = "boolean")]
@@ -81,25 +75,16 @@ pub struct PluginConfig {
     /// Make requests wait in the gateway while the pool is saturated. `{}` turns it on.
     pub flow_control: Option<FlowControl>,
     /// With prefill pods: one is used if the decode pod lacks at least this many tokens. 0 means never.
-    #[serde(deserialize_with = "number::<_, _, 0, { 1 << 30 }>")]
-    #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 1_073_741_824)))]
+    #[serde(with = "Whole::<0, { 1 << 30 }>")]
     pub min_prefill_tokens: u32,
     /// Name a prefill pod however short the prompt, and answer 503 if there is none. SGLang pods get this anyway.
     #[serde(deserialize_with = "boolean")]
     pub always_split: bool,
     /// A pod's prefill speed, until it has been learned. The default suits an 8B model on one H100.
-    #[serde(
-        deserialize_with = "some_number::<_, _, 1, 10_000_000>",
-        skip_serializing_if = "Option::is_none"
-    )]
-    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 10_000_000)))]
+    #[serde(with = "Whole::<1, 10_000_000>", skip_serializing_if = "Option::is_none")]
     pub prefill_tokens_per_second: Option<u32>,
     /// The tokens of KV cache that a pod can offload, as to host memory. By default it is read from metrics, or learned.
-    #[serde(
-        deserialize_with = "some_number::<_, _, 0, { 1 << 32 }>",
-        skip_serializing_if = "Option::is_none"
-    )]
-    #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 4_294_967_296_u64)))]
+    #[serde(with = "Whole::<0, { 1 << 32 }>", skip_serializing_if = "Option::is_none")]
     pub offload_tokens: Option<u64>,
     /// Choose among the data-parallel ranks behind a port. `false` leaves that to the engine.
     #[serde(deserialize_with = "boolean")]
@@ -222,8 +207,7 @@ impl Default for ControllerConfig {
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct PoolConfig {
     /// Replaces the top-level `maxEndpoints`.
-    #[serde(deserialize_with = "some_number::<_, _, 1, 16>", skip_serializing_if = "Option::is_none")]
-    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 16)))]
+    #[serde(with = "Whole::<1, 16>", skip_serializing_if = "Option::is_none")]
     pub max_endpoints: Option<u32>,
     /// Replaces the top-level `parsers`.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -244,31 +228,19 @@ pub struct PoolConfig {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub flow_control: Option<FlowControl>,
     /// Replaces the top-level `minPrefillTokens`.
-    #[serde(
-        deserialize_with = "some_number::<_, _, 0, { 1 << 30 }>",
-        skip_serializing_if = "Option::is_none"
-    )]
-    #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 1_073_741_824)))]
+    #[serde(with = "Whole::<0, { 1 << 30 }>", skip_serializing_if = "Option::is_none")]
     pub min_prefill_tokens: Option<u32>,
     /// Replaces the top-level `alwaysSplit`.
-    #[serde(deserialize_with = "some_boolean", skip_serializing_if = "Option::is_none")]
+    #[serde(deserialize_with = "boolean", skip_serializing_if = "Option::is_none")]
     pub always_split: Option<bool>,
     /// Replaces the top-level `prefillTokensPerSecond`.
-    #[serde(
-        deserialize_with = "some_number::<_, _, 1, 10_000_000>",
-        skip_serializing_if = "Option::is_none"
-    )]
-    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 10_000_000)))]
+    #[serde(with = "Whole::<1, 10_000_000>", skip_serializing_if = "Option::is_none")]
     pub prefill_tokens_per_second: Option<u32>,
     /// Replaces the top-level `offloadTokens`.
-    #[serde(
-        deserialize_with = "some_number::<_, _, 0, { 1 << 32 }>",
-        skip_serializing_if = "Option::is_none"
-    )]
-    #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 4_294_967_296_u64)))]
+    #[serde(with = "Whole::<0, { 1 << 32 }>", skip_serializing_if = "Option::is_none")]
     pub offload_tokens: Option<u64>,
     /// Replaces the top-level `routeToRanks`.
-    #[serde(deserialize_with = "some_boolean", skip_serializing_if = "Option::is_none")]
+    #[serde(deserialize_with = "boolean", skip_serializing_if = "Option::is_none")]
     pub route_to_ranks: Option<bool>,
     /// Replaces the top-level `promptOrder`.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -106,10 +106,3 @@ impl From<proto::Report> for Report {
         Self { pool, subject, levels, counters: report.counters.unwrap_or_default(), series }
     }
 }
-
-impl proto::Attribution {
-    /// The pod of the last attempt.
-    pub fn last(&self) -> Option<&String> {
-        self.served.as_ref().or(self.unanswered.as_ref()).or(self.failed.last())
-    }
-}

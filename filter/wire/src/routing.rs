@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::lenient::{boolean, decimal, number};
+use crate::lenient::{Decimal, Whole, boolean};
 
 /// One pool's settings, with the top-level ones filled in where it has none of its own.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -61,28 +61,22 @@ pub enum PromptOrder {
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Scorers {
     /// 1 for the shortest scraped queue, 0 for the longest.
-    #[serde(deserialize_with = "decimal::<_, 1000>")]
-    #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 1000)))]
+    #[serde(with = "Decimal::<1000>")]
     pub queue: f64,
     /// The share of the KV cache that is free.
-    #[serde(deserialize_with = "decimal::<_, 1000>")]
-    #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 1000)))]
+    #[serde(with = "Decimal::<1000>")]
     pub kv: f64,
     /// The share of the prompt that is cached.
-    #[serde(deserialize_with = "decimal::<_, 1000>")]
-    #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 1000)))]
+    #[serde(with = "Decimal::<1000>")]
     pub prefix: f64,
     /// 1 with the request's adapter, 0.8 with room for it.
-    #[serde(deserialize_with = "decimal::<_, 1000>")]
-    #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 1000)))]
+    #[serde(with = "Decimal::<1000>")]
     pub lora: f64,
     /// 1 for no requests in flight, 0 for the most.
-    #[serde(deserialize_with = "decimal::<_, 1000>")]
-    #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 1000)))]
+    #[serde(with = "Decimal::<1000>")]
     pub active_requests: f64,
     /// 1 for the pod of the request's session.
-    #[serde(deserialize_with = "decimal::<_, 1000>")]
-    #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 1000)))]
+    #[serde(with = "Decimal::<1000>")]
     pub session: f64,
 }
 
@@ -141,16 +135,13 @@ impl Selector {
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Saturation {
     /// A pod with this many requests waiting is full.
-    #[serde(deserialize_with = "number::<_, _, 1, { 1 << 30 }>")]
-    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 1_073_741_824)))]
+    #[serde(with = "Whole::<1, { 1 << 30 }>")]
     pub queue_depth: u32,
     /// A pod that uses this share of its KV cache is full.
-    #[serde(deserialize_with = "decimal::<_, 1>")]
-    #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 1)))]
+    #[serde(with = "Decimal::<1>")]
     pub kv_usage: f64,
     /// A pod with this many requests in flight is full. 0 means no limit.
-    #[serde(deserialize_with = "number::<_, _, 0, { 1 << 30 }>")]
-    #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 1_073_741_824)))]
+    #[serde(with = "Whole::<0, { 1 << 30 }>")]
     pub max_requests: u32,
 }
 
@@ -168,20 +159,16 @@ pub struct FlowControl {
     #[serde(deserialize_with = "boolean")]
     pub enabled: bool,
     /// The most requests that may wait for the pool, in each Envoy.
-    #[serde(deserialize_with = "number::<_, _, 1, 100_000>")]
-    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 100_000)))]
+    #[serde(with = "Whole::<1, 100_000>")]
     pub max_requests: u32,
     /// The most bytes that their bodies may add up to.
-    #[serde(deserialize_with = "number::<_, _, 1, { 1 << 40 }>")]
-    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 1_099_511_627_776_u64)))]
+    #[serde(with = "Whole::<1, { 1 << 40 }>")]
     pub max_bytes: u64,
     /// The longest that a request may wait.
-    #[serde(deserialize_with = "number::<_, _, 1, 3_600_000>")]
-    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 3_600_000)))]
+    #[serde(with = "Whole::<1, 3_600_000>")]
     pub timeout_ms: u64,
     /// A pod with this much prefill ahead of it has no room. Requests in a pod's own queue cannot be overtaken.
-    #[serde(deserialize_with = "number::<_, _, 1, 3_600_000>")]
-    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 3_600_000)))]
+    #[serde(with = "Whole::<1, 3_600_000>")]
     pub max_backlog_ms: u64,
     /// Requests also wait while the pool has no pods, for scale-from-zero.
     #[serde(deserialize_with = "boolean")]
@@ -210,12 +197,10 @@ impl Default for FlowControl {
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct SessionAdmission {
     /// The longest that a session waits for room. It then takes the place of the one that has been live longest.
-    #[serde(deserialize_with = "number::<_, _, 1, 3_600_000>")]
-    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 3_600_000)))]
+    #[serde(with = "Whole::<1, 3_600_000>")]
     pub max_wait_ms: u64,
     /// A session keeps its room for this long after each answer.
-    #[serde(deserialize_with = "number::<_, _, 1, 3_600_000>")]
-    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = 3_600_000)))]
+    #[serde(with = "Whole::<1, 3_600_000>")]
     pub idle_ms: u64,
 }
 

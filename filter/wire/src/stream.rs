@@ -10,3 +10,11 @@ pub const PROTOCOL: u32 = 1;
 pub const KEEPALIVE_MS: u64 = 250;
 /// Neither side accepts a larger message.
 pub const MAX_MESSAGE_BYTES: usize = 16 << 20;
+
+impl ToGateway {
+    /// `bytes` is `None` for a message that was too large to take in.
+    pub fn read(bytes: Option<&[u8]>) -> Result<Self, String> {
+        let bytes = bytes.ok_or("the message is too large")?;
+        prost::Message::decode(bytes).map_err(|error| format!("the message is corrupt: {error}"))
+    }
+}

@@ -16,7 +16,7 @@ use kube::Api;
 use kube::api::ListParams;
 use podpick_admin::client::{admitted, ask};
 use podpick_admin::status::Status;
-use podpick_controller::access::read_token;
+use podpick_common::access::read_token;
 use podpick_render::address::Address;
 
 pub use self::report::Report;
@@ -27,14 +27,20 @@ use podpick_render::gateway_flags::Service;
 /// A NetworkPolicy drops the API server's packets without a word.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub struct Options {
-    /// Without any, each Gateway that routes to an InferencePool is checked.
-    pub gateways: Vec<ObjectName>,
-    /// The Helm release of the controller.
-    pub release: ObjectName,
-    /// Without it, the controller is asked through the API server.
-    pub admin: Option<Address>,
-    pub token_file: Option<PathBuf>,
+#[derive(clap::Args)]
+pub struct Args {
+    /// A Gateway to check [default: each that routes to an InferencePool]
+    #[arg(long, value_name = "NS/NAME")]
+    gateway: Vec<ObjectName>,
+    /// The Helm release of the controller
+    #[arg(long, value_name = "NS/NAME", default_value = "podpick/podpick")]
+    release: ObjectName,
+    /// The controller's admin address, as after `kubectl port-forward` [default: through the API server]
+    #[arg(long, value_name = "ADDR", value_parser = Address::of_admin)]
+    admin: Option<Address>,
+    /// A file with the controller's token, if its Secret cannot be read [default: $PODPICK_TOKEN]
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
 }
 
 /// What the checks of all Gateways share.
@@ -55,12 +61,12 @@ enum Token {
     Needed(Option<Vec<u8>>),
 }
 
-pub async fn examine(args: Options) -> anyhow::Result<Report> {
+pub async fn examine(args: Args) -> anyhow::Result<Report> {
     let client = podpick_controller::kube::client().await?;
     let routes = Kind::HttpRoute.api(&client, None).list(&ListParams::default()).await;
     let routes = routes.context("cannot list HTTPRoutes. Is the Gateway API installed?")?;
     let rules: Vec<_> = routes.iter().flat_map(pool_rules).collect();
-    let mut gateways = BTreeSet::from_iter(args.gateways.clone());
+    let mut gateways = BTreeSet::from_iter(args.gateway.clone());
     if gateways.is_empty() {
         gateways.extend(rules.iter().map(|rule| rule.gateway.clone()));
     }
@@ -88,12 +94,12 @@ pub async fn examine(args: Options) -> anyhow::Result<Report> {
     Ok(report)
 }
 
-async fn ask_status(client: &kube::Client, options: &Options, token: Option<&str>) -> anyhow::Result<Status> {
+async fn ask_status(client: &kube::Client, args: &Args, token: Option<&str>) -> anyhow::Result<Status> {
     let request = |path: &str| admitted(Request::get(path), token).body(Vec::new());
-    if let Some(admin) = &options.admin {
+    if let Some(admin) = &args.admin {
         return ask(admin, request("/status")?, STATUS_TIMEOUT).await;
     }
-    let ObjectName { namespace, name } = &options.release;
+    let ObjectName { namespace, name } = &args.release;
     let port = Service::of_chart(name).admin_port;
     let answer = client
         .request(request(&format!("/api/v1/namespaces/{namespace}/services/{name}:{port}/proxy/status"))?);
@@ -102,7 +108,7 @@ async fn ask_status(client: &kube::Client, options: &Options, token: Option<&str
 
 async fn check_controller(
     client: &kube::Client,
-    args: &Options,
+    args: &Args,
     token: Option<&str>,
     report: &mut Report,
 ) -> Option<Status> {

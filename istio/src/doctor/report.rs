@@ -1,6 +1,6 @@
 //! The findings of `podpick doctor`, as text.
 
-use podpick_controller::text::one_line;
+use podpick_common::text::one_line;
 
 #[derive(Default)]
 pub struct Report {

@@ -14,7 +14,7 @@ use std::net::SocketAddr;
 
 use crate::address::Address;
 use crate::transport::Transport;
-use podpick_controller::model::Tls;
+use podpick_common::reach::Tls;
 use podpick_wire::config::PluginConfig;
 use podpick_wire::names::{ALL_POOLS, POOL_CLUSTER_PREFIX};
 use serde_json::{Value, json};

@@ -4,16 +4,16 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt;
 
 use anyhow::{Context, bail};
-use podpick_wire::lenient::{boolean, number, some_number};
+use podpick_wire::lenient::{Whole, boolean};
 use schemars::JsonSchema;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_saphyr::Spanned;
 
-use podpick_controller::document;
+use podpick_common::document;
+use podpick_common::reach::{Metrics, Tls};
 use podpick_controller::model::rewrite::Rule;
-use podpick_controller::model::{Metrics, Tls};
 use podpick_render::address::{Scheme, Server};
 use podpick_render::transport::Transport;
 
@@ -70,9 +70,7 @@ enum EndpointForm {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
-pub struct Priority(
-    #[serde(deserialize_with = "number::<_, _, { i32::MIN as i64 }, { i32::MAX as i64 }>")] pub i32,
-);
+pub struct Priority(#[serde(with = "Whole::<{ i32::MIN as i64 }, { i32::MAX as i64 }>")] pub i32);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 pub enum AppProtocol {
@@ -96,11 +94,7 @@ pub struct EndpointEntry {
     #[serde(default)]
     pub labels: BTreeMap<String, String>,
     /// Replaces the pool's `metrics.port`.
-    #[serde(
-        default,
-        deserialize_with = "some_number::<_, _, 1, 65535>",
-        skip_serializing_if = "Option::is_none"
-    )]
+    #[serde(default, with = "Whole::<1, 65535>", skip_serializing_if = "Option::is_none")]
     pub metrics_port: Option<u16>,
     /// It gets no new conversations, and keeps those that it has.
     #[serde(default, deserialize_with = "boolean", skip_serializing_if = "std::ops::Not::not")]

@@ -6,15 +6,15 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
 use futures::future::join_all;
 use podpick_wire::names::H2C;
 use podpick_wire::state::{Endpoint, Pool};
 
 use super::file::{self, AppProtocol, PoolEntry};
-use crate::watched::Watched;
+use podpick_common::reach::Tls;
+use podpick_common::watched::Watched;
 use podpick_controller::Controller;
-use podpick_controller::model::{PoolSpec, Sink, Specs, Tls, istio_service};
+use podpick_controller::model::{PoolSpec, Sink, Specs, istio_service};
 use podpick_controller::quota;
 use podpick_render::address::{Address, Server};
 
@@ -39,12 +39,8 @@ pub struct Listed {
 
 impl Listed {
     pub fn of_file(path: &Path, tls: Option<Tls>) -> anyhow::Result<Self> {
-        let (file, text) = Watched::open(path)?;
-        Ok(Self {
-            pools: file::parse(&text).with_context(|| path.display().to_string())?,
-            file: Some(file),
-            tls,
-        })
+        let (file, pools) = Watched::open(path, file::parse)?;
+        Ok(Self { pools, file: Some(file), tls })
     }
 
     /// One pool of these servers.

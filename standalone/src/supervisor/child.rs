@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 
 use super::launcher::Launcher;
 use super::setup::Setup;
-use crate::http::fetch;
+use podpick_common::http::fetch;
 
 /// Keeps an Envoy that dies at once from being restarted in a tight loop.
 const RESTART_PAUSE: Duration = Duration::from_millis(500);

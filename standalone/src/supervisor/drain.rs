@@ -6,7 +6,7 @@ use std::time::Duration;
 use http::Method;
 use tokio::time::sleep;
 
-use crate::http::fetch;
+use podpick_common::http::fetch;
 
 const POLL: Duration = Duration::from_millis(50);
 /// The requests that are open, and what has yet to be sent to clients.

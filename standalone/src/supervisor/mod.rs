@@ -24,9 +24,9 @@ use self::pickers::Pickers;
 use self::setup::Setup;
 use self::updates::{PoolFollower, follow_config};
 pub use self::updates::{pool_clusters, read_config};
-use crate::watched::Watched;
 use crate::xds::Acks;
 use crate::xds::rest::Rest;
+use podpick_common::watched::Watched;
 
 pub struct Supervisor {
     pub controller: Arc<Controller>,

@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
-use podpick_controller::net::bind;
+use podpick_common::net::bind;
 use podpick_extproc::{Controller, Picker};
 use podpick_wire::config::PluginConfig;
 use tokio::net::TcpListener;

@@ -3,9 +3,9 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use crate::watched::Watched;
 use anyhow::ensure;
 use parking_lot::Mutex;
+use podpick_common::watched::Watched;
 use podpick_controller::Controller;
 use podpick_controller::diagnostics::Diagnostics;
 use podpick_controller::model::PoolSpec;

@@ -25,10 +25,10 @@ use tokio::time::{Instant, sleep_until};
 use tonic::{Request, Response, Status, Streaming};
 
 use super::acks::{Acks, LINGER, Registration};
+use podpick_common::text::one_line;
 use podpick_controller::Controller;
 use podpick_controller::model::PoolSpec;
 use podpick_controller::publish::{Published, States};
-use podpick_controller::text::one_line;
 
 const TYPE_URL: &str = "type.googleapis.com/envoy.config.endpoint.v3.ClusterLoadAssignment";
 

@@ -5,7 +5,6 @@ use std::fmt;
 
 use podpick_wire::config::PluginConfig;
 use podpick_wire::stream::{Ack, Hello, PROTOCOL, ToController, ToGateway, Warnings};
-use prost::Message;
 
 use crate::router::{Reach, ReportScope};
 use crate::{MILLISECOND, Micros, SECOND};
@@ -34,7 +33,7 @@ pub struct Identity {
 #[derive(Debug, PartialEq)]
 pub enum Effect {
     OpenStream,
-    Send(Vec<u8>),
+    Send(Box<ToController>),
     /// It comes after a close by the controller too.
     CloseStream,
     /// The controller has answered on a new stream.
@@ -52,14 +51,16 @@ pub enum Closure {
     GrpcStatus(u32),
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 enum Phase {
+    #[default]
     Closed,
     Opening,
     /// The controller has spoken on this stream.
     Up,
 }
 
+#[derive(Default)]
 pub(super) struct Link {
     hello: Hello,
     cluster: String,
@@ -80,25 +81,9 @@ pub(super) struct Link {
 
 impl Link {
     pub fn new(config: &PluginConfig, Identity { gateway, epoch, module }: Identity) -> Self {
-        Self {
-            hello: Hello {
-                gateway,
-                epoch,
-                module,
-                config: config.to_json(),
-                last_relayed: 0,
-                protocol: PROTOCOL,
-            },
-            cluster: config.controller.cluster.clone(),
-            phase: Phase::Closed,
-            deadline: 0,
-            is_cut_off: false,
-            acknowledged: None,
-            warnings: Vec::new(),
-            next_reports: ReportScope::All,
-            peers: None,
-            effects: VecDeque::new(),
-        }
+        let hello =
+            Hello { gateway, epoch, module, config: config.to_json(), last_relayed: 0, protocol: PROTOCOL };
+        Self { hello, cluster: config.controller.cluster.clone(), ..Self::default() }
     }
 
     /// `last_relayed` goes into the hello, if a stream is opened.
@@ -116,8 +101,8 @@ impl Link {
         self.send(ToController { hello: Some(hello), ..ToController::default() });
     }
 
-    /// Returns the message, or rejects it. `bytes` is `None` for one that was too large to take in.
-    pub fn handle_message(&mut self, now: Micros, bytes: Option<&[u8]>) -> Option<ToGateway> {
+    /// Returns the message, or rejects one that could not be read.
+    pub fn handle_message(&mut self, now: Micros, message: Result<ToGateway, String>) -> Option<ToGateway> {
         self.deadline = now + SILENCE;
         if self.phase != Phase::Up {
             log::info!("podpick: connected to the controller");
@@ -128,16 +113,9 @@ impl Link {
             self.next_reports = ReportScope::All;
             self.push(Effect::Connected);
         }
-        let cause = match bytes.map(ToGateway::decode) {
-            Some(Ok(message)) => {
-                self.peers = message.peers.or(self.peers);
-                return Some(message);
-            }
-            Some(Err(error)) => format!("the message is corrupt: {error}"),
-            None => "the message is too large".to_owned(),
-        };
-        self.reject(0, cause);
-        None
+        let message = message.map_err(|cause| self.reject(0, cause)).ok()?;
+        self.peers = message.peers.or(self.peers);
+        Some(message)
     }
 
     pub fn handle_close(&mut self, now: Micros, closure: Closure) {
@@ -198,7 +176,7 @@ impl Link {
 
     pub fn send(&mut self, message: ToController) {
         if message != ToController::default() {
-            self.push(Effect::Send(message.encode_to_vec()));
+            self.push(Effect::Send(Box::new(message)));
         }
     }
 

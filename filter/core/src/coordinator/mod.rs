@@ -13,6 +13,7 @@ use std::sync::Arc;
 use podpick_wire::config::PluginConfig;
 use podpick_wire::state::{Kind, State};
 use podpick_wire::stream::{Explanation, ToController, ToGateway};
+use prost::Message;
 use rustc_hash::FxHashMap;
 
 use self::link::Link;
@@ -108,9 +109,9 @@ impl<Waiter> Coordinator<Waiter> {
         self.router.release_lost(now, is_lost);
     }
 
-    /// Takes a message from the controller. `bytes` is `None` for one that was too large to take in.
-    pub fn handle_message(&mut self, now: Micros, bytes: Option<&[u8]>) {
-        let message = self.link.handle_message(now, bytes);
+    /// Takes a message from the controller, or the reason why it could not be read.
+    pub fn handle_message(&mut self, now: Micros, message: Result<ToGateway, String>) {
+        let message = self.link.handle_message(now, message);
         self.router.set_reach(self.link.reach());
         let Some(ToGateway { state, loads, relayed, question, .. }) = message else { return };
         if let Some(state) = state {
@@ -131,7 +132,9 @@ impl<Waiter> Coordinator<Waiter> {
             self.router.handle_relayed(now, &batch);
         }
         if let Some(question) = question {
-            let explanation = self.router.explain(now, &question.pick.unwrap_or_default().into());
+            let mut pick = Pick::decode(question.pick.as_slice()).unwrap_or_default();
+            pick.prompt.check();
+            let explanation = self.router.explain(now, &pick);
             let explanation = Some(Explanation { id: question.id, ..explanation });
             self.link.send(ToController { explanation, ..ToController::default() });
         }

@@ -1,6 +1,5 @@
 use podpick_wire::state::{Load, Loads, PoolLoads, Scrape};
 use podpick_wire::stream::{Ack, Relayed};
-use prost::Message;
 
 use super::*;
 use crate::directory::test_state;
@@ -15,7 +14,7 @@ fn connected(config: &str) -> TestCoordinator {
         Coordinator::new(&config, Identity { gateway: "g".into(), epoch: 1, ..Identity::default() }, 1);
     coordinator.handle_timeout(0);
     let state = Some(test_state(&[("p", &["10.0.0.1:80"])]));
-    coordinator.handle_message(0, Some(&ToGateway { state, ..ToGateway::default() }.encode_to_vec()));
+    coordinator.handle_message(0, Ok(ToGateway { state, ..ToGateway::default() }));
     effects(&mut coordinator, 0);
     coordinator
 }
@@ -33,7 +32,7 @@ fn a_state_is_handed_to_the_host_once_and_acknowledged_once_it_is_in_use() {
     coordinator.handle_state_in_use(version);
     let ack =
         ToController { ack: Some(Ack { version, rejection: String::new() }), ..ToController::default() };
-    assert_eq!(effects(&mut coordinator, 0), [Effect::Send(ack.encode_to_vec())]);
+    assert_eq!(effects(&mut coordinator, 0), [Effect::Send(Box::new(ack))]);
 }
 
 #[portable_test]
@@ -43,10 +42,7 @@ fn a_new_controller_takes_away_nothing_of_a_kind_that_it_cannot_list_yet() {
         let mut state = test_state(&[("p", &["10.0.0.1:80"])]);
         state.pools[0].objectives.extend(has_objective.then(|| ("batch".to_owned(), -1)));
         state.unlisted = unlisted.iter().map(|&kind| kind.into()).collect();
-        coordinator.handle_message(
-            0,
-            Some(&ToGateway { state: Some(state), ..ToGateway::default() }.encode_to_vec()),
-        );
+        coordinator.handle_message(0, Ok(ToGateway { state: Some(state), ..ToGateway::default() }));
         coordinator.poll_state().is_some()
     };
     assert!(offer(true, &[Kind::Rewrites]));
@@ -93,9 +89,9 @@ fn events_that_a_coordinator_has_not_sent_go_out_once_its_successor_has_a_stream
     );
     next.handle_snapshot(0, first.snapshot(0));
     next.handle_timeout(0);
-    next.handle_message(0, Some(&[]));
+    next.handle_message(0, Ok(ToGateway::default()));
     next.handle_timeout(SECOND);
-    let has_events = |effect: &Effect| matches!(effect, Effect::Send(bytes) if !ToController::decode(&bytes[..]).unwrap().events.is_empty());
+    let has_events = |effect: &Effect| matches!(effect, Effect::Send(message) if !message.events.is_empty());
     assert!(effects(&mut next, SECOND).iter().any(has_events));
 }
 
@@ -105,7 +101,7 @@ fn a_limit_on_requests_holds_while_no_pod_answers_the_controller() {
     let version = coordinator.poll_state().unwrap().state().version;
     let silent = Load { scrape: Scrape::Silent.into(), ..Load::default() };
     let loads = Some(Loads { version, pools: vec![PoolLoads { endpoints: vec![silent] }] });
-    coordinator.handle_message(0, Some(&ToGateway { loads, ..ToGateway::default() }.encode_to_vec()));
+    coordinator.handle_message(0, Ok(ToGateway { loads, ..ToGateway::default() }));
     let pick = Pick { pool: "p".into(), max_endpoints: 1, may_wait: true, ..Pick::default() };
     assert_eq!(
         [1, 2].map(|id| coordinator.handle_pick(0, id, pick.clone(), None, || "") == Decision::Queued),
@@ -117,11 +113,11 @@ fn a_limit_on_requests_holds_while_no_pod_answers_the_controller() {
 fn the_next_coordinator_asks_for_the_events_that_came_after_the_last_one_had_any() {
     let mut first = connected("{}");
     let relayed = vec![Relayed { origin: 5, events: Vec::new(), id: 77 }];
-    first.handle_message(0, Some(&ToGateway { relayed, ..ToGateway::default() }.encode_to_vec()));
+    first.handle_message(0, Ok(ToGateway { relayed, ..ToGateway::default() }));
     let mut next = TestCoordinator::new(&PluginConfig::default(), Identity::default(), 1);
     next.handle_snapshot(0, first.snapshot(0));
     next.handle_timeout(0);
     let effects = effects(&mut next, 0);
     let [Effect::OpenStream, Effect::Send(message)] = effects.as_slice() else { panic!("{effects:?}") };
-    assert_eq!(ToController::decode(message.as_slice()).unwrap().hello.unwrap().last_relayed, 77);
+    assert_eq!(message.hello.as_ref().unwrap().last_relayed, 77);
 }

@@ -1,7 +1,8 @@
 //! The Router's answer to a [`Pick`](super::Pick).
 
 use super::pick::MAX_SEARCHED_PODS;
-use crate::Micros;
+use super::{Choice, Rejection};
+use crate::shared;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Decision {
@@ -11,63 +12,6 @@ pub enum Decision {
     Refuse(Rejection),
     /// The pool has just gone, or had no pods when the controller was last heard. Envoy may know better, and chooses.
     LeftToEnvoy,
-}
-
-/// Where a request goes.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Choice {
-    /// Distinct addresses, best first. There is at least one.
-    pub endpoints: Vec<String>,
-    pub reason: Reason,
-    /// The address of the pod that is to compute the prompt, if that is not the one that serves.
-    pub prefill: Option<String>,
-    /// The data-parallel rank to run it on. Every pod of the list has a rank of this number.
-    pub rank: Option<u32>,
-    /// The pool has pods that must not get this request, so Envoy must stop at the end of the list.
-    pub is_restricted: bool,
-    /// How many other pods Envoy may try once the list is used up.
-    pub spare_attempts: u32,
-    /// Nobody knows which of `endpoints` has the stored response, so Envoy must go on after a 404.
-    pub is_search: bool,
-    /// The pool that has the stored response, for a pick without a pool.
-    pub pool: Option<String>,
-    pub forecast: Forecast,
-    /// The time that it spent in the gateway's queue.
-    pub waited: Micros,
-}
-
-/// What the Router expects of a request on its first choice. All 0 if a worker picked alone.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Forecast {
-    pub prompt_tokens: u32,
-    pub cached_tokens: u32,
-}
-
-/// Why a request got its first choice.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Reason {
-    #[default]
-    Load,
-    Prefix,
-    Session,
-    Adapter,
-    /// The worker picked without the Router.
-    Local,
-}
-
-/// Why a request got no pod.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Rejection {
-    NoEndpoints,
-    /// The pool has pods, but none for this request.
-    NoneEligible,
-    /// Its decode pods need a prefill pod, and none is there.
-    NoPrefillPod,
-    /// It names a stored response and no model, and a search would show it to other tenants' pods.
-    NoPoolToSearch,
-    Saturated,
-    QueueFull,
-    Expired,
 }
 
 impl Decision {
@@ -93,16 +37,10 @@ impl Decision {
     /// What stats and access logs call it. Users match on these names.
     pub fn name(&self) -> &'static str {
         match self {
-            Self::Send(choice) => choice.reason.name(),
+            Self::Send(choice) => choice.reason().as_str_name(),
             Self::Queued => "Queued",
             Self::LeftToEnvoy => "LeftToEnvoy",
-            Self::Refuse(Rejection::NoEndpoints) => "NoEndpoints",
-            Self::Refuse(Rejection::NoneEligible) => "NoneEligible",
-            Self::Refuse(Rejection::NoPrefillPod) => "NoPrefillPod",
-            Self::Refuse(Rejection::NoPoolToSearch) => "NoPoolToSearch",
-            Self::Refuse(Rejection::Saturated) => "Saturated",
-            Self::Refuse(Rejection::QueueFull) => "QueueFull",
-            Self::Refuse(Rejection::Expired) => "Expired",
+            Self::Refuse(rejection) => rejection.as_str_name(),
         }
     }
 }
@@ -116,14 +54,40 @@ impl Choice {
     }
 }
 
-impl Reason {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Load => "Load",
-            Self::Prefix => "Prefix",
-            Self::Session => "Session",
-            Self::Adapter => "Adapter",
-            Self::Local => "Local",
+impl From<Decision> for shared::Decision {
+    fn from(decision: Decision) -> Self {
+        match decision {
+            Decision::Send(choice) => Self { choice: Some(choice), ..Self::default() },
+            Decision::Refuse(rejection) => Self { rejection: Some(rejection.into()), ..Self::default() },
+            Decision::Queued => Self { is_queued: true, ..Self::default() },
+            Decision::LeftToEnvoy => Self::default(),
+        }
+    }
+}
+
+impl From<shared::Decision> for Decision {
+    fn from(message: shared::Decision) -> Self {
+        match message.choice {
+            Some(choice) if !choice.endpoints.is_empty() => Self::Send(choice),
+            _ if message.rejection.is_some() => Self::Refuse(message.rejection()),
+            _ if message.is_queued => Self::Queued,
+            _ => Self::LeftToEnvoy,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::portable_test;
+
+    #[portable_test]
+    fn a_decision_comes_back_as_it_was_and_a_list_with_a_reason_from_a_newer_release_is_still_a_list() {
+        let list = Decision::Send(Choice { reason: 99, endpoints: vec!["a".into()], ..Choice::default() });
+        assert_eq!(list.name(), "Load");
+        let refusals = [Rejection::NoEndpoints, Rejection::Expired].map(Decision::Refuse);
+        for decision in [list, Decision::Queued, Decision::LeftToEnvoy].into_iter().chain(refusals) {
+            assert_eq!(Decision::from(shared::Decision::from(decision.clone())), decision);
         }
     }
 }

@@ -1,13 +1,27 @@
-//! What a worker and the Router tell each other about a request. They may be in different VMs.
+//! What a worker and the Router tell each other about a request. They may be in different VMs, so `request.proto`
+//! describes the messages.
 
 mod decision;
-mod encoding;
 mod pick;
-mod progress;
 
-pub use self::decision::{Choice, Decision, Forecast, Reason, Rejection};
-pub use self::pick::Pick;
-pub use self::progress::{Attribution, Live, Progress, Usage};
+pub use self::decision::Decision;
+pub use crate::shared::choice::Reason;
+pub use crate::shared::decision::Rejection;
+pub use crate::shared::{Attribution, Choice, Forecast, Live, Pick, Progress, Usage};
 
 /// Names a request among all those of one gateway.
 pub type RequestId = u64;
+
+impl Progress {
+    /// The request is over, and nothing more is known of it.
+    pub fn finished() -> Self {
+        Self { finished: true, ..Self::default() }
+    }
+}
+
+impl Attribution {
+    /// The pod of the last attempt.
+    pub fn last(&self) -> Option<&String> {
+        self.served.as_ref().or(self.unanswered.as_ref()).or(self.failed.last())
+    }
+}

@@ -123,7 +123,7 @@ impl Attempt {
             self.progress.stored = Some(mix(hash_key, id));
         }
         let outcome = if end { Some(reader.outcome_at_end()) } else { reader.error() };
-        let is_delivered = outcome.is_some_and(|outcome| outcome.kind == OutcomeKind::Delivered);
+        let is_delivered = outcome.is_some_and(|outcome| outcome.kind() == OutcomeKind::Delivered);
         if self.first_token.is_none() && (reader.has_token() || is_delivered) {
             self.first_token = Some(now().saturating_sub(self.sent_at));
             self.progress.first_token = self.first_token;
@@ -153,7 +153,7 @@ impl Attempt {
     pub fn handle_interruption(&mut self, intake: &Intake, stream: &dyn Stream) {
         let Some(reader) = &self.reader else { return };
         let outcome = outcome_of_details(intake, &stream.response_details().unwrap_or_default());
-        self.settle(match outcome.kind {
+        self.settle(match outcome.kind() {
             // Many clients hang up as soon as they have the last event.
             _ if reader.has_ended() => reader.outcome_at_end(),
             // The route's timeout was too short for a pod that was giving tokens.
@@ -218,11 +218,11 @@ impl Attempt {
             (_, 101 | 200..300) => return None,
             // A pod that lacks a stored response is not at fault.
             (_, 404) if intake.pick.continues.is_some() => {
-                Outcome { kind: OutcomeKind::Inconclusive, status: Some(404) }
+                Outcome::with_status(OutcomeKind::Inconclusive, 404)
             }
             // Nor is one that was shown another pool's key.
             (_, status @ (401 | 403)) if self.is_search => {
-                Outcome { kind: OutcomeKind::Inconclusive, status: Some(status) }
+                Outcome::with_status(OutcomeKind::Inconclusive, status)
             }
             (_, status) => Outcome::of_error(status),
         };
@@ -265,7 +265,7 @@ impl Attempt {
 /// A pod that still waits for the body is not late.
 fn outcome_of_details(intake: &Intake, details: &str) -> Outcome {
     let outcome = Outcome::of_details(details);
-    let is_about_time = matches!(outcome.kind, OutcomeKind::ClientLeft | OutcomeKind::Stalled);
+    let is_about_time = matches!(outcome.kind(), OutcomeKind::ClientLeft | OutcomeKind::Stalled);
     if is_about_time && intake.upload.is_open { OutcomeKind::Inconclusive.into() } else { outcome }
 }
 

@@ -212,7 +212,7 @@ impl Exchange {
     pub fn handle_decision(&mut self, now: Micros, stream: &mut dyn Stream, decision: Decision) -> Step {
         match decision {
             Decision::Send(choice) => {
-                let reason = choice.reason.name();
+                let reason = choice.reason().as_str_name();
                 if let Some(notes) = &mut self.notes {
                     notes.annotate_choice(stream, &choice);
                 }
@@ -437,7 +437,7 @@ impl Exchange {
         self.finish();
         self.annotate_usage(stream);
         stream.reply(refusal.reply(self.error_format()));
-        self.attempt.progress.refused = refusal.count();
+        self.attempt.progress.refused = refusal.count().map(Into::into);
         self.phase = Phase::Refused;
         self.refusal = Some(refusal);
         Step::Hold

@@ -8,6 +8,7 @@ use podpick_wire::names::{DESTINATION_HEADER, PREFILL_HEADER};
 use super::*;
 use crate::budget::Reservations;
 use crate::directory::{Directory, test_state};
+use crate::event::Choice;
 use crate::host::WorkerContext;
 use crate::memory_stream::MemoryStream;
 use crate::portable_test;
@@ -69,8 +70,8 @@ impl Rig {
 
     fn decide(&mut self, endpoints: &[&str]) -> Step {
         let endpoints = endpoints.iter().map(|&address| address.into()).collect();
-        let decision = podpick_wire::proto::Decision { endpoints, ..Default::default() };
-        self.call(|exchange, _, stream| exchange.handle_decision(0, stream, decision.into()))
+        let decision = Decision::Send(Choice { endpoints, ..Choice::default() });
+        self.call(|exchange, _, stream| exchange.handle_decision(0, stream, decision))
     }
 
     fn send(&mut self) {
@@ -222,7 +223,7 @@ fn a_client_that_leaves_in_mid_upload_is_no_sign_of_a_stall() {
     assert_eq!(rig.exchange.pick().unwrap().prompt.bytes, 0);
     rig.decide(&[A]);
     rig.stream.upstream = Some((A.into(), 1, "downstream_remote_disconnect"));
-    assert_eq!(rig.end().unwrap().outcome.unwrap().kind, OutcomeKind::Inconclusive);
+    assert_eq!(rig.end().unwrap().outcome.unwrap().kind(), OutcomeKind::Inconclusive);
 }
 
 #[portable_test]

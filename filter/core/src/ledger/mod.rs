@@ -10,7 +10,6 @@ pub mod waits;
 
 use std::collections::BTreeMap;
 
-use podpick_wire::proto::{OpenRequests, PeerEvent};
 use prost::Message;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -20,6 +19,7 @@ use crate::Micros;
 use crate::event::{Live, Progress, RequestId};
 use crate::policy::sessions::Sessions;
 use crate::pool::Pool;
+use crate::shared::{OpenRequests, PeerEvent};
 
 /// Past this many requests in the ledger, other gateways' are known by scrapes alone.
 const MAX_ENTRIES: usize = 1 << 18;
@@ -130,11 +130,12 @@ impl Ledger {
         self.peers.handle_sign_of_life(now, peer);
         while let Ok(event) = PeerEvent::decode_length_delimited(&mut events) {
             let key = Key { origin: Origin::Peer(peer), id: event.id };
-            if let Some(live) = event.live {
-                self.open_for_peer(now, pools, sessions, key, live.into(), event.identity);
+            if let Some(mut live) = event.live {
+                live.pick.prompt.check();
+                self.open_for_peer(now, pools, sessions, key, live, event.identity);
             }
             if let Some(progress) = event.progress {
-                self.advance(now, pools, sessions, key, &progress.into());
+                self.advance(now, pools, sessions, key, &progress);
             }
             if let Some(OpenRequests { ids }) = event.open_requests {
                 self.release_all_but(now, pools, sessions, key.origin, &ids.into_iter().collect());

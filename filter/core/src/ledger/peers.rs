@@ -3,12 +3,12 @@
 //! Another gateway's request goes into the ledger like one of our own. Any message may be lost: each gateway
 //! lists its open requests every second, and one that falls silent has them all released.
 
-use podpick_wire::proto::{OpenRequests, PeerEvent};
 use prost::Message;
 use rustc_hash::FxHashMap;
 
 use crate::client::Client;
 use crate::event::{Live, Progress, RequestId};
+use crate::shared::{OpenRequests, PeerEvent};
 use crate::{Micros, SECOND};
 
 /// A gateway lists its open requests this often, so a lost event misleads the others for no longer.
@@ -33,11 +33,11 @@ impl Peers {
     pub fn tell_live(&mut self, id: RequestId, live: &Live, identity: u64) {
         let mut live = live.clone();
         live.pick.client = Client::default();
-        self.tell(PeerEvent { id, live: Some(live.into()), identity, ..PeerEvent::default() });
+        self.tell(PeerEvent { id, live: Some(live), identity, ..PeerEvent::default() });
     }
 
     pub fn tell_progress(&mut self, id: RequestId, progress: &Progress) {
-        self.tell(PeerEvent { id, progress: Some(progress.clone().into()), ..PeerEvent::default() });
+        self.tell(PeerEvent { id, progress: Some(progress.clone()), ..PeerEvent::default() });
     }
 
     pub fn list_if_due(&mut self, now: Micros, open: impl Iterator<Item = RequestId>) {

@@ -4,8 +4,9 @@ use podpick_wire::counters::{Count, Counters};
 use podpick_wire::report::{Levels, Report, Subject};
 
 /// Which reports are wanted.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub enum ReportScope {
+    #[default]
     All,
     /// Those whose numbers have changed since they were last taken.
     Changed,

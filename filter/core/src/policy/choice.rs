@@ -49,7 +49,7 @@ pub fn choose(view: View, pick: &Pick, affinities: &Affinities) -> Result<Choice
     };
     let mut choice = Choice {
         endpoints: list.iter().map(|candidate| candidate.pod.address().to_owned()).collect(),
-        reason: reason(&ranking, &first),
+        reason: reason(&ranking, &first).into(),
         prefill: prefill.map(|pod| pod.address().to_owned()),
         rank,
         is_restricted: pool.pods.iter().any(|(_, pod)| must_be_avoided(pod)),

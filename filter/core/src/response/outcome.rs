@@ -2,22 +2,19 @@
 
 use std::fmt;
 
-pub use podpick_wire::proto::OutcomeKind;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Outcome {
-    pub kind: OutcomeKind,
-    /// The HTTP status, or the code in an error event.
-    pub status: Option<u16>,
-}
+pub use crate::shared::{Outcome, OutcomeKind};
 
 impl From<OutcomeKind> for Outcome {
     fn from(kind: OutcomeKind) -> Self {
-        Self { kind, status: None }
+        Self { kind: kind.into(), status: None }
     }
 }
 
 impl Outcome {
+    pub fn with_status(kind: OutcomeKind, status: u16) -> Self {
+        Self { kind: kind.into(), status: Some(status.into()) }
+    }
+
     /// The outcome of a response, or an error event, that has this status and is no success.
     pub fn of_error(status: u16) -> Self {
         let kind = match status {
@@ -28,7 +25,7 @@ impl Outcome {
             300..=399 => OutcomeKind::Inconclusive,
             _ => OutcomeKind::Failed,
         };
-        Self { kind, status: Some(status) }
+        Self::with_status(kind, status)
     }
 
     /// The outcome of a gRPC call that has ended with this code.
@@ -71,14 +68,14 @@ impl Outcome {
     /// Whether the attempt counts as one that the pod failed.
     pub fn is_failure(self) -> bool {
         use OutcomeKind::{Cut, Failed, Full, PassedOver, Stalled, Unreachable};
-        matches!(self.kind, Full | Failed | Cut | Stalled | Unreachable | PassedOver)
+        matches!(self.kind(), Full | Failed | Cut | Stalled | Unreachable | PassedOver)
     }
 }
 
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let status = self.status.unwrap_or_default();
-        match self.kind {
+        match self.kind() {
             OutcomeKind::Full | OutcomeKind::Refused => write!(f, "answered {status}"),
             OutcomeKind::Failed => write!(f, "gave the error {status}"),
             OutcomeKind::Cut => f.write_str("broke off its response"),

@@ -131,7 +131,7 @@ fn a_response_is_judged_by_its_errors_and_its_ending() {
         (events(&[abort]), Full),
         (events(&[r#"{"object":"error","code":"400"}"#]), Refused),
     ] {
-        assert_eq!(read_every_way(JSON, None, response.as_bytes()).ending.kind, expected, "{response}");
+        assert_eq!(read_every_way(JSON, None, response.as_bytes()).ending.kind(), expected, "{response}");
     }
 }
 

@@ -226,7 +226,7 @@ impl Router {
     }
 
     pub fn handle_progress(&mut self, now: Micros, id: RequestId, progress: &Progress) {
-        if let Some(count) = progress.refused {
+        if let Some(Ok(count)) = progress.refused.map(TryInto::try_into) {
             self.series.counters().add(count, 1);
         }
         self.follow_search(now, id, progress);

@@ -19,7 +19,7 @@ const MAX_EXPORTED_BLOCKS: usize = 250_000;
 pub fn export(router: &mut Router, now: Micros) -> Snapshot {
     let save_request = |(key, live): (Key, &Live)| SavedRequest {
         id: key.id,
-        live: Some(live.clone().into()),
+        live: Some(live.clone()),
         peer: match key.origin {
             Origin::Local => None,
             Origin::Peer(peer) => Some(peer),
@@ -139,7 +139,7 @@ fn import_cache(pool: &mut Pool, cache: PodCache) {
 }
 
 fn import_request(router: &mut Router, now: Micros, SavedRequest { id, live, peer }: SavedRequest) {
-    let live = Live::from(live.unwrap_or_default());
+    let live = live.unwrap_or_default();
     let pod = router.pools.get(&live.pick.pool).and_then(|pool| pool.pod(&live.address));
     match (peer, pod.map(|pod| pod.identity())) {
         (None, _) if !router.knows(id) => router.adopt(now, id, live),

@@ -54,14 +54,14 @@ impl Entry {
         let Some(slot) = self.charge.as_ref().and_then(|charge| charge.pod(pool).map(|_| charge.slot)) else {
             return;
         };
-        if outcome.kind == OutcomeKind::Delivered {
+        if outcome.kind() == OutcomeKind::Delivered {
             self.confirm(now, pool, Proof::End);
             pool.failure_history.handle_delivery(Source::of(&self.live.pick));
             return;
         }
-        let is_error = outcome.is_failure() || outcome.kind == OutcomeKind::Refused;
+        let is_error = outcome.is_failure() || outcome.kind() == OutcomeKind::Refused;
         self.count(pool, |counters| counters.add(Count::Errors, is_error.into()));
-        if outcome.kind == OutcomeKind::Full {
+        if outcome.kind() == OutcomeKind::Full {
             // The pod's limit is the number of requests that it has without this one.
             self.release(now, pool);
         }
@@ -90,7 +90,7 @@ impl Entry {
     }
 
     fn settle(&mut self, now: Micros, pool: &mut Pool, mut slot: usize, mut outcome: Outcome) {
-        if outcome.kind == OutcomeKind::ClientLeft {
+        if outcome.kind() == OutcomeKind::ClientLeft {
             if let Some(stalled) = self.stalled_pod(now, pool, slot, &ONCE_THE_CLIENT_LEAVES) {
                 slot = stalled;
                 outcome = OutcomeKind::Stalled.into();
@@ -102,7 +102,7 @@ impl Entry {
             pod.series.counters().add(Count::Failed, (self.is_own() && outcome.is_failure()).into());
         }
         let pick = &self.live.pick;
-        let counts_against = match outcome.kind {
+        let counts_against = match outcome.kind() {
             OutcomeKind::Stalled => !self.is_overdue,
             // Any pod answers 404 to a path that it does not have.
             OutcomeKind::Refused => {
@@ -125,20 +125,20 @@ impl Entry {
 
     fn hold_against(&self, now: Micros, pool: &mut Pool, slot: usize, outcome: Outcome) {
         let pick = &self.live.pick;
-        let was_never_admitted = match outcome.kind {
+        let was_never_admitted = match outcome.kind() {
             OutcomeKind::Unreachable | OutcomeKind::PassedOver => true,
             OutcomeKind::Full => !self.live.awaits_token,
             _ => false,
         };
         let cleared_by = if was_never_admitted || pick.is_auxiliary {
             Proof::Answer
-        } else if self.first_token_at.is_none() || outcome.kind == OutcomeKind::Refused {
+        } else if self.first_token_at.is_none() || outcome.kind() == OutcomeKind::Refused {
             Proof::Token
         } else {
             Proof::End
         };
         // No request is the cause of a full queue or a closed port.
-        let is_about_load = was_never_admitted || outcome.kind == OutcomeKind::Full;
+        let is_about_load = was_never_admitted || outcome.kind() == OutcomeKind::Full;
         let source = if is_about_load { Source::default() } else { Source::of(pick) };
         let failure = Failure { at: now, sent_at: self.sent_at, outcome, cleared_by, source };
         pool.handle_failure(slot, pick, failure);
@@ -153,7 +153,8 @@ impl Entry {
     ///
     /// That is the prefill pod, unless the decode pod has also failed with another, or this one has worked meanwhile.
     fn culprit(&self, now: Micros, pool: &mut Pool, slot: usize, outcome: Outcome) -> usize {
-        let is_error = matches!(outcome.kind, OutcomeKind::Full | OutcomeKind::Failed | OutcomeKind::Refused);
+        let is_error =
+            matches!(outcome.kind(), OutcomeKind::Full | OutcomeKind::Failed | OutcomeKind::Refused);
         let (Some(prefill_slot), None, true) = (self.prefill_slot(pool), self.first_token_at, is_error)
         else {
             return slot;

@@ -9,7 +9,7 @@ pub fn save_streaks(health: &Health) -> Vec<SavedStreak> {
     let all = std::iter::once((None, &health.streak)).chain(by_model);
     let save = |(model, streak): (Option<&String>, &Streak)| SavedStreak {
         model: model.cloned(),
-        last_outcome: streak.failures.back().map(|failure| failure.outcome.into()),
+        last_outcome: streak.failures.back().map(|failure| failure.outcome),
         cleared_by: streak.needs().into(),
         // The next Router cannot tell whose requests these were, so they alone must not make the pod failing.
         doubts: if streak.is_failing { 0 } else { streak.failures.len().min(ENOUGH_FAILURES - 1) as u32 },
@@ -23,7 +23,7 @@ pub fn restore_streak(health: &mut Health, moment: Moment, saved: SavedStreak) {
         None => Some(&mut health.streak),
     };
     let (Some(streak), Some(outcome)) = (streak, saved.last_outcome) else { return };
-    let (outcome, cleared_by) = (outcome.into(), saved.cleared_by());
+    let cleared_by = saved.cleared_by();
     *streak = Streak::default();
     if saved.doubts == 0 {
         return streak.presume_failing(moment, outcome, cleared_by);

@@ -46,12 +46,12 @@ fn stands_out(streak: &Streak, peers: &[Record], failure_history: &FailureHistor
     let since = Some(third.at);
     let has_succeeded =
         |peer: &Record| since <= if streak.needs() == Proof::Answer { peer.answered } else { peer.generated };
-    let is_witness = |peer: &Record| match newest.outcome.kind {
+    let is_witness = |peer: &Record| match newest.outcome.kind() {
         OutcomeKind::Refused => peer.refused < since && has_succeeded(peer),
         _ => peer.failed < since,
     };
     let is_long = scope == Scope::AllModels && newest_first.len() >= MANY_FAILURES;
-    match newest.outcome.kind {
+    match newest.outcome.kind() {
         // No request can be the cause of these.
         OutcomeKind::Unreachable | OutcomeKind::Inconclusive => true,
         _ => peers.iter().any(|peer| is_witness(peer) || (is_long && has_succeeded(peer))),

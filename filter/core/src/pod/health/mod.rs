@@ -16,7 +16,7 @@ pub use self::source::{FailureHistory, Source};
 use self::streak::{ENOUGH_FAILURES, Streak};
 pub use self::streak::{Failure, Moment, Turns};
 use super::state::PodState;
-use crate::response::outcome::{Outcome, OutcomeKind};
+use crate::response::outcome::OutcomeKind;
 pub use crate::shared::Proof;
 use crate::{Micros, SECOND};
 
@@ -36,7 +36,7 @@ struct Record {
 
 impl Record {
     fn note(&mut self, failure: Failure) {
-        if failure.outcome.kind == OutcomeKind::Refused {
+        if failure.outcome.kind() == OutcomeKind::Refused {
             self.refused = Some(failure.at);
         } else {
             self.failed = Some(failure.at);
@@ -110,8 +110,7 @@ impl Health {
 
     /// `requests` are those that the pod has besides the one that failed.
     pub fn handle_failure(&mut self, moment: Moment, model: &str, failure: Failure, requests: u32) {
-        let Outcome { status, .. } = failure.outcome;
-        let kind = failure.outcome.kind;
+        let (kind, status) = (failure.outcome.kind(), failure.outcome.status);
         self.record.note(failure);
         let may_be_full = matches!(kind, OutcomeKind::Full | OutcomeKind::PassedOver);
         let requests = requests.saturating_add(self.limit.aborting(moment.now));

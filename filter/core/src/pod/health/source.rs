@@ -60,7 +60,7 @@ impl FailureHistory {
             if let Some(step) = trail.steps.iter_mut().find(|step| step.pod == pod) {
                 step.is_avoided = true;
             } else if trail.steps.len() < MAX_STEPS {
-                trail.steps.push(Step { pod, is_avoided: outcome.kind != OutcomeKind::Refused });
+                trail.steps.push(Step { pod, is_avoided: outcome.kind() != OutcomeKind::Refused });
             }
         }
     }

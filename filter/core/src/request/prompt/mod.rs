@@ -11,29 +11,22 @@ pub(crate) use digest::Digest;
 pub(crate) use pieces::Pieces;
 use pieces::{End, Span};
 
+pub use crate::shared::Prompt;
+
 /// Text is about this many bytes to a token, and a token id is counted as this many.
 pub const BYTES_PER_TOKEN: u32 = 4;
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Prompt {
-    /// The hash of each block, which covers all the blocks before it too.
-    pub hashes: Vec<u64>,
-    /// Where each block ends, in bytes from the start.
-    pub ends: Vec<u32>,
-    /// The whole length, including any part too long to hash.
-    pub bytes: u32,
-    /// The last block stops where the text happens to, so a longer prompt will not share it.
-    pub open_ended: bool,
-    /// A hash that all turns of a conversation share and other conversations do not.
-    pub conversation: Option<u64>,
-    /// How many bytes that hash covers. Before that, the prompt may be one that many conversations share.
-    pub conversation_bytes: u32,
-}
 
 impl Prompt {
     /// A prompt of which only the size is known.
     pub fn opaque(bytes: usize) -> Self {
         Self { bytes: u32::try_from(bytes).unwrap_or(u32::MAX), ..Self::default() }
+    }
+
+    /// For a prompt that another process has hashed. If its blocks make no sense, only its size is kept.
+    pub fn check(&mut self) {
+        if self.hashes.len() != self.ends.len() || !self.ends.is_sorted() {
+            *self = Self::opaque(self.bytes as usize);
+        }
     }
 }
 
@@ -98,4 +91,24 @@ pub fn mix(first: u64, second: u64) -> u64 {
     hash = (hash ^ (hash >> 32)).wrapping_mul(0xd6e8_feb8_6659_fd93);
     hash = (hash ^ (hash >> 32)).wrapping_mul(0xd6e8_feb8_6659_fd93);
     hash ^ (hash >> 32)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::portable_test;
+
+    #[portable_test]
+    fn blocks_that_make_no_sense_are_dropped() {
+        let sound = Prompt { hashes: vec![1, 2], ends: vec![64, 128], bytes: 130, ..Prompt::default() };
+        for (ends, expected) in [
+            (vec![64, 128], sound.clone()),
+            (vec![128, 64], Prompt::opaque(130)),
+            (vec![64], Prompt::opaque(130)),
+        ] {
+            let mut prompt = Prompt { ends, ..sound.clone() };
+            prompt.check();
+            assert_eq!(prompt, expected);
+        }
+    }
 }

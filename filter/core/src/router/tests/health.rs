@@ -8,7 +8,7 @@ impl Rig {
         self.now += MILLISECOND;
         let (id, mut list) = self.start(pick);
         let outcome = outcome_on(&list[0]);
-        self.conclude(id, &list[0], outcome.kind == OutcomeKind::Delivered, outcome);
+        self.conclude(id, &list[0], outcome.kind() == OutcomeKind::Delivered, outcome);
         list.remove(0)
     }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, anyhow, bail};
 use serde::de::DeserializeOwned;
-use serde_saphyr::{MessageFormatter, UserMessageFormatter};
+use serde_saphyr::{Error, MessageFormatter, UserMessageFormatter};
 
 /// No state may be larger, so no file need be.
 const MAX_FILE_BYTES: u64 = 16 << 20;
@@ -46,7 +46,14 @@ pub fn parse<T: DeserializeOwned>(text: &str) -> anyhow::Result<T> {
     };
     serde_saphyr::from_str_with_options(&without_json_comments(text), options).map_err(|error| {
         let error = error.without_snippet();
-        let message = UserMessageFormatter.format_message(error);
+        let message = match error {
+            // The parser has YAML's own terms for these.
+            Error::NullIntoString { .. } => "a value is missing here".into(),
+            Error::Unexpected { expected: "sequence start", .. } => "expected a list".into(),
+            Error::Unexpected { expected: "mapping start", .. } => "expected keys with values".into(),
+            Error::Unexpected { expected: "string scalar", .. } => "expected a single value".into(),
+            _ => UserMessageFormatter.format_message(error),
+        };
         match error.location() {
             Some(at) => anyhow!("line {}, column {}: {message}", at.line(), at.column()),
             None => anyhow!("{message}"),

@@ -1,8 +1,8 @@
 //! One-off requests to the admin port of an Envoy or a controller.
 
-use std::fmt;
 use std::time::Duration;
 
+use crate::text::one_line;
 use anyhow::Context;
 use axum::body::Body;
 use bytes::Bytes;
@@ -10,7 +10,6 @@ use http::{Method, Request, Response, StatusCode};
 use http_body_util::BodyExt;
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::TokioExecutor;
-use podpick_controller::text::one_line;
 
 /// Admin routes answer within two seconds, even when a gateway is frozen.
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
@@ -18,19 +17,12 @@ pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 const ERROR_BYTES: usize = 300;
 
 /// An answer that is no success.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{status}: {text}")]
 pub struct Refused {
     pub status: StatusCode,
     text: String,
 }
-
-impl fmt::Display for Refused {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}: {}", self.status, self.text)
-    }
-}
-
-impl std::error::Error for Refused {}
 
 /// Sends one request, on a connection of its own.
 pub async fn exchange(

@@ -16,10 +16,10 @@ pub async fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener
     })
 }
 
-pub async fn accept(listener: &TcpListener) -> TcpStream {
+pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     loop {
         match listener.accept().await {
-            Ok((stream, _)) if stream.set_nodelay(true).is_ok() => return stream,
+            Ok((stream, peer)) if stream.set_nodelay(true).is_ok() => return (stream, peer),
             _ => tokio::time::sleep(ACCEPT_PAUSE).await,
         }
     }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use podpick_wire::lenient::{boolean, some_boolean, some_number};
+use podpick_wire::lenient::{Whole, boolean};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -25,17 +25,17 @@ pub struct Metrics {
     /// The path of the metrics page, if it is not /metrics
     pub path: Option<String>,
     /// Its port, if that is not the endpoint's own
-    #[serde(deserialize_with = "some_number::<_, _, 1, 65535>", skip_serializing_if = "Option::is_none")]
+    #[serde(with = "Whole::<1, 65535>", skip_serializing_if = "Option::is_none")]
     pub port: Option<u16>,
     /// Read it over TLS
-    #[serde(deserialize_with = "some_boolean", skip_serializing_if = "Option::is_none")]
+    #[serde(deserialize_with = "boolean", skip_serializing_if = "Option::is_none")]
     pub tls: Option<bool>,
     /// The certificates to trust, as PEM, in place of the system's. Turns TLS on
     pub ca_file: Option<PathBuf>,
     /// The name that the certificate must have, if that is not the pod's IP address. Turns TLS on
     pub server_name: Option<String>,
     /// Accept any certificate. Turns TLS on
-    #[serde(deserialize_with = "some_boolean", skip_serializing_if = "Option::is_none")]
+    #[serde(deserialize_with = "boolean", skip_serializing_if = "Option::is_none")]
     pub insecure_skip_verify: Option<bool>,
     /// A file with a bearer token. It is read again whenever a request fails
     pub token_file: Option<PathBuf>,

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use crate::document::read;
 use anyhow::{Context, anyhow, bail};
-use podpick_controller::document::read;
 
 /// A change takes effect after two looks, and so within a quarter of a second.
 const POLL: Duration = Duration::from_millis(100);
@@ -18,13 +18,20 @@ pub struct Watched {
 }
 
 impl Watched {
-    /// Also returns the file's text.
-    pub fn open(path: &Path) -> anyhow::Result<(Self, String)> {
+    /// Also returns what `parse` makes of the file. An error starts with the file's name.
+    pub fn open<T>(path: &Path, parse: impl FnOnce(&str) -> anyhow::Result<T>) -> anyhow::Result<(Self, T)> {
         let text = read(path)?;
-        Ok((
-            Self { path: path.to_owned(), current: Ok(text.clone()), accepted_ending: open_ending(&text) },
-            text,
-        ))
+        let parsed = parse(&text).with_context(|| path.display().to_string())?;
+        Ok((Self { path: path.to_owned(), accepted_ending: open_ending(&text), current: Ok(text) }, parsed))
+    }
+
+    /// Like [`Self::open`], for a file that need not be named. Without one, `parse` gets an empty object.
+    pub fn open_if_given<T>(
+        path: Option<&Path>,
+        parse: impl FnOnce(&str) -> anyhow::Result<T>,
+    ) -> anyhow::Result<(Option<Self>, T)> {
+        let Some(path) = path else { return Ok((None, parse("{}")?)) };
+        Self::open(path, parse).map(|(file, parsed)| (Some(file), parsed))
     }
 
     /// Waits for new content, and returns what `parse` makes of it. An error starts with the file's name.
