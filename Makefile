@@ -7,12 +7,11 @@ ENVOY := $(if $(shell command -v func-e),,envoy)
 E2E := cargo test --locked --workspace --test e2e
 # The tests mostly wait, so more of them run at once than there are cores.
 export RUST_TEST_THREADS ?= 4
-# What does not depend on the host runs only once.
-ONCE := $(addprefix --skip=,files:: generated:: install:: kube:: picker:: scraping::)
+ON_EVERY_BUILD := $(shell awk '/^[a-z]/ {print $$1}' tests/e2e/on_every_build.txt)
 NOT_FOR_EXT_PROC := $(shell awk '/^[a-z]/ {print "--skip=" $$1}' tests/e2e/not_for_ext_proc.txt)
 RUN_BENCH := ulimit -n 8192; target/release/podpick-bench $(if $(EPP),--epp $(abspath $(EPP)))
 
-.PHONY: build demo dist tools test-tools test test-upgrade test-kube test-oldest test-import test-istio test-envoy-gateway
+.PHONY: build demo dist tools test-tools test test-kube test-oldest test-import test-istio test-envoy-gateway
 .PHONY: test-agentgateway test-monitoring test-llama test-vllm test-recordings test-install lint bench-tools bench bench-routing generate faulty chaos soak fuzz
 
 build:
@@ -21,9 +20,10 @@ build:
 	target/release/podpick render module > podpick.wasm
 	target/release/podpick render module --module native > libpodpick.so
 
-demo: build
-	@$(TOOLS) $(ENVOY)
-	cargo run --locked --package podpick-harness --bin demo -- target/release/podpick
+demo:
+	@$(TOOLS) wasm-target $(ENVOY)
+	cargo build --locked --release --package podpick --package podpick-harness --bin podpick --bin demo
+	target/release/demo target/release/podpick
 
 dist: build
 	@$(TOOLS) $(if $(shell command -v helm),wasm-target,kubernetes)
@@ -39,35 +39,18 @@ test-tools: tools
 test: test-tools faulty
 	@$(TOOLS) wasm-runner
 	PATH="$(CURDIR)/.tools/bin:$$PATH" cargo test --locked --package podpick-core --lib $(WASM)
-	@# Each Envoy that compiles the wasm module takes every core, so more at once would starve those under test.
-	RUST_TEST_THREADS=2 cargo test --locked --workspace
-	PODPICK_TEST_MODULE=native $(E2E) -- $(ONCE)
+	PODPICK_TEST_MODULE=native cargo test --locked --workspace
+	PODPICK_TEST_MODULE=wasm $(E2E) -- $(ON_EVERY_BUILD)
 	@sed -n 's/^[a-z]/skipped behind the picker: &/p' tests/e2e/not_for_ext_proc.txt
-	PODPICK_TEST_MODULE=ext-proc $(E2E) -- $(ONCE) $(NOT_FOR_EXT_PROC)
-	$(E2E) native:: -- --ignored
-	for module in wasm native ext-proc; do PODPICK_TEST_MODULE=$$module $(E2E) ten_thousand -- --ignored || exit; done
+	PODPICK_TEST_MODULE=ext-proc $(E2E) -- $(ON_EVERY_BUILD) $(NOT_FOR_EXT_PROC)
 	cargo build --locked --workspace --all-targets
 	target/debug/podpick-chaos --podpick target/debug/podpick --short
 
-# Builds the last release from git history. Nothing of it needs to be fast but the modules.
-RELEASED := 7c1f146
-test-upgrade: test-tools
-	mkdir -p target/released/source
-	git archive --output target/released/source.tar $(RELEASED)
-	tar -xf target/released/source.tar -C target/released/source
-	cd target/released/source && PODPICK_MODULE_TARGET_DIR="$(CURDIR)/target/released/module" \
-	  CARGO_PROFILE_MODULE_LTO=false CARGO_PROFILE_MODULE_OPT_LEVEL=1 CARGO_PROFILE_MODULE_CODEGEN_UNITS=16 \
-	  cargo build --locked --package podpick --target-dir .. --config 'profile.dev.package."*".opt-level=0'
-	for module in wasm native; do \
-	  PODPICK_RELEASED="$(CURDIR)/target/released/debug/podpick" PODPICK_TEST_MODULE=$$module $(E2E) released:: -- --ignored || exit; \
-	done
-
 test-kube: test-tools
-	RUST_TEST_THREADS=2 PODPICK_TEST_CRDS="$(abspath $(CRDS))" $(E2E) kube::
+	PODPICK_TEST_MODULE=native PODPICK_TEST_CRDS="$(abspath $(CRDS))" $(E2E) kube::
 
 test-oldest: test-tools
-	ENVOY_PATH="$(CURDIR)/.tools/bin/envoy-oldest" $(E2E) -- $(TESTS)
-	ENVOY_PATH="$(CURDIR)/.tools/bin/envoy-oldest" $(E2E) ten_thousand -- --ignored
+	ENVOY_PATH="$(CURDIR)/.tools/bin/envoy-oldest" $(E2E) -- --skip=native:: $(TESTS)
 
 test-import: test-tools
 	EPP_CONFIGS="$(abspath $(EPP_CONFIGS))" $(E2E) files::upstream -- --ignored

@@ -8,7 +8,6 @@ use serde_json::json;
 use crate::*;
 
 #[tokio::test]
-#[ignore = "needs Envoy 1.40: make test runs it apart"]
 async fn stats_have_labels_and_reloads_leave_no_thread_behind() {
     let pods = pods(2);
     let podpick = podpick().module("native").pools(pool_of(&pods)).config("{}").run(WORKERS).await;

@@ -74,7 +74,7 @@ async fn wait_names_a_gateway_that_is_behind_and_versions_outlive_the_controller
 
 /// No state that this controller publishes is one that this filter rejects, so the test plays the gateway.
 #[tokio::test]
-async fn a_rejection_is_shown_with_its_reason_and_resync_sends_the_state_again() {
+async fn an_old_gateway_and_its_rejection_are_shown_and_resync_sends_the_state_again() {
     let controller = podpick().pools(pool_of(&[])).controller().await;
     let (sender, receiver) = tokio::sync::mpsc::unbounded_channel();
     let hello = Hello { gateway: "old&odd#1".into(), epoch: 1, config: "{}".into(), ..Hello::default() };
@@ -91,6 +91,8 @@ async fn a_rejection_is_shown_with_its_reason_and_resync_sends_the_state_again()
     let mut states = messages.filter_map(async |message| message.unwrap().state).boxed();
 
     let version = states.next().await.unwrap().version;
+    let warnings = controller.status().await.0["warnings"].to_string();
+    assert!(warnings.contains("old&odd#1 is too old: it speaks protocol 0"), "{warnings}");
     sender
         .send(ToController {
             ack: Some(Ack { version, rejection: "too\nnew".into() }),

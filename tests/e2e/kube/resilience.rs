@@ -98,3 +98,52 @@ fn state_converges_after_an_api_server_restart_and_an_expired_watch_and_is_never
         traffic.stop().await;
     });
 }
+
+#[test]
+fn a_controller_that_starts_while_the_api_server_answers_404_leaves_the_gateways_their_pools() {
+    isolated(async {
+        let cluster = Cluster::start_installed().await;
+        let _servers = [1, 2].map(|number| server(ipv4(number), PORT));
+        cluster.apply(pool("a/llama", "llama", &[PORT])).await;
+        cluster.apply_with_status(numbered(1)).await;
+        let mut controller = following(&cluster).controller().await;
+        let (_envoy, listen) = controller.gateway(2, &[]).await;
+        let traffic = Traffic::start(listen);
+
+        // An API server that is starting answers as one without the CRD does.
+        controller.process.stop();
+        cluster.kubectl(&["delete", "crd", "inferencepools.inference.networking.k8s.io"]).ok();
+        controller.restart().await;
+        controller
+            .until(|status| status.gateways().iter().any(|gateway| gateway["rejected"].is_object()))
+            .await;
+        traffic.advance(100).await;
+
+        cluster.install_crds();
+        cluster.apply(pool("a/llama", "llama", &[PORT])).await;
+        cluster.apply_with_status(numbered(2)).await;
+        controller
+            .until(|status| status.each("served").iter().filter(|&&served| served > 0).count() == 2)
+            .await;
+        traffic.stop().await;
+    });
+}
+
+#[test]
+fn a_new_pod_at_an_old_pods_address_does_not_inherit_its_models() {
+    isolated(async {
+        let cluster = Cluster::start_installed().await;
+        let server = server(ipv4(1), PORT);
+        cluster.apply(pool("a/llama", "llama", &[PORT])).await;
+        let old = cluster.apply_with_status(pod("a/old", "llama", ipv4(1))).await;
+        let controller = following(&cluster).controller().await;
+        controller.until(|status| status.pool("llama")["endpoints"][0]["models"][0] == "sim").await;
+
+        // From now on the list of models cannot be read.
+        server.set_fault(Fault::WrongKey);
+        cluster.apply_with_status(pod("a/new", "llama", ipv4(1))).await;
+        cluster.delete(&old).await;
+        let is_new = |status: &Status| status.endpoints().map(|endpoint| &endpoint["name"]).eq(["new"]);
+        assert!(controller.until(is_new).await.pool("llama")["endpoints"][0]["models"][0].is_null());
+    });
+}
