@@ -92,8 +92,10 @@ impl Publisher {
             loop {
                 scrape::until_most_have_answered().await;
                 let offered = self.controller.offer.borrow().as_ref().map(|offer| offer.published.clone());
-                if let Some(published) = offered {
-                    self.offer(published);
+                match offered {
+                    Some(published) => self.offer(published),
+                    // Gateways would take silence for a dead controller.
+                    None => self.controller.offer.send_modify(|_| {}),
                 }
             }
         };
@@ -103,7 +105,8 @@ impl Publisher {
         }
     }
 
-    /// No gateway gets a state before its Envoy can reach the pods, whenever that gateway has connected.
+    /// No gateway gets a state before its Envoy can reach the pods, whenever that gateway has connected. The next
+    /// change waits meanwhile, so Envoy never skips a state that gateways get.
     async fn follow(&self, mut source: watch::Receiver<Specs>) -> anyhow::Result<()> {
         let (controller, mut owners, mut next_models) = (&self.controller, Owners::default(), Instant::now());
         loop {

@@ -4,10 +4,12 @@ use futures::StreamExt;
 use nix::sys::signal::Signal;
 use podpick_harness::client::send;
 use podpick_harness::envoy::real_pid;
-use podpick_harness::pods;
 use podpick_harness::process::send_signal;
+use podpick_harness::{free_address, pods};
 use podpick_wire::stream::{Ack, Hello, ToController, ToGateway};
 use serde_json::json;
+use tokio::sync::mpsc::UnboundedSender;
+use tonic::Streaming;
 use tonic::transport::Channel;
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus::{NotServing, Serving};
@@ -17,6 +19,36 @@ use crate::*;
 
 async fn channel(controller: &Podpick) -> Channel {
     Channel::from_shared(format!("http://{}", controller.address)).unwrap().connect().await.unwrap()
+}
+
+async fn connect_as_old_gateway(
+    controller: &Podpick,
+) -> (UnboundedSender<ToController>, Streaming<ToGateway>) {
+    let (sender, receiver) = tokio::sync::mpsc::unbounded_channel();
+    let hello = Hello { gateway: "old&odd#1".into(), epoch: 1, config: "{}".into(), ..Hello::default() };
+    sender.send(ToController { hello: Some(hello), ..ToController::default() }).unwrap();
+    let mut client = tonic::client::Grpc::new(channel(controller).await);
+    client.ready().await.unwrap();
+    let request = tonic::Request::new(tokio_stream::wrappers::UnboundedReceiverStream::new(receiver));
+    let codec = tonic_prost::ProstCodec::<ToController, ToGateway>::default();
+    let response = client.streaming(request, "/podpick.v1.Controller/Sync".parse().unwrap(), codec).await;
+    (sender, response.unwrap().into_inner())
+}
+
+#[tokio::test]
+async fn a_controller_that_knows_no_pools_yet_keeps_its_streams_alive() {
+    let kubeconfig = json!({
+        "current-context": "c",
+        "contexts": [{"name": "c", "context": {"cluster": "c"}}],
+        "clusters": [{"name": "c", "cluster": {"server": format!("http://{}", free_address())}}],
+    });
+    let setup = podpick().file("kubeconfig", kubeconfig).env("KUBECONFIG", "kubeconfig");
+    let controller = setup.args(["--kube"]).controller().await;
+    let (_sender, mut messages) = connect_as_old_gateway(&controller).await;
+    for _ in 0..3 {
+        let message = tokio::time::timeout(podpick_harness::PATIENCE, messages.message()).await;
+        assert_eq!(message.unwrap().unwrap().unwrap().state, None);
+    }
 }
 
 #[tokio::test]
@@ -76,18 +108,7 @@ async fn wait_names_a_gateway_that_is_behind_and_versions_outlive_the_controller
 #[tokio::test]
 async fn an_old_gateway_and_its_rejection_are_shown_and_resync_sends_the_state_again() {
     let controller = podpick().pools(pool_of(&[])).controller().await;
-    let (sender, receiver) = tokio::sync::mpsc::unbounded_channel();
-    let hello = Hello { gateway: "old&odd#1".into(), epoch: 1, config: "{}".into(), ..Hello::default() };
-    sender.send(ToController { hello: Some(hello), ..ToController::default() }).unwrap();
-    let mut client = tonic::client::Grpc::new(channel(&controller).await);
-    client.ready().await.unwrap();
-    let request = tonic::Request::new(tokio_stream::wrappers::UnboundedReceiverStream::new(receiver));
-    let codec = tonic_prost::ProstCodec::<ToController, ToGateway>::default();
-    let messages = client
-        .streaming(request, "/podpick.v1.Controller/Sync".parse().unwrap(), codec)
-        .await
-        .unwrap()
-        .into_inner();
+    let (sender, messages) = connect_as_old_gateway(&controller).await;
     let mut states = messages.filter_map(async |message| message.unwrap().state).boxed();
 
     let version = states.next().await.unwrap().version;

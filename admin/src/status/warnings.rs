@@ -59,7 +59,7 @@ pub fn on_endpoints(endpoints: &[EndpointStatus]) -> Vec<String> {
     {
         let example = first.reason.as_deref().unwrap_or_default();
         warnings
-            .push(format!("the latest request to each endpoint has failed ({} {example})", first.address));
+            .push(format!("every endpoint is resting after a failed request ({} {example})", first.address));
     }
     let models: BTreeSet<_> = endpoints.iter().filter_map(|endpoint| endpoint.models.first()).collect();
     if let [first, second, ..] = Vec::from_iter(models)[..] {

@@ -85,11 +85,17 @@ impl Index {
         has_answers && self.has_pods() && self.has_slices()
     }
 
-    /// The kinds that are missing from all of their API groups.
+    /// The kinds that are missing from all of their API groups, or whose pools still lack their endpoints.
     pub fn missing(&self) -> Vec<Kind> {
-        let missing =
-            self.listings().into_iter().filter(|(_, listings)| !listings.contains(&Listing::Listed));
-        missing.map(|(kind, _)| kind).collect()
+        let has_endpoints = |kind| match kind {
+            Kind::InferencePools => self.has_pods(),
+            Kind::Services => self.has_slices(),
+            _ => true,
+        };
+        let is_missing = |(kind, listings): &(Kind, Vec<Listing>)| {
+            !listings.contains(&Listing::Listed) || !has_endpoints(*kind)
+        };
+        self.listings().into_iter().filter(is_missing).map(|(kind, _)| kind).collect()
     }
 
     fn listings(&self) -> [(Kind, Vec<Listing>); 4] {
@@ -105,5 +111,27 @@ impl Index {
         let annotated =
             self.services.items.iter().filter(|(_, service)| service.annotated).map(|(key, _)| key);
         self.service_flags.keys().chain(annotated)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_kind_of_pool_is_missing_until_its_endpoints_are_listed_too() {
+        let (key, mut index) = (("a".to_owned(), "llama".to_owned()), Index::default());
+        let pool = InferencePool { outline: Default::default(), picker: None, spec: Ok(Default::default()) };
+        index.pools = Store { items: [(key.clone(), pool)].into(), listing: Listing::Listed };
+        index.services.listing = Listing::Listed;
+        index.service_flags.insert(key, None);
+        let missing = |index: &Index| {
+            [Kind::InferencePools, Kind::Services].map(|kind| index.missing().contains(&kind))
+        };
+        assert_eq!(missing(&index), [true, true]);
+        index.pods.listing = Listing::Listed;
+        assert_eq!(missing(&index), [false, true]);
+        index.slices.listing = Listing::Listed;
+        assert_eq!(missing(&index), [false, false]);
     }
 }

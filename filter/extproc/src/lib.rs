@@ -6,8 +6,8 @@
 
 pub mod authority;
 mod caller;
-mod gate;
 mod health;
+mod holdback;
 mod http;
 mod link;
 mod messages;

@@ -20,7 +20,7 @@ use crate::pools::Pools;
 /// An idle stream costs a few KiB. Past this many, requests are refused.
 const MAX_STREAMS: usize = 65_536;
 /// What may be held of bodies that pass unread, apart from the body budget.
-const GATE_BYTES: usize = 1 << 30;
+const HOLDBACK_BYTES: usize = 1 << 30;
 /// A warning shows in status for this long after its cause was last seen.
 const WARNING_LASTS: Micros = 60 * SECOND;
 /// Many gateways could each have one.
@@ -43,7 +43,7 @@ pub struct Picker {
     shared: Mutex<Shared>,
     budget: Mutex<Reservations>,
     pub(crate) streams: Arc<Semaphore>,
-    pub(crate) gate_memory: Arc<Semaphore>,
+    pub(crate) holdback_memory: Arc<Semaphore>,
     /// Wakes the link when the coordinator needs its next tick sooner than planned.
     pub(crate) tick_sooner: Notify,
     pub(crate) stage: watch::Sender<Stage>,
@@ -88,7 +88,7 @@ impl Picker {
             }),
             budget: Mutex::default(),
             streams: Arc::new(Semaphore::new(MAX_STREAMS)),
-            gate_memory: Arc::new(Semaphore::new(GATE_BYTES)),
+            holdback_memory: Arc::new(Semaphore::new(HOLDBACK_BYTES)),
             tick_sooner: Notify::new(),
             stage: watch::Sender::new(Stage::Serving),
             view: watch::Sender::new(View { config: Arc::new(config), pools: None }),

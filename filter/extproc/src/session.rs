@@ -22,7 +22,7 @@ use tokio::time::{Instant, sleep_until};
 use tonic::Streaming;
 
 use crate::caller::Caller;
-use crate::gate::Gate;
+use crate::holdback::Holdback;
 use crate::http::Http;
 use crate::messages;
 use crate::picker::Picker;
@@ -47,7 +47,7 @@ pub struct Session {
     response_mode: BodySendMode,
     unanswered: Unanswered,
     response_chunks: u64,
-    gate: Option<Gate>,
+    holdback: Option<Holdback>,
     answers: VecDeque<ProcessingResponse>,
     /// While the request waits in a queue.
     queued: Option<oneshot::Receiver<Decision>>,
@@ -97,7 +97,7 @@ impl Session {
             unanswered: Unanswered::default(),
             answers: VecDeque::new(),
             response_chunks: 0,
-            gate: None,
+            holdback: None,
             queued: None,
             next_upload_check: Instant::now() + UPLOAD_CHECK,
             has_replied: false,
@@ -174,7 +174,7 @@ impl Session {
 
     fn handle_request_body(&mut self, HttpBody { body, end_of_stream, .. }: HttpBody) {
         let newest = body.len();
-        self.gate.take_if(|gate| gate.opens_with(newest));
+        self.holdback.take_if(|holdback| holdback.opens_with(newest));
         if self.http.body.is_empty() {
             self.http.body = body;
         } else {
@@ -199,7 +199,7 @@ impl Session {
 
     fn handle_response_headers(&mut self, end: bool) {
         // A WebSocket client speaks only after these.
-        self.gate = None;
+        self.holdback = None;
         if self.http.has_served_report() {
             self.caller.handle_served_report();
         } else if self.http.was_sent() && !self.http.is_gateways_own_error() {
@@ -314,7 +314,7 @@ impl Session {
             let response = Some(self.http.take_changes());
             self.send(Answer::RequestHeaders(HeadersResponse { response }));
             if is_full_duplex && !self.unanswered.is_whole() {
-                self.gate = Gate::new(&self.picker.gate_memory);
+                self.holdback = Holdback::new(&self.picker.holdback_memory);
             }
         }
         if is_full_duplex { self.hand_body_back() } else { self.answer_kept_body() }
@@ -322,17 +322,17 @@ impl Session {
 
     fn hand_body_back(&mut self) {
         if !self.unanswered.is_whole()
-            && let Some(gate) = &mut self.gate
+            && let Some(holdback) = &mut self.holdback
         {
-            if !gate.reserve(self.http.body.len()) {
+            if !holdback.reserve(self.http.body.len()) {
                 self.reply(Refusal::OverBudget.reply(self.exchange.error_format()));
             }
             return;
         }
-        self.gate = None;
+        self.holdback = None;
         let unanswered = mem::take(&mut self.unanswered);
         let body = mem::take(&mut self.http.body);
-        // The answer to trailers resumes Envoy's filter chain too, so no gate can keep it from repeating the body.
+        // The answer to trailers resumes Envoy's filter chain too, so no holdback can keep it from repeating the body.
         if unanswered.trailers && !body.is_empty() && self.http.is_from_our_envoy() {
             return self.reply(Refusal::Trailers.reply(self.exchange.error_format()));
         }

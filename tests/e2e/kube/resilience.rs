@@ -4,6 +4,7 @@ use podpick_harness::netns::{ipv4, isolated};
 use podpick_harness::podpick::Status;
 use podpick_harness::traffic::Traffic;
 use podpick_sim::Fault;
+use serde_json::json;
 
 use super::*;
 
@@ -103,28 +104,30 @@ fn state_converges_after_an_api_server_restart_and_an_expired_watch_and_is_never
 fn a_controller_that_starts_while_the_api_server_answers_404_leaves_the_gateways_their_pools() {
     isolated(async {
         let cluster = Cluster::start_installed().await;
-        let _servers = [1, 2].map(|number| server(ipv4(number), PORT));
+        let _server = server(ipv4(1), PORT);
         cluster.apply(pool("a/llama", "llama", &[PORT])).await;
         cluster.apply_with_status(numbered(1)).await;
         let mut controller = following(&cluster).controller().await;
         let (_envoy, listen) = controller.gateway(2, &[]).await;
         let traffic = Traffic::start(listen);
 
-        // An API server that is starting answers as one without the CRD does.
+        // An API server that is starting answers as it does for a version that it does not serve.
+        let serve_pools = |is_served: bool| {
+            let patch = json!([{"op": "replace", "path": "/spec/versions/0/served", "value": is_served}]);
+            let crd = "crd/inferencepools.inference.networking.k8s.io";
+            cluster.kubectl(&["patch", crd, "--type=json", "--patch", &patch.to_string()]).ok();
+        };
         controller.process.stop();
-        cluster.kubectl(&["delete", "crd", "inferencepools.inference.networking.k8s.io"]).ok();
+        serve_pools(false);
         controller.restart().await;
         controller
             .until(|status| status.gateways().iter().any(|gateway| gateway["rejected"].is_object()))
             .await;
         traffic.advance(100).await;
 
-        cluster.install_crds();
-        cluster.apply(pool("a/llama", "llama", &[PORT])).await;
-        cluster.apply_with_status(numbered(2)).await;
-        controller
-            .until(|status| status.each("served").iter().filter(|&&served| served > 0).count() == 2)
-            .await;
+        serve_pools(true);
+        let status = until_members(&controller, "llama", &members([1])).await;
+        assert_eq!(status.gateways()[0]["history"].as_array().unwrap().len(), 1, "no state came in between");
         traffic.stop().await;
     });
 }

@@ -68,10 +68,11 @@ impl From<Decision> for shared::Decision {
 impl From<shared::Decision> for Decision {
     fn from(message: shared::Decision) -> Self {
         match message.choice {
-            Some(choice) if !choice.endpoints.is_empty() => Self::Send(choice),
-            _ if message.rejection.is_some() => Self::Refuse(message.rejection()),
-            _ if message.is_queued => Self::Queued,
-            _ => Self::LeftToEnvoy,
+            Some(choice) if choice.endpoints.is_empty() => Self::Refuse(Rejection::NoEndpoints),
+            Some(choice) => Self::Send(choice),
+            None if message.rejection.is_some() => Self::Refuse(message.rejection()),
+            None if message.is_queued => Self::Queued,
+            None => Self::LeftToEnvoy,
         }
     }
 }

@@ -70,8 +70,9 @@ impl Rig {
 
     fn decide(&mut self, endpoints: &[&str]) -> Step {
         let endpoints = endpoints.iter().map(|&address| address.into()).collect();
-        let decision = Decision::Send(Choice { endpoints, ..Choice::default() });
-        self.call(|exchange, _, stream| exchange.handle_decision(0, stream, decision))
+        let choice = Some(Choice { endpoints, ..Choice::default() });
+        let decision = crate::shared::Decision { choice, ..Default::default() };
+        self.call(|exchange, _, stream| exchange.handle_decision(0, stream, decision.into()))
     }
 
     fn send(&mut self) {

@@ -15,14 +15,14 @@ const ROUND_TRIP: Duration = Duration::from_millis(100);
 /// So was one that comes after this many bytes, which are more than Envoy sends ahead.
 const SENT_AHEAD_BYTES: usize = 4 << 20;
 
-pub struct Gate {
+pub struct Holdback {
     answered_at: Instant,
     bytes_since: usize,
     reserved: OwnedSemaphorePermit,
 }
 
-impl Gate {
-    /// The headers have just been answered. `memory` has a permit for each byte that gates may hold.
+impl Holdback {
+    /// The headers have just been answered. `memory` has a permit for each byte that holdbacks may hold.
     pub fn new(memory: &Arc<Semaphore>) -> Option<Self> {
         let reserved = memory.clone().try_acquire_many_owned(0).ok()?;
         Some(Self { answered_at: Instant::now(), bytes_since: 0, reserved })
