@@ -6,7 +6,9 @@ WASM := --target wasm32-unknown-unknown
 ENVOY := $(if $(shell command -v func-e),,envoy)
 E2E := cargo test --locked --workspace --test e2e
 # The tests mostly wait, so more of them run at once than there are cores.
-export RUST_TEST_THREADS ?= 4
+export RUST_TEST_THREADS ?= 6
+# Each API server lives for seconds, and would spend a sixth of them collecting garbage.
+export GOGC ?= 400
 ON_EVERY_BUILD := $(shell awk '/^[a-z]/ {print $$1}' tests/e2e/on_every_build.txt)
 NOT_FOR_EXT_PROC := $(shell awk '/^[a-z]/ {print "--skip=" $$1}' tests/e2e/not_for_ext_proc.txt)
 RUN_BENCH := ulimit -n 8192; target/release/podpick-bench $(if $(EPP),--epp $(abspath $(EPP)))

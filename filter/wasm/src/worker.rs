@@ -246,7 +246,7 @@ impl Worker {
 
     fn take_census(&self, detail: Detail) -> Census {
         let update = |(&context, exchange): (_, &Exchange)| {
-            Update::new(context, exchange.live(detail).map(|live| RequestEvent::Live(live)))
+            Update::new(context, exchange.live(detail).map(RequestEvent::Live))
         };
         Census { requests: self.exchanges.iter().map(update).collect(), epoch: self.epoch }
     }

@@ -24,7 +24,7 @@ use crate::{MILLISECOND, Micros};
 /// The time between looks for free seats. It is random, or all gateways would give away the same seat at once.
 const SEAT_REVIEW: Range<Micros> = 20 * MILLISECOND..400 * MILLISECOND;
 
-#[expect(
+#[allow(
     clippy::large_enum_variant,
     reason = "it is matched at once, and a box would cost each pick an allocation"
 )]
