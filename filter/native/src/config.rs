@@ -2,6 +2,7 @@
 
 use std::mem;
 use std::sync::{Arc, Mutex};
+use std::thread::{self, ThreadId};
 
 use podpick_core::coordinator::{Closure, Effect};
 use podpick_core::directory::Directory;
@@ -38,6 +39,7 @@ pub struct Config {
     /// The stream's hooks can run within any call on it, so they only fill its inbox and ask for a wake-up.
     stream: Mutex<Option<OpenStream>>,
     uploads_due: Mutex<Micros>,
+    main_thread: ThreadId,
 }
 
 impl Config {
@@ -51,7 +53,15 @@ impl Config {
             ticker = Some(started.map_err(|error| format!("cannot start a thread: {error}"))?);
         }
         let serial = gateway.next_serial();
-        gateway.with(|shared, _| shared.configs.push(serial));
+        let replaced = gateway.with(|shared, _| {
+            shared.configs.push((serial, waker.clone()));
+            shared.configs.iter().nth_back(1).map(|(_, waker)| waker.clone())
+        });
+        // It then closes its stream before Envoy lets go of it. Later, a request that outlives it could have Envoy
+        // reset that stream from a worker's thread.
+        if let Some(replaced) = replaced {
+            replaced.wake();
+        }
         if gateway.is_first
             && gateway.directory().is_none()
             && let Some(directory) = state_of_older_module(envoy)
@@ -66,6 +76,7 @@ impl Config {
             ticker,
             stream: Mutex::default(),
             uploads_due: Mutex::default(),
+            main_thread: thread::current().id(),
         })
     }
 
@@ -102,7 +113,8 @@ impl Config {
     /// Returns false, and does nothing, if a newer config has the coordinator.
     fn drive_coordinator(&self, envoy: ConfigHandle, shared: &mut Shared, now: Micros) -> bool {
         let Context { serial, config, gateway } = &*self.context;
-        if shared.configs.last() != Some(serial) {
+        if shared.configs.last().is_none_or(|(newest, _)| newest != serial) {
+            shared.leader.take_if(|leader| leader == serial);
             return false;
         }
         let coordinator = &mut shared.coordinator;
@@ -193,10 +205,15 @@ impl Config {
 }
 
 impl Drop for Config {
-    /// Envoy resets the stream itself.
+    /// Envoy resets the stream itself, on whichever thread has let go of the config last.
     fn drop(&mut self) {
+        if lock(&self.stream).is_some() && thread::current().id() != self.main_thread {
+            log::error!(
+                "podpick: Envoy resets the stream to the controller from the wrong thread, and may crash"
+            );
+        }
         self.context.gateway.with(|shared, _| {
-            shared.configs.retain(|&serial| serial != self.context.serial);
+            shared.configs.retain(|(serial, _)| *serial != self.context.serial);
             shared.leader.take_if(|leader| *leader == self.context.serial);
         });
     }

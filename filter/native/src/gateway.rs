@@ -39,8 +39,8 @@ pub struct Gateway {
 
 pub struct Shared {
     pub coordinator: Coordinator<Waiter>,
-    /// The live configs, oldest first.
-    pub configs: Vec<u64>,
+    /// The live configs by their serials, oldest first.
+    pub configs: Vec<(u64, Arc<Waker>)>,
     /// The config that the coordinator has. It is the newest, once that has had its first tick.
     pub leader: Option<u64>,
     /// Wakes that config.
