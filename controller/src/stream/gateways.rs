@@ -113,6 +113,11 @@ impl Gateways {
             .map(|(id, gateway)| (id.as_str(), gateway))
     }
 
+    /// Whether some gateway may still send requests to a pool that has gone.
+    pub fn is_any_behind(&self) -> bool {
+        self.present().any(|(_, gateway)| gateway.behind_since.is_some())
+    }
+
     /// The plugin_config of each gateway that is present.
     pub fn configs(&self) -> impl Iterator<Item = &PluginConfig> {
         self.present().filter_map(|(_, gateway)| gateway.config.as_ref())

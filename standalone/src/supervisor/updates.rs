@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::child::EnvoyStatus;
 use super::setup::Setup;
-use crate::xds::{Acks, LINGER, LONGEST_WAIT};
+use crate::xds::{Acks, LINGER};
 use podpick_render::envoy::PoolCluster;
 use podpick_render::envoy::memory::buffer_limit;
 use podpick_render::envoy::retries::Retries;
@@ -26,6 +26,9 @@ use podpick_render::plugin_config;
 
 /// How often to look for pools that have lingered long enough.
 const REVIEW: Duration = Duration::from_millis(500);
+/// A filter that hears of a pool before its Envoy does fails that pool's requests. Envoy takes no update while it compiles
+/// a module, so only one that is frozen is given up on.
+const FROZEN_AFTER: Duration = Duration::from_secs(60);
 /// Short, since the filter hears of a new pool only after Envoy has acknowledged it.
 const ACK_POLL: Duration = Duration::from_millis(5);
 
@@ -92,7 +95,10 @@ impl PoolFollower<'_> {
     pub async fn run(self) -> Infallible {
         let mut states = self.controller.states();
         let registration = self.acks.register();
-        registration.update(|subscriber| subscriber.node = "of podpick run".to_owned());
+        registration.update(|subscriber| {
+            subscriber.node = "of podpick run".to_owned();
+            subscriber.is_always_awaited = true;
+        });
         let mut current = Vec::<PoolCluster>::new();
         let mut lingering = Vec::<Lingering>::new();
         loop {
@@ -103,8 +109,9 @@ impl PoolFollower<'_> {
                 let until = Instant::now() + LINGER;
                 lingering.extend(before.into_iter().map(|pool| Lingering { pool, until }));
             }
+            let is_in_use = self.controller.gateways.lock().is_any_behind();
             lingering.retain(|old| {
-                Instant::now() < old.until && current.iter().all(|pool| pool.id != old.pool.id)
+                (is_in_use || Instant::now() < old.until) && current.iter().all(|pool| pool.id != old.pool.id)
             });
             let pools = current.iter().chain(lingering.iter().map(|old| &old.pool)).cloned().collect();
 
@@ -115,25 +122,26 @@ impl PoolFollower<'_> {
         }
     }
 
-    /// Sends the pools to the Envoys, and waits a while for all to have asked for their endpoints. From then on, the
-    /// record of acknowledgements knows what each Envoy still lacks.
+    /// Sends the pools to the Envoys. If one is new, it waits until all can reach that.
     async fn configure(&self, pools: Vec<PoolCluster>) -> anyhow::Result<()> {
-        if self.setup.lock().template().pools == pools {
+        let before = self.setup.lock().template().pools.clone();
+        if before == pools {
             return Ok(());
         }
+        let has_new_pool = pools.iter().any(|pool| !before.contains(pool));
         self.setup.lock().change(|template| template.pools = pools)?;
         let clusters = self.setup.lock().template().pool_clusters();
-        let deadline = Instant::now() + LONGEST_WAIT;
-        while !self.all_envoys_have(&clusters) && Instant::now() < deadline {
+        let clusters: Vec<_> = clusters.iter().map(PoolCluster::cluster_name).collect();
+        let deadline = Instant::now() + FROZEN_AFTER;
+        while has_new_pool && !self.all_envoys_have(&clusters) && Instant::now() < deadline {
             sleep(ACK_POLL).await;
         }
         Ok(())
     }
 
-    fn all_envoys_have(&self, clusters: &[PoolCluster]) -> bool {
-        self.envoys.borrow().iter().filter(|envoy| envoy.listening).all(|envoy| {
-            let ready = self.acks.clusters_ready_on(envoy.node_id());
-            clusters.iter().all(|cluster| ready.contains(&cluster.cluster_name()))
-        })
+    fn all_envoys_have(&self, clusters: &[String]) -> bool {
+        let envoys = self.envoys.borrow();
+        let mut listening = envoys.iter().filter(|envoy| envoy.listening);
+        listening.all(|envoy| self.acks.has_settled(envoy.node_id(), clusters))
     }
 }

@@ -9,9 +9,9 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
 /// Gateways wait this long for an Envoy, which may be frozen, and then get the state all the same.
-pub const LONGEST_WAIT: Duration = Duration::from_secs(2);
+const LONGEST_WAIT: Duration = Duration::from_secs(2);
 
-/// Envoy keeps a pool for this long after it has gone, by when the filter has stopped using it.
+/// Envoy keeps a pool that has gone while any gateway is behind, and for up to this long after that.
 pub const LINGER: Duration = Duration::from_secs(5);
 
 /// One stream of resources to one Envoy.
@@ -25,6 +25,8 @@ pub struct Subscriber {
     pub owes_since: Option<Instant>,
     /// What it has refused of the last thing that it was sent, and why.
     pub rejection: Option<String>,
+    /// It bounds its own delay, so [`LONGEST_WAIT`] does not apply to it.
+    pub is_always_awaited: bool,
 }
 
 #[derive(Clone, Default)]
@@ -50,6 +52,8 @@ impl Acks {
     /// Waits until [`Self::have_reached`], or for [`LONGEST_WAIT`].
     pub async fn until_reached(self, revision: u64) {
         let (mut changes, deadline) = (self.subscribers.subscribe(), Instant::now() + LONGEST_WAIT);
+        let holds_it_up = |one: &Subscriber| one.is_always_awaited && one.revision < Some(revision);
+        while self.subscribers.borrow().values().any(holds_it_up) && changes.changed().await.is_ok() {}
         while !self.have_reached(revision) && timeout_at(deadline, changes.changed()).await.is_ok() {}
     }
 
@@ -83,11 +87,15 @@ impl Acks {
         self.subscribers.borrow().values().flat_map(|subscriber| subscriber.clusters.clone()).collect()
     }
 
-    /// The clusters for which this Envoy has taken endpoints.
-    pub fn clusters_ready_on(&self, node: &str) -> BTreeSet<String> {
+    /// Whether this Envoy has taken its clusters, its routes, and endpoints for each of `clusters`. One that has rejected
+    /// something never will.
+    pub fn has_settled(&self, node: &str, clusters: &[String]) -> bool {
         let subscribers = self.subscribers.borrow();
-        let ready = subscribers.values().filter(|one| one.node == node && one.revision.is_some());
-        ready.flat_map(|subscriber| subscriber.clusters.clone()).collect()
+        let own = || subscribers.values().filter(|one| one.node == node);
+        let asked: BTreeSet<_> = own().flat_map(|one| &one.clusters).collect();
+        let has_all =
+            own().all(|one| one.revision.is_some()) && clusters.iter().all(|name| asked.contains(name));
+        has_all || own().any(|one| one.rejection.is_some())
     }
 }
 

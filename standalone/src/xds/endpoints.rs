@@ -53,6 +53,7 @@ impl EndpointDiscoveryService for Endpoints {
         request: Request<Streaming<DiscoveryRequest>>,
     ) -> Result<Response<Self::StreamEndpointsStream>, Status> {
         let subscription = Subscription {
+            controller: self.controller.clone(),
             requests: request.into_inner(),
             states: self.controller.states(),
             published: None,
@@ -86,6 +87,7 @@ impl EndpointDiscoveryService for Endpoints {
 }
 
 struct Subscription {
+    controller: Arc<Controller>,
     requests: Streaming<DiscoveryRequest>,
     states: States,
     published: Option<Arc<Published>>,
@@ -168,6 +170,9 @@ impl Subscription {
         if pools.iter().any(|specs| !specs.is_empty()) {
             self.orphaned_since = None;
         } else if self.has_endpoints {
+            if self.controller.gateways.lock().is_any_behind() {
+                self.orphaned_since = None;
+            }
             let has_just_gone = self.orphaned_since.get_or_insert_with(Instant::now).elapsed() < LINGER;
             if has_just_gone || !published.directory.state().unlisted.is_empty() {
                 return None;

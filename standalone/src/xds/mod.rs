@@ -7,5 +7,5 @@ mod acks;
 mod endpoints;
 pub mod rest;
 
-pub use self::acks::{Acks, LINGER, LONGEST_WAIT};
+pub use self::acks::{Acks, LINGER};
 pub use self::endpoints::Endpoints;
