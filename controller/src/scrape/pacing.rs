@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep_until};
 
 /// How to space the readings of a page.
@@ -60,28 +60,34 @@ pub fn shortest_pause(interval: Option<Duration>, endpoints: usize) -> Duration 
     interval.unwrap_or(WHILE_BUSY.shortest).max(Duration::from_secs(endpoints as u64) / PAGES_PER_SECOND)
 }
 
-/// Lets requests go in their order, at a bounded rate. One step's worth may go at once.
+/// Lets requests go one by one, in their order, at a bounded rate. It never catches up, so a controller that is short
+/// of CPU sends fewer of them, and its other work does not wait behind thousands.
 pub struct Pacer {
-    gap: Duration,
-    next: Mutex<Instant>,
+    per_step: u32,
+    step: Mutex<Step>,
+}
+
+struct Step {
+    ends: Instant,
+    taken: u32,
 }
 
 impl Pacer {
     pub fn new(per_second: u32) -> Self {
-        Self { gap: Duration::from_secs(1) / per_second, next: Mutex::new(Instant::now()) }
+        let per_step = (STEP * per_second).as_secs() as u32;
+        Self { per_step, step: Mutex::new(Step { ends: Instant::now(), taken: 0 }) }
     }
 
     pub async fn turn(&self) {
-        if let Some(turn) = self.take_turn(Instant::now()) {
-            sleep_until(turn).await;
+        let mut step = self.step.lock().await;
+        if step.taken >= self.per_step {
+            sleep_until(step.ends).await;
         }
-    }
-
-    /// `None` if the turn is now.
-    fn take_turn(&self, now: Instant) -> Option<Instant> {
-        let mut next = self.next.lock();
-        *next = now.max(*next) + self.gap;
-        (*next > now + STEP).then(|| on_grid(*next))
+        let now = Instant::now();
+        if now >= step.ends {
+            *step = Step { ends: on_grid(now + STEP), taken: 0 };
+        }
+        step.taken += 1;
     }
 }
 
@@ -115,6 +121,8 @@ impl Cost {
 
 #[cfg(test)]
 mod tests {
+    use futures::FutureExt;
+
     use super::*;
 
     #[test]
@@ -132,11 +140,19 @@ mod tests {
         assert_eq!(pauses(&[160, 170], Some(50)), [50, 50]);
     }
 
-    #[test]
-    fn a_few_requests_go_at_once_and_thousands_at_the_pacers_rate() {
-        let (pacer, now) = (Pacer::new(1000), on_grid(Instant::now()) + STEP);
-        let turns: Vec<_> = (0..3000).map(|_| pacer.take_turn(now)).collect();
-        assert_eq!(turns.iter().take_while(|turn| turn.is_none()).count(), 50);
-        assert_eq!(turns[2999], Some(now + Duration::from_secs(3)));
+    #[tokio::test]
+    async fn a_few_requests_go_at_once_and_a_stall_lets_no_more_than_one_step_go() {
+        let pacer = Pacer::new(1000);
+        let mut turns: Vec<_> =
+            (0..3000).map(|_| Box::pin(tokio::task::unconstrained(pacer.turn()))).collect();
+        let mut take_due_turns = || {
+            let (start, before) = (Instant::now(), turns.len());
+            turns.retain_mut(|turn| turn.now_or_never().is_none());
+            let steps = 1 + (2 * start.elapsed()).div_duration_f64(STEP).ceil() as usize;
+            assert!((50..=50 * steps).contains(&(before - turns.len())));
+        };
+        take_due_turns();
+        tokio::time::sleep(10 * STEP).await;
+        take_due_turns();
     }
 }
