@@ -81,9 +81,22 @@ fn ten_thousand_endpoints_that_refuse_connections_cost_the_live_ones_nothing() {
         let dead = (0..10_000).map(|n| Value::from(format!("127.1.{}.{}:9", n / 250, 1 + n % 250)));
         pools["pools"][0]["endpoints"].as_array_mut().unwrap().extend(dead);
         podpick.write("pools.yaml", pools);
-        let status = podpick
-            .until(|status| status.pool("llama")["ready"] == 10_004 && status.pool("llama")["usable"] == 4)
-            .await;
+        let status = eventually(async || {
+            // A status of this size costs more than the scrapes do, so none is asked for until they are done.
+            let found_dead = podpick.process.log().matches("Connection refused").count();
+            if found_dead < 10_000 {
+                tokio::time::sleep(Duration::from_millis(200)).await;
+                return Err(format!("{found_dead} endpoints are known to be dead"));
+            }
+            let status = podpick.status().await;
+            let [ready, usable] = ["ready", "usable"].map(|count| status.pool("llama")[count].clone());
+            if ready == 10_004 && usable == 4 {
+                Ok(status)
+            } else {
+                Err(format!("{usable} of {ready} are usable"))
+            }
+        })
+        .await;
         assert_eq!(status.0["scrapeIntervalMs"], 250);
         pods[0].set_extra_load(7, 0);
         podpick
