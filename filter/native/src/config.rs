@@ -15,7 +15,7 @@ use prost::Message;
 
 use crate::context::Context;
 use crate::envoy::{ConfigHandle, Waker};
-use crate::gateway::{Gateway, Shared};
+use crate::gateway::{Gateway, MAKE_WAY, Shared};
 use crate::inbox::{Inbox, frame};
 use crate::lock::lock;
 use crate::request::Request;
@@ -62,6 +62,8 @@ impl Config {
         if let Some(replaced) = replaced {
             replaced.wake();
         }
+        gateway.handle_new_config();
+        envoy.succeed_other_copy(&MAKE_WAY);
         if gateway.is_first
             && gateway.directory().is_none()
             && let Some(directory) = state_of_older_module(envoy)
@@ -81,6 +83,7 @@ impl Config {
     }
 
     pub fn new_request(&self) -> Request {
+        self.context.gateway.handle_new_request();
         Request::new(self.context.clone())
     }
 
@@ -102,6 +105,9 @@ impl Config {
         if !gateway.with(|shared, now| self.drive_coordinator(envoy, shared, now)) {
             self.close_stream(envoy);
             return;
+        }
+        if gateway.has_made_way() {
+            self.close_stream(envoy);
         }
         // Effects are carried out without the lock, so that workers can pick meanwhile.
         while let Some(effect) = gateway.with(|shared, now| shared.coordinator.poll_effect(now)) {
@@ -147,6 +153,7 @@ impl Config {
 
     fn carry_out(&self, envoy: ConfigHandle, effect: Effect) {
         match effect {
+            Effect::OpenStream if self.context.gateway.has_made_way() => {}
             Effect::OpenStream => self.open_stream(envoy),
             Effect::Send(message) => {
                 let id = lock(&self.stream).as_ref().map(|open| open.id);

@@ -6,22 +6,39 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
 use std::time::Instant;
 
-use podpick_core::Micros;
 use podpick_core::budget::{Budget, Reservations, Ticket};
 use podpick_core::coordinator::{Coordinator, Identity};
 use podpick_core::directory::Directory;
 use podpick_core::event::{Decision, RequestId};
+use podpick_core::{Micros, SECOND};
 use podpick_wire::config::PluginConfig;
 use podpick_wire::names::NODE_VARIABLE;
 use rustc_hash::FxHashMap;
 
-use crate::envoy::Waker;
+use crate::envoy::{MakeWay, Waker};
 use crate::lock::lock;
 use crate::stats::Picks;
 use crate::ticker::Alarm;
 
 /// The gateways of this Envoy, by the cluster of their controller. Listeners with different controllers share nothing.
 static GATEWAYS: Mutex<BTreeMap<String, Weak<Gateway>>> = Mutex::new(BTreeMap::new());
+
+pub static MAKE_WAY: MakeWay = make_way;
+
+/// Workers go on using a replaced config for a moment. A request that comes this much later shows that it has stayed.
+const STILL_IN_USE_AFTER: Micros = 5 * SECOND;
+const NEVER: Micros = Micros::MAX;
+
+extern "C" fn make_way() {
+    let gateways: Vec<_> = lock(&GATEWAYS).values().filter_map(Weak::upgrade).collect();
+    for gateway in gateways {
+        gateway.made_way_at.store(gateway.now(), Ordering::Relaxed);
+        let newest = lock(&gateway.shared).configs.last().map(|(_, waker)| waker.clone());
+        if let Some(waker) = newest {
+            waker.wake();
+        }
+    }
+}
 
 pub struct Gateway {
     id: String,
@@ -30,6 +47,8 @@ pub struct Gateway {
     serial: AtomicU64,
     /// No other gateway was there when it began, so it may take over the state that an older module has left.
     pub is_first: bool,
+    /// When another copy of the module came, or [`NEVER`].
+    made_way_at: AtomicU64,
     reservations: Mutex<Reservations>,
     /// The requests whose body is still to come or has a reservation, to be woken now and then. Each leaves before Envoy lets go of it.
     pub uploads: Mutex<FxHashMap<RequestId, Waker>>,
@@ -74,6 +93,7 @@ impl Gateway {
                 started: Instant::now(),
                 serial: AtomicU64::new(1),
                 is_first,
+                made_way_at: AtomicU64::new(NEVER),
                 reservations: Mutex::default(),
                 uploads: Mutex::default(),
                 directory: RwLock::default(),
@@ -98,6 +118,22 @@ impl Gateway {
 
     pub fn now(&self) -> Micros {
         self.started.elapsed().as_micros() as Micros
+    }
+
+    /// Whether it must keep no stream open, since another copy of the module may have replaced it.
+    pub fn has_made_way(&self) -> bool {
+        self.made_way_at.load(Ordering::Relaxed) != NEVER
+    }
+
+    pub fn handle_new_config(&self) {
+        self.made_way_at.store(NEVER, Ordering::Relaxed);
+    }
+
+    pub fn handle_new_request(&self) {
+        let since = self.made_way_at.load(Ordering::Relaxed);
+        if since != NEVER && self.now() >= since + STILL_IN_USE_AFTER {
+            self.made_way_at.store(NEVER, Ordering::Relaxed);
+        }
     }
 
     pub fn next_serial(&self) -> u64 {

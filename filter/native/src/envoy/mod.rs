@@ -8,3 +8,4 @@ mod upgrade;
 pub use self::abi::ConfigHandle;
 pub use self::config::{Log, Metric, Waker};
 pub use self::stream::HttpStream;
+pub use self::upgrade::MakeWay;
