@@ -38,6 +38,17 @@ impl Roster {
     pub fn has_just_replaced(&self, generation: u64, wall_time: Micros) -> bool {
         generation == self.replaced_generation && wall_time < self.replaced_at + RELOAD_SPAN
     }
+
+    fn give_lease(&mut self, to: VmId, wall_time: Micros) {
+        self.owner = to;
+        self.epoch += 1;
+        if let Some(generation) = self.owner().map(|owner| owner.generation)
+            && generation != self.owners_generation
+        {
+            self.replaced_generation = std::mem::replace(&mut self.owners_generation, generation);
+            self.replaced_at = wall_time;
+        }
+    }
 }
 
 /// One VM's place in the roster, and its latest copy of it.
@@ -133,8 +144,7 @@ impl Membership {
             }
             roster.members.insert(roster.members.partition_point(|other| other.id < me.id), me);
             if roster.owner().is_none_or(|owner| self.missed_beats(owner) >= LEASE_BEATS) {
-                roster.owner = me.id;
-                roster.epoch += 1;
+                roster.give_lease(me.id, host.wall_time());
             }
             me
         });
@@ -165,15 +175,7 @@ impl Membership {
     }
 
     pub fn pass_lease(&mut self, host: &dyn Host, to: VmId) {
-        let generation = self.me.generation;
-        self.change_as_owner(host, |roster| {
-            roster.owner = to;
-            roster.epoch += 1;
-            if roster.owner().is_some_and(|owner| owner.generation != generation) {
-                roster.replaced_generation = generation;
-                roster.replaced_at = host.wall_time();
-            }
-        });
+        self.change_as_owner(host, |roster| roster.give_lease(to, host.wall_time()));
     }
 
     /// From now on, this VM is the one that is told of mail for the owner.

@@ -266,6 +266,29 @@ fn reloads_do_not_start_a_queued_requests_timeout_again() {
 }
 
 #[test]
+fn a_reload_applies_to_waiting_requests_however_the_lease_reaches_the_new_config() {
+    for fate in ["passes the lease on", "leaves", "stalls"] {
+        let mut envoy = envoy(r#"{"flowControl": {}}"#);
+        envoy.push(&state(2, &[]));
+        let waiting = [envoy.start(1, "a", None), envoy.start(1, "b", None)];
+        // The old config's workers are too busy to take the lease.
+        envoy.stopped.extend([1, 2]);
+        if fate == "leaves" {
+            envoy.vms[0].handle_shutdown();
+        }
+        if fate != "passes the lease on" {
+            envoy.stopped.insert(0);
+        }
+        envoy.add_vms(3, r#"{"flowControl": {"maxRequests": 1}}"#, 2);
+        envoy.run(1500 * MILLISECOND);
+        envoy.stopped.remove(&1);
+        envoy.run(500 * MILLISECOND);
+        let refusals = waiting.map(|context| envoy.request(context).stream.replies.len());
+        assert_eq!(refusals, [0, 1], "the old owner {fate}");
+    }
+}
+
+#[test]
 fn a_worker_whose_owner_is_dead_leaves_admission_to_the_next_one() {
     let mut envoy = envoy(r#"{"flowControl": {}}"#);
     envoy.run(SECOND);
