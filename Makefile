@@ -13,7 +13,7 @@ ON_EVERY_BUILD := $(shell awk '/^[a-z]/ {print $$1}' tests/e2e/on_every_build.tx
 NOT_FOR_EXT_PROC := $(shell awk '/^[a-z]/ {print "--skip=" $$1}' tests/e2e/not_for_ext_proc.txt)
 RUN_BENCH := ulimit -n 8192; target/release/podpick-bench $(if $(EPP),--epp $(abspath $(EPP)))
 
-.PHONY: build demo dist tools test-tools test test-kube test-oldest test-import test-istio test-envoy-gateway
+.PHONY: build demo dist tools test-tools test test-kube test-oldest test-import test-istio test-upgrade test-envoy-gateway
 .PHONY: test-agentgateway test-monitoring test-llama test-vllm test-recordings test-install lint bench-tools bench bench-routing generate faulty chaos soak fuzz
 
 build:
@@ -59,6 +59,10 @@ test-import: test-tools
 
 test-istio: test-tools
 	ISTIOD="$(abspath $(ISTIOD))" ISTIO_AGENT="$(abspath $(ISTIO_AGENT))" $(E2E) istio::real -- --ignored
+
+test-upgrade: test-tools
+	ISTIOD="$(abspath $(ISTIOD))" ISTIO_AGENT="$(abspath $(ISTIO_AGENT))" RELEASE="$(abspath $(RELEASE))" \
+	  $(E2E) istio::upgrade -- --ignored
 
 test-envoy-gateway: test-tools
 	ENVOY_GATEWAY="$(abspath $(ENVOY_GATEWAY))" ENVOY_GATEWAY_CRDS="$(abspath $(ENVOY_GATEWAY_CRDS))" \

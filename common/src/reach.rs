@@ -65,3 +65,12 @@ impl Metrics {
         format!("/{}", self.path.as_deref().unwrap_or("metrics").trim_start_matches('/'))
     }
 }
+
+/// What the route to a fallback pool adds to the requests that other pools pass on.
+#[derive(Clone, Debug, PartialEq)]
+pub struct FallbackTarget {
+    /// The `host` header, if all the pool's endpoints have one name.
+    pub host: Option<String>,
+    /// The variable in Envoy's environment that has the pool's API key.
+    pub key_variable: Option<String>,
+}

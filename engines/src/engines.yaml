@@ -13,6 +13,7 @@ engines:
     ranks: ["vllm:num_requests_running@engine"]
     prefixCaching: ["vllm:cache_config_info@enable_prefix_caching"]
     generatedTokens: ["vllm:generation_tokens_total"]
+    countsEachToken: true
     awake: ["vllm:engine_sleep_state{sleep_state=awake}"]
     lora: ["vllm:lora_requests_info"]
     healthPath: /health

@@ -78,6 +78,9 @@ pub struct Engine {
     /// A counter of output tokens. It shows that the engine is working, and falls when it restarts.
     #[serde(default)]
     generated_tokens: Vec<Series>,
+    /// That counter grows with each token, and not only when a request ends. A pod on which it stands still then hangs.
+    #[serde(default, deserialize_with = "boolean")]
+    counts_each_token: bool,
     /// 0 while the engine sleeps.
     #[serde(default)]
     awake: Vec<Series>,
@@ -192,6 +195,8 @@ impl Engine {
             capacity_tokens: self.capacity(page).or(self.default_capacity_tokens).unwrap_or(0),
             block_tokens: block_tokens.unwrap_or(0.0) as u32,
             lacks_prefix_cache: sum(page, &self.prefix_caching, 1.0) == Some(0.0),
+            counts_each_token: self.counts_each_token
+                && values(page, &self.generated_tokens, MAX_GENERATED_TOKENS).is_some(),
             generated_tokens: sum(page, &self.generated_tokens, MAX_GENERATED_TOKENS).unwrap_or(0.0) as u64,
             ..Load::default()
         })

@@ -4,8 +4,15 @@ use protox::prost_reflect::prost_types::field_descriptor_proto::Label;
 
 const PROTO: &str = "../wire/proto";
 /// prost would make each of these an `Option`. Marked as required, one that is absent reads as its default.
-const ALWAYS_THERE: [(&str, &str); 4] =
-    [("Pick", "prompt"), ("Pick", "client"), ("Live", "pick"), ("Choice", "forecast")];
+const ALWAYS_THERE: [(&str, &str); 7] = [
+    ("Pick", "prompt"),
+    ("Pick", "client"),
+    ("Pick", "sender"),
+    ("Live", "pick"),
+    ("Choice", "forecast"),
+    ("Mark", "cause"),
+    ("Mark", "sender"),
+];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed={PROTO}");

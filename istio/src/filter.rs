@@ -31,6 +31,8 @@ const COMMENTS: &[Comment] = &[
         on: "podpick.destination",
         text: "Istio's clusters read the list from metadata, which wasm cannot write.",
     },
+    Comment { on: "upstream_http_filters", text: "The gate holds a pod's headers until the first token." },
+    Comment { on: "tcp_keepalive", text: "Ends the streams of a host that has vanished." },
     Comment { on: "request_body_buffer_limit", text: "A body is held while it is read." },
     Comment {
         on: "proxyVersion",

@@ -4,7 +4,7 @@ use podpick_wire::config::PluginConfig;
 use podpick_wire::names::{DESTINATION_HEADER, OWNED_HEADERS, UNBUFFERED_HEADER};
 use serde_json::{Value, json};
 
-use podpick_render::envoy::filter::{self, HEADER_MUTATION, OnTrap};
+use podpick_render::envoy::filter::{self, HEADER_MUTATION, OnTrap, ROUTER, Role};
 use podpick_render::envoy::listener::{MANAGER_NAME, MANAGER_TYPE};
 use podpick_render::envoy::retries::Retries;
 use podpick_render::envoy::{clusters, memory};
@@ -15,6 +15,8 @@ use podpick_render::module::Module;
 pub const EXT_PROC: &str = "envoy.filters.http.ext_proc";
 /// Where the first patch has the hash of the wasm module.
 pub const MODULE_HASH: &str = "/patch/value/typed_config/config/vm_config/configuration/value";
+/// Istio gives the cluster of every InferencePool this port.
+const POOL_PORT: u16 = 54321;
 /// The proxies whose Envoy is 1.36, which applies a route's buffer limit too late for a filter.
 const WITHOUT_ROUTE_LIMITS: &str = r"^1\.28.*";
 
@@ -45,21 +47,23 @@ fn cluster_name(host: &str, port: u16) -> String {
 impl Patches {
     pub fn to_values(&self) -> Vec<Value> {
         let mut patches = Vec::new();
-        let [podpick, after] = match &self.code {
+        let roles = [Role::Filter(&self.config), Role::Gate];
+        let ([podpick, gate], after) = match &self.code {
             Code::Wasm(module) => {
-                patches.push(self.fetch_module(module));
-                [discovered_filter(), headers_to_metadata()]
+                patches.extend(roles.map(|role| self.fetch_module(module, role)));
+                (roles.map(discovered_filter), headers_to_metadata())
             }
             // The native module writes the metadata itself.
-            Code::Native { path } => [
-                filter::from_file(Module::Native, path, &self.config),
+            Code::Native { path } => (
+                roles.map(|role| filter::native(path, role)),
                 filter::header_removal("podpick.tidy", &[DESTINATION_HEADER, UNBUFFERED_HEADER]),
-            ],
+            ),
         };
         // A client must not choose its pod, even while the filter is bypassed.
         patches.push(at_filter(EXT_PROC, "REPLACE", filter::header_removal(EXT_PROC, &OWNED_HEADERS)));
         patches.push(at_filter(EXT_PROC, "INSERT_AFTER", podpick));
         patches.push(at_filter("podpick", "INSERT_AFTER", after));
+        patches.push(at_filter(ROUTER, "MERGE", filter::router(Some(gate))));
         patches.extend(self.raise_route_buffers());
         patches.extend(self.raise_connection_buffers());
         let Service { host, grpc_port, .. } = &self.controller;
@@ -68,15 +72,20 @@ impl Patches {
             json!({"context": "GATEWAY", "cluster": {"service": host, "portNumber": grpc_port}}),
             json!({"typed_extension_protocol_options": clusters::controller_protocol()}),
         ));
+        patches.push(merge(
+            "CLUSTER",
+            json!({"context": "GATEWAY", "cluster": {"portNumber": POOL_PORT}}),
+            json!({"upstream_connection_options": clusters::tcp_keepalive()}),
+        ));
         patches
     }
 
-    /// The wasm filter as an extension config, whose module Istio's agent fetches.
-    fn fetch_module(&self, module: &RemoteModule) -> Value {
+    /// The filter or the gate as an extension config, whose module Istio's agent fetches.
+    fn fetch_module(&self, module: &RemoteModule, role: Role) -> Value {
         let cluster = cluster_name(&self.controller.host, self.controller.admin_port);
         let uri = json!({"uri": module.url, "cluster": cluster, "timeout": "10s"});
         let code = json!({"remote": {"http_uri": uri, "sha256": module.sha256}});
-        let mut filter = filter::wasm(code, &self.config, OnTrap::Bypass);
+        let mut filter = filter::wasm(code, role, OnTrap::Bypass);
         // The module reports this, so the controller can tell which one a gateway has.
         filter["typed_config"]["config"]["vm_config"]["configuration"] = filter::string_value(&module.sha256);
         json!({"applyTo": "EXTENSION_CONFIG", "patch": {"operation": "ADD", "value": filter}})
@@ -114,8 +123,8 @@ impl Patches {
 
 /// When Istio's agent cannot fetch the module, it sends an RBAC filter in its place. That type is not listed here, so
 /// Envoy rejects it and keeps the module that it has. An Envoy that has none runs the default, which does nothing.
-fn discovered_filter() -> Value {
-    json!({"name": "podpick", "config_discovery": {
+fn discovered_filter(role: Role) -> Value {
+    json!({"name": role.name(), "config_discovery": {
         "config_source": {"ads": {}, "initial_fetch_timeout": "0s"},
         "default_config": {"@type": HEADER_MUTATION},
         "type_urls": [filter::type_url(Module::Wasm), HEADER_MUTATION],

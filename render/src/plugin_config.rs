@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Context, ensure};
 use podpick_common::document;
 use podpick_wire::config::PluginConfig;
+use podpick_wire::routing::check_fallbacks;
 use serde_json::{Value, json};
 
 /// `defaults` has the command's own values for keys that the text leaves out.
@@ -18,7 +19,11 @@ pub fn parse(text: &str, defaults: &Value) -> anyhow::Result<PluginConfig> {
             config[key] = value.clone();
         }
     }
-    Ok(serde_json::from_value(config)?)
+    let config: PluginConfig = serde_json::from_value(config)?;
+    let fallbacks =
+        config.pools.iter().filter_map(|(name, pool)| Some((&**name, &*pool.fallback.as_ref()?.pool)));
+    check_fallbacks(&fallbacks.collect()).map_err(anyhow::Error::msg)?;
+    Ok(config)
 }
 
 /// Like [`parse`]. Without a file, only the defaults hold.

@@ -1,6 +1,7 @@
 //! Moving down the list, and who gets the credit.
 
 use podpick_harness::client::chat;
+use podpick_harness::podpick::{EXT_PROC, module_under_test};
 use podpick_harness::{eventually, pods};
 use podpick_sim::Fault;
 
@@ -80,13 +81,19 @@ async fn a_pod_that_keeps_failing_drops_to_the_end_until_it_recovers() {
     })
     .await;
     pods[0].set_fault(Fault::None);
+    eventually(async || {
+        let pod = podpick.send(chat("otters", 1)).await.ok().pod();
+        if pod == pods[0].address() { Ok(()) } else { Err("the first pod still rests".into()) }
+    })
+    .await;
     until_listed_in_order(&podpick, &pods).await;
     podpick.until(|status| status.endpoint(pods[0].address())["failing"] == false).await;
 }
 
 #[tokio::test]
-async fn a_request_that_a_pod_took_is_retried_only_on_request() {
-    for (args, status, reached_second) in [(&[][..], 503, 0), (&["--retry-taken"], 200, 1)] {
+async fn a_request_that_a_pod_took_is_retried_behind_the_picker_only_on_request() {
+    let (by_default, retries) = if module_under_test() == EXT_PROC { (503, 0) } else { (200, 1) };
+    for (args, status, reached_second) in [(&[][..], by_default, retries), (&["--retry-taken"], 200, 1)] {
         let (pods, podpick) = ranked(args).await;
         let before = pods[1].received();
         pods[0].set_fault(Fault::Reset);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use podpick_harness::client::{CHAT, Connection, chat, chat_body, post, send, streamed_chat};
+use podpick_harness::client::{CHAT, Connection, chat, chat_body, post, send, streamed_chat, try_send};
 use podpick_harness::traffic::Traffic;
 use podpick_harness::{pods, pods_with};
 use podpick_sim::{Fault, Options};
@@ -84,20 +84,21 @@ async fn a_gateway_avoids_anothers_load_until_that_gateway_is_lost() {
 
 #[tokio::test]
 async fn a_wave_between_two_scrapes_and_a_burst_with_one_long_prefix_both_spread() {
-    let pods = slow_pods(4);
+    // First tokens would teach the gateway each pod's speed, and a busy machine makes those differ.
+    let pods = pods(4);
+    pods.iter().for_each(|pod| pod.set_fault(Fault::Hang));
     let podpick = run_unscraped(&pods).await;
     for (shared, allowed) in [(0, 9..=11), (2000, 4..=16)] {
         let request = |n| {
             let mut body = chat_body(n, 1);
             body["messages"][0]["content"] =
                 json!(if shared > 0 { "A long manual. ".repeat(shared) } else { format!("{n:40}") });
-            (body["stream"], body["max_tokens"]) = (json!(true), json!(20_000));
-            post(CHAT, body.to_string())
+            try_send(podpick.address, post(CHAT, body.to_string()))
         };
-        let streams = hold(podpick.address, (10..50).map(request)).await;
+        let clients: tokio::task::JoinSet<_> = (10..50).map(request).collect();
         let counts = podpick.until(|status| status.total("inFlight") == 40).await.each("inFlight");
         assert!(counts.iter().all(|count| allowed.contains(count)), "{counts:?}");
-        drop(streams);
+        drop(clients);
         podpick.until(|status| status.total("inFlight") == 0).await;
     }
 }

@@ -69,7 +69,7 @@ async fn uploads_that_only_declare_a_size_cost_nothing_and_stalled_ones_time_out
 async fn bodies_whose_answers_are_streaming_take_neither_budget_nor_memory() {
     let pods = pods(2);
     for pod in &pods {
-        pod.set_fault(Fault::NoTokens);
+        pod.set_fault(Fault::OneToken);
     }
     let podpick = podpick().pools(with_rule(&pods)).config(json!({"bodyBudgetBytes": 16 * MIB})).run(2).await;
     let pid = envoy_pid(&podpick).await;

@@ -15,7 +15,7 @@ async fn a_pod_that_answers_200_and_then_an_error_is_failing_until_it_recovers()
 }
 
 #[tokio::test]
-async fn a_pod_whose_streams_break_is_failing_until_it_recovers() {
+async fn a_pod_whose_streams_break_is_avoided_until_it_recovers() {
     situations::broken_streams(podpick()).await;
 }
 
@@ -25,7 +25,7 @@ async fn a_pod_with_another_api_key_is_avoided_and_status_names_the_code() {
 }
 
 #[tokio::test]
-async fn a_pod_that_gives_no_token_is_avoided_and_no_retry_returns_to_it() {
+async fn a_pod_that_gives_no_token_is_avoided_and_fails_no_request() {
     situations::no_tokens(podpick()).await;
 }
 

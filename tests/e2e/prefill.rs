@@ -1,6 +1,7 @@
 //! Prefill pods, with llm-d's sidecar in the decode pods.
 
 use podpick_harness::client::{Body, Connection, chat, post, streamed_chat, with_header};
+use podpick_harness::podpick::{EXT_PROC, module_under_test};
 use podpick_harness::pods_with;
 use podpick_sim::{Fault, Flavor, Options};
 use serde_json::{Value, json};
@@ -40,12 +41,14 @@ async fn pair_for(
     (address, headers.get(PREFILL).map(|value| value.to_str().unwrap().parse().unwrap()))
 }
 
-async fn failures_of_120(podpick: &Podpick) -> usize {
+/// Returns how many of them met `broken`. Only behind the picker do their clients notice.
+async fn send_120(podpick: &Podpick, broken: &Pod) -> u64 {
     let mut failures = 0;
     for topic in 0..120 {
-        failures += usize::from(podpick.send(chat(topic, 9)).await.status != 200);
+        failures += u64::from(podpick.send(chat(topic, 9)).await.status != 200);
     }
-    failures
+    assert_eq!(failures, if module_under_test() == EXT_PROC { broken.received() } else { 0 });
+    broken.received()
 }
 
 #[tokio::test]
@@ -53,10 +56,10 @@ async fn a_failing_prefill_pod_is_blamed_and_avoided_and_the_decode_pods_are_not
     let pods = two_of_each(Flavor::Vllm);
     let podpick = run_split(&pods, ["a"; 4]).await;
     pods[0].set_fault(Fault::Status(500));
-    let failures = failures_of_120(&podpick).await;
-    assert!((1..=8).contains(&failures), "{failures} requests failed");
-    let status = podpick.until(|status| status.total("failed") == failures as u64).await;
-    assert_eq!(status.each("failed"), [failures as u64, 0, 0, 0]);
+    let failures = send_120(&podpick, &pods[0]).await;
+    assert!((1..=8).contains(&failures), "{failures} requests met it");
+    let status = podpick.until(|status| status.total("failed") == failures).await;
+    assert_eq!(status.each("failed"), [failures, 0, 0, 0]);
     assert!(status.endpoints().skip(1).all(|pod| pod["state"] == "ok"), "{status:?}");
 }
 
@@ -65,8 +68,8 @@ async fn a_failing_decode_pod_is_still_found_out() {
     let pods = two_of_each(Flavor::Vllm);
     let podpick = run_split(&pods, ["a"; 4]).await;
     pods[2].set_fault(Fault::Status(500));
-    let failures = failures_of_120(&podpick).await;
-    assert!((1..=10).contains(&failures), "{failures} requests failed");
+    let failures = send_120(&podpick, &pods[2]).await;
+    assert!((1..=10).contains(&failures), "{failures} requests met it");
     let is_ok = |pod: &Value| pod["state"] == "ok";
     podpick.until(|status| status.endpoints().map(is_ok).eq([true, true, false, true])).await;
 }
@@ -134,6 +137,7 @@ async fn a_prefill_pod_is_named_for_long_prompts_and_never_gets_the_request_itse
         [prefill_for(chat("a", 9)).await, prefill_for(chat("a", 10)).await, prefill_for(chat("b", 1)).await],
         [Some(pods[0].address()), None, None]
     );
+    podpick.until(|status| status.each("prefills") == [1, 0, 0]).await;
 
     // After a fallback and the first token, only the decode pod that serves is charged.
     pods[1].set_fault(Fault::Status(503));
@@ -151,7 +155,7 @@ async fn a_prefill_pod_is_named_for_long_prompts_and_never_gets_the_request_itse
     drop(stream);
     pods[2].set_fault(Fault::Status(503));
     assert_eq!((podpick.send(chat("c", 9)).await.status, pods[0].received()), (503, 0));
-    podpick.until(|status| status.total("inFlight") == 0 && status.each("prefills")[0] >= 2).await;
+    podpick.until(|status| status.total("inFlight") == 0).await;
 
     pods[2].set_fault(Fault::None);
     podpick.write("pools.yaml", pool(&[2]));

@@ -98,7 +98,9 @@ async fn an_access_log_can_show_the_list_the_pod_the_attempts_and_the_reason() {
     let log = envoy.process.log();
     for (pod, attempts, reason) in [(home, 1, "Load"), (other, 2, "Prefix")] {
         assert!(
-            log.contains(&format!("ms pod={pod} attempts={attempts} reason={reason} list={home},{other}\n")),
+            log.contains(&format!(
+                "ms pod={pod} attempts={attempts} reason={reason} list={home},{other} fell_back_from=-\n"
+            )),
             "{log}"
         );
     }

@@ -48,7 +48,7 @@ static_resources:
           stream_idle_timeout: 3600s # A response that does not stream is silent until it is complete.
           local_reply_config:
             mappers:
-            - filter: {response_flag_filter: {flags: [UF, UH, UC, UR, URX]}}
+            - filter: {response_flag_filter: {flags: [UF, UH, UC, UR, UPE]}}
               body_format_override:
                 json_format:
                   error:
@@ -62,7 +62,8 @@ static_resources:
             - name: podpick
               domains: ["*"]
               retry_policy:
-                retry_on: connect-failure,refused-stream,reset-before-request,retriable-status-codes,unavailable # `reset` would let one crashing prompt take down the whole list.
+                retry_on: connect-failure,refused-stream,reset-before-request,retriable-status-codes,unavailable,retriable-headers # The filter adds `reset` where its gate keeps a crashing prompt to two pods.
+                retriable_headers: [{name: x-podpick-retry, present_match: true}]
                 retriable_status_codes: [503]
                 num_retries: 0 # Each retry takes the next pod of the list.
                 retry_back_off: {base_interval: 0.001s, max_interval: 0.002s}
@@ -89,13 +90,33 @@ static_resources:
                   vm_id: podpick # Workers share state under this id.
                   runtime: envoy.wasm.runtime.v8
                   code: {local: {filename: podpick.wasm}}
-          - {name: envoy.filters.http.router, typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router}}
+          - name: envoy.filters.http.router
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+              upstream_http_filters:
+              - name: podpick.gate
+                typed_config:
+                  "@type": type.googleapis.com/envoy.extensions.filters.http.wasm.v3.Wasm
+                  config:
+                    name: podpick.gate
+                    configuration: {"@type": type.googleapis.com/google.protobuf.StringValue, value: gate}
+                    allow_on_headers_stop_iteration: true # Without this, every request with a body hangs.
+                    failure_policy: FAIL_RELOAD # A worker answers 503 from a trap until its restart, hence the short backoff.
+                    reload_config: {backoff: {base_interval: 0.02s}}
+                    vm_config:
+                      vm_id: podpick # Workers share state under this id.
+                      runtime: envoy.wasm.runtime.v8
+                      code: {local: {filename: podpick.wasm}}
+              - name: envoy.filters.http.upstream_codec
+                typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec}
   clusters:
   - name: podpick
     type: ORIGINAL_DST # Envoy dials whatever address the header has, so the filter must never be bypassed.
     lb_policy: CLUSTER_PROVIDED
     original_dst_lb_config: {use_http_header: true, http_header_name: x-gateway-destination-endpoint}
     connect_timeout: 3s
+    upstream_connection_options:
+      tcp_keepalive: {keepalive_time: 4, keepalive_interval: 2, keepalive_probes: 3}
     circuit_breakers:
       thresholds:
       - max_connections: 100000

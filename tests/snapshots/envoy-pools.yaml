@@ -48,7 +48,7 @@ static_resources:
           stream_idle_timeout: 3600s # A response that does not stream is silent until it is complete.
           local_reply_config:
             mappers:
-            - filter: {response_flag_filter: {flags: [UF, UH, UC, UR, URX]}}
+            - filter: {response_flag_filter: {flags: [UF, UH, UC, UR, UPE]}}
               body_format_override:
                 json_format:
                   error:
@@ -61,7 +61,7 @@ static_resources:
               "@type": type.googleapis.com/envoy.extensions.access_loggers.stream.v3.StdoutAccessLog
               log_format:
                 text_format_source:
-                  inline_string: "%START_TIME% %RESPONSE_CODE% %DURATION%ms pod=%UPSTREAM_HOST% attempts=%UPSTREAM_REQUEST_ATTEMPT_COUNT% reason=%FILTER_STATE(wasm.podpick.reason:PLAIN)% list=%FILTER_STATE(wasm.podpick.list:PLAIN)%\n"
+                  inline_string: "%START_TIME% %RESPONSE_CODE% %DURATION%ms pod=%UPSTREAM_HOST% attempts=%UPSTREAM_REQUEST_ATTEMPT_COUNT% reason=%FILTER_STATE(wasm.podpick.reason:PLAIN)% list=%FILTER_STATE(wasm.podpick.list:PLAIN)% fell_back_from=%FILTER_STATE(wasm.podpick.fell_back_from:PLAIN)%\n"
           route_config:
             name: podpick
             request_headers_to_remove: [x-podpick-pool, x-podpick-unbuffered]
@@ -69,7 +69,8 @@ static_resources:
             - name: podpick
               domains: ["*"]
               retry_policy:
-                retry_on: connect-failure,refused-stream,reset-before-request,retriable-status-codes,unavailable # `reset` would let one crashing prompt take down the whole list.
+                retry_on: connect-failure,refused-stream,reset-before-request,retriable-status-codes,unavailable,retriable-headers # The filter adds `reset` where its gate keeps a crashing prompt to two pods.
+                retriable_headers: [{name: x-podpick-retry, present_match: true}]
                 retriable_status_codes: [503]
                 num_retries: 2 # Each retry takes the next pod of the list.
                 retry_back_off: {base_interval: 0.001s, max_interval: 0.002s}
@@ -113,7 +114,18 @@ static_resources:
               dynamic_module_config: {module: {local: {filename: ./libpodpick.so}}}
               filter_name: podpick
               filter_config: {"@type": type.googleapis.com/google.protobuf.StringValue, value: "{\"spareAttempts\":5,\"accessLog\":true}"}
-          - {name: envoy.filters.http.router, typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router}}
+          - name: envoy.filters.http.router
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+              upstream_http_filters:
+              - name: podpick.gate
+                typed_config:
+                  "@type": type.googleapis.com/envoy.extensions.filters.http.dynamic_modules.v3.DynamicModuleFilter
+                  dynamic_module_config: {module: {local: {filename: ./libpodpick.so}}}
+                  filter_name: podpick.gate
+                  filter_config: {"@type": type.googleapis.com/google.protobuf.StringValue, value: gate}
+              - name: envoy.filters.http.upstream_codec
+                typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec}
       transport_socket:
         name: envoy.transport_sockets.tls
         typed_config:
@@ -144,6 +156,8 @@ static_resources:
                   name: envoy.load_balancing_policies.least_request
                   typed_config: {"@type": type.googleapis.com/envoy.extensions.load_balancing_policies.least_request.v3.LeastRequest}
     connect_timeout: 3s
+    upstream_connection_options:
+      tcp_keepalive: {keepalive_time: 4, keepalive_interval: 2, keepalive_probes: 3}
     circuit_breakers:
       thresholds:
       - max_connections: 100000
@@ -178,6 +192,8 @@ static_resources:
                   name: envoy.load_balancing_policies.least_request
                   typed_config: {"@type": type.googleapis.com/envoy.extensions.load_balancing_policies.least_request.v3.LeastRequest}
     connect_timeout: 3s
+    upstream_connection_options:
+      tcp_keepalive: {keepalive_time: 4, keepalive_interval: 2, keepalive_probes: 3}
     circuit_breakers:
       thresholds:
       - max_connections: 100000
@@ -221,6 +237,8 @@ static_resources:
           validation_context: {trusted_ca: {filename: ca.pem}, match_typed_subject_alt_names: [{san_type: DNS, matcher: {exact: pods}}]}
         sni: pods
     connect_timeout: 3s
+    upstream_connection_options:
+      tcp_keepalive: {keepalive_time: 4, keepalive_interval: 2, keepalive_probes: 3}
     circuit_breakers:
       thresholds:
       - max_connections: 100000
@@ -255,6 +273,8 @@ static_resources:
                   name: envoy.load_balancing_policies.least_request
                   typed_config: {"@type": type.googleapis.com/envoy.extensions.load_balancing_policies.least_request.v3.LeastRequest}
     connect_timeout: 3s
+    upstream_connection_options:
+      tcp_keepalive: {keepalive_time: 4, keepalive_interval: 2, keepalive_probes: 3}
     circuit_breakers:
       thresholds:
       - max_connections: 100000

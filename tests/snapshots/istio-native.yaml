@@ -59,6 +59,26 @@ spec:
         typed_config:
           "@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
           mutations: {request_mutations: [{remove: x-gateway-destination-endpoint}, {remove: x-podpick-unbuffered}]}
+  - applyTo: HTTP_FILTER
+    match:
+      context: GATEWAY
+      listener:
+        filterChain: {filter: {name: envoy.filters.network.http_connection_manager, subFilter: {name: envoy.filters.http.router}}}
+    patch:
+      operation: MERGE
+      value:
+        name: envoy.filters.http.router
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+          upstream_http_filters:
+          - name: podpick.gate
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.filters.http.dynamic_modules.v3.DynamicModuleFilter
+              dynamic_module_config: {module: {local: {filename: /opt/podpick/libpodpick.so}}}
+              filter_name: podpick.gate
+              filter_config: {"@type": type.googleapis.com/google.protobuf.StringValue, value: gate}
+          - name: envoy.filters.http.upstream_codec
+            typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec}
   - applyTo: HTTP_ROUTE
     match: {context: GATEWAY, routeConfiguration: {vhost: {route: {action: ROUTE}}}}
     patch:
@@ -99,3 +119,10 @@ spec:
                 mutations: {request_mutations: [{append: {header: {key: x-podpick-token, value: "%ENVIRONMENT(PODPICK_TOKEN)%"}}}]}
             - name: envoy.filters.http.upstream_codec
               typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec}
+  - applyTo: CLUSTER
+    match: {context: GATEWAY, cluster: {portNumber: 54321}}
+    patch:
+      operation: MERGE
+      value:
+        upstream_connection_options:
+          tcp_keepalive: {keepalive_time: 4, keepalive_interval: 2, keepalive_probes: 3}

@@ -37,6 +37,31 @@ spec:
               configuration:
                 "@type": type.googleapis.com/google.protobuf.StringValue
                 value: 0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a
+  - applyTo: EXTENSION_CONFIG
+    patch:
+      operation: ADD
+      value:
+        name: podpick.gate
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.filters.http.wasm.v3.Wasm
+          config:
+            name: podpick.gate
+            configuration: {"@type": type.googleapis.com/google.protobuf.StringValue, value: gate}
+            allow_on_headers_stop_iteration: true
+            failure_policy: FAIL_OPEN
+            vm_config:
+              vm_id: podpick
+              runtime: envoy.wasm.runtime.v8
+              code:
+                remote:
+                  http_uri:
+                    uri: http://podpick.podpick.svc.cluster.local:9090/modules/0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a/podpick.wasm
+                    cluster: outbound|9090||podpick.podpick.svc.cluster.local
+                    timeout: 10s
+                  sha256: 0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a
+              configuration:
+                "@type": type.googleapis.com/google.protobuf.StringValue
+                value: 0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a
   - applyTo: HTTP_FILTER
     match:
       context: GATEWAY
@@ -91,6 +116,27 @@ spec:
           - header: x-podpick-unbuffered
             on_header_present: {metadata_namespace: podpick, key: unbuffered, type: STRING}
             remove: true
+  - applyTo: HTTP_FILTER
+    match:
+      context: GATEWAY
+      listener:
+        filterChain: {filter: {name: envoy.filters.network.http_connection_manager, subFilter: {name: envoy.filters.http.router}}}
+    patch:
+      operation: MERGE
+      value:
+        name: envoy.filters.http.router
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+          upstream_http_filters:
+          - name: podpick.gate
+            config_discovery:
+              config_source: {ads: {}, initial_fetch_timeout: 0s}
+              default_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation}
+              type_urls:
+              - type.googleapis.com/envoy.extensions.filters.http.wasm.v3.Wasm
+              - type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
+          - name: envoy.filters.http.upstream_codec
+            typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec}
   - applyTo: HTTP_ROUTE
     match: {context: GATEWAY, routeConfiguration: {vhost: {route: {action: ROUTE}}}}
     patch:
@@ -131,3 +177,10 @@ spec:
                 mutations: {request_mutations: [{append: {header: {key: x-podpick-token, value: "%ENVIRONMENT(PODPICK_TOKEN)%"}}}]}
             - name: envoy.filters.http.upstream_codec
               typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec}
+  - applyTo: CLUSTER
+    match: {context: GATEWAY, cluster: {portNumber: 54321}}
+    patch:
+      operation: MERGE
+      value:
+        upstream_connection_options:
+          tcp_keepalive: {keepalive_time: 4, keepalive_interval: 2, keepalive_probes: 3}

@@ -106,6 +106,9 @@ fn add_pool(page: &mut Page, pool: &PoolStatus) {
     page.level("podpick_pool_healthy", help, &labels("name", pool, &[]), pool.errors.is_empty());
     page.count("podpick_request_errors", "Requests that no pod accepted", own, counters.get(Count::Errors));
     page.count("podpick_queued", "Requests that waited and were then sent", own, counters.get(Count::Queued));
+    let help = "Requests that left for its fallback pool";
+    page.count("podpick_sent_to_fallback_pool", help, own, counters.get(Count::SentToFallbackPool));
+    page.count("podpick_ungated", "Requests that passed no gate", own, counters.get(Count::Ungated));
     page.seconds("podpick_queued_seconds", "The sum of their waits", own, counters.get(Count::QueuedMicros));
     for (code, &count) in &pool.refused {
         page.count(

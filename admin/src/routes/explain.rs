@@ -13,7 +13,7 @@ use podpick_core::budget::Reservations;
 use podpick_core::directory::Directory;
 use podpick_core::event::Pick;
 use podpick_core::exchange::{Exchange, Step};
-use podpick_core::host::WorkerContext;
+use podpick_core::host::{GateSupport, WorkerContext};
 use podpick_core::memory_stream::MemoryStream;
 use podpick_wire::config::PluginConfig;
 use podpick_wire::names::{ANY_POOL_CLUSTER, POOL_CLUSTER_PREFIX};
@@ -118,6 +118,7 @@ fn read(
         directory: Some(directory),
         budget: &mut Reservations::default(),
         rng: &mut fastrand::Rng::with_seed(1),
+        gate: GateSupport::Impossible,
     };
     if exchange.handle_request_headers(worker, &mut stream, false) == Step::Hold {
         exchange.handle_request_body(worker, &mut stream, size, true);

@@ -1,13 +1,13 @@
 //! Set-ups that are valid, and cannot do what was meant.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use podpick_core::claims::{Claim, UNCLAIMED, claims_of};
 use podpick_core::directory::{Directory, Route};
 use podpick_core::eligibility::Role;
 use podpick_wire::config::{ParserName, PluginConfig};
 use podpick_wire::names::ANY_POOL_CLUSTER;
-use podpick_wire::routing::PolicyName;
+use podpick_wire::routing::{PolicyName, check_fallbacks};
 use podpick_wire::state::Pool;
 
 /// A pool's warnings name this many of the models that it has lost to others.
@@ -50,8 +50,25 @@ pub fn on_gateways(directory: &Directory, configs: &[&PluginConfig]) -> BTreeSet
     let is_known = |name: &str| directory.pools().any(|(id, pool)| id == name || pool.name == name);
     let unknown = configs.iter().flat_map(|config| config.pools.keys()).filter(|name| !is_known(name));
     let unknown = unknown.map(|name| format!("pools.{name} names no pool"));
-    let all = configs.iter().flat_map(|config| on_config(config)).chain(unknown);
+    let fallbacks = configs.iter().flat_map(|config| on_fallbacks(directory, config));
+    let all = configs.iter().flat_map(|config| on_config(config)).chain(unknown).chain(fallbacks);
     all.map(|advice| format!("plugin_config: {advice}")).collect()
+}
+
+/// A cycle can run through both the pools file and plugin_config, where `check` cannot see it.
+fn on_fallbacks(directory: &Directory, config: &PluginConfig) -> Vec<String> {
+    let (mut advice, mut fallbacks) = (Vec::new(), BTreeMap::new());
+    for (id, _) in directory.pools() {
+        let Some(fallback) = config.fallback_of(id, directory.owners_settings(id)) else { continue };
+        match directory.pool(&fallback.pool) {
+            Some((target, _)) => drop(fallbacks.insert(id, target)),
+            None => {
+                advice.push(format!("the fallback of {id} is {}, and there is no such pool", fallback.pool))
+            }
+        }
+    }
+    advice.extend(check_fallbacks(&fallbacks).err());
+    advice
 }
 
 /// `clusters` are those whose endpoints Envoys get from us.

@@ -100,6 +100,8 @@ fn pool(spec: &PoolSpec, probes: &[Arc<Probe>], gateways: &Gateways) -> PoolStat
     warnings.extend(warnings::on_scrapes(spec, probes));
     warnings.extend(warnings::on_endpoints(&endpoints));
     warnings.extend(warnings::on_traffic(&id, gateways, sessions));
+    warnings
+        .extend(gateways.levels(&key).any(|levels| levels.lacks_gate).then(|| warnings::NO_GATE.to_owned()));
     PoolStatus {
         name: spec.pool.name.clone(),
         namespace: spec.pool.namespace.clone(),

@@ -65,8 +65,12 @@ impl Args {
         let mut pools = Vec::new();
         if let Some(path) = &self.pools {
             let entries = file::parse(&document::read(path)?).with_context(|| path.display().to_string())?;
-            for pool in entries {
-                pools.push(PoolCluster { transport: pool.transport(endpoint_tls.as_ref()), id: pool.name });
+            for pool in &entries {
+                pools.push(PoolCluster {
+                    transport: pool.transport(endpoint_tls.as_ref()),
+                    id: pool.name.clone(),
+                    as_fallback: pool.as_fallback(&entries),
+                });
             }
         }
         let mut defaults =

@@ -11,7 +11,7 @@ use podpick_wire::state::{Kind, Pool};
 use sha2::{Digest, Sha256};
 
 use podpick_common::document;
-use podpick_common::reach::{Metrics, Tls};
+use podpick_common::reach::{FallbackTarget, Metrics, Tls};
 
 /// All that a source knows.
 #[derive(Clone, Default)]
@@ -53,6 +53,8 @@ pub struct PoolSpec {
     pub own_endpoints: Vec<String>,
     /// The pool may not have the token of `--metrics-token-file`.
     pub is_denied_token: bool,
+    /// `None` unless it gets only the requests that other pools pass on to it.
+    pub as_fallback: Option<FallbackTarget>,
 }
 
 impl PoolSpec {
@@ -75,6 +77,10 @@ fn checked_routing(text: &str) -> anyhow::Result<String> {
     ensure!(
         settings.max_endpoints.is_none() && settings.parsers.is_none() && settings.clusters.is_empty(),
         "maxEndpoints, parsers and clusters can be set only in plugin_config"
+    );
+    ensure!(
+        settings.fallback.is_none(),
+        "a fallback is named beside `routing` in a pools file, or in plugin_config"
     );
     Ok(serde_json::to_string(&settings)?)
 }

@@ -139,6 +139,9 @@ impl Observations {
     pub fn handle_page_failure(&mut self, now: Instant, failure: Failure) {
         if matches!(failure, Failure::Unusable(_)) {
             self.handle_answer(now);
+        } else if self.page.as_ref().is_some_and(|page| now - page.read_at < GAUGE_LIFETIME) {
+            // A pod that has died must not look idle until its next heartbeat.
+            return;
         }
         self.page_problem = Some(failure.into_text());
     }

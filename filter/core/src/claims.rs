@@ -22,6 +22,9 @@ pub enum Claim {
 
 /// A pool that lists its models keeps its pods' own names for them private, but not their adapters.
 pub fn claims_of(pool: &Pool) -> Vec<(String, Claim)> {
+    if pool.is_only_fallback {
+        return Vec::new();
+    }
     let lists_models = !pool.models.is_empty();
     let mut claims = vec![(pool.name.clone(), Claim::Named), (pool.id(), Claim::Named)];
     let listed = pool.models.iter().chain(pool.rewrites.iter().flat_map(|rule| &rule.models));

@@ -107,6 +107,11 @@ impl Directory {
         self.ids.iter().map(String::as_str).zip(&self.state.pools)
     }
 
+    /// The pools that a client's request may go to at first.
+    fn open_pools(&self) -> impl Iterator<Item = (&str, &Pool)> {
+        self.pools().filter(|(_, pool)| !pool.is_only_fallback)
+    }
+
     /// The namespace that all pools are in, if there is one. It is empty for the pools of a file.
     pub fn namespace(&self) -> Option<&str> {
         let first = &self.state.pools.first()?.namespace;
@@ -139,11 +144,13 @@ impl Directory {
 
     /// The id of the pool that `route` leads to, or `None` if that depends on the model.
     pub fn resolve(&self, route: Route) -> Result<Option<&str>, Refusal> {
-        match (route, self.ids.as_slice()) {
-            (Route::AnyPool, []) => Err(Refusal::NoPools),
-            (Route::AnyPool, [only]) => Ok(Some(only)),
-            (Route::AnyPool, _) => Ok(None),
-            (Route::Istio(service), _) => {
+        match route {
+            Route::AnyPool => {
+                let mut pools = self.open_pools();
+                let (first, _) = pools.next().ok_or(Refusal::NoPools)?;
+                Ok(pools.next().is_none().then_some(first))
+            }
+            Route::Istio(service) => {
                 match self
                     .by_istio_service
                     .get(service)
@@ -154,7 +161,7 @@ impl Directory {
                     None => Err(Refusal::UnknownPool(service.to_owned())),
                 }
             }
-            (Route::Pool(name), _) => match self.pool(name) {
+            Route::Pool(name) => match self.pool(name) {
                 Some((id, _)) => Ok(Some(id)),
                 None => Err(Refusal::UnknownPool(name.to_owned())),
             },
@@ -164,17 +171,17 @@ impl Directory {
     /// The id of the pool that has `model`, or else of the one that takes unclaimed names.
     /// A request that needs no model is not refused: at worst it goes to the first pool.
     pub fn serving(&self, model: Option<&str>) -> Result<&str, Refusal> {
-        let index = match model {
-            Some(model) => self.by_model.find(model)?,
-            None => self.by_model.find(UNCLAIMED).unwrap_or(0),
+        let pool = match model {
+            Some(model) => self.at(self.by_model.find(model)?),
+            None => self.by_model.find(UNCLAIMED).map_or(self.open_pools().next(), |index| self.at(index)),
         };
-        self.at(index).map(|(id, _)| id).ok_or(Refusal::NoPools)
+        pool.map(|(id, _)| id).ok_or(Refusal::NoPools)
     }
 
     /// The id of the pool for a request that names no model: the only one that `can_take` it, or else the only one of
     /// those that lists no models. That is a guess, so it is not made between namespaces.
     pub fn only_choice(&self, can_take: impl Fn(&str) -> bool) -> Option<&str> {
-        let mut candidates: Vec<_> = self.pools().filter(|(id, _)| can_take(id)).collect();
+        let mut candidates: Vec<_> = self.open_pools().filter(|(id, _)| can_take(id)).collect();
         if candidates.len() > 1 && self.namespace().is_some() {
             candidates.retain(|(_, pool)| pool.models.is_empty());
         }

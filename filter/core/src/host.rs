@@ -36,11 +36,28 @@ pub trait Stream: Body {
     /// The host of the latest attempt, whether it answered or not.
     fn upstream_address(&self) -> Option<String>;
     fn attempts(&self) -> u32;
+    /// Whether the latest attempt has got a connection. Only the gate asks.
+    fn has_connected(&self) -> bool {
+        false
+    }
     /// Envoy's response code details, which tell a pod's response from one that Envoy made.
     fn response_details(&self) -> Option<String>;
 
     /// Answers the request without forwarding it.
     fn reply(&mut self, reply: Reply);
+}
+
+/// Whether a host has a gate, and how that gives up an attempt whose pod has sent nothing.
+#[derive(Clone, Copy, PartialEq)]
+pub enum GateSupport {
+    /// The host can have none.
+    Impossible,
+    /// Envoy's configuration has none.
+    Missing,
+    /// It cannot end such an attempt. So it has Envoy open a second one beside it, and holds back that one's body.
+    ByHedge,
+    /// It answers in the pod's place.
+    ByAnswer,
 }
 
 /// What a worker knows apart from the request at hand.
@@ -50,4 +67,5 @@ pub struct WorkerContext<'a> {
     pub directory: Option<&'a Directory>,
     pub budget: &'a mut dyn Budget,
     pub rng: &'a mut Rng,
+    pub gate: GateSupport,
 }

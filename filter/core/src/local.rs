@@ -88,7 +88,8 @@ pub fn decide(
     if pick.continues.is_none() && candidates.iter().any(|(endpoint, _)| !endpoint.cordoned) {
         candidates.retain(|(endpoint, _)| !endpoint.cordoned);
     }
-    if candidates.is_empty() {
+    let is_down = candidates.iter().all(|&(_, requests)| requests == UNHEALTHY);
+    if candidates.is_empty() || (is_down && pick.falls_back_on(Rejection::NoneEligible)) {
         return Decision::Refuse(Rejection::NoneEligible);
     }
     if pick.priority < 0 && known.is_some_and(|pool| pool.saturated) {

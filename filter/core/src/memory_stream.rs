@@ -91,6 +91,10 @@ impl Stream for MemoryStream {
         self.upstream.as_ref().map_or(1, |upstream| upstream.1)
     }
 
+    fn has_connected(&self) -> bool {
+        self.upstream.as_ref().is_some_and(|upstream| !upstream.2.contains("connection_failure"))
+    }
+
     fn response_details(&self) -> Option<String> {
         Some(self.upstream.as_ref()?.2.into())
     }

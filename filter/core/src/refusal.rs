@@ -5,6 +5,7 @@ use podpick_wire::names::DROPPED_HEADER;
 use serde_json::json;
 
 use crate::event::Rejection;
+use crate::response::outcome::Outcome;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
@@ -33,6 +34,11 @@ pub enum Refusal {
     /// The Router has no pod for the request in this pool.
     #[error("{}", describe(*.0, .1))]
     Rejected(Rejection, String),
+    /// With how the last attempt ended.
+    #[error("no pod answered: the last one that was tried {0}")]
+    NoPodAnswered(Outcome),
+    #[error("no route leads to the fallback pool `{0}`. Add one that matches the header x-podpick-pool")]
+    FallbackHasNoRoute(String),
     #[error("the request body is larger than {cap} bytes (maxBodyBytes)")]
     BodyTooLarge { cap: usize },
     #[error("a compressed body of this size may inflate to {cap} bytes. Send it uncompressed")]
@@ -118,6 +124,8 @@ impl Refusal {
             Self::NoPools | Self::UnknownPool(_) => (503, "unknown_pool", None),
             Self::UnknownModel(_) => (404, "model_not_found", None),
             Self::AmbiguousModel(_) => (503, "ambiguous_model", None),
+            Self::NoPodAnswered(_) => (503, "no_pod_answered", None),
+            Self::FallbackHasNoRoute(_) => (503, "no_fallback_route", None),
             Self::BodyTooLarge { .. } | Self::InflatesTooFar { .. } => (413, "body_too_large", None),
             Self::OverBudget => (503, "body_budget_exhausted", None),
             Self::UploadStalled { .. } => (408, "upload_timeout", None),

@@ -14,7 +14,7 @@ use envoy_types::pb::envoy::service::ext_proc::v3::{
 use fastrand::Rng;
 use podpick_core::event::{Decision, RequestId};
 use podpick_core::exchange::{Exchange, Step};
-use podpick_core::host::WorkerContext;
+use podpick_core::host::{GateSupport, WorkerContext};
 use podpick_core::refusal::{Refusal, Reply};
 use podpick_wire::config::PluginConfig;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
@@ -118,7 +118,7 @@ impl Session {
                 Some(decision) = dequeued => {
                     self.queued = None;
                     let step = self.apply(decision);
-                    self.answer_request(step);
+                    self.decide_and_answer(step);
                 }
                 message = messages.message() => self.handle_message(message.ok()??),
                 () = async { sleep_until(upload_check).await }, if self.exchange.needs_checks() => self.check_upload(),
@@ -220,6 +220,7 @@ impl Session {
 
     fn handle_response_body(&mut self, HttpBody { body, end_of_stream, .. }: HttpBody) {
         let changed = self.exchange.handle_response_body(&body, end_of_stream, || self.picker.now());
+        self.exchange.handle_flow(self.picker.now());
         // If the client leaves, the gateway closes the stream, and takes no more from us.
         if end_of_stream
             || self.response_chunks < CHUNKS_PER_ANNOTATION
@@ -261,14 +262,24 @@ impl Session {
         let candidates = self.candidates();
         let directory = candidates.as_ref().map(|candidates| &*candidates.directory);
         let budget = &mut &*self.picker;
-        let worker = &mut WorkerContext { config: &self.config, directory, budget, rng: &mut self.rng };
+        let worker = &mut WorkerContext {
+            config: &self.config,
+            directory,
+            budget,
+            rng: &mut self.rng,
+            gate: GateSupport::Impossible,
+        };
         call(&mut self.exchange, worker, &mut self.http)
     }
 
     /// Runs one of the exchange's request callbacks, gets a decision if it asks for one, and answers the gateway.
     fn advance(&mut self, callback: impl FnOnce(&mut Exchange, &mut WorkerContext, &mut Http) -> Step) {
-        let mut step = self.with_exchange(callback);
-        if matches!(step, Step::Ask | Step::DecideNow)
+        let step = self.with_exchange(callback);
+        self.decide_and_answer(step);
+    }
+
+    fn decide_and_answer(&mut self, mut step: Step) {
+        while matches!(step, Step::Ask | Step::DecideNow)
             && let Some(pick) = self.exchange.pick().cloned()
         {
             self.queued = None;
@@ -290,7 +301,8 @@ impl Session {
         {
             choice.endpoints.truncate(1);
         }
-        self.exchange.handle_decision(self.picker.now(), &mut self.http, decision)
+        let now = self.picker.now();
+        self.with_exchange(|exchange, worker, http| exchange.handle_decision(now, worker, http, decision))
     }
 
     fn answer_request(&mut self, step: Step) {

@@ -1,6 +1,8 @@
 //! One plugin_config. While it is the newest, it ticks the coordinator and carries its stream to the controller.
 
+use std::cell::RefCell;
 use std::mem;
+use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 use std::thread::{self, ThreadId};
 
@@ -14,6 +16,7 @@ use podpick_wire::stream::ToGateway;
 use prost::Message;
 
 use crate::context::Context;
+use crate::envoy::abi::FilterHandle;
 use crate::envoy::{ConfigHandle, Waker};
 use crate::gateway::{Gateway, MAKE_WAY, Shared};
 use crate::inbox::{Inbox, frame};
@@ -22,8 +25,8 @@ use crate::request::Request;
 use crate::stats::Stats;
 use crate::ticker::Ticker;
 
-/// How often unfinished uploads are woken. A stalled one times out at most this much late.
-const UPLOAD_CHECK: Micros = 500 * MILLISECOND;
+/// How often the watched requests are woken. A stalled upload times out at most this much late.
+const WATCH_PERIOD: Micros = 500 * MILLISECOND;
 
 struct OpenStream {
     id: u64,
@@ -38,7 +41,7 @@ pub struct Config {
     ticker: Option<Ticker>,
     /// The stream's hooks can run within any call on it, so they only fill its inbox and ask for a wake-up.
     stream: Mutex<Option<OpenStream>>,
-    uploads_due: Mutex<Micros>,
+    watch_due: Mutex<Micros>,
     main_thread: ThreadId,
 }
 
@@ -77,14 +80,14 @@ impl Config {
             waker,
             ticker,
             stream: Mutex::default(),
-            uploads_due: Mutex::default(),
+            watch_due: Mutex::default(),
             main_thread: thread::current().id(),
         })
     }
 
-    pub fn new_request(&self) -> Request {
+    pub fn new_request(&self, handle: FilterHandle<'static>) -> Rc<RefCell<Request>> {
         self.context.gateway.handle_new_request();
-        Request::new(self.context.clone())
+        Request::new(self.context.clone(), handle)
     }
 
     /// Something has come on the stream with this id.
@@ -169,7 +172,7 @@ impl Config {
             Effect::Upkeep => {
                 let picks = self.context.gateway.with(|shared, _| mem::take(&mut shared.picks));
                 self.stats.record_picks(envoy, picks);
-                self.wake_uploads();
+                self.wake_watched();
             }
         }
     }
@@ -199,12 +202,12 @@ impl Config {
         }
     }
 
-    /// Has each upload check that it has neither stalled nor lost its room.
-    fn wake_uploads(&self) {
-        let (gateway, mut due) = (&self.context.gateway, lock(&self.uploads_due));
+    /// Has each of them check its upload and its gate.
+    fn wake_watched(&self) {
+        let (gateway, mut due) = (&self.context.gateway, lock(&self.watch_due));
         if gateway.now() >= *due {
-            *due = gateway.now() + UPLOAD_CHECK;
-            for waker in lock(&gateway.uploads).values() {
+            *due = gateway.now() + WATCH_PERIOD;
+            for waker in lock(&gateway.watched).values() {
                 waker.wake();
             }
         }

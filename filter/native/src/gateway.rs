@@ -9,7 +9,7 @@ use std::time::Instant;
 use podpick_core::budget::{Budget, Reservations, Ticket};
 use podpick_core::coordinator::{Coordinator, Identity};
 use podpick_core::directory::Directory;
-use podpick_core::event::{Decision, RequestId};
+use podpick_core::event::{Decision, Hang, RequestId};
 use podpick_core::{Micros, SECOND};
 use podpick_wire::config::PluginConfig;
 use podpick_wire::names::NODE_VARIABLE;
@@ -50,8 +50,8 @@ pub struct Gateway {
     /// When another copy of the module came, or [`NEVER`].
     made_way_at: AtomicU64,
     reservations: Mutex<Reservations>,
-    /// The requests whose body is still to come or has a reservation, to be woken now and then. Each leaves before Envoy lets go of it.
-    pub uploads: Mutex<FxHashMap<RequestId, Waker>>,
+    /// The requests that have an upload or a gate to check now and then. Each leaves before Envoy lets go of it.
+    pub watched: Mutex<FxHashMap<RequestId, Waker>>,
     directory: RwLock<Option<Arc<Directory>>>,
     shared: Mutex<Shared>,
 }
@@ -67,6 +67,8 @@ pub struct Shared {
     pub picks: Picks,
     /// The decisions on requests that have left a queue, until their own threads fetch them.
     pub decided: FxHashMap<RequestId, Decision>,
+    /// The pods on which requests hang, likewise.
+    pub hung: FxHashMap<RequestId, String>,
 }
 
 /// A request that is in a queue.
@@ -95,7 +97,7 @@ impl Gateway {
                 is_first,
                 made_way_at: AtomicU64::new(NEVER),
                 reservations: Mutex::default(),
-                uploads: Mutex::default(),
+                watched: Mutex::default(),
                 directory: RwLock::default(),
                 shared: Mutex::new(Shared {
                     coordinator: Coordinator::new(
@@ -108,6 +110,7 @@ impl Gateway {
                     alarm: None,
                     picks: Picks::default(),
                     decided: FxHashMap::default(),
+                    hung: FxHashMap::default(),
                 }),
                 id,
             });
@@ -168,6 +171,9 @@ impl Gateway {
             // still alive, and waking it cannot destroy it.
             waiter.waker.wake();
             shared.decided.insert(waiter.id, decision);
+        }
+        while let Some(Hang { id, address }) = shared.coordinator.poll_hang() {
+            shared.hung.insert(id, address);
         }
         if let Some(alarm) = &mut shared.alarm {
             alarm.ring_by(now, shared.coordinator.poll_timeout());

@@ -10,6 +10,7 @@ mod context;
 mod envoy;
 #[cfg(feature = "faults")]
 mod faults;
+mod gate;
 mod gateway;
 #[expect(unsafe_code, reason = "Envoy's interface is C")]
 mod hooks;

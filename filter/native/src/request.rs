@@ -1,39 +1,61 @@
 //! One request: Envoy's hooks on one side, and its [`Exchange`] and the shared coordinator on the other.
 
+use std::cell::RefCell;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use fastrand::Rng;
 use podpick_core::event::{Progress, RequestId};
-use podpick_core::exchange::{Exchange, Step};
+use podpick_core::exchange::{AttemptId, BodyStep, Exchange, Order, Step};
 use podpick_core::host::WorkerContext;
 
 use crate::context::Context;
+use crate::envoy::abi::FilterHandle;
 use crate::envoy::{HttpStream, Waker};
+use crate::gate::{self, Listing};
 use crate::gateway::Waiter;
 use crate::lock::lock;
 
 pub struct Request {
+    itself: Weak<RefCell<Self>>,
+    /// Envoy's filter, which lasts as long as this does.
+    handle: FilterHandle<'static>,
     context: Arc<Context>,
     id: RequestId,
     exchange: Exchange,
     rng: Rng,
     /// The coordinator has heard of the request, and not of its end.
     is_open: bool,
-    /// The request is among the gateway's `uploads`.
+    /// The request is among the gateway's `watched`.
     is_watched: bool,
+    listing: Option<Listing>,
+    /// Envoy's filter for the gate of each open attempt. A gate leaves before Envoy destroys that.
+    gates: Vec<(AttemptId, FilterHandle<'static>)>,
+    attempts: AttemptId,
 }
 
 impl Request {
-    pub fn new(context: Arc<Context>) -> Self {
+    pub fn new(context: Arc<Context>, handle: FilterHandle<'static>) -> Rc<RefCell<Self>> {
         let id = context.gateway.next_serial();
-        Self {
-            context,
-            id,
-            exchange: Exchange::default(),
-            rng: Rng::with_seed(id),
-            is_open: false,
-            is_watched: false,
-        }
+        Rc::new_cyclic(|itself| {
+            RefCell::new(Self {
+                itself: itself.clone(),
+                handle,
+                context,
+                id,
+                exchange: Exchange::default(),
+                rng: Rng::with_seed(id),
+                is_open: false,
+                is_watched: false,
+                listing: None,
+                gates: Vec::new(),
+                attempts: 0,
+            })
+        })
+    }
+
+    pub fn exchange(&mut self) -> &mut Exchange {
+        &mut self.exchange
     }
 
     pub fn handle_headers(&mut self, stream: &mut HttpStream, end: bool) -> Step {
@@ -42,7 +64,7 @@ impl Request {
         let step = self
             .step(stream, |exchange, worker, stream| exchange.handle_request_headers(worker, stream, end));
         if !end && !self.exchange.is_idle() {
-            lock(&self.context.gateway.uploads).insert(self.id, Waker::of_request(stream.handle));
+            lock(&self.context.gateway.watched).insert(self.id, Waker::of_request(stream.handle));
             self.is_watched = true;
         }
         step
@@ -55,7 +77,11 @@ impl Request {
         let size = if self.exchange.holds_body() { stream.request_body_size() } else { stream.newest_size() };
         let step = self
             .step(stream, |exchange, worker, stream| exchange.handle_request_body(worker, stream, size, end));
-        if end && !self.exchange.needs_checks() {
+        if end
+            && !self.exchange.needs_checks()
+            && !self.exchange.awaits_gate()
+            && self.exchange.pick().is_none()
+        {
             self.stop_being_watched();
         }
         step
@@ -82,10 +108,44 @@ impl Request {
             }
             (decision, now)
         });
-        let step =
-            decision.map_or(Step::Hold, |decision| self.exchange.handle_decision(now, stream, decision));
+        let Some(decision) = decision else { return Step::Hold };
+        self.step(stream, |exchange, worker, stream| exchange.handle_decision(now, worker, stream, decision))
+    }
+
+    /// What one of its gates has due, with Envoy's filter for that gate.
+    pub fn poll_order(&mut self) -> Option<(FilterHandle<'static>, Order)> {
+        if !self.exchange.awaits_gate() {
+            return None;
+        }
+        let (hung, now) = self.context.gateway.with(|shared, now| (shared.hung.remove(&self.id), now));
+        if let Some(address) = hung {
+            self.exchange.handle_hang(&address);
+        }
+        let (id, order) = self.exchange.poll_order(now)?;
         self.report();
-        step
+        self.gates.iter().find(|(known, _)| *known == id).map(|&(_, handle)| (handle, order))
+    }
+
+    /// `handle` is Envoy's filter for the attempt's gate. Returns the attempt's id, too.
+    pub fn handle_attempt(
+        &mut self,
+        handle: FilterHandle<'static>,
+        stream: &mut HttpStream,
+    ) -> (AttemptId, Option<BodyStep>) {
+        self.attempts += 1;
+        let (id, mut body_step) = (self.attempts, None);
+        self.gates.push((id, handle));
+        self.step(stream, |exchange, worker, stream| {
+            body_step = exchange.handle_attempt(id, worker, stream);
+            Step::Hold
+        });
+        (id, body_step)
+    }
+
+    /// By now, Envoy answers no questions from the gate's own filter.
+    pub fn handle_attempt_end(&mut self, id: AttemptId) {
+        self.gates.retain(|(known, _)| *known != id);
+        self.exchange.handle_attempt_end(id, &HttpStream::new(self.handle));
     }
 
     pub fn handle_response_headers(&mut self, stream: &mut HttpStream, end: bool) {
@@ -100,6 +160,7 @@ impl Request {
         let now = || self.context.gateway.now();
         if self.exchange.wants_response_body() {
             stream.filter_response(|piece| self.exchange.handle_response_body(piece, false, now));
+            self.exchange.handle_flow(now());
         }
         if end {
             self.exchange.handle_response_body(&[], true, now);
@@ -129,10 +190,15 @@ impl Request {
     ) -> Step {
         let Context { serial, config, gateway } = &*self.context;
         let (directory, budget) = (gateway.directory(), &mut gateway.budget());
-        let worker =
-            &mut WorkerContext { config, directory: directory.as_deref(), budget, rng: &mut self.rng };
+        let worker = &mut WorkerContext {
+            config,
+            directory: directory.as_deref(),
+            budget,
+            rng: &mut self.rng,
+            gate: gate::support(),
+        };
         let mut step = callback(&mut self.exchange, worker, stream);
-        if matches!(step, Step::Ask | Step::DecideNow)
+        while matches!(step, Step::Ask | Step::DecideNow)
             && let Some(pick) = self.exchange.pick()
         {
             self.is_open = true;
@@ -145,7 +211,10 @@ impl Request {
                 shared.picks.add(&pick.pool, &decision);
                 (decision, now)
             });
-            step = self.exchange.handle_decision(now, stream, decision);
+            step = self.exchange.handle_decision(now, worker, stream, decision);
+        }
+        if self.listing.is_none() && self.exchange.awaits_gate() {
+            self.listing = Some(Listing::new(self.itself.clone(), stream));
         }
         self.report();
         step
@@ -153,7 +222,7 @@ impl Request {
 
     fn stop_being_watched(&mut self) {
         if std::mem::take(&mut self.is_watched) {
-            lock(&self.context.gateway.uploads).remove(&self.id);
+            lock(&self.context.gateway.watched).remove(&self.id);
         }
     }
 
@@ -168,6 +237,7 @@ impl Request {
         self.context.gateway.with(|shared, now| {
             if progress.finished {
                 shared.decided.remove(&self.id);
+                shared.hung.remove(&self.id);
             }
             shared.coordinator.handle_progress(now, self.id, progress);
         });

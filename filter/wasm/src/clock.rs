@@ -14,6 +14,11 @@ pub struct Clock {
 }
 
 impl Clock {
+    /// The time of the last reading. That saves a call to Envoy, and is no more than a tick old.
+    pub fn last(&self) -> Micros {
+        self.now
+    }
+
     pub fn read(&mut self, host: &dyn Host) -> Micros {
         let wall = host.wall_time();
         let step = wall.saturating_sub(self.wall);

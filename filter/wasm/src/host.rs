@@ -1,7 +1,9 @@
 //! What a VM needs from Envoy, apart from the requests themselves.
 
 use podpick_core::Micros;
+use podpick_core::exchange::Order;
 use podpick_core::host::Stream;
+use podpick_core::refusal::ErrorFormat;
 use podpick_wire::config::ControllerConfig;
 
 /// The SDK's id of an HTTP context. It is unique within a VM.
@@ -11,6 +13,9 @@ pub type VmId = u32;
 /// Names a shared queue to every VM of the process.
 pub type QueueId = u32;
 pub type StreamToken = u32;
+
+/// The property by which a gate finds the request that an attempt belongs to.
+pub const REQUEST_PROPERTY: &str = "podpick.request";
 
 /// What Envoy is to do with a request.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -55,4 +60,9 @@ pub trait Host {
 
     /// Runs `act` on a paused request from outside its own callbacks, and resumes it if `act` says so.
     fn with_paused(&self, context: ContextId, act: &mut dyn FnMut(&mut dyn Stream) -> Flow);
+
+    /// Whether this instance of the module runs as a gate too.
+    fn has_gate(&self) -> bool;
+    /// Carries out an order for the attempt whose gate has this context. `format` is for an answer to the client.
+    fn order_gate(&self, context: ContextId, order: Order, format: ErrorFormat);
 }

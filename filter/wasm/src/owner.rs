@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use podpick_core::coordinator::{Closure, Coordinator, Effect, Identity};
 use podpick_core::directory::Directory;
-use podpick_core::event::{Decision, Pick, RequestId};
+use podpick_core::event::{Decision, Hang, Pick, RequestId};
 use podpick_core::shared::LoadSummary;
 use podpick_core::{MILLISECOND, Micros, SECOND};
 use podpick_wire::config::{ControllerConfig, PluginConfig};
@@ -127,7 +127,7 @@ impl Owner {
                 Some(RequestEvent::Progress(progress)) => {
                     self.coordinator.handle_progress(now, place.id(), &progress)
                 }
-                Some(RequestEvent::Decided(_)) | None => {}
+                Some(RequestEvent::Decided(_) | RequestEvent::Hung(_)) | None => {}
             }
         }
         if let Some(census) = mail.census {
@@ -200,11 +200,17 @@ impl Owner {
 
     /// Does what the coordinator asks for.
     fn carry_out(&mut self, host: &dyn Host, now: Micros, membership: &Membership) {
-        while let Some((Place { vm, context }, decision)) = self.coordinator.poll_decision() {
+        let tell = |Place { vm, context }, event| {
             if let Some(queue) = membership.roster.member(vm).and_then(|member| member.queue) {
-                let update = Update::new(context, Some(RequestEvent::Decided(decision.into())));
-                Mail { updates: vec![update], ..membership.mail_to(vm) }.send(host, queue);
+                Mail { updates: vec![Update::new(context, Some(event))], ..membership.mail_to(vm) }
+                    .send(host, queue);
             }
+        };
+        while let Some((place, decision)) = self.coordinator.poll_decision() {
+            tell(place, RequestEvent::Decided(decision.into()));
+        }
+        while let Some(Hang { id, address }) = self.coordinator.poll_hang() {
+            tell(Place::of(id), RequestEvent::Hung(address));
         }
         while let Some(effect) = self.coordinator.poll_effect(now) {
             match effect {

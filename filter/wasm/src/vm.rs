@@ -16,7 +16,7 @@ use crate::mail::Mail;
 use crate::owner::Owner;
 use crate::roster::Membership;
 use crate::shared::{STATE, leave_config};
-use crate::worker::{Flush, VmContext, Worker};
+use crate::worker::{Flush, VmContext, Worker, flow_after};
 
 /// Five missed heartbeats lose the lease, so a dead owner is replaced within about a second.
 const HEARTBEAT: Micros = 200 * MILLISECOND;
@@ -72,7 +72,9 @@ impl<H: Host> Vm<H> {
             self.membership.beat();
             self.sync(now);
             self.worker.record_stats(&self.host);
-            self.check_uploads(now);
+            let (worker, vm) = self.worker();
+            worker.check_uploads(vm, now);
+            worker.check_gates(vm.host, now);
         }
         // Mail that has arrived must be seen before anyone is blamed for being late.
         self.drain(Self::read_inbox);
@@ -139,6 +141,15 @@ impl<H: Host> Vm<H> {
         }
     }
 
+    pub fn born_at(&self) -> Micros {
+        self.worker.born_at
+    }
+
+    /// The time of the last tick or so.
+    pub fn recent_time(&self) -> Micros {
+        self.clock.last()
+    }
+
     /// Whether the request's later callbacks matter.
     pub fn follows(&self, context: ContextId) -> bool {
         self.worker.exchanges.contains_key(&context)
@@ -199,13 +210,14 @@ impl<H: Host> Vm<H> {
         context: ContextId,
         callback: impl FnOnce(&mut Exchange, &mut WorkerContext, &mut dyn FnMut() -> Micros) -> T,
     ) -> Option<T> {
-        let mut budget = SharedBudget::new(&self.host, &self.membership);
-        let mut worker = WorkerContext {
+        let vm = VmContext {
+            host: &self.host,
             config: &self.config,
+            membership: &self.membership,
             directory: self.directory.as_deref(),
-            budget: &mut budget,
-            rng: &mut self.worker.rng,
         };
+        let mut budget = SharedBudget::new(&self.host, &self.membership);
+        let mut worker = vm.for_exchange(&mut budget, &mut self.worker.rng);
         let result = callback(self.worker.exchanges.get_mut(&context)?, &mut worker, &mut || {
             self.clock.read(&self.host)
         });
@@ -227,29 +239,6 @@ impl<H: Host> Vm<H> {
         self.worker.exchanges.get(&context).is_some_and(Exchange::has_large_body)
     }
 
-    fn check_uploads(&mut self, now: Micros) {
-        let mut budget = SharedBudget::new(&self.host, &self.membership);
-        let mut worker = WorkerContext {
-            config: &self.config,
-            directory: None,
-            budget: &mut budget,
-            rng: &mut self.worker.rng,
-        };
-        let mut checked = Vec::new();
-        for (&context, exchange) in
-            self.worker.exchanges.iter_mut().filter(|(_, exchange)| exchange.needs_checks())
-        {
-            checked.push(context);
-            self.host.with_paused(context, &mut |stream| {
-                exchange.check_upload(now, &mut worker, stream);
-                Flow::Pause
-            });
-        }
-        for context in checked {
-            self.worker.collect(context);
-        }
-    }
-
     fn decide_here(&mut self, context: ContextId, stream: &mut dyn Stream) -> Flow {
         // The client's last request may have ended on another worker, whose mail this thread has yet to be told of.
         self.drain(Self::read_owner_queue);
@@ -263,7 +252,11 @@ impl<H: Host> Vm<H> {
             owner.handle_mail(&self.host, now, &self.membership, mail);
         }
         let decision = owner.pick(&self.host, now, &self.membership, context, pick);
-        self.worker.apply(now, context, stream, decision)
+        let (worker, vm) = self.worker();
+        match worker.apply(vm, now, context, stream, decision) {
+            Step::Ask => self.decide_here(context, stream),
+            step => flow_after(step),
+        }
     }
 
     /// Gets the worker's updates to the owner.

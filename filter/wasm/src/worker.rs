@@ -4,17 +4,19 @@ use std::collections::VecDeque;
 use std::mem;
 
 use fastrand::Rng;
+use podpick_core::budget::Budget;
 use podpick_core::directory::Directory;
 use podpick_core::event::{Decision, Pick};
 use podpick_core::exchange::{Detail, Exchange, Step};
-use podpick_core::host::Stream;
+use podpick_core::host::{GateSupport, Stream, WorkerContext};
 use podpick_core::response::outcome::OutcomeKind;
 use podpick_core::{MILLISECOND, Micros, SECOND, local};
 use podpick_wire::config::PluginConfig;
 use rustc_hash::FxHashMap;
 
+use crate::budget::SharedBudget;
 use crate::clock::Every;
-use crate::host::{ContextId, Flow, Host, Stat, VmId};
+use crate::host::{ContextId, Flow, Host, REQUEST_PROPERTY, Stat, VmId};
 use crate::mail::{Census, Mail, RequestEvent, Update};
 use crate::roster::Membership;
 use crate::shared::LOAD_SUMMARY;
@@ -38,7 +40,16 @@ pub struct VmContext<'a> {
     pub directory: Option<&'a Directory>,
 }
 
+impl<'a> VmContext<'a> {
+    pub fn for_exchange(self, budget: &'a mut dyn Budget, rng: &'a mut Rng) -> WorkerContext<'a> {
+        let gate = if self.host.has_gate() { GateSupport::ByHedge } else { GateSupport::Missing };
+        WorkerContext { config: self.config, directory: self.directory, budget, rng, gate }
+    }
+}
+
 pub struct Worker {
+    /// The wall time of its start, which tells it from the other workers on its thread, in any instance of the module.
+    pub born_at: Micros,
     pub exchanges: FxHashMap<ContextId, Exchange>,
     pub rng: Rng,
     /// The epoch of the owner that had our last full census.
@@ -60,10 +71,11 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn new(seed: u64) -> Self {
+    pub fn new(born_at: Micros) -> Self {
         Self {
+            born_at,
             exchanges: FxHashMap::default(),
-            rng: Rng::with_seed(seed),
+            rng: Rng::with_seed(born_at),
             epoch: 0,
             unresponsive_at: None,
             outbox: Vec::new(),
@@ -105,27 +117,64 @@ impl Worker {
         let Some(progress) = progress else { return };
         // The next pick must know of a failure or a stored response. It must also know that a worker's last request
         // has ended: in a pool that is so quiet, one request decides which pod looks busy.
-        let went_wrong = progress
-            .attribution
-            .as_ref()
-            .is_some_and(|attempts| attempts.fallback || !attempts.failed.is_empty())
+        let went_wrong = !progress.moves.is_empty()
+            || progress
+                .attribution
+                .as_ref()
+                .is_some_and(|attempts| attempts.fallback || !attempts.failed.is_empty())
             || progress.outcome.is_some_and(|outcome| outcome.kind() != OutcomeKind::Delivered);
         self.is_urgent |= went_wrong || progress.stored.is_some() || self.exchanges.is_empty();
         self.outbox.push(Update::new(context, Some(RequestEvent::Progress(progress))));
     }
 
+    /// After [`Step::Ask`], the request needs another decision.
     pub fn apply(
         &mut self,
+        vm: VmContext,
         now: Micros,
         context: ContextId,
         stream: &mut dyn Stream,
         decision: Decision,
-    ) -> Flow {
+    ) -> Step {
         self.picks += u64::from(decision != Decision::Queued);
-        match self.exchanges.get_mut(&context).map(|exchange| exchange.handle_decision(now, stream, decision))
+        let Some(exchange) = self.exchanges.get_mut(&context) else { return Step::Continue };
+        let budget = &mut SharedBudget::new(vm.host, vm.membership);
+        let step =
+            exchange.handle_decision(now, &mut vm.for_exchange(budget, &mut self.rng), stream, decision);
+        if exchange.awaits_gate() {
+            stream.annotate(REQUEST_PROPERTY, &format!("{}.{context}", self.born_at));
+        }
+        step
+    }
+
+    pub fn check_uploads(&mut self, vm: VmContext, now: Micros) {
+        let mut budget = SharedBudget::new(vm.host, vm.membership);
+        let mut worker = vm.for_exchange(&mut budget, &mut self.rng);
+        let mut checked = Vec::new();
+        for (&context, exchange) in self.exchanges.iter_mut().filter(|(_, exchange)| exchange.needs_checks())
         {
-            None | Some(Step::Continue) => Flow::Continue,
-            Some(_) => Flow::Pause,
+            checked.push(context);
+            vm.host.with_paused(context, &mut |stream| {
+                exchange.check_upload(now, &mut worker, stream);
+                Flow::Pause
+            });
+        }
+        for context in checked {
+            self.collect(context);
+        }
+    }
+
+    /// Carries out what the requests' gates have due.
+    pub fn check_gates(&mut self, host: &dyn Host, now: Micros) {
+        let mut checked = Vec::new();
+        for (&context, exchange) in &mut self.exchanges {
+            if let Some((attempt, order)) = exchange.poll_order(now) {
+                host.order_gate(attempt as ContextId, order, exchange.error_format());
+                checked.push(context);
+            }
+        }
+        for context in checked {
+            self.collect(context);
         }
     }
 
@@ -136,6 +185,11 @@ impl Worker {
         from: VmId,
         Update { context, event }: Update,
     ) {
+        if let (Some(RequestEvent::Hung(address)), Some(exchange)) =
+            (&event, self.exchanges.get_mut(&context))
+        {
+            return exchange.handle_hang(address);
+        }
         // A reply that comes late finds the request gone, or already on its way.
         let Some(exchange) = self.exchanges.get(&context).filter(|exchange| exchange.pick().is_some()) else {
             return;
@@ -148,7 +202,12 @@ impl Worker {
         };
         let mut decision = Some(Decision::from(decision));
         vm.host.with_paused(context, &mut |stream| {
-            decision.take().map_or(Flow::Pause, |decision| self.apply(now, context, stream, decision))
+            let step =
+                decision.take().map_or(Step::Hold, |decision| self.apply(vm, now, context, stream, decision));
+            if step == Step::Ask {
+                self.ask(context, 0);
+            }
+            flow_after(step)
         });
         if vm.membership.roster.owner().is_some_and(|owner| owner.id != from) {
             self.announce(context);
@@ -226,14 +285,17 @@ impl Worker {
         };
         if self.needs_admission(vm, context) {
             // Whichever VM is the owner will answer the question, or have it asked again after its census.
-            return self.apply(now, context, stream, Decision::Queued);
+            return flow_after(self.apply(vm, now, context, stream, Decision::Queued));
         }
         let summary = LOAD_SUMMARY.get(vm.host).unwrap_or_default();
         let decision = local::decide(vm.config, directory, &summary, pick, &mut self.rng);
         self.local_picks += 1;
-        let flow = self.apply(now, context, stream, decision);
+        let step = self.apply(vm, now, context, stream, decision);
+        if step == Step::Ask {
+            return self.decide_locally(vm, now, context, stream);
+        }
         self.announce(context);
-        flow
+        flow_after(step)
     }
 
     /// Tells the owner of a request that it did not decide.
@@ -250,4 +312,8 @@ impl Worker {
         };
         Census { requests: self.exchanges.iter().map(update).collect(), epoch: self.epoch }
     }
+}
+
+pub fn flow_after(step: Step) -> Flow {
+    if step == Step::Continue { Flow::Continue } else { Flow::Pause }
 }

@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 use crate::lenient::{Whole, boolean, header_value};
 use crate::names::{CONTROLLER_CLUSTER, H2C, HTTP};
 use crate::paths::AllowedPath;
-use crate::routing::{FlowControl, PolicyName, PoolSettings, PromptOrder, Saturation, Scorers, Selector};
+use crate::routing::{
+    Fallback, FlowControl, PolicyName, PoolSettings, PromptOrder, Saturation, Scorers, Selector,
+};
 use crate::state::Pool;
 
 pub const MIB: usize = 1 << 20;
@@ -245,6 +247,9 @@ pub struct PoolConfig {
     /// Replaces the top-level `promptOrder`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prompt_order: Option<PromptOrder>,
+    /// The pool that takes this one's requests while it has no usable pod.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fallback: Option<Fallback>,
     /// Further Envoy clusters whose routes lead to this pool. A final `*` matches any ending.
     pub clusters: Vec<String>,
 }
@@ -319,6 +324,11 @@ impl PluginConfig {
     pub fn has_flow_control(&self, pool_id: &str, owner: &PoolConfig) -> bool {
         let own = self.pool(pool_id).and_then(|pool| pool.flow_control.as_ref());
         own.or(owner.flow_control.as_ref()).or(self.flow_control.as_ref()).is_some_and(|flow| flow.enabled)
+    }
+
+    /// `listed` has what the pools file says of the pool.
+    pub fn fallback_of<'a>(&'a self, pool_id: &str, listed: &'a PoolConfig) -> Option<&'a Fallback> {
+        self.pool(pool_id).and_then(|pool| pool.fallback.as_ref()).or(listed.fallback.as_ref())
     }
 
     fn pool(&self, id: &str) -> Option<&PoolConfig> {

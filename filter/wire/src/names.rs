@@ -21,6 +21,12 @@ pub const NODE_VARIABLE: &str = "PODPICK_NODE";
 pub const POOL_HEADER: &str = "x-podpick-pool";
 /// Marks a body that passes through unread, for a route with a small retry buffer to match on.
 pub const UNBUFFERED_HEADER: &str = "x-podpick-unbuffered";
+/// Marks a pod's response as one that the gate has given up, for Envoy to retry on.
+pub const RETRY_HEADER: &str = "x-podpick-retry";
+/// Names the fallback pool that a request went to, in its response.
+pub const FALLBACK_HEADER: &str = "x-podpick-fallback-pool";
+/// The whole configuration of the module where it runs as the gate. No plugin_config can be this.
+pub const GATE_CONFIG: &str = "gate";
 
 /// Only a picker may set these, so every host removes them from a client's request. llm-d's sidecar connects to the
 /// addresses in some of them.

@@ -41,6 +41,8 @@ pub struct Levels {
     /// Every pod of a pool is full.
     pub saturated: bool,
     pub sessions: SessionLevels,
+    /// A pool's last request passed no gate.
+    pub lacks_gate: bool,
 }
 
 impl SessionLevels {
@@ -82,27 +84,41 @@ impl std::fmt::Display for EndpointState {
 
 impl From<Report> for proto::Report {
     fn from(Report { pool, subject, levels, counters, series }: Report) -> Self {
-        let Levels { in_flight, condition, flows, queued, saturated, sessions } = levels;
+        let Levels { in_flight, condition, flows, queued, saturated, sessions, lacks_gate } = levels;
         let (subject, sessions) = match subject {
             Subject::Pool => (None, Some(sessions)),
             Subject::Endpoint(address) => (Some(proto::report::Subject::Endpoint(address)), None),
             Subject::Model(name) => (Some(proto::report::Subject::Model(name)), None),
         };
         let counters = Some(counters);
-        Self { pool, subject, counters, series, in_flight, condition, flows, queued, saturated, sessions }
+        Self {
+            pool,
+            subject,
+            counters,
+            series,
+            in_flight,
+            condition,
+            flows,
+            queued,
+            saturated,
+            sessions,
+            lacks_gate,
+        }
     }
 }
 
 impl From<proto::Report> for Report {
     fn from(report: proto::Report) -> Self {
-        let proto::Report { pool, series, in_flight, condition, flows, queued, saturated, .. } = report;
+        let proto::Report {
+            pool, series, in_flight, condition, flows, queued, saturated, lacks_gate, ..
+        } = report;
         let subject = match report.subject {
             None => Subject::Pool,
             Some(proto::report::Subject::Endpoint(address)) => Subject::Endpoint(address),
             Some(proto::report::Subject::Model(name)) => Subject::Model(name),
         };
         let sessions = report.sessions.unwrap_or_default();
-        let levels = Levels { in_flight, condition, flows, queued, saturated, sessions };
+        let levels = Levels { in_flight, condition, flows, queued, saturated, sessions, lacks_gate };
         Self { pool, subject, levels, counters: report.counters.unwrap_or_default(), series }
     }
 }

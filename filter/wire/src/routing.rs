@@ -80,6 +80,37 @@ pub struct Scorers {
     pub session: f64,
 }
 
+/// Where a pool's requests go when it cannot serve them.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Fallback {
+    /// The other pool, by `name` or `namespace/name`.
+    pub pool: String,
+    /// The model to ask for there. The default is the one that the client asked for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
+    /// Requests that would be shed with 429 go there too.
+    #[serde(default, deserialize_with = "boolean")]
+    pub when_shed: bool,
+}
+
+/// Fails if following the fallbacks of some pool leads back to it. Each pair is a pool and its fallback pool.
+pub fn check_fallbacks(fallbacks: &BTreeMap<&str, &str>) -> Result<(), String> {
+    for &start in fallbacks.keys() {
+        let mut path = vec![start];
+        let mut pool = start;
+        while let Some(&next) = fallbacks.get(pool).filter(|_| path.len() <= fallbacks.len()) {
+            path.push(next);
+            if next == start {
+                return Err(format!("the fallback pools form a cycle: {}", path.join(" -> ")));
+            }
+            pool = next;
+        }
+    }
+    Ok(())
+}
+
 /// As in Kubernetes.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
@@ -170,7 +201,7 @@ pub struct FlowControl {
     /// A pod with this much prefill ahead of it has no room. Requests in a pod's own queue cannot be overtaken.
     #[serde(with = "Whole::<1, 3_600_000>")]
     pub max_backlog_ms: u64,
-    /// Requests also wait while the pool has no pods, for scale-from-zero.
+    /// Requests also wait while the pool has no usable pod, as when it scales from zero or its servers restart.
     #[serde(deserialize_with = "boolean")]
     pub hold_when_empty: bool,
     /// New sessions also wait while live ones fill the pods' caches. `{}` turns it on.

@@ -11,11 +11,15 @@ use super::{Bootstrap, PICKER_CLUSTER, filter, socket_address, tls};
 
 /// A circuit breaker's threshold that is never reached. The filter does the limiting.
 pub const NO_BREAKER: u32 = 100_000;
+/// Together, these give up a connection ten seconds after its last packet.
+pub const KEEPALIVE_IDLE_SECONDS: u32 = 4;
+pub const KEEPALIVE_INTERVAL_SECONDS: u32 = 2;
+pub const KEEPALIVE_PROBES: u32 = 3;
 const HTTP_OPTIONS: &str = "envoy.extensions.upstreams.http.v3.HttpProtocolOptions";
 
 /// The cluster of routes that name no pool, and then the pools' own.
 pub fn of_pods(bootstrap: &Bootstrap) -> Vec<Value> {
-    let any_transport = match bootstrap.pools.first() {
+    let any_transport = match bootstrap.open_pools().next() {
         // A second pool may have come after the first, which Envoy must reach for as long as it lingers.
         Some(first) => first.transport.clone(),
         None => Transport::new(false, bootstrap.endpoint_tls.clone(), std::iter::empty()),
@@ -74,6 +78,7 @@ fn with_connections(mut cluster: Value, transport: &Transport) -> Value {
         cluster["transport_socket"] = socket;
     }
     cluster["connect_timeout"] = json!("3s");
+    cluster["upstream_connection_options"] = tcp_keepalive();
     cluster["circuit_breakers"] = no_breakers();
     let protocol = if transport.h2c {
         json!({"http2_protocol_options": {"initial_stream_window_size": BACK_PRESSURE_BYTES}})
@@ -86,6 +91,15 @@ fn with_connections(mut cluster: Value, transport: &Transport) -> Value {
         "explicit_http_config": protocol,
     }});
     cluster
+}
+
+/// A host that vanishes sends no reset, so only probes can end its streams.
+pub fn tcp_keepalive() -> Value {
+    json!({"tcp_keepalive": {
+        "keepalive_time": KEEPALIVE_IDLE_SECONDS,
+        "keepalive_interval": KEEPALIVE_INTERVAL_SECONDS,
+        "keepalive_probes": KEEPALIVE_PROBES,
+    }})
 }
 
 fn no_breakers() -> Value {
@@ -122,7 +136,7 @@ pub fn controller(name: &str, address: &Address) -> Value {
     cluster
 }
 
-fn at_address(name: &str, address: &Address) -> Value {
+pub fn at_address(name: &str, address: &Address) -> Value {
     let (discovery, address) = match address {
         Address::Ip(address) => ("STATIC", socket_address(address.ip(), address.port())),
         Address::Name(host, port) => ("STRICT_DNS", socket_address(host, *port)),
@@ -138,13 +152,9 @@ fn at_address(name: &str, address: &Address) -> Value {
 /// HTTP/2 with pings, which notice a controller that has gone silent, and the token on every call.
 pub fn controller_protocol() -> Value {
     let token = json!({"key": TOKEN_HEADER, "value": format!("%ENVIRONMENT({TOKEN_VARIABLE})%")});
-    let codec = json!({
-        "name": "envoy.filters.http.upstream_codec",
-        "typed_config": {"@type": "type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec"},
-    });
     json!({HTTP_OPTIONS: {
         "@type": format!("type.googleapis.com/{HTTP_OPTIONS}"),
         "explicit_http_config": {"http2_protocol_options": {"connection_keepalive": {"interval": "2s", "timeout": "3s"}}},
-        "http_filters": [filter::header_mutation("podpick.token", json!([{"append": {"header": token}}])), codec],
+        "http_filters": [filter::header_mutation("podpick.token", json!([{"append": {"header": token}}])), filter::upstream_codec()],
     }})
 }

@@ -37,7 +37,16 @@ pub const ON_KEYS: &[Comment] = &[
         text: "A response that does not stream is silent until it is complete.",
     },
     Comment { on: "no_pod_answered", text: "Clients get an error in the shape that they know." },
-    Comment { on: "retry_on", text: "`reset` would let one crashing prompt take down the whole list." },
+    Comment {
+        on: "retry_on",
+        text: "The filter adds `reset` where its gate keeps a crashing prompt to two pods.",
+    },
+    Comment { on: "retriable_headers", text: "The gate marks an attempt that it has given up." },
+    Comment {
+        on: "upstream_http_filters",
+        text: "The gate holds a pod's headers until the first token. It must have the same module as the filter.",
+    },
+    Comment { on: "tcp_keepalive", text: "Ends the streams of a host that has vanished." },
     Comment { on: "num_retries", text: "Each retry takes the next pod of the list." },
     Comment {
         on: "host_selection_retry_max_attempts",

@@ -1,13 +1,14 @@
-//! Entries of `http_filters`: podpick itself, and the header mutations that go with it.
+//! Entries of `http_filters`: podpick itself, the router with its gate, and the header mutations that go with it.
 
 use podpick_wire::config::{FailureMode, PluginConfig};
-use podpick_wire::names::SUBSET_NAMESPACE;
+use podpick_wire::names::{GATE_CONFIG, SUBSET_NAMESPACE};
 use serde_json::{Value, json};
 
 use super::{NAME, PICKER_CLUSTER};
 use crate::module::Module;
 use crate::plugin_config;
 
+pub const ROUTER: &str = "envoy.filters.http.router";
 pub const HEADER_MUTATION: &str =
     "type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation";
 
@@ -21,23 +22,56 @@ pub fn type_url(module: Module) -> &'static str {
     }
 }
 
-/// The filter, with its module in a local file. For ext_proc, `path` means nothing.
-pub fn from_file(module: Module, path: &str, config: &PluginConfig) -> Value {
-    let file = json!({"local": {"filename": path}});
-    match module {
-        Module::Wasm => wasm(file, config, OnTrap::Reload),
-        Module::ExtProc => ext_proc(config),
-        Module::Native => json!({"name": NAME, "typed_config": {
-            "@type": type_url(Module::Native),
-            "dynamic_module_config": {"module": file},
-            "filter_name": NAME,
-            "filter_config": configuration(config),
-        }}),
+/// What a module is loaded as.
+#[derive(Clone, Copy)]
+pub enum Role<'a> {
+    Filter(&'a PluginConfig),
+    Gate,
+}
+
+impl Role<'_> {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Filter(_) => NAME,
+            Self::Gate => "podpick.gate",
+        }
+    }
+
+    fn configuration(self) -> Value {
+        match self {
+            Self::Filter(config) => string_value(&plugin_config::compact(config).to_string()),
+            Self::Gate => string_value(GATE_CONFIG),
+        }
     }
 }
 
+pub fn native(path: &str, role: Role) -> Value {
+    json!({"name": role.name(), "typed_config": {
+        "@type": type_url(Module::Native),
+        "dynamic_module_config": {"module": {"local": {"filename": path}}},
+        "filter_name": role.name(),
+        "filter_config": role.configuration(),
+    }})
+}
+
+/// The last of any list of upstream filters.
+pub fn upstream_codec() -> Value {
+    json!({
+        "name": "envoy.filters.http.upstream_codec",
+        "typed_config": {"@type": "type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec"},
+    })
+}
+
+pub fn router(gate: Option<Value>) -> Value {
+    let mut config = json!({"@type": "type.googleapis.com/envoy.extensions.filters.http.router.v3.Router"});
+    if let Some(gate) = gate {
+        config["upstream_http_filters"] = json!([gate, upstream_codec()]);
+    }
+    json!({"name": ROUTER, "typed_config": config})
+}
+
 /// The attributes tell the picker what a filter would know, and that this Envoy has our routes.
-fn ext_proc(config: &PluginConfig) -> Value {
+pub fn ext_proc(config: &PluginConfig) -> Value {
     json!({"name": NAME, "typed_config": {
         "@type": type_url(Module::ExtProc),
         "grpc_service": {"envoy_grpc": {"cluster_name": PICKER_CLUSTER}},
@@ -65,9 +99,9 @@ pub enum OnTrap {
     Bypass,
 }
 
-/// The wasm filter. `code` says where its module is.
-pub fn wasm(code: Value, config: &PluginConfig, on_trap: OnTrap) -> Value {
-    let mut plugin = json!({"name": NAME, "configuration": configuration(config), "allow_on_headers_stop_iteration": true});
+/// `code` says where the module is. The filter and its gate share a VM only if their `vm_config` is the same.
+pub fn wasm(code: Value, role: Role, on_trap: OnTrap) -> Value {
+    let mut plugin = json!({"name": role.name(), "configuration": role.configuration(), "allow_on_headers_stop_iteration": true});
     match on_trap {
         OnTrap::Reload => {
             plugin["failure_policy"] = json!("FAIL_RELOAD");
@@ -76,11 +110,7 @@ pub fn wasm(code: Value, config: &PluginConfig, on_trap: OnTrap) -> Value {
         OnTrap::Bypass => plugin["failure_policy"] = json!("FAIL_OPEN"),
     }
     plugin["vm_config"] = json!({"vm_id": NAME, "runtime": "envoy.wasm.runtime.v8", "code": code});
-    json!({"name": NAME, "typed_config": {"@type": type_url(Module::Wasm), "config": plugin}})
-}
-
-fn configuration(config: &PluginConfig) -> Value {
-    string_value(&plugin_config::compact(config).to_string())
+    json!({"name": role.name(), "typed_config": {"@type": type_url(Module::Wasm), "config": plugin}})
 }
 
 pub fn string_value(text: &str) -> Value {

@@ -26,13 +26,12 @@ pub enum Routes {
     Discovered(Value),
 }
 
-pub fn listener(bootstrap: &Bootstrap, routes: Routes, filter: Value) -> Value {
+pub fn listener(bootstrap: &Bootstrap, routes: Routes, filter: Value, gate: Option<Value>) -> Value {
     let mut address = socket_address(bootstrap.listen.ip(), bootstrap.listen.port());
     if bootstrap.listen.ip() == Ipv6Addr::UNSPECIFIED {
         address["socket_address"]["ipv4_compat"] = json!(true);
     }
-    let mut chain =
-        json!({"filters": [{"name": MANAGER_NAME, "typed_config": manager(bootstrap, routes, filter)}]});
+    let mut chain = json!({"filters": [{"name": MANAGER_NAME, "typed_config": manager(bootstrap, routes, filter, gate)}]});
     if let Some(socket) = bootstrap.listener_tls.transport_socket() {
         chain["transport_socket"] = socket;
     }
@@ -44,7 +43,7 @@ pub fn listener(bootstrap: &Bootstrap, routes: Routes, filter: Value) -> Value {
     })
 }
 
-fn manager(bootstrap: &Bootstrap, routes: Routes, filter: Value) -> Value {
+fn manager(bootstrap: &Bootstrap, routes: Routes, filter: Value, gate: Option<Value>) -> Value {
     // Without its picker, an Envoy that fails open would pass on a client's own choice of pod.
     let stripped: &[_] =
         if bootstrap.module == Module::ExtProc { &OWNED_HEADERS } else { &[POOL_HEADER, UNBUFFERED_HEADER] };
@@ -83,11 +82,7 @@ fn manager(bootstrap: &Bootstrap, routes: Routes, filter: Value) -> Value {
             manager["rds"] = json!({"route_config_name": NAME, "config_source": source})
         }
     }
-    let router = json!({
-        "name": "envoy.filters.http.router",
-        "typed_config": {"@type": "type.googleapis.com/envoy.extensions.filters.http.router.v3.Router"},
-    });
-    manager["http_filters"] = json!([filter, router]);
+    manager["http_filters"] = json!([filter, super::filter::router(gate)]);
     manager
 }
 
@@ -108,7 +103,7 @@ fn no_pod_answered() -> Value {
         "code": "no_pod_answered",
     });
     json!({"mappers": [{
-        "filter": {"response_flag_filter": {"flags": ["UF", "UH", "UC", "UR", "URX"]}},
+        "filter": {"response_flag_filter": {"flags": ["UF", "UH", "UC", "UR", "UPE"]}},
         "body_format_override": {"json_format": {"error": error}},
     }]})
 }

@@ -14,11 +14,12 @@ use std::net::SocketAddr;
 
 use crate::address::Address;
 use crate::transport::Transport;
-use podpick_common::reach::Tls;
+use podpick_common::reach::{FallbackTarget, Tls};
 use podpick_wire::config::PluginConfig;
 use podpick_wire::names::{ALL_POOLS, POOL_CLUSTER_PREFIX};
 use serde_json::{Value, json};
 
+use self::filter::{OnTrap, Role};
 use self::listener::Routes;
 use self::retries::Retries;
 use self::telemetry::Telemetry;
@@ -35,6 +36,8 @@ const PICKER_CLUSTER: &str = "podpick_picker";
 pub struct PoolCluster {
     pub id: String,
     pub transport: Transport,
+    /// `None` unless the pool gets only the requests that other pools pass on to it.
+    pub as_fallback: Option<FallbackTarget>,
 }
 
 impl PoolCluster {
@@ -67,16 +70,17 @@ pub struct Bootstrap {
 impl Bootstrap {
     /// A file that has everything in it.
     pub fn to_yaml(&self) -> anyhow::Result<String> {
-        let listener = listener::listener(self, Routes::Inline(self.routes()), self.filter());
+        let listener = listener::listener(self, Routes::Inline(self.routes()), self.filter(), self.gate());
         let bootstrap = self.with_resources(listener, self.clusters());
         Ok(comments::heading(self.module) + &yaml::document(&bootstrap, comments::ON_KEYS)?)
     }
 
-    /// A bootstrap that gets [`Self::clusters`], [`Self::routes`] and [`Self::filter`] from an xDS `source`.
+    /// A bootstrap that gets [`Self::clusters`], [`Self::routes`], [`Self::filter`] and [`Self::gate`] from an xDS `source`.
     pub fn with_discovery(&self, source: &Value) -> Value {
         let discovery = json!({"config_source": source, "type_urls": [filter::type_url(self.module)]});
         let filter = json!({"name": NAME, "config_discovery": discovery});
-        let listener = listener::listener(self, Routes::Discovered(source.clone()), filter);
+        let gate = self.gate().map(|gate| json!({"name": gate["name"], "config_discovery": discovery}));
+        let listener = listener::listener(self, Routes::Discovered(source.clone()), filter, gate);
         let mut bootstrap = self.with_resources(listener, Vec::new());
         bootstrap["dynamic_resources"] = json!({"cds_config": source});
         bootstrap
@@ -105,24 +109,45 @@ impl Bootstrap {
     }
 
     pub fn filter(&self) -> Value {
-        let mut filter = filter::from_file(self.module, &self.module_path, &self.config);
-        if self.module == Module::ExtProc && self.envoy_version >= KEEPS_LENGTH_SINCE {
-            // Otherwise every body goes on in chunks. The picker corrects the length of one that it changes.
-            filter["typed_config"]["allow_content_length_header"] = json!(true);
+        self.module_as(Role::Filter(&self.config)).unwrap_or_else(|| {
+            let mut filter = filter::ext_proc(&self.config);
+            if self.envoy_version >= KEEPS_LENGTH_SINCE {
+                // Otherwise every body goes on in chunks. The picker corrects the length of one that it changes.
+                filter["typed_config"]["allow_content_length_header"] = json!(true);
+            }
+            filter
+        })
+    }
+
+    /// The picker has none.
+    pub fn gate(&self) -> Option<Value> {
+        self.module_as(Role::Gate)
+    }
+
+    fn module_as(&self, role: Role) -> Option<Value> {
+        let file = json!({"local": {"filename": self.module_path}});
+        match self.module {
+            Module::Wasm => Some(filter::wasm(file, role, OnTrap::Reload)),
+            Module::Native => Some(filter::native(&self.module_path, role)),
+            Module::ExtProc => None,
         }
-        filter
     }
 
     /// One for each pool, and with several pools one more, in which a stored response is looked for.
     pub fn pool_clusters(&self) -> Vec<PoolCluster> {
         let mut clusters = self.pools.clone();
-        if let [first, _, ..] = self.pools.as_slice() {
+        if let [first, _, ..] = Vec::from_iter(self.open_pools())[..] {
             let mut transport = first.transport.clone();
-            let alike = self.pools.iter().filter(|pool| pool.transport.tls == first.transport.tls);
+            let alike = self.open_pools().filter(|pool| pool.transport.tls == first.transport.tls);
             transport.names.extend(alike.flat_map(|pool| pool.transport.names.clone()));
-            clusters.push(PoolCluster { id: ALL_POOLS.to_owned(), transport });
+            clusters.push(PoolCluster { id: ALL_POOLS.to_owned(), transport, as_fallback: None });
         }
         clusters
+    }
+
+    /// The pools that a client's request may go to at first.
+    fn open_pools(&self) -> impl Iterator<Item = &PoolCluster> {
+        self.pools.iter().filter(|pool| pool.as_fallback.is_none())
     }
 }
 

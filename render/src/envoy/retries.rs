@@ -1,6 +1,7 @@
 //! When Envoy goes on to the next pod of the list.
 
 use podpick_wire::config::PluginConfig;
+use podpick_wire::names::RETRY_HEADER;
 use serde_json::{Value, json};
 
 /// When several pods die together, a whole list can be dead. Envoy then tries this many pods beyond it.
@@ -9,7 +10,7 @@ const SPARE_ATTEMPTS: u32 = 5;
 #[derive(clap::Args, Clone, Copy, Default)]
 #[group(skip)]
 pub struct Retries {
-    /// Also retry a request that a pod took and then dropped. A prompt that crashes one pod then crashes the whole list
+    /// Without a gate, as behind the picker, also retry a request that a pod took and then dropped. A prompt that crashes one pod then crashes the whole list
     #[arg(long)]
     retry_taken: bool,
 }
@@ -29,7 +30,8 @@ impl Retries {
     /// A route's `retry_policy`, with enough retries to reach the end of the longest list.
     pub fn policy(self, config: &PluginConfig) -> Value {
         json!({
-            "retry_on": self.conditions() + ",unavailable",
+            "retry_on": self.conditions() + ",unavailable,retriable-headers",
+            "retriable_headers": [{"name": RETRY_HEADER, "present_match": true}],
             "retriable_status_codes": [503],
             "num_retries": longest_list(config) - 1,
             "retry_back_off": {"base_interval": "0.001s", "max_interval": "0.002s"},

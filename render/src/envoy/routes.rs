@@ -1,5 +1,6 @@
 //! The routes that take a request to the cluster of the pool that the filter chose.
 
+use podpick_common::reach::FallbackTarget;
 use podpick_wire::names::{ANY_POOL_CLUSTER, POOL_HEADER, UNBUFFERED_HEADER};
 use serde_json::{Value, json};
 
@@ -11,7 +12,12 @@ pub fn configuration(bootstrap: &Bootstrap) -> Value {
     let mut routes = Vec::new();
     for pool in bootstrap.pool_clusters() {
         let is_this_pool = json!({"name": POOL_HEADER, "string_match": {"exact": pool.id}});
-        routes.extend(routes_to(&pool.cluster_name(), vec![is_this_pool], retry_buffer));
+        for mut route in routes_to(&pool.cluster_name(), vec![is_this_pool], retry_buffer) {
+            if let Some(target) = &pool.as_fallback {
+                address_to(&mut route, target);
+            }
+            routes.push(route);
+        }
     }
     routes.extend(routes_to(ANY_POOL_CLUSTER, Vec::new(), retry_buffer));
     json!({
@@ -24,6 +30,18 @@ pub fn configuration(bootstrap: &Bootstrap) -> Value {
             "routes": routes,
         }],
     })
+}
+
+/// OpenAI's API reads the first of the key's headers, and Anthropic's the second.
+fn address_to(route: &mut Value, target: &FallbackTarget) {
+    if let Some(host) = &target.host {
+        route["route"]["host_rewrite_literal"] = json!(host);
+    }
+    if let Some(variable) = &target.key_variable {
+        let header = |name, scheme| json!({"header": {"key": name, "value": format!("{scheme}%ENVIRONMENT({variable})%")}});
+        route["request_headers_to_add"] =
+            json!([header("authorization", "Bearer "), header("x-api-key", "")]);
+    }
 }
 
 /// One route for bodies that pass through unread, and then one for all others.

@@ -12,8 +12,9 @@ pub const COLLECTOR_CLUSTER: &str = "podpick_otlp";
 const TAGS_SINCE: Version = Version { major: 1, minor: 37 };
 
 /// What the filter records of a request. docs/operations.md says what each is.
-const ANNOTATIONS: [&str; 13] = [
+const ANNOTATIONS: [&str; 14] = [
     "pool",
+    "fell_back_from",
     "model",
     "tenant",
     "reason",
@@ -99,10 +100,10 @@ impl Telemetry {
 }
 
 pub fn access_log(module: Module, format: LogFormat) -> Value {
-    let [reason, list] = ["reason", "list"].map(|key| annotation(module, key));
+    let [reason, list, left] = ["reason", "list", "fell_back_from"].map(|key| annotation(module, key));
     let line = format!(
         "%START_TIME% %RESPONSE_CODE% %DURATION%ms pod=%UPSTREAM_HOST% attempts=%UPSTREAM_REQUEST_ATTEMPT_COUNT% \
-         reason={reason} list={list}\n"
+         reason={reason} list={list} fell_back_from={left}\n"
     );
     let log_format = match format {
         LogFormat::Json => json!({"json_format": fields(module, &REQUEST)}),

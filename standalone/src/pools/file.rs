@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use podpick_wire::lenient::{Whole, boolean};
+use podpick_wire::routing::{Fallback, check_fallbacks};
 use schemars::JsonSchema;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess, Visitor};
@@ -12,9 +13,9 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_saphyr::Spanned;
 
 use podpick_common::document;
-use podpick_common::reach::{Metrics, Tls};
+use podpick_common::reach::{FallbackTarget, Metrics, Tls};
 use podpick_controller::model::rewrite::Rule;
-use podpick_render::address::{Scheme, Server};
+use podpick_render::address::{Address, Scheme, Server};
 use podpick_render::transport::Transport;
 
 /// The pools that `--pools` reads.
@@ -58,6 +59,12 @@ pub struct PoolEntry {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<serde_json::Map<String, serde_json::Value>>")]
     pub routing: Option<serde_json::Value>,
+    /// The pool that takes this one's requests while it has no usable pod. If that lists no `models`, it gets no others.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fallback: Option<Fallback>,
+    /// For a fallback pool without `models`: the variable in Envoy's environment that has its API key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub api_key_env: Option<String>,
 }
 
 /// What [`Written`] takes, for the schema.
@@ -128,6 +135,43 @@ impl PoolEntry {
         Transport::new(self.app_protocol == AppProtocol::H2c, self.tls(flags), hosts)
     }
 
+    /// `None` unless it gets only the requests that others among `pools` pass on to it.
+    pub fn as_fallback(&self, pools: &[Self]) -> Option<FallbackTarget> {
+        let is_named =
+            pools.iter().filter_map(|pool| pool.fallback.as_ref()).any(|fallback| fallback.pool == self.name);
+        let host = match self.endpoints.as_slice() {
+            [only] => match &only.address.address {
+                Address::Name(name, 80 | 443) => Some(name.clone()),
+                address @ Address::Name(..) => Some(address.to_string()),
+                Address::Ip(_) => None,
+            },
+            _ => None,
+        };
+        (is_named && self.models.is_empty())
+            .then(|| FallbackTarget { host, key_variable: self.api_key_env.clone() })
+    }
+
+    fn check_fallback(&self, pools: &[Self]) -> anyhow::Result<()> {
+        if let Some(Fallback { pool: name, .. }) = &self.fallback {
+            ensure!(
+                pools.iter().any(|pool| pool.name == *name),
+                "the fallback pool {name:?} is not in this file"
+            );
+        }
+        if let Some(variable) = &self.api_key_env {
+            // It may be a key that was put here by mistake, so the error does not repeat it.
+            ensure!(
+                !variable.is_empty() && variable.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'),
+                "apiKeyEnv must be the name of an environment variable, such as OPENAI_API_KEY"
+            );
+            ensure!(
+                self.as_fallback(pools).is_some(),
+                "apiKeyEnv is only for a pool that is another's fallback and lists no models, since any client could spend the key"
+            );
+        }
+        Ok(())
+    }
+
     /// A pool is one cluster to Envoy, and has TLS or not.
     pub fn check_schemes(&self) -> anyhow::Result<()> {
         if self.has_scheme(Scheme::Http) && self.tls(None).is_some() {
@@ -183,7 +227,13 @@ pub fn parse(text: &str) -> anyhow::Result<Vec<PoolEntry>> {
         }
         pool.check_schemes().with_context(|| format!("line {line}"))?;
     }
-    let mut pools: Vec<_> = file.pools.into_iter().map(|pool| pool.value).collect();
+    let (mut pools, lines): (Vec<_>, Vec<_>) =
+        file.pools.into_iter().map(|pool| (pool.value, pool.referenced.line())).unzip();
+    for (pool, line) in pools.iter().zip(lines) {
+        pool.check_fallback(&pools).with_context(|| format!("line {line}"))?;
+    }
+    let fallbacks = pools.iter().filter_map(|pool| Some((&*pool.name, &*pool.fallback.as_ref()?.pool)));
+    check_fallbacks(&fallbacks.collect()).map_err(anyhow::Error::msg)?;
     for pool in &mut pools {
         let mut seen = HashSet::new();
         pool.endpoints.retain(|endpoint| seen.insert(endpoint.address.address.clone()));

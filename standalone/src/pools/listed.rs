@@ -7,8 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
+use podpick_wire::config::PoolConfig;
 use podpick_wire::names::H2C;
 use podpick_wire::state::{Endpoint, Pool};
+use serde_json::json;
 
 use super::file::{self, AppProtocol, PoolEntry};
 use podpick_common::reach::Tls;
@@ -56,7 +58,7 @@ impl Listed {
         loop {
             names = resolve_all(&pools, names).await;
             sink(Specs {
-                pools: pools.iter().map(|pool| spec(pool, tls.as_ref(), &names)).collect(),
+                pools: pools.iter().map(|pool| spec(pool, &pools, tls.as_ref(), &names)).collect(),
                 unlisted: Vec::new(),
             });
             let Some(file) = &mut file else {
@@ -118,17 +120,23 @@ async fn resolve(name: &Address) -> Result<Vec<SocketAddr>, String> {
 
 /// Why a controller would leave some of these pools out, as far as that shows without looking up names.
 pub fn surplus(pools: &[PoolEntry]) -> Option<String> {
-    quota::admit(pools.iter().map(|pool| spec(pool, None, &HashMap::new())).collect(), |_| false).1
+    quota::admit(pools.iter().map(|pool| spec(pool, pools, None, &HashMap::new())).collect(), |_| false).1
 }
 
 /// The first pool whose routing cannot be used, and why.
 pub fn bad_routing(pools: &[PoolEntry]) -> Option<String> {
     pools.iter().find_map(|pool| {
-        Some(format!("pool {}: {}", pool.name, spec(pool, None, &HashMap::new()).routing_error?))
+        Some(format!("pool {}: {}", pool.name, spec(pool, pools, None, &HashMap::new()).routing_error?))
     })
 }
 
-fn spec(entry: &PoolEntry, tls: Option<&Tls>, names: &HashMap<Address, Resolved>) -> PoolSpec {
+/// `pools` are all those of the file.
+fn spec(
+    entry: &PoolEntry,
+    pools: &[PoolEntry],
+    tls: Option<&Tls>,
+    names: &HashMap<Address, Resolved>,
+) -> PoolSpec {
     let (mut endpoints, mut warnings, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
     let (mut metrics_ports, mut hosts) = (BTreeMap::new(), BTreeMap::new());
     for endpoint in &entry.endpoints {
@@ -153,7 +161,9 @@ fn spec(entry: &PoolEntry, tls: Option<&Tls>, names: &HashMap<Address, Resolved>
         }));
     }
     let app_protocol = if entry.app_protocol == AppProtocol::H2c { H2C.to_owned() } else { String::new() };
+    let as_fallback = entry.as_fallback(pools);
     let pool = Pool {
+        is_only_fallback: as_fallback.is_some(),
         name: entry.name.clone(),
         istio_service: istio_service(&entry.name),
         endpoints,
@@ -170,10 +180,16 @@ fn spec(entry: &PoolEntry, tls: Option<&Tls>, names: &HashMap<Address, Resolved>
         metrics_ports,
         tls: entry.tls(tls),
         hosts,
+        as_fallback,
         ..PoolSpec::default()
     };
     if let Some(settings) = &entry.routing {
         spec.set_routing(&settings.to_string());
+    }
+    if let Some(fallback) = &entry.fallback {
+        // Only the operator can name a fallback, so it is added once the settings of the pool's owner have been checked.
+        let settings = serde_json::from_str(&spec.pool.routing).unwrap_or_default();
+        spec.pool.routing = json!(PoolConfig { fallback: Some(fallback.clone()), ..settings }).to_string();
     }
     spec
 }

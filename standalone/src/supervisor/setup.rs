@@ -43,6 +43,7 @@ impl Setup {
         self.xds.set(rest::CLUSTERS, template.clusters());
         self.xds.set(rest::ROUTES, vec![template.routes()]);
         self.xds.set(rest::FILTER, vec![template.filter()]);
+        self.xds.set(rest::GATE, Vec::from_iter(template.gate()));
         self.template = template;
         Ok(())
     }

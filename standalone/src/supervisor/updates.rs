@@ -43,6 +43,7 @@ pub fn pool_clusters(published: &Published) -> Vec<PoolCluster> {
     let cluster = |spec: &PoolSpec| PoolCluster {
         id: spec.pool.id(),
         transport: Transport::new(spec.is_h2c(), spec.tls.clone(), spec.hosts.values().cloned()),
+        as_fallback: spec.as_fallback.clone(),
     };
     published.specs.iter().map(cluster).collect()
 }

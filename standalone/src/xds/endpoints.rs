@@ -190,7 +190,9 @@ fn pools_of<'a>(published: &'a Published, cluster: &str) -> Vec<&'a PoolSpec> {
     match Route::of(&config, cluster) {
         Some(Route::Pool(ALL_POOLS)) => {
             let protocol = |spec: &PoolSpec| (spec.is_h2c(), spec.tls.clone());
-            specs.iter().filter(|spec| Some(protocol(spec)) == specs.first().map(protocol)).collect()
+            let open = || specs.iter().filter(|spec| !spec.pool.is_only_fallback);
+            let first = open().next().map(protocol);
+            open().filter(|spec| Some(protocol(spec)) == first).collect()
         }
         route => {
             let id = route.and_then(|route| directory.resolve(route).ok()?);

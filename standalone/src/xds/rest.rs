@@ -1,4 +1,4 @@
-//! Serves the Envoys of `run` their clusters, routes and filter, as JSON over REST xDS.
+//! Serves the Envoys of `run` their clusters, routes, filter and gate, as JSON over REST xDS.
 //!
 //! Files would do too, but Envoy never sees them again once their folder has been removed.
 
@@ -13,6 +13,7 @@ use axum::routing::post;
 use axum::{Json, Router};
 use bytes::Bytes;
 use parking_lot::Mutex;
+use podpick_render::envoy::filter::Role;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
@@ -50,6 +51,8 @@ pub const FILTER: Kind = Kind {
     path: "/v3/discovery:extension_configs",
     type_url: "type.googleapis.com/envoy.config.core.v3.TypedExtensionConfig",
 };
+/// Envoy asks for it at the filter's path, by its name.
+pub const GATE: Kind = Kind { name: "gate", ..FILTER };
 
 /// One Envoy's requests for one kind.
 struct Poller {
@@ -113,7 +116,7 @@ impl Rest {
         let is_current =
             self.responses.borrow().get(&kind).is_some_and(|newest| newest["version_info"] == poller.held);
         poller.registration.update(|subscriber| {
-            subscriber.revision = NEWEST.filter(|_| is_current || kind == FILTER);
+            subscriber.revision = NEWEST.filter(|_| is_current || kind == FILTER || kind == GATE);
             if is_current {
                 (subscriber.owes_since, subscriber.rejection) = (None, None);
             } else {
@@ -143,6 +146,7 @@ impl Rest {
         let Ok(request) = serde_json::from_slice::<Value>(body) else {
             return StatusCode::BAD_REQUEST.into_response();
         };
+        let kind = if request["resource_names"][0] == Role::Gate.name() { GATE } else { kind };
         let [node, held] =
             [&request["node"]["id"], &request["version_info"]].map(|text| text.as_str().unwrap_or_default());
         if self.handle_request(node, kind, held) {

@@ -15,7 +15,9 @@ use tokio::time::{sleep, timeout};
 pub const ID_HEADER: &str = "x-chaos-id";
 pub const CLIENTS: usize = 12;
 /// Longer than any stall that a request should live through.
-const PATIENCE: Duration = Duration::from_secs(5);
+pub const PATIENCE: Duration = Duration::from_secs(5);
+/// Longer than it takes to move a request off a pod that hangs.
+pub const PATIENCE_FOR_A_HANG: Duration = Duration::from_secs(10);
 const LONGEST: Duration = Duration::from_secs(120);
 
 pub struct Sent {
@@ -37,9 +39,12 @@ pub struct Load {
 }
 
 impl Load {
-    pub fn start(address: SocketAddr, rng: &mut Rng) -> Self {
+    pub fn start(address: SocketAddr, patience: Duration, rng: &mut Rng) -> Self {
         let stop = Arc::new(AtomicBool::new(false));
-        Self { clients: (0..CLIENTS).map(|_| client(address, rng.fork(), stop.clone())).collect(), stop }
+        Self {
+            clients: (0..CLIENTS).map(|_| client(address, patience, rng.fork(), stop.clone())).collect(),
+            stop,
+        }
     }
 
     pub async fn stop(self) -> Vec<Sent> {
@@ -48,13 +53,13 @@ impl Load {
     }
 }
 
-async fn client(address: SocketAddr, mut rng: Rng, stop: Arc<AtomicBool>) -> Vec<Sent> {
+async fn client(address: SocketAddr, patience: Duration, mut rng: Rng, stop: Arc<AtomicBool>) -> Vec<Sent> {
     static NEXT: AtomicU64 = AtomicU64::new(1);
     let (start, mut sent) = (Instant::now(), Vec::new());
     while !stop.load(Relaxed) && start.elapsed() < LONGEST {
         let (id, began) = (NEXT.fetch_add(1, Relaxed), Instant::now());
         let request = with_header(streamed_chat(rng.u32(..200), rng.usize(4..40)), ID_HEADER, id.to_string());
-        let failure = match timeout(PATIENCE, try_send(address, request)).await {
+        let failure = match timeout(patience, try_send(address, request)).await {
             Ok(Ok(reply)) if reply.status == 200 && reply.body.ends_with(b"data: [DONE]\n\n") => None,
             Ok(Ok(reply)) => Some(format!("{} {}", reply.status, reply.text())),
             Ok(Err(error)) => Some(error.to_string()),

@@ -14,7 +14,7 @@ use tokio::time::sleep;
 
 use crate::Args;
 use crate::faults::{ALL, Effect, Fault, SHORT};
-use crate::load::{CLIENTS, Load, Sent};
+use crate::load::{CLIENTS, Load, PATIENCE, PATIENCE_FOR_A_HANG, Sent};
 use crate::rig::{Needs, Rig};
 
 /// No fault may make Envoy grow past this.
@@ -26,7 +26,7 @@ const VM_RESTART: Duration = Duration::from_millis(500);
 
 pub async fn run(args: &Args) -> anyhow::Result<()> {
     println!(
-        "Seed {}, simulated pods. Requests may fail only on a pod that died or hung, or by Envoy after a trap.\n",
+        "Seed {}, simulated pods. Requests may fail only in mid-stream on a pod that died, or by Envoy after a trap.\n",
         args.seed
     );
     println!(
@@ -64,7 +64,11 @@ async fn try_situations(args: &Args) {
 
 /// Prints the rest of its row, and returns what went wrong.
 async fn try_fault(mut rig: Rig, fault: Fault, mut rng: Rng) -> anyhow::Result<Vec<String>> {
-    let load = Load::start(rig.listen, &mut rng);
+    let load = Load::start(
+        rig.listen,
+        if fault == Fault::PodHung { PATIENCE_FOR_A_HANG } else { PATIENCE },
+        &mut rng,
+    );
     sleep(Duration::from_millis(rng.u64(700..1200))).await;
     let effect = fault.bring_about(&mut rig, &mut rng).await?;
     sleep(Duration::from_millis(700)).await;
@@ -145,8 +149,8 @@ enum Cause {
 fn cause(rig: &Rig, effect: &Effect, sent: &Sent, ending: &str) -> Cause {
     let was_on_victim =
         effect.victim.is_some_and(|victim| ending.starts_with(&format!("{} ", rig.pods[victim].address())));
-    // A refused connection or a 503 should have been retried.
-    let was_taken = !ending.contains("connection_failure") && !ending.ends_with("via_upstream");
+    // Any failure before the first token should have been retried.
+    let was_taken = ending.contains("upstream_reset_after_response_started");
     // Envoy neither fails nor resumes a request that a VM was holding when it trapped.
     let was_held = ending == "- downstream_remote_disconnect";
     let was_there_for_the_trap = effect.trapped_at.is_some_and(|at| sent.was_open_in(&(at..at + VM_RESTART)));

@@ -7,6 +7,7 @@ mod mesh;
 mod patching;
 mod real;
 mod shaped;
+mod upgrade;
 
 use std::collections::BTreeSet;
 
@@ -42,7 +43,10 @@ fn rendered(args: &[&str]) -> Value {
 
 /// What Istio's agent makes of the EnvoyFilter when it cannot fetch the module.
 fn bypassed(mut filter: Value) -> Value {
-    filter["spec"]["configPatches"][0]["patch"]["value"]["typed_config"] = json!({"@type": ALLOW_ALL});
+    let patches = filter["spec"]["configPatches"].as_array_mut().unwrap();
+    for patch in patches.iter_mut().filter(|patch| patch["applyTo"] == "EXTENSION_CONFIG") {
+        patch["patch"]["value"]["typed_config"] = json!({"@type": ALLOW_ALL});
+    }
     filter
 }
 
@@ -98,6 +102,22 @@ async fn check_routing(gateway: SocketAddr, pods: &[Pod], controller: &Podpick) 
         "other routes get no retries"
     );
     pods[3].set_fault(Fault::None);
+}
+
+async fn check_gate(gateway: SocketAddr, pods: &[Pod], controller: &Podpick) {
+    for fault in [Fault::ResetAfterHeaders, Fault::EmptyStream, Fault::Status(500)] {
+        let request = |turns| {
+            with_header(chat_at("/a", format!("{fault:?}"), turns), "authorization", format!("{fault:?}"))
+        };
+        let home = pod_at(pods, send(gateway, request(1)).await.ok().pod());
+        let before = home.received();
+        home.set_fault(fault.clone());
+        assert_ne!(send(gateway, request(2)).await.ok().pod(), home.address());
+        assert!(home.received() > before, "{fault:?} was not met");
+        home.set_fault(Fault::None);
+    }
+    let status = controller.status().await;
+    assert!(!status.pool("pool-a")["warnings"].to_string().contains("no gate"), "{status:?}");
 }
 
 /// With `pool-b` empty.

@@ -28,6 +28,7 @@ pub fn patch_filters(chain: &mut Vec<Value>, patches: &[&Value]) {
             ("INSERT_BEFORE", Some(place)) => chain.insert(place, value),
             ("INSERT_AFTER", Some(place)) => chain.insert(place + 1, value),
             ("REPLACE", Some(place)) => chain[place] = value,
+            ("MERGE", Some(place)) => merge(&mut chain[place], &value),
             ("REMOVE", _) => chain.retain(|filter| filter["name"] != *anchor),
             (_, None) => {}
             (other, _) => panic!("the tests do not know {other}"),

@@ -25,7 +25,7 @@ use tempfile::TempDir;
 
 use super::*;
 
-const TOKEN: &str = "from-a-secret";
+pub const TOKEN: &str = "from-a-secret";
 /// The last parts of the addresses of what is no model server.
 const EPP: u16 = 30;
 const ISTIOD: u16 = 31;
@@ -101,9 +101,9 @@ fn start_istiod(cluster: &Cluster, folder: &Path) -> Process {
 }
 
 /// A pod of the Gateway: Istio's agent, and the Envoy that it starts.
-struct GatewayPod {
+pub struct GatewayPod {
     agent: Process,
-    address: SocketAddr,
+    pub address: SocketAddr,
     admin: SocketAddr,
     _sandbox: Sandbox,
     _folder: TempDir,
@@ -111,7 +111,7 @@ struct GatewayPod {
 
 impl GatewayPod {
     /// Returns once it serves.
-    async fn start(cluster: &Cluster, number: u8) -> Self {
+    pub async fn start(cluster: &Cluster, number: u8) -> Self {
         let (sandbox, folder, name) =
             (Sandbox::start(number).await, TempDir::new().unwrap(), format!("gw-{number}"));
         cluster.apply_with_status(gateway_pod(&format!("a/{name}"), sandbox.ip)).await;
@@ -175,7 +175,7 @@ impl GatewayPod {
         .await;
     }
 
-    async fn check_affinity(&self) {
+    pub async fn check_affinity(&self) {
         let home = send(self.address, chat_at("/a", "walruses", 20)).await.ok().pod();
         for turns in 21..27 {
             assert_eq!(send(self.address, chat_at("/a", "walruses", turns)).await.ok().pod(), home);
@@ -184,14 +184,14 @@ impl GatewayPod {
 }
 
 /// Puts a controller behind the release's Service. The agents fetch modules through the result.
-async fn serve(cluster: &Cluster, controller: &Podpick) -> Cable {
+pub async fn serve(cluster: &Cluster, controller: &Podpick) -> Cable {
     let ports = [("grpc", controller.address.port()), ("http-admin", controller.admin.port())];
     set_endpoints(cluster, "podpick/podpick", &ports, &[controller.address.ip()]).await;
     Cable::between((ipv4(CONTROLLER_SERVICE), 9090).into(), controller.admin).await
 }
 
 /// Waits until this many gateways run the controller's own module. That must take less than a minute.
-async fn until_on_its_module(controller: &Podpick, gateways: usize) {
+pub async fn until_on_its_module(controller: &Podpick, gateways: usize) {
     let (hash, start) =
         (send(controller.admin, get("/podpick.wasm.sha256")).await.ok().text(), Instant::now());
     loop {
@@ -221,7 +221,7 @@ fn another_release(folder: &Path) -> PathBuf {
 }
 
 /// Returns the cluster, the model servers and istiod.
-async fn mesh_with_an_epp(folder: &Path) -> (Cluster, Vec<Pod>, Process) {
+pub async fn mesh_with_an_epp(folder: &Path) -> (Cluster, Vec<Pod>, Process) {
     set_hosts(&[(ipv4(CONTROLLER_SERVICE), CONTROLLER)]);
     let cluster = Cluster::start().await;
     cluster.install_crds();
@@ -293,6 +293,7 @@ fn no_request_fails_in_a_move_an_upgrade_an_outage_a_rollback_and_removal() {
         traffic.stop().await;
         check_users_filters(first.address).await;
         check_routing(first.address, &pods, &controller).await;
+        check_gate(first.address, &pods, &controller).await;
         let doctor = podpick().env("KUBECONFIG", cluster.kubeconfig(kube::ADMIN).display());
         println!("{}", doctor.output(["doctor", "--admin", &controller.admin.to_string()]).ok());
 
@@ -318,6 +319,7 @@ fn no_request_fails_in_a_move_an_upgrade_an_outage_a_rollback_and_removal() {
         until_on_its_module(&upgraded, 1).await;
         first.check_affinity().await;
         traffic.stop().await;
+        check_gate(first.address, &pods, &upgraded).await;
 
         println!("a gateway pod that starts during an outage");
         let traffic = Traffic::start(first.address);

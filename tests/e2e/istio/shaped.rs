@@ -67,9 +67,13 @@ async fn localize(extension: &mut Value, controller: &Podpick) {
     *code = json!({"local": {"filename": controller.folder().join("fetched.wasm")}});
 }
 
-/// Gives an Envoy its extension config over xDS from a file, as the agent does from istiod.
+/// Gives an Envoy the filter's extension config over xDS from a file, as the agent does from istiod.
 async fn send_extension(filter: &Value, controller: &Podpick, file: &str) {
-    let mut extension = filter["spec"]["configPatches"][0]["patch"]["value"].clone();
+    send_extension_of(&filter["spec"]["configPatches"][0], controller, file).await;
+}
+
+async fn send_extension_of(patch: &Value, controller: &Podpick, file: &str) {
+    let mut extension = patch["patch"]["value"].clone();
     localize(&mut extension, controller).await;
     extension["@type"] = json!("type.googleapis.com/envoy.config.core.v3.TypedExtensionConfig");
     controller.write(file, json!({"resources": [extension]}));
@@ -96,13 +100,21 @@ impl Gateway {
         let extension_file = format!("extension-{}.json", listen.port());
         let mut chain = vec![
             json!({"name": EXT_PROC}),
-            json!({"name": "router", "typed_config": {"@type": format!("{TYPES}.filters.http.router.v3.Router")}}),
+            json!({"name": "envoy.filters.http.router", "typed_config": {"@type": format!("{TYPES}.filters.http.router.v3.Router")}}),
         ];
         patching::patch_filters(&mut chain, &patches);
         if let Some(discovery) = chain.iter_mut().find_map(|filter| filter.get_mut("config_discovery")) {
             send_extension(filter, controller, &extension_file).await;
             discovery["config_source"] =
                 json!({"path_config_source": {"path": controller.folder().join(&extension_file)}});
+        }
+        let router = chain.last_mut().unwrap();
+        if let Some(discovery) = router.pointer_mut("/typed_config/upstream_http_filters/0/config_discovery")
+        {
+            let gate_file = format!("gate-{}.json", listen.port());
+            send_extension_of(&filter["spec"]["configPatches"][1], controller, &gate_file).await;
+            discovery["config_source"] =
+                json!({"path_config_source": {"path": controller.folder().join(gate_file)}});
         }
         let mut routes = routes();
         for route in &mut routes {
@@ -152,6 +164,7 @@ async fn picks_are_honoured_with_fallbacks_and_weighted_pools() {
         Gateway::new(&envoy_filter_under_test(&controller), &pods, &controller).await;
     let _envoy = controller.start_gateway(&bootstrap, WORKERS).await;
     check_routing(gateway, &pods, &controller).await;
+    check_gate(gateway, &pods, &controller).await;
     controller.write("pools.yaml", pools(&pods[..3], &[]));
     controller.until(|status| status.pool("pool-b")["ready"] == 0 && status.is_current()).await;
     check_empty_share(gateway).await;

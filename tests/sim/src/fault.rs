@@ -1,12 +1,15 @@
 //! The ways in which a simulated pod can misbehave. Each follows what a real engine does.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 /// Under [`Fault::Poison`], a request with this word fails.
 pub const POISON: &str = "poison";
 
+/// Under [`Fault::AsAsked`], this says what becomes of a request on each pod.
+pub const FAULTS_HEADER: &str = "x-sim-faults";
+
 /// Set it with [`crate::Pod::set_fault`], or post it as JSON to `/sim/fault`.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Fault {
     #[default]
@@ -35,6 +38,16 @@ pub enum Fault {
     Freeze,
     /// Takes a request and drops the connection.
     Reset,
+    /// Sends a stream's headers and opening events, and then drops the connection, like vLLM when it is killed.
+    ResetAfterHeaders,
+    /// Ends a stream properly before its first token, like a proxy whose engine has died.
+    EmptyStream,
+    /// Answers every request with a web page, like a proxy that has lost its routes.
+    WebPage,
+    /// Has the fault that a request names for it, as JSON by address in the header [`FAULTS_HEADER`].
+    AsAsked,
+    /// Sends a stream's first token and no more, like vLLM when its engine freezes then.
+    OneToken,
     /// Drops the connection after the first token.
     BreakStream,
     /// Ends a stream properly after its first token, like a proxy whose engine has died.

@@ -16,5 +16,5 @@ mod sidecar;
 pub mod timing;
 
 pub use api::grpc;
-pub use fault::{Fault, POISON};
+pub use fault::{FAULTS_HEADER, Fault, POISON};
 pub use pod::{Flavor, Options, Pod, Seen};

@@ -1,11 +1,13 @@
 //! The pod's HTTP side.
 
+use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{anyhow, bail};
 use bytes::Bytes;
-use futures::{Stream, StreamExt, stream};
+use futures::{FutureExt, Stream, StreamExt, stream};
 use http::{Request, Response, StatusCode, header};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
@@ -14,7 +16,7 @@ use serde_json::json;
 
 use crate::api::Call;
 use crate::engine::Token;
-use crate::fault::{Fault, POISON};
+use crate::fault::{FAULTS_HEADER, Fault, POISON};
 use crate::pod::{Flavor, Seen, Server};
 use crate::{metrics, sidecar};
 
@@ -109,6 +111,7 @@ async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Resu
         record.received += 1;
         (record.received, record.fault.clone())
     };
+    let fault = if fault == Fault::AsAsked { fault_asked_of(server, &head.headers) } else { fault };
     let Some(rank) = server.rank_for(&head.headers) else {
         return Ok(error(400, "data_parallel_rank is out of range"));
     };
@@ -128,6 +131,7 @@ async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Resu
             return Ok(error(500, "a simulated fault"));
         }
         Fault::QueueLimit(limit) if rank.requests() >= limit => return Ok(error(503, "the queue is full")),
+        Fault::WebPage => return Ok(whole(200, "text/html", "<h1>It works</h1>")),
         Fault::Hang => std::future::pending().await,
         Fault::Reset => bail!("a simulated reset"),
         _ => {}
@@ -161,6 +165,13 @@ async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Resu
             return Ok(streamed(EVENTS, opening.chain(events)));
         }
         (Fault::ErrorEvent(code), false) => return Ok(error(*code, "a simulated fault")),
+        (Fault::EmptyStream, _) => return Ok(streamed(EVENTS, opening)),
+        (Fault::ResetAfterHeaders, _) => {
+            // The pause lets what comes before it reach the socket.
+            let crash =
+                tokio::time::sleep(Duration::from_millis(5)).map(|()| Err(anyhow!("a simulated crash")));
+            return Ok(streamed(EVENTS, opening.chain(stream::once(crash))));
+        }
         (Fault::NoTokens | Fault::Asleep, true) => {
             return Ok(streamed(EVENTS, opening.chain(stream::pending())));
         }
@@ -188,7 +199,9 @@ async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Resu
     }
     if call.stream {
         let tokens = tokens.filter(move |token| std::future::ready(token.last || token.index % every == 0));
-        let tokens = tokens.take(if fault == Fault::CutStream { 1 } else { usize::MAX });
+        let stops_early = matches!(fault, Fault::CutStream | Fault::OneToken);
+        let silence = stream::pending().take((fault == Fault::OneToken).into());
+        let tokens = tokens.take(if stops_early { 1 } else { usize::MAX }).chain(silence);
         let events = tokens.map(move |token| match fault {
             Fault::BreakStream if token.index > 0 => Err(anyhow!("a simulated crash")),
             _ => Ok(Frame::data(call.events(token).into())),
@@ -201,6 +214,14 @@ async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Resu
         }
     }
     bail!("the engine has stopped")
+}
+
+fn fault_asked_of(server: &Server, headers: &http::HeaderMap) -> Fault {
+    let parse = |value: &http::HeaderValue| {
+        serde_json::from_slice::<HashMap<SocketAddr, Fault>>(value.as_bytes()).ok()
+    };
+    let asked = headers.get(FAULTS_HEADER).and_then(parse);
+    asked.and_then(|mut faults| faults.remove(&server.options.listen)).unwrap_or_default()
 }
 
 fn has_key(headers: &http::HeaderMap, key: &str) -> bool {

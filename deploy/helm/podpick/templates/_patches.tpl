@@ -24,6 +24,23 @@ configPatches:
             runtime: envoy.wasm.runtime.v8
             code: {remote: {http_uri: {uri: {{ quote $url }}, cluster: outbound|9090||{{ $host }}, timeout: 10s}, sha256: {{ quote $sha256 }}}}
             configuration: {"@type": type.googleapis.com/google.protobuf.StringValue, value: {{ quote $sha256 }}}
+- applyTo: EXTENSION_CONFIG
+  patch:
+    operation: ADD
+    value:
+      name: podpick.gate
+      typed_config:
+        "@type": type.googleapis.com/envoy.extensions.filters.http.wasm.v3.Wasm
+        config:
+          name: podpick.gate
+          configuration: {"@type": type.googleapis.com/google.protobuf.StringValue, value: gate}
+          allow_on_headers_stop_iteration: true
+          failure_policy: FAIL_OPEN
+          vm_config:
+            vm_id: podpick
+            runtime: envoy.wasm.runtime.v8
+            code: {remote: {http_uri: {uri: {{ quote $url }}, cluster: outbound|9090||{{ $host }}, timeout: 10s}, sha256: {{ quote $sha256 }}}}
+            configuration: {"@type": type.googleapis.com/google.protobuf.StringValue, value: {{ quote $sha256 }}}
 - applyTo: HTTP_FILTER
   match:
     context: GATEWAY
@@ -78,6 +95,27 @@ configPatches:
         - header: x-podpick-unbuffered
           on_header_present: {metadata_namespace: podpick, key: unbuffered, type: STRING}
           remove: true
+- applyTo: HTTP_FILTER
+  match:
+    context: GATEWAY
+    listener:
+      filterChain: {filter: {name: envoy.filters.network.http_connection_manager, subFilter: {name: envoy.filters.http.router}}}
+  patch:
+    operation: MERGE
+    value:
+      name: envoy.filters.http.router
+      typed_config:
+        "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+        upstream_http_filters:
+        - name: podpick.gate
+          config_discovery:
+            config_source: {ads: {}, initial_fetch_timeout: 0s}
+            default_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation}
+            type_urls:
+            - type.googleapis.com/envoy.extensions.filters.http.wasm.v3.Wasm
+            - type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
+        - name: envoy.filters.http.upstream_codec
+          typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec}
 - applyTo: HTTP_ROUTE
   match: {context: GATEWAY, routeConfiguration: {vhost: {route: {action: ROUTE}}}}
   patch: {operation: MERGE, value: {request_body_buffer_limit: {{ mul 2 $limit }}}}
@@ -111,4 +149,9 @@ configPatches:
               mutations: {request_mutations: [{append: {header: {key: x-podpick-token, value: "%ENVIRONMENT(PODPICK_TOKEN)%"}}}]}
           - name: envoy.filters.http.upstream_codec
             typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec}
+- applyTo: CLUSTER
+  match: {context: GATEWAY, cluster: {portNumber: 54321}}
+  patch:
+    operation: MERGE
+    value: {upstream_connection_options: {tcp_keepalive: {keepalive_time: 4, keepalive_interval: 2, keepalive_probes: 3}}}
 {{- end }}

@@ -3,7 +3,7 @@
 
 use podpick_wire::routing::PoolSettings;
 
-use super::queue::Queue;
+use super::queue::{Queue, Waiting};
 use crate::event::{Pick, RequestId};
 use crate::{Micros, SECOND};
 
@@ -78,11 +78,8 @@ impl Lanes {
         self.iter().map(|(_, lane)| lane.waiting()).sum()
     }
 
-    pub fn remove(&mut self, id: RequestId) {
-        for lane in self.iter_mut() {
-            lane.queue.remove(id);
-            lane.newcomers.remove(id);
-        }
+    pub fn remove(&mut self, id: RequestId) -> Option<Waiting> {
+        self.iter_mut().find_map(|lane| lane.queue.remove(id).or_else(|| lane.newcomers.remove(id)))
     }
 
     /// Charges a tenant for output, wherever it has queued.

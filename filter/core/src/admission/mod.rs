@@ -73,7 +73,10 @@ impl Admission {
             return Admitted::No(Decision::LeftToEnvoy);
         }
         pool.count_turn(pick.is_auxiliary);
-        let view = View::new(pool, lane, now);
+        let view = View::new(pool, lane, now).for_request(&pick);
+        if pick.falls_back_on(Rejection::NoneEligible) && view.is_down() {
+            return Admitted::No(refuse(pool, lane, &pick, Rejection::NoneEligible));
+        }
         let timeout_ms = match &view.settings.flow_control {
             Some(flow)
                 if pick.may_wait && !pool.is_retired() && (flow.hold_when_empty || view.can_decode()) =>
@@ -81,7 +84,7 @@ impl Admission {
                 flow.timeout_ms
             }
             _ if pick.priority < 0 && view.can_take(&pick) && room::is_saturated(view, &pick.model) => {
-                return Admitted::No(refuse(pool, lane, Rejection::Saturated));
+                return Admitted::No(refuse(pool, lane, &pick, Rejection::Saturated));
             }
             _ => return Admitted::Now(pick),
         };
@@ -92,6 +95,7 @@ impl Admission {
         let (since, pool_id) = (now.saturating_sub(pick.waited), pick.pool.clone());
         let tokens = pool.calibration.tokens(pick.prompt.bytes) as u64;
         let request = Waiting { id, since, deadline: since + timeout_ms * MILLISECOND, tokens, pick };
+        let view = View::new(pool, lane, now).for_request(&request.pick);
         let overtakes = || {
             view.lane.queue.is_overtaken_by(request.pick.priority) && room::has_headroom(view, &request.pick)
         };
@@ -114,9 +118,10 @@ impl Admission {
         asking: Option<RequestId>,
     ) -> Option<Decision> {
         let mut own_refusal = None;
-        while let Some(id) = next_to_evict(pool.lanes.get(lane)) {
-            pool.lanes.remove(id);
-            let refusal = refuse(pool, lane, Rejection::QueueFull);
+        while let Some(Waiting { id, pick, .. }) =
+            next_to_evict(pool.lanes.get(lane)).and_then(|id| pool.lanes.remove(id))
+        {
+            let refusal = refuse(pool, lane, &pick, Rejection::QueueFull);
             self.waiting.remove(&id);
             if asking == Some(id) {
                 own_refusal = Some(refusal);
@@ -172,10 +177,20 @@ impl Admission {
             view.can_decode() || view.settings.flow_control.as_ref().is_some_and(|flow| flow.hold_when_empty);
         while let Some(request) = pool.lanes.get_mut(lane).queue.expire(if holds { now } else { Micros::MAX })
         {
-            self.expire(pool, lane, &request);
+            // The controller may be the only one that cannot reach the pods, so a try is better than a refusal.
+            let view = View::new(pool, lane, now).for_request(&request.pick);
+            if view.can_decode() && view.is_down() {
+                return Some(request);
+            }
+            self.turn_away(pool, lane, &request, Rejection::Expired);
         }
-        while pool.lanes.get(lane).queue.len() > 0 && room::has_room(View::new(pool, lane, now)) {
-            let request = pool.lanes.get_mut(lane).queue.pop()?;
+        while let Some(request) =
+            next_for_fallback_pool(View::new(pool, lane, now)).and_then(|id| pool.lanes.remove(id))
+        {
+            self.turn_away(pool, lane, &request, Rejection::NoneEligible);
+        }
+        while let Some(id) = next_with_room(View::new(pool, lane, now)) {
+            let request = pool.lanes.get_mut(lane).queue.let_go(id)?;
             // Others may have taken the last seats while it waited here.
             match seat_deadline(View::new(pool, lane, now), &request, affinities) {
                 Some(deadline) => pool.lanes.get_mut(lane).newcomers.push(Waiting { deadline, ..request }),
@@ -207,18 +222,35 @@ impl Admission {
             if !room::is_backed_up(View::new(pool, lane, now), &request.pick) {
                 return Some(request);
             }
-            self.expire(pool, lane, &request);
+            self.turn_away(pool, lane, &request, Rejection::Expired);
         }
     }
 
-    fn expire(&mut self, pool: &mut Pool, lane: LaneId, request: &Waiting) {
+    fn turn_away(&mut self, pool: &mut Pool, lane: LaneId, request: &Waiting, rejection: Rejection) {
         self.waiting.remove(&request.id);
-        self.decisions.push_back((request.id, refuse(pool, lane, Rejection::Expired)));
+        self.decisions.push_back((request.id, refuse(pool, lane, &request.pick, rejection)));
     }
 }
 
-/// Counts a refusal. A pool without pods is unavailable, whatever else is true of it.
-pub fn refuse(pool: &mut Pool, lane: LaneId, rejection: Rejection) -> Decision {
+/// A pod may be full or failing for one client only, whose requests must not hold up the others.
+fn next_with_room(view: View) -> Option<RequestId> {
+    if view.lane.queue.len() == 0 || !room::has_room(view) {
+        return None;
+    }
+    view.lane.queue.peek_where(|pick| room::has_room(view.for_request(pick))).map(|request| request.id)
+}
+
+/// A request that need not wait for a pool that has gone down.
+fn next_for_fallback_pool(view: View) -> Option<RequestId> {
+    if !view.is_down() {
+        return None;
+    }
+    view.lane.queue.peek_where(|pick| pick.falls_back_on(Rejection::NoneEligible)).map(|request| request.id)
+}
+
+/// Counts a refusal, or the move to a fallback pool that it leads to. A pool without pods is unavailable, whatever else
+/// is true of it.
+pub fn refuse(pool: &mut Pool, lane: LaneId, pick: &Pick, rejection: Rejection) -> Decision {
     let can_decode = View::new(pool, lane, 0).can_decode();
     let (rejection, count) = match rejection {
         _ if pool.pods.is_empty() => (Rejection::NoEndpoints, Count::RefusedNoEndpoints),
@@ -228,6 +260,7 @@ pub fn refuse(pool: &mut Pool, lane: LaneId, rejection: Rejection) -> Decision {
         Rejection::Expired if can_decode => (rejection, Count::RefusedExpired),
         _ => (Rejection::NoneEligible, Count::RefusedNoEndpoints),
     };
+    let count = if pick.falls_back_on(rejection) { Count::SentToFallbackPool } else { count };
     pool.tally.counters().add(count, 1);
     Decision::Refuse(rejection)
 }

@@ -1,7 +1,7 @@
 //! The requests that wait for one pool: by priority, and within a priority shared among tenants by tokens.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 
 use rustc_hash::FxHashMap;
 
@@ -125,14 +125,27 @@ impl Queue {
 
     /// The request whose turn it is.
     pub fn peek(&self) -> Option<&Waiting> {
-        let band = self.bands.values().rev().find(|band| band.len > 0)?;
-        let heads = band.tenants.values().filter_map(|tenant| Some((tenant.spent, tenant.tickets.first()?)));
-        self.waiting.get(heads.min()?.1)
+        self.peek_where(|_| true)
     }
 
-    /// Takes the request whose turn it is, and charges its tenant for the prompt.
+    /// The same, if the tenants whose first request may not go are passed over.
+    pub fn peek_where(&self, may_go: impl Fn(&Pick) -> bool) -> Option<&Waiting> {
+        self.bands.values().rev().find_map(|band| {
+            let heads =
+                band.tenants.values().filter_map(|tenant| Some((tenant.spent, *tenant.tickets.first()?)));
+            let mut turns: BinaryHeap<_> = heads.map(Reverse).collect();
+            let mut in_turn = std::iter::from_fn(|| self.waiting.get(&turns.pop()?.0.1));
+            in_turn.find(|request| may_go(&request.pick))
+        })
+    }
+
     pub fn pop(&mut self) -> Option<Waiting> {
-        let request = self.remove(self.peek()?.id)?;
+        self.let_go(self.peek()?.id)
+    }
+
+    /// Takes a request, and charges its tenant for the prompt.
+    pub fn let_go(&mut self, id: RequestId) -> Option<Waiting> {
+        let request = self.remove(id)?;
         let band = self.bands.get_mut(&request.pick.priority)?;
         let id = TenantId::of(&request.pick);
         let others =

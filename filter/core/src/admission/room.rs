@@ -7,8 +7,8 @@ use crate::pool::View;
 
 /// Whether a limit on the port as a whole is reached: the operator's, or the one that the pod has shown.
 pub fn is_at_limit(view: View, pod: &Pod) -> bool {
-    let (requests, most) = (pod.requests(), view.settings.saturation.max_requests);
-    (most > 0 && requests >= most) || pod.health.limit.is_reached(view.now, requests)
+    let most = view.settings.saturation.max_requests;
+    (most > 0 && pod.requests() >= most) || view.state(pod) == PodState::Full
 }
 
 /// Whether a rank is at a limit of `saturation`.
@@ -39,19 +39,21 @@ pub fn has_room(view: View) -> bool {
 
 /// Whether some pod can take the request without a queue building up in it. The queue leaves pods that much headroom.
 pub fn has_headroom(view: View, pick: &Pick) -> bool {
-    is_open(view) && !is_backed_up(view, pick)
+    is_open(view.for_request(pick)) && !is_backed_up(view, pick)
 }
 
 /// Whether requests queue up in all the pods that could take this one.
 pub fn is_backed_up(view: View, pick: &Pick) -> bool {
-    let limits = &view.settings.saturation;
+    let (view, limits) = (view.for_request(pick), &view.settings.saturation);
     is_blocked(view, &pick.model, |pod| {
         pod.ranks().iter().all(|rank| rank.is_queueing(limits)) || is_at_limit(view, pod)
     })
 }
 
 fn is_open(view: View) -> bool {
-    view.can_decode() && view.now >= view.pool.lanes.opens_at
+    let waits_for_a_pod = view.settings.flow_control.as_ref().is_some_and(|flow| flow.hold_when_empty);
+    let has_pod = if waits_for_a_pod { !view.is_down() } else { view.can_decode() };
+    has_pod && view.now >= view.pool.lanes.opens_at
 }
 
 /// Whether all the pods that `model` would go to lack room, in either stage.
@@ -68,15 +70,14 @@ fn is_stage_blocked<'a>(
     pods: impl Iterator<Item = &'a Pod>,
     lacks_room: impl Fn(&Pod) -> bool,
 ) -> bool {
-    let moment = view.pool.moment(view.now, false);
     // For each kind of pod: `None` if there are none, or else whether all lack room.
     let (mut trusted, mut doubted, mut failing, mut absent) = (None, None, None, None);
     for pod in pods {
-        let kind = match pod.state(moment, "") {
-            PodState::Ok | PodState::OnTrial { .. } | PodState::Full { is_doubted: false } => &mut trusted,
-            PodState::Untried | PodState::Doubted { .. } | PodState::Full { is_doubted: true } => {
-                &mut doubted
-            }
+        let kind = match view.state(pod) {
+            PodState::Ok | PodState::OnTrial { .. } | PodState::Full => &mut trusted,
+            // Another client's failures must not have this one's requests shed.
+            PodState::Doubted { is_hearsay: true, .. } => &mut trusted,
+            PodState::Untried | PodState::Doubted { .. } => &mut doubted,
             PodState::Failing { .. } => &mut failing,
             // When no pod answers the controller, requests still go to them.
             PodState::Absent { .. } => &mut absent,

@@ -19,7 +19,7 @@ use rustc_hash::FxHashMap;
 use self::link::Link;
 pub use self::link::{Closure, Effect, Identity};
 use crate::directory::Directory;
-use crate::event::{Decision, Live, Pick, Progress, RequestId};
+use crate::event::{Decision, Hang, Live, Pick, Progress, RequestId};
 use crate::router::{Reach, Router, snapshot};
 use crate::shared::{LoadSummary, Snapshot};
 use crate::{MILLISECOND, Micros};
@@ -195,6 +195,11 @@ impl<Waiter> Coordinator<Waiter> {
                 return Some((waiter, decision));
             }
         }
+    }
+
+    /// A request that its gate should move to another pod.
+    pub fn poll_hang(&mut self) -> Option<Hang> {
+        self.router.poll_hang()
     }
 
     /// A state from the controller, for the workers. Once they all have it, call [`Self::handle_state_in_use`].

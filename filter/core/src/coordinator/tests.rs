@@ -97,7 +97,8 @@ fn events_that_a_coordinator_has_not_sent_go_out_once_its_successor_has_a_stream
 
 #[portable_test]
 fn a_limit_on_requests_holds_while_no_pod_answers_the_controller() {
-    let mut coordinator = connected(r#"{"flowControl": {}, "saturation": {"maxRequests": 1}}"#);
+    let mut coordinator =
+        connected(r#"{"flowControl": {"holdWhenEmpty": false}, "saturation": {"maxRequests": 1}}"#);
     let version = coordinator.poll_state().unwrap().state().version;
     let silent = Load { scrape: Scrape::Silent.into(), ..Load::default() };
     let loads = Some(Loads { version, pools: vec![PoolLoads { endpoints: vec![silent] }] });

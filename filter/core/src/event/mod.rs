@@ -7,10 +7,19 @@ mod pick;
 pub use self::decision::Decision;
 pub use crate::shared::choice::Reason;
 pub use crate::shared::decision::Rejection;
-pub use crate::shared::{Attribution, Choice, Forecast, Live, Pick, Progress, Usage};
+pub use crate::shared::pick::FallsBack;
+pub use crate::shared::{Attribution, Choice, Forecast, Live, Move, Pick, Progress, Sender, Usage};
 
 /// Names a request among all those of one gateway.
 pub type RequestId = u64;
+
+/// A request waits for a pod that has stopped working.
+#[derive(Debug, PartialEq)]
+pub struct Hang {
+    pub id: RequestId,
+    /// The pod's address.
+    pub address: String,
+}
 
 impl Progress {
     /// The request is over, and nothing more is known of it.

@@ -1,6 +1,6 @@
 //! What the Router is told of a request that needs a pod.
 
-use super::Pick;
+use super::{FallsBack, Pick, Rejection};
 
 /// No engine runs more sequences at once, whatever a client asks for.
 const MAX_SEQUENCES: u32 = 4096;
@@ -16,6 +16,19 @@ impl Pick {
 
     pub fn list_length(&self, is_search: bool) -> usize {
         (if is_search { MAX_SEARCHED_PODS } else { self.max_endpoints }) as usize
+    }
+
+    /// Whether it goes to its pool's fallback pool in place of this refusal.
+    pub fn falls_back_on(&self, rejection: Rejection) -> bool {
+        match rejection {
+            Rejection::NoEndpoints | Rejection::NoneEligible | Rejection::NoPrefillPod => {
+                self.falls_back() != FallsBack::Never
+            }
+            Rejection::Saturated | Rejection::QueueFull | Rejection::Expired => {
+                self.falls_back() == FallsBack::WhenDownOrShed
+            }
+            Rejection::NoPoolToSearch => false,
+        }
     }
 
     /// How many requests the engine counts it as.

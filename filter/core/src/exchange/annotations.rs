@@ -57,6 +57,7 @@ pub(super) fn annotate_request(stream: &mut dyn Stream, intake: &Intake, reason:
     let tenant = intake.head.control(ControlHeader::Fairness).unwrap_or_default();
     for (key, name) in [
         ("podpick.pool", &*intake.pick.pool),
+        ("podpick.fell_back_from", intake.left_pools.first().map_or("", String::as_str)),
         ("podpick.model", &intake.pick.model),
         ("podpick.tenant", tenant),
     ] {

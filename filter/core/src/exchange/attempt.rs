@@ -3,20 +3,24 @@
 use std::mem;
 
 use podpick_wire::names::{
-    ALL_POOLS, DESTINATION_HEADER, POOL_HEADER, PREFILL_HEADER, RANK_HEADER, SERVED_HEADER,
+    ALL_POOLS, DESTINATION_HEADER, FALLBACK_HEADER, POOL_HEADER, PREFILL_HEADER, RANK_HEADER, RETRY_HEADER,
+    SERVED_HEADER,
 };
 
+use super::gate::Gate;
 use super::intake::Intake;
-use super::number;
-use crate::Micros;
+use super::status::{GRPC_STATUS, outcome_of_headers};
+use super::{number, retries};
 use crate::event::{Attribution, Choice, Live, Pick, Progress, Usage};
-use crate::host::Stream;
+use crate::host::{GateSupport, Stream, WorkerContext};
 use crate::request::prompt::mix;
 use crate::response::attribution::attribute;
 use crate::response::outcome::{Outcome, OutcomeKind};
 use crate::response::{Format, Reader};
+use crate::{Micros, SECOND};
 
-const GRPC_STATUS: &str = "grpc-status";
+/// The Router hears this often that a response is still coming.
+const FLOW_REPORTS: Micros = SECOND;
 
 #[derive(Default)]
 pub(super) struct Attempt {
@@ -24,6 +28,11 @@ pub(super) struct Attempt {
     pub progress: Progress,
     /// The time from sending the request to its first token.
     pub first_token: Option<Micros>,
+    /// `None` for a request that cannot be moved, or on a host without a gate.
+    pub gate: Option<Gate>,
+    should_pass_gate: bool,
+    /// When the Router was last told of output.
+    flow_reported_at: Micros,
     /// The list that was sent. After the response headers, only the pod that serves.
     endpoints: Vec<String>,
     prefill: Option<String>,
@@ -42,21 +51,23 @@ pub(super) struct Attempt {
 
 impl Attempt {
     /// Sets the headers that make Envoy walk the list.
-    pub fn send(&mut self, now: Micros, intake: &mut Intake, stream: &mut dyn Stream, choice: Choice) {
-        let spans_pools = intake.pick.pool.is_empty() && choice.pool.is_none();
+    pub fn send(
+        &mut self,
+        now: Micros,
+        worker: &WorkerContext,
+        intake: &mut Intake,
+        stream: &mut dyn Stream,
+        choice: Choice,
+    ) {
         if intake.pick.pool.is_empty() {
             stream.set_request_header(POOL_HEADER, Some(choice.pool.as_deref().unwrap_or(ALL_POOLS)));
             intake.pick.pool = choice.pool.clone().unwrap_or_default();
         }
         self.is_search = choice.is_search;
-        if self.is_search {
-            if !intake.sets_retries {
-                stream.set_request_header("x-envoy-retry-on", Some("retriable-status-codes"));
-            }
-            // The pods of another pool may have another key.
-            let misses = if spans_pools { "401,403,404,503" } else { "404,503" };
-            stream.set_request_header("x-envoy-retriable-status-codes", Some(misses));
-        }
+        self.should_pass_gate = worker.gate != GateSupport::Impossible && intake.can_move();
+        self.gate = intake.pick.has_gate.then(|| Gate::new(now, worker.gate, &choice));
+        let known_gate = (intake.pick.has_gate && !choice.lacks_gate).then_some(worker.gate);
+        retries::set_headers(worker.config, intake, stream, &choice, known_gate);
         let list = choice.endpoints.join(",");
         stream.set_request_header(DESTINATION_HEADER, Some(&list));
         stream.set_destination(&list);
@@ -65,11 +76,6 @@ impl Attempt {
         }
         if let Some(rank) = choice.rank {
             stream.set_request_header(RANK_HEADER, Some(&rank.to_string()));
-        }
-        if choice.is_restricted || choice.spare_attempts > 0 || intake.sets_retries || self.is_search {
-            // Past the end of the list, Envoy retries on any pod of the cluster.
-            let retries = choice.endpoints.len() - 1 + choice.spare_attempts as usize;
-            stream.set_request_header("x-envoy-max-retries", Some(&retries.to_string()));
         }
         self.endpoints = choice.endpoints;
         self.prefill = choice.prefill;
@@ -88,6 +94,12 @@ impl Attempt {
         let outcome = self.outcome_at_headers(intake, stream, end);
         let readable = if outcome.is_none() && !end { intake.api } else { None };
         let served = self.attribute(intake, stream, outcome, readable.is_some());
+        if outcome.is_some() && self.gate.is_some() {
+            stream.set_response_header(RETRY_HEADER, None);
+        }
+        if intake.has_fallen_back() {
+            stream.set_response_header(FALLBACK_HEADER, Some(&intake.pick.pool));
+        }
         if exposes_pod {
             stream.set_response_header(SERVED_HEADER, served.as_deref());
         }
@@ -127,11 +139,19 @@ impl Attempt {
         if self.first_token.is_none() && (reader.has_token() || is_delivered) {
             self.first_token = Some(now().saturating_sub(self.sent_at));
             self.progress.first_token = self.first_token;
+            self.flow_reported_at = self.sent_at + self.first_token.unwrap_or(0);
         }
         if let Some(outcome) = outcome {
             self.settle(outcome);
         }
         changed
+    }
+
+    pub fn handle_flow(&mut self, now: Micros) {
+        if self.first_token.is_some() && now >= self.flow_reported_at + FLOW_REPORTS {
+            self.flow_reported_at = now;
+            self.progress.is_flowing = true;
+        }
     }
 
     /// gRPC gives its status here.
@@ -177,11 +197,15 @@ impl Attempt {
 
     /// `None` unless it is under way.
     pub fn live(&self, pick: impl FnOnce() -> Pick) -> Option<Live> {
-        let (address, pick) = (self.endpoints.first()?.clone(), pick());
+        let (first, pick) = (self.endpoints.first()?, pick());
+        let (address, prefill) = match self.gate.as_ref().filter(|gate| gate.was_passed()) {
+            Some(gate) => (gate.address(), gate.prefill()),
+            None => (first.as_str(), self.prefill.as_deref()),
+        };
         Some(Live {
-            address,
+            address: address.to_owned(),
             decoding: self.first_token.is_some(),
-            prefill: self.prefill.clone(),
+            prefill: prefill.map(str::to_owned),
             rank: self.rank.or(pick.rank),
             awaits_token: self.reader.is_some() && self.first_token.is_none(),
             pick,
@@ -189,6 +213,9 @@ impl Attempt {
     }
 
     pub fn poll_progress(&mut self) -> Option<Progress> {
+        if let Some(gate) = &mut self.gate {
+            gate.hand_over_moves(&mut self.progress.moves);
+        }
         (self.progress != Progress::default() && !self.can_wait_for_token())
             .then(|| mem::take(&mut self.progress))
     }
@@ -203,32 +230,29 @@ impl Attempt {
         else {
             return false;
         };
-        attribution.as_ref().is_some_and(is_plain)
+        self.progress.moves.is_empty() && attribution.as_ref().is_some_and(is_plain)
     }
 
-    /// `None` if the pod has accepted the request, which says nothing yet: vLLM sends 200 before it has done anything.
+    /// `None` if the pod has accepted the request.
     fn outcome_at_headers(&self, intake: &Intake, stream: &dyn Stream, end: bool) -> Option<Outcome> {
-        let header = |name| number::<u16>(&stream.response_header(name)?);
-        // gRPC reports an error in a response of headers alone, with HTTP status 200.
-        let grpc_code = if intake.head.is_grpc && end { header(GRPC_STATUS) } else { None };
-        let by_pod = match (grpc_code, header(":status").unwrap_or(0)) {
-            (Some(code @ 1..), _) => Outcome::of_grpc(code),
-            (None, 200) if end && intake.api.is_some() => OutcomeKind::Cut.into(),
-            // Envoy's own replies are all errors, so a success needs no call to tell.
-            (_, 101 | 200..300) => return None,
-            // A pod that lacks a stored response is not at fault.
-            (_, 404) if intake.pick.continues.is_some() => {
-                Outcome::with_status(OutcomeKind::Inconclusive, 404)
-            }
-            // Nor is one that was shown another pool's key.
-            (_, status @ (401 | 403)) if self.is_search => {
-                Outcome::with_status(OutcomeKind::Inconclusive, status)
-            }
-            (_, status) => Outcome::of_error(status),
-        };
+        if let Some(outcome) = self.gate.as_ref().and_then(Gate::given_up) {
+            return Some(outcome);
+        }
+        // Envoy's own replies are all errors, so a success needs no call to tell.
+        let by_pod = outcome_of_headers(intake, stream, end)?;
         // `upstream.address` is set on Envoy's own replies too, so only the details tell them apart.
         let details = stream.response_details().unwrap_or_default();
-        Some(if details == "via_upstream" { by_pod } else { outcome_of_details(intake, &details) })
+        if details != "via_upstream" {
+            return Some(outcome_of_details(intake, &details));
+        }
+        let is_no_fault = match by_pod.status {
+            // The pod lacks the stored response.
+            Some(404) => intake.pick.continues.is_some(),
+            // It was shown another pool's key.
+            Some(401 | 403) => self.is_search,
+            _ => false,
+        };
+        Some(if is_no_fault { Outcome { kind: OutcomeKind::Inconclusive.into(), ..by_pod } } else { by_pod })
     }
 
     /// Records the attempts, and returns the pod that served.
@@ -239,14 +263,24 @@ impl Attempt {
         outcome: Option<Outcome>,
         awaits_token: bool,
     ) -> Option<String> {
-        let last = stream.upstream_address()?;
-        if self.is_search {
-            self.endpoints = vec![last.clone()];
-        }
-        let attribution = attribute(&self.endpoints, last, || stream.attempts(), outcome);
+        let gate = self.gate.as_ref().filter(|gate| gate.was_passed());
+        let attribution = if let Some(gate) = gate {
+            let mut attribution =
+                attribute(&self.endpoints, gate.address().to_owned(), || gate.attempts(), outcome);
+            let has_failed = outcome.is_some_and(Outcome::is_failure);
+            attribution.failed = Vec::from_iter(has_failed.then(|| gate.address().to_owned()));
+            attribution
+        } else {
+            let last = stream.upstream_address()?;
+            if self.is_search {
+                self.endpoints = vec![last.clone()];
+            }
+            attribute(&self.endpoints, last, || stream.attempts(), outcome)
+        };
         let served = attribution.served.clone();
+        let passed_gate = (self.should_pass_gate && served.is_some()).then_some(gate.is_some());
         self.progress.attribution =
-            Some(Attribution { pool: intake.pick.pool.clone(), awaits_token, ..attribution });
+            Some(Attribution { pool: intake.pick.pool.clone(), awaits_token, passed_gate, ..attribution });
         if let Some(outcome) = outcome {
             self.settle(outcome);
         }

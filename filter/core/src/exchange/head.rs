@@ -38,6 +38,9 @@ const TRUSTED_HEADERS: [&str; 5] = [
 const TRUSTED_PREFIX: &str = "x-override-";
 
 pub(super) const KEY_HEADERS: [&str; 2] = ["authorization", "x-api-key"];
+/// With the key headers, these name a client or its account. A fallback pool gets none of them.
+pub(super) const OTHER_CREDENTIALS: [&str; 6] =
+    ["api-key", "x-goog-api-key", "cookie", "proxy-authorization", "openai-organization", "openai-project"];
 const AGENT_HEADER: &str = "x-claude-code-agent-id";
 
 #[derive(Default)]

@@ -2,21 +2,22 @@
 
 use podpick_wire::config::{ControlHeader, PluginConfig};
 use podpick_wire::names::POOL_HEADER;
-use podpick_wire::routing::PromptOrder;
+use podpick_wire::routing::{Fallback, PromptOrder};
 use podpick_wire::state::Pool;
 
-use super::head::{Head, KEY_HEADERS};
+use super::head::{Head, KEY_HEADERS, OTHER_CREDENTIALS};
 use super::rewrite::rewrite_body;
 use super::route::BodyUse;
 use super::upload::Upload;
 use crate::directory::{Directory, Route};
 use crate::eligibility::Subset;
-use crate::event::Pick;
-use crate::host::{Stream, WorkerContext};
+use crate::event::{FallsBack, Pick, Sender};
+use crate::host::{GateSupport, Stream, WorkerContext};
 use crate::refusal::Refusal;
 use crate::request::body::{self, Body, Undecodable};
 use crate::request::parser::{self, Api, Request};
 use crate::request::prompt::{Prompt, mix};
+use crate::request::url::Url;
 use crate::request::{paths, rewrite};
 use crate::response::id_hash;
 
@@ -57,7 +58,10 @@ pub(super) struct Intake {
     pub body_use: BodyUse,
     /// The model that the client asked for, if the pod was given another.
     pub client_model: Option<String>,
-    pub sets_retries: bool,
+    /// The pools that have passed it on to a fallback pool, in order.
+    pub left_pools: Vec<String>,
+    /// The model to ask the fallback pool for.
+    fallback_model: Option<String>,
     pub hash_key: u64,
 }
 
@@ -78,7 +82,8 @@ impl Intake {
         self.hash_key = directory.state().hash_key;
         // Servers read the body's model, if it has one.
         let in_body = read.request.model.clone().filter(|name| !name.is_empty());
-        let asked = in_body.or_else(|| Some(self.head.url.model()?.into_owned()));
+        let in_request = in_body.or_else(|| Some(self.head.url.model()?.into_owned()));
+        let asked = self.fallback_model.clone().or(in_request.clone());
         self.note_affinity(&read.request);
         // The pools may have changed while the body came.
         if self.any_pool {
@@ -106,7 +111,10 @@ impl Intake {
             if self.any_pool {
                 stream.set_request_header(POOL_HEADER, Some(&self.pick.pool));
             }
-            if let Some(target) = self.rewrite_model(worker, stream, pool, asked, &mut read)? {
+            if let Some(target) = self.choose_model(worker, pool, asked, &read) {
+                if Some(&target) != in_request.as_ref() {
+                    self.rewrite_model(worker, stream, in_request.as_deref(), &target, &mut read)?;
+                }
                 model = target;
             }
             self.note_priority(pool);
@@ -123,8 +131,53 @@ impl Intake {
         }
         self.pick.subset = stream.subset_hint().map(|entries| Subset::new(&entries));
         self.pick.max_endpoints = worker.config.max_endpoints_of(&self.pick.pool);
-        self.set_headers(worker.config, stream);
+        self.pick.has_gate =
+            self.can_move() && matches!(worker.gate, GateSupport::ByHedge | GateSupport::ByAnswer);
+        let may_leave = content == Content::Whole && self.pick.continues.is_none();
+        self.pick.set_falls_back(match self.fallback(worker.config, directory).filter(|_| may_leave) {
+            None => FallsBack::Never,
+            Some((_, fallback)) if fallback.when_shed => FallsBack::WhenDownOrShed,
+            Some(_) => FallsBack::WhenDown,
+        });
+        self.ask_for_plain_response(stream);
         Ok(())
+    }
+
+    /// Makes the request one for its pool's fallback pool.
+    pub fn fall_back(&mut self, worker: &mut WorkerContext, stream: &mut dyn Stream) -> Result<(), Refusal> {
+        let directory = worker.directory.ok_or(Refusal::NoState)?;
+        let (id, fallback) = self.fallback(worker.config, directory).ok_or(Refusal::NoPools)?;
+        for name in KEY_HEADERS.into_iter().chain(OTHER_CREDENTIALS) {
+            stream.set_request_header(name, None);
+        }
+        self.head.client.key = 0;
+        stream.set_request_header(POOL_HEADER, Some(id));
+        self.any_pool = false;
+        let clients_model = self.client_model.take().or(self.fallback_model.take());
+        self.fallback_model = fallback.model.clone().or(clients_model);
+        self.left_pools.push(std::mem::replace(&mut self.pick.pool, id.to_owned()));
+        self.make_pick(worker, stream, Content::Whole)
+    }
+
+    pub fn has_fallen_back(&self) -> bool {
+        !self.left_pools.is_empty()
+    }
+
+    /// Whether another pod could serve it in place of the first. Only one has a stored response.
+    pub fn can_move(&self) -> bool {
+        self.pick.continues.is_none() && !self.head.is_upgrade
+    }
+
+    /// The fallback of its present pool, with the id of the pool that it names.
+    fn fallback<'a>(
+        &self,
+        config: &'a PluginConfig,
+        directory: &'a Directory,
+    ) -> Option<(&'a str, &'a Fallback)> {
+        let fallback = config.fallback_of(&self.pick.pool, directory.owners_settings(&self.pick.pool))?;
+        let (id, _) = directory.pool(&fallback.pool)?;
+        let is_new = id != self.pick.pool && self.left_pools.iter().all(|left| left != id);
+        is_new.then_some((id, fallback))
     }
 
     fn read(&self, config: &PluginConfig, body: &dyn Body) -> Result<Read, Refusal> {
@@ -174,37 +227,51 @@ impl Intake {
         directory.only_choice(|id| self.api.is_none() || has_parser(id)).ok_or(Refusal::ModelRequired)
     }
 
-    /// Returns the model that the pod is asked for, if that is not the one that the client `asked` for.
+    /// The model that the pod is to be asked for, if the request has a place for one.
+    fn choose_model(
+        &mut self,
+        worker: &mut WorkerContext,
+        pool: &Pool,
+        asked: Option<String>,
+        read: &Read,
+    ) -> Option<String> {
+        if asked.is_none() && read.request.model_place.is_none() {
+            return None;
+        }
+        let by_rule = rewrite::target(&pool.rewrites, asked.as_deref(), worker.rng);
+        match by_rule.or(self.head.control(ControlHeader::Rewrite)) {
+            Some(target) if Some(target) != asked.as_deref() => {
+                self.client_model = asked;
+                Some(target.to_owned())
+            }
+            _ => asked,
+        }
+    }
+
+    /// Puts `target` in place of the model that is `in_request`.
     fn rewrite_model(
         &mut self,
         worker: &mut WorkerContext,
         stream: &mut dyn Stream,
-        pool: &Pool,
-        asked: Option<String>,
+        in_request: Option<&str>,
+        target: &str,
         read: &mut Read,
-    ) -> Result<Option<String>, Refusal> {
-        let place = read.request.model_place.take();
-        if asked.is_none() && place.is_none() {
-            return Ok(None);
-        }
-        let by_rule = rewrite::target(&pool.rewrites, asked.as_deref(), worker.rng);
-        let target = match by_rule.or(self.head.control(ControlHeader::Rewrite)) {
-            Some(target) if Some(target) != asked.as_deref() => target.to_owned(),
-            _ => return Ok(None),
-        };
-        if let Some(place) = place {
-            rewrite_body(&mut self.upload, worker, stream, &place, read.decompressed.take(), &target)?;
+    ) -> Result<(), Refusal> {
+        if let Some(place) = read.request.model_place.take() {
+            rewrite_body(&mut self.upload, worker, stream, &place, read.decompressed.take(), target)?;
+            self.head.encoding = None;
             if self.head.length.is_some() {
                 stream.set_request_header("content-length", Some(&self.upload.received.to_string()));
             }
         } else if read.request.model.is_some() {
             return Err(Refusal::CannotRewrite);
         }
-        if asked.is_some() && self.head.url.model().as_deref() == asked.as_deref() {
-            stream.set_request_header(":path", Some(&self.head.url.with_model(&target)));
+        if in_request.is_some() && self.head.url.model().as_deref() == in_request {
+            let path = self.head.url.with_model(target);
+            stream.set_request_header(":path", Some(&path));
+            self.head.url = Url::new(path.as_bytes());
         }
-        self.client_model = asked;
-        Ok(Some(target))
+        Ok(())
     }
 
     /// A health check or a browser's preflight needs neither a model nor a key.
@@ -229,10 +296,8 @@ impl Intake {
         pick.continues = stored.or(request.continues).map(keyed);
         pick.tenant = tenant.map(keyed);
         pick.client = self.head.client;
-        if pick.client.key != 0 || pick.tenant.is_some() {
-            let hash = mix(pick.client.key, pick.tenant.unwrap_or(0));
-            pick.client_tag = Some(u32::from(hash as u16) + 1);
-        }
+        let key = mix(pick.client.key, pick.tenant.unwrap_or(0)) as u16;
+        pick.sender = Sender { address: keyed(pick.client.address) as u32, key: key.into() };
     }
 
     fn note_priority(&mut self, pool: &Pool) {
@@ -256,13 +321,8 @@ impl Intake {
         pick.model = request.adapter.filter(|adapter| !adapter.is_empty()).unwrap_or(model);
     }
 
-    fn set_headers(&mut self, config: &PluginConfig, stream: &mut dyn Stream) {
-        self.sets_retries = !config.retry_on.is_empty();
-        if self.sets_retries {
-            stream.set_request_header("x-envoy-retry-on", Some(&config.retry_on));
-            stream.set_request_header("x-envoy-retriable-status-codes", Some("503"));
-        }
-        // A compressed response could be neither read nor given the client's model back.
+    /// A compressed response could be neither read nor given the client's model back.
+    fn ask_for_plain_response(&self, stream: &mut dyn Stream) {
         if self.head.accepts_compression && (self.api.is_some() || self.client_model.is_some()) {
             let name = if self.head.is_grpc { "grpc-accept-encoding" } else { "accept-encoding" };
             stream.set_request_header(name, None);

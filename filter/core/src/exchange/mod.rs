@@ -5,10 +5,13 @@
 
 mod annotations;
 mod attempt;
+mod gate;
 mod head;
 mod intake;
+mod retries;
 mod rewrite;
 mod route;
+mod status;
 #[cfg(test)]
 mod tests;
 mod upload;
@@ -18,6 +21,8 @@ use podpick_wire::names::{POOL_HEADER, UNBUFFERED_HEADER};
 
 use self::annotations::{Notes, annotate_request};
 use self::attempt::Attempt;
+use self::gate::Gate;
+pub use self::gate::{AttemptId, BodyStep, GateStep, Order};
 use self::head::Head;
 use self::intake::{Content, Intake};
 use self::route::BodyUse;
@@ -208,15 +213,21 @@ impl Exchange {
         self.intake.upload.release(worker.budget);
     }
 
-    /// Returns [`Step::Continue`], or [`Step::Hold`] if the request was refused or must wait.
-    pub fn handle_decision(&mut self, now: Micros, stream: &mut dyn Stream, decision: Decision) -> Step {
+    /// Returns [`Step::Hold`] if the request was refused or must wait, and [`Step::Ask`] if it is for a fallback pool now.
+    pub fn handle_decision(
+        &mut self,
+        now: Micros,
+        worker: &mut WorkerContext,
+        stream: &mut dyn Stream,
+        decision: Decision,
+    ) -> Step {
         match decision {
             Decision::Send(choice) => {
                 let reason = choice.reason().as_str_name();
                 if let Some(notes) = &mut self.notes {
                     notes.annotate_choice(stream, &choice);
                 }
-                self.attempt.send(now, &mut self.intake, stream, choice);
+                self.attempt.send(now, worker, &mut self.intake, stream, choice);
                 if self.notes.is_some() {
                     annotate_request(stream, &self.intake, reason);
                 }
@@ -229,6 +240,11 @@ impl Exchange {
             }
             Decision::Refuse(rejection) => {
                 let pool = self.intake.pick.pool.clone();
+                if self.intake.pick.falls_back_on(rejection) && self.intake.fall_back(worker, stream).is_ok()
+                {
+                    self.phase = Phase::Asking;
+                    return Step::Ask;
+                }
                 self.refuse(stream, Refusal::Rejected(rejection, pool))
             }
             Decision::LeftToEnvoy => {
@@ -249,6 +265,13 @@ impl Exchange {
         // Otherwise Envoy has answered a request that we were still holding, so a decision would come too late.
         let was_sent = matches!(self.phase, Phase::Sent);
         if !was_sent || !self.attempt.handle_headers(&self.intake, stream, end, worker.config.expose_served) {
+            // Envoy has made no retry after an attempt that the gate gave up, and is passing on what is left of that.
+            let given_up = self.attempt.gate.as_ref().and_then(Gate::given_up);
+            if let Some(outcome) = given_up.filter(|_| was_sent && self.refusal.is_none()) {
+                let refusal = Refusal::NoPodAnswered(outcome);
+                stream.reply(refusal.reply(self.error_format()));
+                self.refusal = Some(refusal);
+            }
             return self.finish();
         }
         self.phase = Phase::Answered;
@@ -281,6 +304,11 @@ impl Exchange {
             self.finish();
         }
         changed
+    }
+
+    /// A chunk of the response has come. `now` need not be exact.
+    pub fn handle_flow(&mut self, now: Micros) {
+        self.attempt.handle_flow(now);
     }
 
     /// With trailers, no body callback says that the response has ended.
@@ -372,6 +400,8 @@ impl Exchange {
                 is_auxiliary: pick.is_auxiliary,
                 is_uploading: pick.is_uploading,
                 rank: pick.rank,
+                sender: pick.sender,
+                has_gate: pick.has_gate,
                 ..Pick::default()
             },
         })

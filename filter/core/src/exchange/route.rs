@@ -21,7 +21,7 @@ pub(super) enum BodyUse {
     Nothing,
     /// The choice of a good pod.
     Pod,
-    /// Its place in the queue, where only a whole body can wait.
+    /// Its place in the queue, or its move to a fallback pool. Both need the whole body.
     Admission,
     /// Its pool or its rewrite.
     Model,
@@ -55,11 +55,12 @@ pub(super) fn body_use(
         return BodyUse::Nothing;
     }
     let Some((id, pool)) = directory.pool(pool_id) else { return BodyUse::Model };
+    let has_fallback = config.fallback_of(id, directory.owners_settings(id)).is_some();
     if !pool.rewrites.is_empty() || head.control(ControlHeader::Rewrite).is_some() {
         BodyUse::Model
-    } else if has_api && config.has_flow_control(id, directory.owners_settings(id)) {
+    } else if has_api && (has_fallback || config.has_flow_control(id, directory.owners_settings(id))) {
         BodyUse::Admission
-    } else if has_api || pool.catalogs.len() > 1 {
+    } else if has_api || has_fallback || pool.catalogs.len() > 1 {
         BodyUse::Pod
     } else {
         BodyUse::Nothing

@@ -9,26 +9,28 @@ use super::*;
 use crate::budget::Reservations;
 use crate::directory::{Directory, test_state};
 use crate::event::Choice;
-use crate::host::WorkerContext;
+use crate::host::{GateSupport, WorkerContext};
 use crate::memory_stream::MemoryStream;
 use crate::portable_test;
 use crate::response::outcome::OutcomeKind;
 
-const A: &str = "10.0.0.1:80";
-const B: &str = "10.0.0.2:80";
-const BODY: &str = r#"{"model": "m", "stream": true, "messages": [{"role": "user", "content": "hello"}]}"#;
+pub(super) const A: &str = "10.0.0.1:80";
+pub(super) const B: &str = "10.0.0.2:80";
+pub(super) const BODY: &str =
+    r#"{"model": "m", "stream": true, "messages": [{"role": "user", "content": "hello"}]}"#;
 
-struct Rig {
-    config: PluginConfig,
-    directory: Option<Directory>,
-    budget: Reservations,
-    stream: MemoryStream,
-    exchange: Exchange,
+pub(super) struct Rig {
+    pub config: PluginConfig,
+    pub directory: Option<Directory>,
+    pub budget: Reservations,
+    pub stream: MemoryStream,
+    pub exchange: Exchange,
+    pub gate: GateSupport,
 }
 
 impl Rig {
     /// A chat request to the cluster `podpick`, with these further headers.
-    fn new(config: &str, headers: &[(&str, &str)]) -> Self {
+    pub fn new(config: &str, headers: &[(&str, &str)]) -> Self {
         let standard =
             [(":method", "POST"), (":path", "/v1/chat/completions"), (DESTINATION_HEADER, "evil:1")];
         let request =
@@ -42,40 +44,45 @@ impl Rig {
             budget: Reservations::default(),
             stream,
             exchange: Exchange::default(),
+            gate: GateSupport::Missing,
         }
         .with_state(test_state(&[("p", &[A, B])]))
     }
 
-    fn with_state(self, state: State) -> Self {
+    pub fn with_state(self, state: State) -> Self {
         Self { directory: Some(Directory::new(state).unwrap()), ..self }
     }
 
-    fn call<T>(&mut self, call: impl FnOnce(&mut Exchange, &mut WorkerContext, &mut MemoryStream) -> T) -> T {
+    pub fn call<T>(
+        &mut self,
+        call: impl FnOnce(&mut Exchange, &mut WorkerContext, &mut MemoryStream) -> T,
+    ) -> T {
         let worker = &mut WorkerContext {
             config: &self.config,
             directory: self.directory.as_ref(),
             budget: &mut self.budget,
             rng: &mut Rng::with_seed(1),
+            gate: self.gate,
         };
         call(&mut self.exchange, worker, &mut self.stream)
     }
 
-    fn headers(&mut self, end: bool) -> Step {
+    pub fn headers(&mut self, end: bool) -> Step {
         self.call(|exchange, worker, stream| exchange.handle_request_headers(worker, stream, end))
     }
 
-    fn body(&mut self, size: usize, end: bool) -> Step {
+    pub fn body(&mut self, size: usize, end: bool) -> Step {
         self.call(|exchange, worker, stream| exchange.handle_request_body(worker, stream, size, end))
     }
 
-    fn decide(&mut self, endpoints: &[&str]) -> Step {
+    pub fn decide(&mut self, endpoints: &[&str]) -> Step {
         let endpoints = endpoints.iter().map(|&address| address.into()).collect();
         let choice = Some(Choice { endpoints, ..Choice::default() });
         let decision = crate::shared::Decision { choice, ..Default::default() };
-        self.call(|exchange, _, stream| exchange.handle_decision(0, stream, decision.into()))
+        self.call(|exchange, worker, stream| exchange.handle_decision(0, worker, stream, decision.into()))
     }
 
-    fn send(&mut self) {
+    pub fn send(&mut self) {
         let size = self.stream.body.len();
         assert_eq!(
             [self.headers(false), self.body(size, true), self.decide(&[A, B])],
@@ -83,18 +90,18 @@ impl Rig {
         );
     }
 
-    fn respond(&mut self, status: &str, upstream: (&'static str, u32, &'static str)) {
+    pub fn respond(&mut self, status: &str, upstream: (&'static str, u32, &'static str)) {
         self.stream.response.insert(":status".into(), status.into());
         self.stream.upstream = Some((upstream.0.into(), upstream.1, upstream.2));
         self.call(|exchange, worker, stream| exchange.handle_response_headers(worker, stream, false));
     }
 
-    fn end(&mut self) -> Option<Progress> {
+    pub fn end(&mut self) -> Option<Progress> {
         self.call(|exchange, worker, stream| exchange.handle_end(worker.budget, stream));
         self.exchange.poll_progress()
     }
 
-    fn refusal(&self) -> (u16, String) {
+    pub fn refusal(&self) -> (u16, String) {
         let [reply] = self.stream.replies.as_slice() else { panic!("not answered exactly once") };
         let body: serde_json::Value = serde_json::from_str(&reply.body).unwrap();
         (reply.status, body["error"]["code"].as_str().unwrap().into())
@@ -356,7 +363,7 @@ fn a_queued_request_is_held_and_one_that_leaves_frees_its_place() {
     let mut rig = Rig::new("{}", &[]);
     assert_eq!([rig.headers(false), rig.body(BODY.len(), true)], [Step::Hold, Step::Ask]);
     assert_eq!(
-        rig.call(|exchange, _, stream| exchange.handle_decision(0, stream, Decision::Queued)),
+        rig.call(|exchange, worker, stream| exchange.handle_decision(0, worker, stream, Decision::Queued)),
         Step::Hold
     );
     assert!(

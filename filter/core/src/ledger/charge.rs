@@ -6,6 +6,7 @@ use crate::admission::residents::SessionId;
 use crate::admission::seats::is_session_turn;
 use crate::cache::{CacheId, Hit, Pins};
 use crate::event::{Live, Pick};
+use crate::pod::health::Asker;
 use crate::pod::{Pod, Rank, Typical, Work};
 use crate::policy::estimate::{Cached, Estimate};
 use crate::pool::Pool;
@@ -68,7 +69,7 @@ impl Charge {
         let is_known_work = computes && !pick.prompt.hashes.is_empty() && hit.evicted_bytes == 0;
         let turn = pool.count_dispatch(Typical { tokens, uncached, prefill: seconds });
 
-        let moment = pool.moment(now, pick.is_auxiliary);
+        let moment = pool.moment(now, Asker::Request(pick));
         let work = Work { tokens: tokens as u64, sequences: pick.sequences(), is_own };
         let prefill = (seconds * SECOND as f64) as Micros;
         let pod = pool.pods.get_mut(slot)?;

@@ -16,7 +16,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use self::entry::Entry;
 use self::peers::Peers;
 use crate::Micros;
-use crate::event::{Live, Progress, RequestId};
+use crate::event::{Hang, Live, Progress, RequestId};
 use crate::policy::sessions::Sessions;
 use crate::pool::Pool;
 use crate::shared::{OpenRequests, PeerEvent};
@@ -48,6 +48,8 @@ impl Key {
 #[derive(Default)]
 pub struct Ledger {
     pub peers: Peers,
+    /// What the hosts have not been told yet.
+    pub hangs: Vec<Hang>,
     entries: FxHashMap<Key, Entry>,
 }
 
@@ -152,9 +154,11 @@ impl Ledger {
     }
 
     pub fn handle_tick(&mut self, now: Micros, pools: &mut Pools, sessions: &mut Sessions) {
-        for entry in self.entries.values_mut().filter(|entry| entry.is_waiting_for_token()) {
-            if let Some(pool) = entry.pool(pools) {
-                entry.handle_tick(now, pool);
+        for (key, entry) in self.entries.iter_mut().filter(|(_, entry)| entry.is_waiting_for_token()) {
+            let Some(pool) = entry.pool(pools) else { continue };
+            entry.handle_tick(now, pool);
+            if entry.check_for_hang(now, pool) {
+                self.hangs.push(Hang { id: key.id, address: entry.live().address.clone() });
             }
         }
         let own = self.entries.keys().filter(|key| key.origin == Origin::Local);

@@ -16,7 +16,7 @@ use podpick_wire::routing::Selector;
 use podpick_wire::state::{Absence, Endpoint, Load, MAX_RANKS, RankLoad, Scrape};
 use xxhash_rust::xxh3::xxh3_64;
 
-use self::health::{Health, Moment, Proof};
+use self::health::{Health, Mark, Moment, Proof};
 use self::presence::Presence;
 pub use self::rank::{Rank, Typical, Work};
 use self::server::Server;
@@ -29,12 +29,13 @@ use crate::event::Pick;
 use crate::ledger::flows::Flows;
 use crate::ledger::series::{ReportScope, Series};
 use crate::request::prompt::mix;
+use crate::response::outcome::OutcomeKind;
 use crate::{Micros, SECOND};
 
 /// The pods of one rollout of a prefill and decode set share this label. KV does not transfer between rollouts.
 const REVISION_LABEL: &str = "disaggregatedset.x-k8s.io/revision";
-/// A pod that the controller cannot reach counts as present for this long after it has given a token.
-const TOKENS_OVERRULE_FOR: Micros = 2 * SECOND;
+/// A pod that the controller cannot reach counts as present for this long after output has come from it.
+const OUTPUT_OVERRULES_FOR: Micros = 2 * SECOND;
 
 /// How a pod with several data-parallel ranks is modelled.
 #[derive(Clone, Copy, PartialEq)]
@@ -83,6 +84,9 @@ pub struct Pod {
     /// Tells this pod from earlier ones in the same slot.
     serial: u64,
     presence: Presence,
+    last_output: Option<Micros>,
+    /// When the newest of the requests that it has served was sent. `None` if it has been out of reach since.
+    last_served_dispatch: Option<Micros>,
     /// There is at least one.
     ranks: Vec<Rank>,
     /// The numbers of the last dispatch, and of the last generation, that had it as first choice. Were they one, a
@@ -104,6 +108,8 @@ impl Pod {
             identity: Self::identity_of(endpoint),
             serial,
             presence: Presence::New,
+            last_output: None,
+            last_served_dispatch: None,
             ranks: vec![Rank::new(0, index.add_cache(), server.capacity_tokens)],
             server,
             last_dispatch: 0,
@@ -111,28 +117,29 @@ impl Pod {
         }
     }
 
-    /// Its state for a request for `model`. Without a model, it is the state that holds for all of them.
-    pub fn state(&self, moment: Moment, model: &str) -> PodState {
-        let by_requests = self.health.state(moment, model);
-        let is_failing = matches!(by_requests, PodState::Failing { .. });
-        let is_doubted = matches!(by_requests, PodState::Doubted { .. });
+    pub fn state(&self, moment: Moment) -> PodState {
+        let by_requests = self.health.state(moment, self.requests());
         if let Some(why) = self.absence(moment.now) {
-            PodState::Absent { why, is_failing }
-        } else if !is_failing && self.health.limit.is_reached(moment.now, self.requests()) {
-            PodState::Full { is_doubted }
-        } else if self.presence == Presence::Untried && !is_failing && !is_doubted {
+            PodState::Absent { why, is_failing: matches!(by_requests, PodState::Failing { .. }) }
+        } else if self.presence == Presence::Untried && by_requests == PodState::Ok {
             PodState::Untried
         } else {
             by_requests
         }
     }
 
-    /// What scrapes add to its state. They do not overrule what requests have shown since.
+    /// What scrapes add to its state. A pod that answers clients is there, even if it does not answer the controller.
     pub fn absence(&self, now: Micros) -> Option<Absence> {
         let Presence::Absent { why, since } = self.presence else { return None };
-        let last_token = self.health.last_generated();
-        let is_overruled = last_token.is_some_and(|at| at > since && now < at + TOKENS_OVERRULE_FOR);
-        (why == Absence::Asleep || !is_overruled).then_some(why)
+        let is_flowing = self.last_output.is_some_and(|at| now < at + OUTPUT_OVERRULES_FOR);
+        let is_overruled = is_flowing || self.last_served_dispatch > Some(since);
+        (why != Absence::NoAnswer || !is_overruled).then_some(why)
+    }
+
+    /// Since when it has answered neither the controller nor any request.
+    pub fn silent_since(&self, now: Micros) -> Option<Micros> {
+        let Presence::Absent { since, .. } = self.presence else { return None };
+        (self.absence(now) == Some(Absence::NoAnswer)).then_some(since.max(self.last_output.unwrap_or(0)))
     }
 
     pub fn poll_report(&mut self, moment: Moment, pool: &str, scope: ReportScope) -> Option<Report> {
@@ -147,7 +154,7 @@ impl Pod {
 
     /// Its state and speed, for status.
     fn condition(&self, moment: Moment) -> Condition {
-        let state = self.state(moment, "");
+        let state = self.state(moment);
         let (name, reason) = match self.health.refusal() {
             Some(refusal) if state.name() < EndpointState::Refusing => (EndpointState::Refusing, refusal),
             _ => (state.name(), state.reason()),
@@ -207,9 +214,37 @@ impl Pod {
         if is_auxiliary { self.last_dispatch } else { self.last_generation }
     }
 
-    /// Whether it is known to have made a token, for any request, after `time`.
-    pub fn has_generated_since(&self, time: Micros) -> bool {
-        self.health.last_generated().max(self.server.counted_output_since) > Some(time)
+    /// When its responses or its metrics last showed that it was working.
+    pub fn last_work(&self) -> Option<Micros> {
+        self.last_output.max(self.server.last_progress)
+    }
+
+    /// When output last came from it.
+    pub fn last_output(&self) -> Option<Micros> {
+        self.last_output
+    }
+
+    pub fn handle_output(&mut self, now: Micros) {
+        self.last_output = Some(now);
+    }
+
+    /// A request for `model` that was sent at `sent_at` has got as far as `proof`.
+    pub fn handle_success(&mut self, moment: Moment, sent_at: Micros, model: &str, proof: Proof) {
+        if proof >= Proof::Token {
+            self.handle_output(moment.now);
+        }
+        self.last_served_dispatch = self.last_served_dispatch.max(Some(sent_at));
+        self.health.handle_success(moment, sent_at, model, proof);
+    }
+
+    pub fn handle_failure(&mut self, moment: Moment, mark: Mark) {
+        if matches!(
+            mark.cause.kind(),
+            OutcomeKind::Unreachable | OutcomeKind::PassedOver | OutcomeKind::Stalled
+        ) {
+            self.last_served_dispatch = None;
+        }
+        self.health.add_mark(moment, mark);
     }
 
     /// `pick` is being sent to it, as the pool's dispatch number `turn`.
@@ -218,7 +253,7 @@ impl Pod {
         if !pick.is_auxiliary {
             self.last_generation = turn;
         }
-        self.health.handle_dispatch(moment, &pick.model, self.requests());
+        self.health.handle_dispatch(moment, self.requests());
     }
 
     pub fn handle_scrape(&mut self, now: Micros, load: &Load, ranks: Ranks, index: &mut Index) {
@@ -248,7 +283,7 @@ impl Pod {
 
     /// With no scrapes to say when an absent pod is back, requests have to find that out.
     pub fn handle_end_of_scrapes(&mut self, moment: Moment) {
-        let has_shown_no_life = self.presence == Presence::Untried && self.health.last_generated().is_none();
+        let has_shown_no_life = self.presence == Presence::Untried && self.last_output.is_none();
         let proof_needed = match self.absence(moment.now) {
             Some(Absence::Asleep) => Some(Proof::Token),
             Some(_) => Some(Proof::Answer),

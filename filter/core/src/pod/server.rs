@@ -14,6 +14,14 @@ const DEFAULT_BLOCK_TOKENS: u32 = 128;
 /// A reading can be this old when it arrives. The controller sends what it has read every 50 ms.
 const READING_LAG: Micros = 150 * MILLISECOND;
 
+/// The numbers on a metrics page that move while the engine works.
+#[derive(Clone, Copy, Default)]
+struct Reading {
+    generated_tokens: u64,
+    requests: u32,
+    kv_usage: f32,
+}
+
 /// Sizes are those of all its ranks together.
 pub struct Server {
     pub capacity_tokens: u64,
@@ -23,10 +31,11 @@ pub struct Server {
     /// As a decode pod, it refuses a request that names no prefill pod.
     pub needs_prefill_pod: bool,
     pub adapters: Adapters,
-    /// Its count of output tokens has grown since this time.
-    pub counted_output_since: Option<Micros>,
-    /// That count at the last reading, and the earliest time at which the reading can have been taken.
-    generated: (u64, Micros),
+    /// When its metrics last showed that it had done some work.
+    pub last_progress: Option<Micros>,
+    /// Up to this time, its metrics would have shown every token. `None` if they count only whole requests.
+    pub watched_until: Option<Micros>,
+    last_reading: Reading,
     restarts: Option<u32>,
 }
 
@@ -39,8 +48,9 @@ impl Default for Server {
             keeps_prefixes: true,
             needs_prefill_pod: false,
             adapters: Adapters::default(),
-            counted_output_since: None,
-            generated: (0, 0),
+            last_progress: None,
+            watched_until: None,
+            last_reading: Reading::default(),
             restarts: None,
         }
     }
@@ -64,10 +74,17 @@ impl Server {
         if load.block_tokens > 0 {
             self.block_tokens = load.block_tokens;
         }
-        let reading = (load.generated_tokens, now.saturating_sub(READING_LAG));
-        let (count_before, read_at) = std::mem::replace(&mut self.generated, reading);
-        if load.generated_tokens > count_before {
-            self.counted_output_since = Some(read_at);
+        let reading = Reading {
+            generated_tokens: load.generated_tokens,
+            requests: load.waiting.saturating_add(load.running),
+            kv_usage: load.kv_usage,
+        };
+        let before = std::mem::replace(&mut self.last_reading, reading);
+        // A long prefill makes no token, but it fills the cache.
+        let is_prefilling = reading.requests == before.requests && reading.kv_usage > before.kv_usage;
+        if reading.generated_tokens > before.generated_tokens || is_prefilling {
+            self.last_progress = Some(now);
         }
+        self.watched_until = load.counts_each_token.then_some(now.saturating_sub(READING_LAG));
     }
 }

@@ -17,16 +17,15 @@ pub enum PodState {
     },
     /// It is new, and has not answered the controller yet.
     Untried,
-    /// It rests after failures that do not stand out among its peers.
+    /// It rests after a failure that may have been the request's fault.
     Doubted {
-        failures: u8,
         cause: Outcome,
+        /// The request was that of another client at the same address.
+        is_hearsay: bool,
     },
-    /// It turned a request away, and none of its requests has ended since. It may be resting as well.
-    Full {
-        is_doubted: bool,
-    },
-    /// It rests after failures that stand out among its peers.
+    /// It turned a request away, and none of its requests has ended since.
+    Full,
+    /// It rests after a failure that was its own fault.
     Failing {
         cause: Outcome,
     },
@@ -41,8 +40,8 @@ pub enum PodState {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Standing {
     Good,
-    /// After this many failures. An untried pod has none.
-    Doubted(u8),
+    Untried,
+    Doubted,
     /// It has just failed this very request.
     FailedThis,
     Full,
@@ -58,13 +57,18 @@ impl PodState {
     pub fn standing(self) -> Standing {
         match self {
             Self::Ok | Self::OnTrial { .. } => Standing::Good,
-            Self::Untried => Standing::Doubted(0),
-            Self::Doubted { failures, .. } => Standing::Doubted(failures),
-            Self::Full { .. } => Standing::Full,
+            Self::Untried => Standing::Untried,
+            Self::Doubted { .. } => Standing::Doubted,
+            Self::Full => Standing::Full,
             Self::Absent { why: Absence::Asleep, .. } => Standing::Asleep,
             Self::Absent { is_failing: false, .. } => Standing::Absent,
             Self::Absent { is_failing: true, .. } | Self::Failing { .. } => Standing::Failing,
         }
+    }
+
+    /// Whether a request that is sent to it now may well be served.
+    pub fn is_usable(self) -> bool {
+        !matches!(self, Self::Failing { .. } | Self::Absent { .. })
     }
 
     /// What status calls it.
@@ -73,7 +77,7 @@ impl PodState {
             Self::Ok => EndpointState::Ok,
             Self::Untried => EndpointState::Untried,
             Self::Doubted { .. } => EndpointState::Doubted,
-            Self::Full { .. } => EndpointState::Full,
+            Self::Full => EndpointState::Full,
             Self::OnTrial { .. } | Self::Failing { .. } => EndpointState::Failing,
             Self::Absent { why, .. } => why.into(),
         }
@@ -84,7 +88,7 @@ impl PodState {
         match self {
             Self::Ok | Self::Absent { .. } => String::new(),
             Self::Untried => "it has not answered the controller yet".to_owned(),
-            Self::Full { .. } => "it turned a request away".to_owned(),
+            Self::Full => "it turned a request away".to_owned(),
             Self::OnTrial { cause } | Self::Doubted { cause, .. } | Self::Failing { cause } => {
                 cause.to_string()
             }
@@ -100,7 +104,7 @@ impl fmt::Display for PodState {
             Self::OnTrial { .. } => "has been failing, and is due for a trial",
             Self::Untried => "has not answered the controller yet",
             Self::Doubted { .. } => "rests after a failure",
-            Self::Full { .. } => "has said that it is full",
+            Self::Full => "has said that it is full",
             Self::Failing { .. } => "keeps failing",
             Self::Absent { why: Absence::NoAnswer, .. } => "does not answer scrapes",
             Self::Absent { why: Absence::NotReady, .. } => "is not ready",

@@ -28,7 +28,8 @@ pub fn choose(view: View, pick: &Pick, affinities: &Affinities) -> Result<Choice
     let is_search = ranking.is_search();
     let may_name_rank = ranking.fixed_rank().is_none() && settings.names_ranks();
     let rank = (may_name_rank && first.pod.ranks().len() > 1).then(|| first.rank.number());
-    let prefill = split.prefill_pod(&mut ranking, &first);
+    let prefill_pods = split.prefill_pods(&mut ranking, &first);
+    let prefill = prefill_pods.first().copied();
     let suits = |pod: &Pod| pod.rank(rank.unwrap_or(0)).is_some() && split.suits(pod, prefill);
     candidates
         .retain(|other| (!may_name_rank || other.rank.number() == first.rank.number()) && suits(other.pod));
@@ -47,10 +48,15 @@ pub fn choose(view: View, pick: &Pick, affinities: &Affinities) -> Result<Choice
             || pod.spec.is_cordoned
             || pod.absence(now) == Some(Absence::Asleep)
     };
+    let suits_the_list = |spare: &&&Pod| list.iter().all(|entry| split.suits(entry.pod, Some(spare)));
     let mut choice = Choice {
         endpoints: list.iter().map(|candidate| candidate.pod.address().to_owned()).collect(),
         reason: reason(&ranking, &first).into(),
         prefill: prefill.map(|pod| pod.address().to_owned()),
+        spare_prefill: prefill_pods.get(1).filter(suits_the_list).map(|pod| pod.address().to_owned()),
+        needs_prefill: list.iter().any(|entry| split.is_required_by(entry.pod)),
+        lacks_gate: pool.lacks_gate,
+        long_wait: pool.waits.long(pick.stream).unwrap_or(0),
         rank,
         is_restricted: pool.pods.iter().any(|(_, pod)| must_be_avoided(pod)),
         is_search,

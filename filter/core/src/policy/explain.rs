@@ -57,7 +57,7 @@ pub fn explain(view: View, pick: &Pick, affinities: &Affinities) -> Explanation 
         pods.extend(pod.rank(0).map(|rank| row(pod, rank, None, &why)));
     }
     let prompt_tokens = pool.calibration.tokens(pick.prompt.bytes) as u32;
-    Explanation { id: 0, pods, prompt_tokens, saturated: room::is_saturated(view, "") }
+    Explanation { id: 0, pods, prompt_tokens, saturated: room::is_saturated(view.for_request(pick), "") }
 }
 
 /// What moved a pod up or down, besides its cache and load.

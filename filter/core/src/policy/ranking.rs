@@ -17,7 +17,6 @@ use crate::local::distance;
 use crate::pod::PodState;
 use crate::pod::Standing;
 use crate::pod::adapters::Fit;
-use crate::pod::health::Source;
 use crate::pod::{Pod, Rank};
 use crate::pool::View;
 use crate::request::prompt::mix;
@@ -38,20 +37,17 @@ pub struct Ranking<'a> {
     pub matches: Matches,
     pub servers: Servers,
     pub pick: &'a Pick,
-    /// The identities of the pods that have just failed this request.
-    avoided: Vec<u64>,
 }
 
 impl<'a> Ranking<'a> {
     pub fn new(view: View<'a>, pick: &'a Pick, affinities: &Affinities) -> Self {
         let pool = view.pool;
         Self {
-            view,
+            view: view.for_request(pick),
             affinity: affinities.of(pool, pick),
             matches: pool.index.find(&pick.prompt),
             servers: pool.catalogs.servers(&pick.model),
             pick,
-            avoided: pool.failure_history.avoided_by(Source::of(pick)),
         }
     }
 
@@ -60,7 +56,7 @@ impl<'a> Ranking<'a> {
     }
 
     pub fn state(&self, pod: &Pod) -> PodState {
-        pod.state(self.view.pool.moment(self.view.now, self.pick.is_auxiliary), &self.pick.model)
+        self.view.state(pod)
     }
 
     /// Whether the request goes from pod to pod, in search of a stored response.
@@ -163,9 +159,11 @@ impl<'a> Ranking<'a> {
     fn standing(&self, pod: &Pod, rank: &Rank, standing: Standing) -> Standing {
         if pod.spec.is_cordoned && !self.has_conversation(pod, rank) {
             standing.max(Standing::Cordoned)
-        } else if self.avoided.contains(&pod.identity()) {
+        } else if pod.health.has_failed(self.pick) {
             standing.max(Standing::FailedThis)
-        } else if matches!(standing, Standing::Doubted(_)) && self.has_conversation(pod, rank) {
+        } else if matches!(standing, Standing::Untried | Standing::Doubted)
+            && self.has_conversation(pod, rank)
+        {
             // The failure may have been another client's doing, which must not cost this one its cache.
             Standing::Good
         } else {

@@ -62,5 +62,5 @@ fn pools_open_to<'a>(
     pick: &Pick,
 ) -> impl Iterator<Item = (&'a String, &'a Pool)> {
     let is_open = |pool: &Pool| pick.namespace.is_empty() || pool.namespace == pick.namespace;
-    pools.iter().filter(move |(_, pool)| is_open(pool) && !pool.is_retired())
+    pools.iter().filter(move |(_, pool)| is_open(pool) && !pool.is_retired() && !pool.is_only_fallback)
 }

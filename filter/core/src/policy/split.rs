@@ -51,13 +51,14 @@ impl<'a> Split<'a> {
         }
     }
 
-    /// The prefill pod for a request whose first choice is `decoder`, if it is to have one.
-    pub fn prefill_pod(&self, ranking: &mut Ranking<'a>, decoder: &Candidate) -> Option<&'a Pod> {
+    /// The prefill pod for a request whose first choice is `decoder`, if it is to have one, and then a spare one.
+    pub fn prefill_pods(&self, ranking: &mut Ranking<'a>, decoder: &Candidate) -> Vec<&'a Pod> {
+        let Some(threshold) = self.threshold else { return Vec::new() };
         let was_read = !ranking.pick.prompt.hashes.is_empty();
-        let is_long = was_read && decoder.estimate.tokens - decoder.cached >= self.threshold?;
+        let is_long = was_read && decoder.estimate.tokens - decoder.cached >= threshold;
         let is_required = self.is_required_by(decoder.pod);
         if !self.has_prefill_pods || !(is_required || (is_long && !ranking.is_search())) {
-            return None;
+            return Vec::new();
         }
         // A session is tied to the pod that decodes.
         let session = ranking.affinity.session.take();
@@ -76,13 +77,13 @@ impl<'a> Split<'a> {
                 candidates.retain(is_another);
             }
         }
-        let best = *ranking.best(1, &candidates).first()?;
         // The sidecar has no second prefill pod to try, so one that is down is worse than none.
-        (is_required || best.standing < Standing::Absent).then_some(best.pod)
+        candidates.retain(|candidate| is_required || candidate.standing < Standing::Absent);
+        ranking.best(2, &candidates).iter().map(|candidate| candidate.pod).collect()
     }
 
     /// llm-d labels pods `decode` even where nothing is split, so the engine's need counts only beside prefill pods.
-    fn is_required_by(&self, pod: &Pod) -> bool {
+    pub fn is_required_by(&self, pod: &Pod) -> bool {
         (self.is_forced || (self.has_prefill_pods && pod.server.needs_prefill_pod))
             && !self.view.role(pod).prefill
     }

@@ -22,7 +22,7 @@ use crate::catalog::Catalogs;
 use crate::event::Pick;
 use crate::ledger::tally::Tally;
 use crate::ledger::waits::Waits;
-use crate::pod::health::{self, Failure, FailureHistory, Moment, Peer, Turns};
+use crate::pod::health::{Asker, Evidence, Mark, Moment, Sender, Turns};
 use crate::pod::{Pod, Ranks, Spec, Typical, speed};
 
 /// The typical request is the mean of about this many of the latest.
@@ -34,7 +34,6 @@ pub struct Pool {
     /// By slot, which names a pod for as long as it is in the pool.
     pub pods: Slab<Pod>,
     pub catalogs: Arc<Catalogs>,
-    pub failure_history: FailureHistory,
     pub index: Index,
     pub calibration: Calibration,
     pub lanes: Lanes,
@@ -45,6 +44,10 @@ pub struct Pool {
     pub owners_settings: PoolConfig,
     /// Empty outside Kubernetes.
     pub namespace: String,
+    /// It gets only the requests that other pools pass on to it.
+    pub is_only_fallback: bool,
+    /// Its last request passed no gate.
+    pub lacks_gate: bool,
     /// Tells this pool from an earlier one of the same id.
     serial: u64,
     /// Keeps its sessions apart from those of other pools.
@@ -63,6 +66,8 @@ pub struct Pool {
     /// The blocks that the index may hold for each pod.
     max_blocks_per_pod: usize,
     has_lora: bool,
+    /// Some pod may have a mark. While none has, a request need not look at each pod's.
+    has_marks: bool,
 }
 
 impl Pool {
@@ -117,7 +122,7 @@ impl Pool {
     }
 
     pub fn handle_end_of_scrapes(&mut self, now: Micros) {
-        let moment = self.moment(now, false);
+        let moment = self.moment(now, Asker::Stranger);
         for (_, pod) in &mut self.pods {
             pod.handle_end_of_scrapes(moment);
         }
@@ -139,34 +144,40 @@ impl Pool {
         self.dispatches
     }
 
-    /// A request that tries the limit of the first pod on its list tries those of the others too, if it is refused.
+    /// A request that tests whether the first pod on its list is still full tests the others too, if it is turned away.
     /// A trial for each of them would only fail more requests.
-    pub fn share_trial(&mut self, now: Micros, list: &[String]) {
-        let Some((first, others)) = list.split_first() else { return };
-        if self.pod(first).is_some_and(|pod| pod.health.limit.is_trial_due(now, pod.requests())) {
+    pub fn share_trial(&mut self, now: Micros, pick: &Pick, list: &[String]) {
+        let moment = self.moment(now, Asker::Request(pick));
+        let Some((first, others)) = list.split_first().filter(|_| self.has_marks) else { return };
+        if self.pod(first).is_some_and(|pod| pod.health.is_room_in_question(moment, pod.requests())) {
             for address in others {
                 if let Some(pod) = self.pod_mut(address) {
-                    pod.health.limit.postpone_trial(now);
+                    pod.health.postpone_trial_of_room(moment);
                 }
             }
         }
     }
 
-    pub fn moment(&self, now: Micros, is_auxiliary: bool) -> Moment {
-        Moment { now, turns: self.turns, round: self.pods.len() as u64, is_auxiliary }
+    pub fn moment<'a>(&self, now: Micros, asker: Asker<'a>) -> Moment<'a> {
+        Moment { now, turns: self.turns, round: self.pods.len() as u64, asker }
     }
 
-    /// Holds a failure against the pod in `slot`, unless it is plainly the request's own.
-    pub fn handle_failure(&mut self, slot: usize, pick: &Pick, failure: Failure) {
-        let moment = self.moment(failure.at, pick.is_auxiliary);
-        let Some(pod) = self.pods.get_mut(slot) else { return };
-        self.failure_history.handle_failure(failure.at, failure.source, pod.identity(), failure.outcome);
-        let failing_since = self.failure_history.fails_everywhere_since(failure.source);
-        let serves_others = failing_since.is_some() && pod.health.last_generated() > failing_since;
-        if !serves_others {
-            pod.health.handle_failure(moment, &pick.model, failure, pod.requests());
+    /// Holds a failure against the pod in `slot`.
+    pub fn add_mark(&mut self, now: Micros, slot: usize, mark: Mark) {
+        let moment = self.moment(now, Asker::Stranger);
+        if let Some(pod) = self.pods.get_mut(slot) {
+            pod.handle_failure(moment, mark);
+            self.has_marks = true;
         }
-        self.judge(failure.at);
+    }
+
+    /// The pod in `slot` has served `sender`, which speaks against the other pods that have failed that client.
+    pub fn handle_client_served(&mut self, slot: usize, sender: Sender) {
+        if self.has_marks {
+            for (_, pod) in self.pods.iter_mut().filter(|(other, _)| *other != slot) {
+                pod.health.weigh(sender, 0, Evidence::ClientServed);
+            }
+        }
     }
 
     /// Updates what is too slow to work out on every pick.
@@ -174,11 +185,11 @@ impl Pool {
         self.index.refresh(now);
         self.refresh_slowdowns();
         self.lanes.tidy(now);
-        self.failure_history.forget_old(now);
+        let moment = self.moment(now, Asker::Stranger);
         for (_, pod) in &mut self.pods {
-            pod.health.forget_old(now);
+            pod.health.forget_old(moment);
         }
-        self.judge(now);
+        self.has_marks = self.pods.iter().any(|(_, pod)| pod.health.marks().next().is_some());
         // Requests that wait must not keep a resting pod from its next trial.
         if self.lanes.waiting() > 0 {
             self.count_turn(false);
@@ -245,15 +256,6 @@ impl Pool {
 
     pub fn has_expired(&self, now: Micros) -> bool {
         self.retired_until.is_some_and(|end| now >= end)
-    }
-
-    fn judge(&mut self, now: Micros) {
-        let mut pods = Vec::with_capacity(self.pods.len());
-        for (_, pod) in &mut self.pods {
-            let is_present = pod.spec.role.decode && pod.absence(now).is_none();
-            pods.push(Peer { health: &mut pod.health, is_present });
-        }
-        health::judge(&mut pods, &self.failure_history);
     }
 
     fn refresh_slowdowns(&mut self) {

@@ -45,6 +45,11 @@ pub(super) struct Findings {
     pub events_when_counted: u32,
     /// Those of `events` whose text was empty, such as the one that only names the role.
     pub empty_events: u32,
+    /// Those of `events` that only name the role. A server may send one before its prefill.
+    pub opening_events: u32,
+    /// The server has reported on its prefill.
+    pub has_progress: bool,
+    pub names_model: bool,
     pub id: Option<u64>,
     /// The parts of this chunk that belong to the model's name, and whether it starts in each.
     pub names: Vec<(Range<usize>, bool)>,

@@ -37,6 +37,11 @@ struct Event {
     /// Where its last text lies in the chunk, unless all its texts are empty.
     last_text: Range<usize>,
     has_counts: bool,
+    names_role: bool,
+    /// It has output that is not text, or says that the output is complete.
+    has_more_than_text: bool,
+    /// The engine has dropped the request. That is an error only if it comes with a status.
+    is_abort: bool,
     is_error: bool,
     error_status: Option<u16>,
 }
@@ -160,6 +165,10 @@ impl Scanner {
                 None
             }
             Next::Value(Meaning::Object(Scope::Choices)) if !is_object => Some(Scope::Choices),
+            Next::Value(Meaning::ToolCall) => {
+                self.event.has_more_than_text = true;
+                None
+            }
             _ if !is_object => None,
             Next::Value(Meaning::Object(Scope::Choices)) => None,
             Next::Value(Meaning::Object(scope)) => Some(scope),
@@ -199,10 +208,14 @@ impl Scanner {
     fn end_event(&mut self, found: &mut Findings) {
         let event = std::mem::take(&mut self.event);
         found.objects = found.objects.saturating_add(1);
-        if event.is_error {
+        found.has_ended |= event.is_abort;
+        if event.is_error || (event.is_abort && event.error_status.is_some()) {
             found.error_status.get_or_insert(event.error_status.unwrap_or(500));
         } else if event.has_output && !event.is_progress {
-            found.add_output(event.text_bytes);
+            let is_opening =
+                event.names_role && event.text_bytes.unwrap_or(0) == 0 && !event.has_more_than_text;
+            found.opening_events = found.opening_events.saturating_add(is_opening.into());
+            found.add_output(if is_opening { Some(0) } else { event.text_bytes });
             let is_all_text = event.text_bytes == Some(event.last_text.len() as u64);
             if is_all_text && !event.last_text.is_empty() && !event.has_counts && !self.wants_model {
                 self.sole_text = Some(event.last_text);
@@ -226,22 +239,30 @@ impl Scanner {
     fn end_text(&mut self, found: &mut Findings) {
         self.within = Within::Structure;
         match std::mem::replace(&mut self.next, OTHER) {
-            Next::Key => self.next = Next::Value(self.read_key()),
+            Next::Key => self.next = Next::Value(self.read_key(found)),
             Next::Value(meaning) => self.read_value(meaning, found),
         }
     }
 
     /// What the key that has just been read says of its value.
-    fn read_key(&mut self) -> Meaning {
+    fn read_key(&mut self, found: &mut Findings) -> Meaning {
         let Some(&scope) = self.scopes.last() else { return Meaning::Other };
         if scope == Scope::Root && keys::carries_output(&self.text) {
             self.event.has_output = true;
         }
         match keys::meaning(scope, &self.text) {
             Meaning::Id if !self.wants_id => Meaning::Other,
-            Meaning::Model if !self.wants_model => Meaning::Other,
+            Meaning::Model => {
+                found.names_model = true;
+                if self.wants_model { Meaning::Model } else { Meaning::Other }
+            }
+            Meaning::Role => {
+                self.event.names_role = true;
+                Meaning::Other
+            }
             Meaning::PromptProgress => {
                 self.event.is_progress = true;
+                found.has_progress = true;
                 Meaning::Other
             }
             meaning => meaning,
@@ -263,14 +284,18 @@ impl Scanner {
                 self.wants_id = false;
             }
             (Meaning::Error, [_, ..])
-            | (Meaning::Kind | Meaning::FinishReason, b"error" | b"abort" | b"response.failed") => {
+            | (Meaning::Kind | Meaning::FinishReason, b"error" | b"response.failed") => {
                 self.event.is_error = true;
             }
+            (Meaning::Kind | Meaning::FinishReason, b"abort") => self.event.is_abort = true,
             (Meaning::FinishReason, [_, ..])
             | (
                 Meaning::Kind,
                 b"message_stop" | b"response.completed" | b"response.incomplete" | b"stop" | b"length",
-            ) => found.has_ended = true,
+            ) => {
+                found.has_ended = true;
+                self.event.has_more_than_text = true;
+            }
             (Meaning::ErrorCode, _) => {
                 let status = number().filter(|status| (400.0..600.0).contains(status));
                 let status = status.map(|status| status as u16).or(keys::status_of(text));

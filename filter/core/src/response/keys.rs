@@ -37,6 +37,8 @@ pub(super) enum Meaning {
     Error,
     ErrorCode,
     ErrorKind,
+    Role,
+    ToolCall,
     /// llama.cpp's reports on its prefill look like output, but for this key.
     PromptProgress,
     Other,
@@ -53,6 +55,8 @@ pub(super) fn meaning(scope: Scope, key: &[u8]) -> Meaning {
         (Root, b"choices") => Meaning::Object(Choices),
         (Root | Choice, b"delta") | (Choice, b"text") => Meaning::Output,
         (Delta, b"content" | b"text" | b"reasoning" | b"reasoning_content" | b"thinking") => Meaning::Output,
+        (Delta, b"role") => Meaning::Role,
+        (Delta, b"tool_calls" | b"function_call" | b"audio") => Meaning::ToolCall,
         (Root, b"response" | b"message") => Meaning::Object(Carried),
         (Root | Carried, b"usage" | b"meta_info") => Meaning::Object(Usage),
         (Root | Carried, b"id") => Meaning::Id,

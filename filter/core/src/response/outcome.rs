@@ -6,13 +6,13 @@ pub use crate::shared::{Outcome, OutcomeKind};
 
 impl From<OutcomeKind> for Outcome {
     fn from(kind: OutcomeKind) -> Self {
-        Self { kind: kind.into(), status: None }
+        Self { kind: kind.into(), ..Self::default() }
     }
 }
 
 impl Outcome {
     pub fn with_status(kind: OutcomeKind, status: u16) -> Self {
-        Self { kind: kind.into(), status: Some(status.into()) }
+        Self { status: Some(status.into()), ..kind.into() }
     }
 
     /// The outcome of a response, or an error event, that has this status and is no success.
@@ -21,7 +21,7 @@ impl Outcome {
             // 529 is Anthropic's "overloaded".
             429 | 503 | 529 => OutcomeKind::Full,
             // vLLM answers 501 to a request for an API that its model does not have.
-            400..=499 | 501 => OutcomeKind::Refused,
+            301..=303 | 307 | 308 | 400..=499 | 501 => OutcomeKind::Refused,
             300..=399 => OutcomeKind::Inconclusive,
             _ => OutcomeKind::Failed,
         };
@@ -70,12 +70,24 @@ impl Outcome {
         use OutcomeKind::{Cut, Failed, Full, PassedOver, Stalled, Unreachable};
         matches!(self.kind(), Full | Failed | Cut | Stalled | Unreachable | PassedOver)
     }
+
+    /// Whether another pod may serve the request. These refusals depend on a pod's key, its models and its paths.
+    pub fn may_be_the_pods_fault(self) -> bool {
+        let is_about_the_pod = matches!(self.status, Some(301..=308 | 401 | 403 | 404 | 405 | 501));
+        self.is_failure() || (self.kind() == OutcomeKind::Refused && is_about_the_pod)
+    }
+
+    /// Whether the pod has taken the request. One that is full or out of reach has not.
+    pub fn was_taken(self) -> bool {
+        !matches!(self.kind(), OutcomeKind::Full | OutcomeKind::Unreachable | OutcomeKind::PassedOver)
+    }
 }
 
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let status = self.status.unwrap_or_default();
         match self.kind() {
+            _ if self.is_hollow => f.write_str("gave an answer that is not from a model"),
             OutcomeKind::Full | OutcomeKind::Refused => write!(f, "answered {status}"),
             OutcomeKind::Failed => write!(f, "gave the error {status}"),
             OutcomeKind::Cut => f.write_str("broke off its response"),

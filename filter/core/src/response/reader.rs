@@ -91,7 +91,12 @@ impl Reader {
 
     /// A stream can open with events that come before any token.
     pub fn has_token(&self) -> bool {
-        self.found.events > 0 && !matches!(self.framing, Framing::Object)
+        self.found.events > self.found.opening_events && !matches!(self.framing, Framing::Object)
+    }
+
+    /// Whether the response has something that the client is waiting to see.
+    pub fn has_begun(&self) -> bool {
+        self.has_token() || self.found.has_progress || matches!(self.framing, Framing::Object)
     }
 
     /// The outcome, if the response has reported an error.
@@ -119,10 +124,12 @@ impl Reader {
             Framing::Events(lines) if !lines.has_events() => true,
             Framing::Events(_) => {
                 let is_counted = found.get(Number::Predicted).is_some() || found.get(Number::Total).is_some();
-                is_counted || (found.has_ended && found.events > 0)
+                is_counted || (found.has_ended && found.events > found.opening_events)
             }
         };
-        self.error().unwrap_or(if is_whole { OutcomeKind::Delivered } else { OutcomeKind::Cut }.into())
+        let is_hollow = found.events == 0 && !found.names_model && found.numbers.iter().all(Option::is_none);
+        let delivered = Outcome { is_hollow, ..OutcomeKind::Delivered.into() };
+        self.error().unwrap_or(if is_whole { delivered } else { OutcomeKind::Cut.into() })
     }
 
     /// The hash of the id under which the response is stored, once.

@@ -97,6 +97,17 @@ fn the_first_token_is_not_an_opening_event_and_the_id_is_the_responses_own() {
     assert!(read(JSON, None, [opening.as_bytes(), b"data: {\"delta\":\"a\"}"]).has_token);
     let progress = events(&[r#"{"choices":[{"delta":{}}],"prompt_progress":{"total":9}}"#]);
     assert!(!read_every_way(JSON, None, progress.as_bytes()).has_token);
+    for (rest, is_token) in [
+        ("", false),
+        (r#","content":"""#, false),
+        (r#","content":null,"tool_calls":null"#, false),
+        (r#","content":"a""#, true),
+        (r#","reasoning_content":"a""#, true),
+        (r#","content":"","tool_calls":[{}]"#, true),
+    ] {
+        let event = events(&[&format!(r#"{{"choices":[{{"delta":{{"role":"assistant"{rest}}}}}]}}"#)]);
+        assert_eq!(read_every_way(JSON, None, event.as_bytes()).has_token, is_token, "{event}");
+    }
 }
 
 #[portable_test]
@@ -124,7 +135,7 @@ fn a_response_is_judged_by_its_errors_and_its_ending() {
         (events(&[r#"{"error":"out of memory"}"#]), Failed),
         (events(&[r#"{"type":"error","error":{"type":"internal_error"}}"#]), Failed),
         (events(&[r#"{"type":"response.failed","response":{"error":{"code":"server_error"}}}"#]), Failed),
-        (events(&[r#"{"choices":[{"finish_reason":"abort"}]}"#, "[DONE]"]), Failed),
+        (events(&[r#"{"choices":[{"finish_reason":"abort"}]}"#, "[DONE]"]), Delivered),
         (r#"{"error":{"message":"no"}}"#.to_owned(), Failed),
         (events(&[r#"{"error":{"message":"The request queue is full.","code":503}}"#]), Full),
         (events(&[r#"{"type":"error","error":{"type":"overloaded_error"}}"#]), Full),

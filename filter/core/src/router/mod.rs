@@ -19,7 +19,7 @@ use rustc_hash::FxHashMap;
 use crate::admission::lanes::LaneId;
 use crate::admission::{self, Admission, Admitted, seats};
 use crate::directory::Directory;
-use crate::event::{Choice, Decision, Live, Pick, Progress, RequestId};
+use crate::event::{Choice, Decision, Hang, Live, Pick, Progress, RequestId};
 pub use crate::ledger::series::ReportScope;
 use crate::ledger::series::Series;
 use crate::ledger::{Key, Ledger, Origin};
@@ -97,6 +97,7 @@ impl Router {
             let kept = before.remove(id).filter(|pool| !pool.is_retired());
             let mut pool = kept.unwrap_or_else(|| Pool::new(id, self.rng.u64(..)));
             pool.namespace.clone_from(&spec.namespace);
+            pool.is_only_fallback = spec.is_only_fallback;
             pool.owners_settings.clone_from(directory.owners_settings(id));
             pool.lanes.own.settings = self.config.settings_of(id, &pool.owners_settings);
             if pool.pods.is_empty() && pool.lanes.waiting() > 0 {
@@ -180,6 +181,11 @@ impl Router {
     /// The decision on a request that was queued.
     pub fn poll_decision(&mut self) -> Option<(RequestId, Decision)> {
         self.admission.decisions.pop_front()
+    }
+
+    /// A request that should be moved to another pod.
+    pub fn poll_hang(&mut self) -> Option<Hang> {
+        self.ledger.hangs.pop()
     }
 
     pub fn has_waiting(&self) -> bool {
@@ -323,13 +329,13 @@ impl Router {
         let Some(pool) = self.pools.get_mut(&pick.pool) else { return Decision::LeftToEnvoy };
         let choice = match choice::choose(View::new(pool, lane, now), &pick, &self.affinities) {
             Ok(choice) => Choice { waited: pick.waited, ..choice },
-            Err(rejection) => return admission::refuse(pool, lane, rejection),
+            Err(rejection) => return admission::refuse(pool, lane, &pick, rejection),
         };
         if pick.waited == 0 {
             let tokens = pool.calibration.tokens(pick.prompt.bytes) as u64;
             pool.lanes.get_mut(lane).newcomers.charge(&pick, tokens);
         }
-        pool.share_trial(now, &choice.endpoints);
+        pool.share_trial(now, &pick, &choice.endpoints);
         let address = choice.endpoints.first().cloned().unwrap_or_default();
         let live =
             Live { pick, address, prefill: choice.prefill.clone(), rank: choice.rank, ..Live::default() };

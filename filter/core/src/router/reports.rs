@@ -8,15 +8,19 @@ use crate::admission::{room, seats};
 use crate::ledger::series::ReportScope;
 use crate::local::UNHEALTHY;
 use crate::pod::Pod;
+use crate::pod::health::Asker;
 use crate::pool::{Pool, View};
 use crate::shared::PoolLoadSummary;
 
 pub fn poll(now: Micros, id: &str, pool: &mut Pool, scope: ReportScope) -> Vec<Report> {
-    let (view, moment) = (View::new(pool, LaneId::Own, now), pool.moment(now, false));
+    let moment = pool.moment(now, Asker::Status);
+    let mut view = View::new(pool, LaneId::Own, now);
+    view.asker = Asker::Status;
     let levels = Levels {
         queued: pool.lanes.waiting() as u32,
         saturated: room::is_saturated(view, ""),
         sessions: seats::levels(view),
+        lacks_gate: pool.lacks_gate,
         ..Levels::default()
     };
     let mut reports = Vec::from_iter(pool.tally.of_pool.poll(id, || Subject::Pool, levels, scope));
@@ -30,13 +34,13 @@ pub fn poll(now: Micros, id: &str, pool: &mut Pool, scope: ReportScope) -> Vec<R
 }
 
 pub fn load_summary(now: Micros, pool: &Pool) -> PoolLoadSummary {
-    let moment = pool.moment(now, false);
-    let requests = |pod: &Pod| match pod.state(moment, "").name() {
+    let view = View::new(pool, LaneId::Own, now);
+    let requests = |pod: &Pod| match view.state(pod).name() {
         EndpointState::Ok | EndpointState::Doubted | EndpointState::Full => pod.requests(),
         _ => UNHEALTHY,
     };
     PoolLoadSummary {
         requests: pool.pods_in_order().map(requests).collect(),
-        saturated: room::is_saturated(View::new(pool, LaneId::Own, now), ""),
+        saturated: room::is_saturated(view, ""),
     }
 }

@@ -8,7 +8,6 @@ use crate::admission::residents;
 use crate::client::Client;
 use crate::event::Live;
 use crate::ledger::{Key, Origin};
-use crate::pod::health::{restore_streak, save_streaks};
 use crate::pool::Pool;
 use crate::shared::{PodCache, PodHealth, SavedRequest, Snapshot};
 
@@ -43,14 +42,9 @@ pub fn export(router: &mut Router, now: Micros) -> Snapshot {
 fn export_pool(now: Micros, id: &str, pool: &Pool, blocks_per_pod: usize, snapshot: &mut Snapshot) {
     snapshot.residents.extend(residents::export(&pool.residents, now, id));
     for (_, pod) in &pool.pods {
-        let (streaks, limit) = (save_streaks(&pod.health), pod.health.limit.save(now));
-        if !streaks.is_empty() || limit.is_some() {
-            snapshot.health.push(PodHealth {
-                pool: id.into(),
-                address: pod.address().into(),
-                streaks,
-                limit,
-            });
+        let marks: Vec<_> = pod.health.marks().cloned().collect();
+        if !marks.is_empty() {
+            snapshot.health.push(PodHealth { pool: id.into(), address: pod.address().into(), marks });
         }
         for rank in pod.ranks() {
             let blocks = pool.index.export(rank.cache()).take(blocks_per_pod / pod.ranks().len());
@@ -119,13 +113,9 @@ fn import_report(pool: &mut Pool, report: &Report) {
 }
 
 fn import_health(now: Micros, pool: &mut Pool, saved: PodHealth) {
-    let moment = pool.moment(now, false);
-    let Some(pod) = pool.pod_mut(&saved.address) else { return };
-    for streak in saved.streaks {
-        restore_streak(&mut pod.health, moment, streak);
-    }
-    if let Some(limit) = saved.limit {
-        pod.health.limit.restore(now, limit);
+    let Some(slot) = pool.slot(&saved.address) else { return };
+    for mark in saved.marks {
+        pool.add_mark(now, slot, mark);
     }
 }
 

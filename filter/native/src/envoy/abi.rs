@@ -12,6 +12,14 @@ use std::ptr::NonNull;
 #[repr(transparent)]
 pub struct FilterHandle<'a>(NonNull<c_void>, PhantomData<&'a ()>);
 
+impl FilterHandle<'_> {
+    /// # Safety
+    /// The copy must be used only on this thread, and not after the filter's `destroy` hook.
+    pub unsafe fn keep(self) -> FilterHandle<'static> {
+        FilterHandle(self.0, PhantomData)
+    }
+}
+
 /// A filter config, for the length of one of its hooks.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -94,6 +102,7 @@ callbacks! {
     unsafe fn http_get_headers<'a>(FilterHandle<'a>, Headers, *mut Header<'a>) -> bool;
     safe fn http_set_header(FilterHandle, Headers, Text, Text) -> bool;
     safe fn http_clear_route_cache(FilterHandle);
+    safe fn http_get_upstream_connection_id(FilterHandle) -> u64;
     safe fn http_get_cluster_name<'a>(FilterHandle<'a>, &mut Text<'a>) -> bool;
 
     safe fn http_received_buffered_request_body(FilterHandle) -> bool;
@@ -110,11 +119,14 @@ callbacks! {
     safe fn http_get_metadata_list_size(FilterHandle, Metadata, Text, Text, &mut usize) -> bool;
     safe fn http_get_metadata_list_string<'a>(FilterHandle<'a>, Metadata, Text, Text, usize, &mut Text<'a>) -> bool;
     safe fn http_set_filter_state_bytes(FilterHandle, Text, Text) -> bool;
+    safe fn http_get_filter_state_bytes<'a>(FilterHandle<'a>, Text, &mut Text<'a>) -> bool;
     safe fn http_filter_get_attribute_string<'a>(FilterHandle<'a>, Attribute, &mut Text<'a>) -> bool;
     safe fn http_filter_get_attribute_int(FilterHandle, Attribute, &mut u64) -> bool;
 
     unsafe fn http_send_response(FilterHandle, u32, *const Header, usize, Text, Text);
+    unsafe fn http_send_response_headers(FilterHandle, *const Header, usize, bool);
     unsafe fn http_filter_continue_decoding(FilterHandle);
+    unsafe fn http_filter_continue_encoding(FilterHandle);
 
     safe fn http_filter_scheduler_new(FilterHandle) -> Scheduler;
     unsafe fn http_filter_scheduler_commit(Scheduler, u64);

@@ -12,6 +12,8 @@ use podpick_wire::names::{DESTINATION_HEADER, POOL_HEADER, SUBSET_KEY, SUBSET_NA
 
 use super::abi::{self, Attribute, Buffer, FilterHandle, Headers, Metadata, Text};
 
+const REQUEST_KEY: &str = "podpick.request";
+
 pub struct HttpStream<'a> {
     pub handle: FilterHandle<'a>,
     /// Where the request body is, in order.
@@ -60,6 +62,31 @@ impl<'a> HttpStream<'a> {
         if let Some(changed) = changed {
             self.replace(&[Buffer::ReceivedResponse], &changed);
         }
+    }
+
+    /// The part of the response that has just come.
+    pub fn response_chunk(&self) -> Vec<u8> {
+        let pieces: Vec<_> = self.pieces_of(Buffer::ReceivedResponse).into_iter().map(Text::bytes).collect();
+        pieces.concat()
+    }
+
+    pub fn set_response_chunk(&mut self, with: &[u8]) {
+        self.replace(&[Buffer::ReceivedResponse], with);
+    }
+
+    pub fn drop_received_request_body(&mut self) {
+        self.replace(&[Buffer::ReceivedRequest], &[]);
+    }
+
+    /// Leaves a number that the filters of the request's attempts can read.
+    pub fn set_request_key(&mut self, key: usize) {
+        abi::http_set_filter_state_bytes(self.handle, REQUEST_KEY.into(), (&key.to_ne_bytes()).into());
+    }
+
+    pub fn request_key(&self) -> Option<usize> {
+        let bytes =
+            got(|out| abi::http_get_filter_state_bytes(self.handle, REQUEST_KEY.into(), out))?.bytes();
+        Some(usize::from_ne_bytes(bytes.try_into().ok()?))
     }
 
     fn pieces_of(&self, buffer: Buffer) -> Vec<Text<'a>> {
@@ -221,6 +248,10 @@ impl Stream for HttpStream<'_> {
         let mut count = 1;
         abi::http_filter_get_attribute_int(self.handle, Attribute::UpstreamAttemptCount, &mut count);
         count as u32
+    }
+
+    fn has_connected(&self) -> bool {
+        abi::http_get_upstream_connection_id(self.handle) != 0
     }
 
     fn response_details(&self) -> Option<String> {

@@ -5,12 +5,15 @@ use std::collections::BTreeMap;
 use std::time::{Duration, UNIX_EPOCH};
 
 use podpick_core::Micros;
+use podpick_core::exchange::Order;
 use podpick_core::host::Stream;
+use podpick_core::refusal::ErrorFormat;
 use podpick_wire::config::ControllerConfig;
 use podpick_wire::names::{GRPC_METHOD, GRPC_SERVICE};
 use proxy_wasm::hostcalls;
 use proxy_wasm::types::MetricType;
 
+use super::gate;
 use super::stream::{HttpStream, text_property};
 use crate::host::{ContextId, Flow, Host, QueueId, Stat, StreamToken};
 
@@ -97,10 +100,18 @@ impl Host for Envoy {
 
     fn with_paused(&self, context: ContextId, act: &mut dyn FnMut(&mut dyn Stream) -> Flow) {
         if hostcalls::set_effective_context(context).is_ok()
-            && act(&mut HttpStream::default()) == Flow::Continue
+            && act(&mut HttpStream::with_body(usize::MAX)) == Flow::Continue
         {
             let _ = hostcalls::resume_http_request();
         }
+    }
+
+    fn has_gate(&self) -> bool {
+        gate::is_loaded()
+    }
+
+    fn order_gate(&self, context: ContextId, order: Order, format: ErrorFormat) {
+        gate::carry_out(context, order, format);
     }
 }
 

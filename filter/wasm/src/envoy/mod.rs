@@ -1,5 +1,6 @@
 //! The proxy-wasm SDK's callbacks, passed on to a [`Vm`].
 
+mod gate;
 mod host;
 mod stream;
 
@@ -10,11 +11,13 @@ use podpick_core::Micros;
 use podpick_core::exchange::Exchange;
 use podpick_core::host::WorkerContext;
 use podpick_wire::config::PluginConfig;
+use podpick_wire::names::GATE_CONFIG;
 use podpick_wire::stream::MAX_MESSAGE_BYTES;
 use proxy_wasm::traits::{Context, HttpContext, RootContext};
 use proxy_wasm::types::{Action, ContextType, LogLevel};
 use xxhash_rust::xxh3::xxh3_64;
 
+use self::gate::{Gate, Presence};
 use self::host::Envoy;
 use self::stream::HttpStream;
 use crate::host::{ContextId, Flow};
@@ -22,10 +25,10 @@ use crate::vm::Vm;
 
 proxy_wasm::main! {{
     proxy_wasm::set_log_level(LogLevel::Info);
-    proxy_wasm::set_root_context(|_| Box::new(Root { vm: SharedVm(None), module_hash: String::new() }));
+    proxy_wasm::set_root_context(|id| Box::new(Root { id, vm: SharedVm(None), gate: None, module_hash: String::new() }));
 }}
 
-/// One wasm instance has a root context for each live config, so nothing here can be a global.
+/// One wasm instance has a root context for each live config, so a VM cannot be a global.
 #[derive(Clone)]
 struct SharedVm(Option<Rc<RefCell<Vm<Envoy>>>>);
 
@@ -36,8 +39,11 @@ impl SharedVm {
     }
 }
 
+/// It is the filter's, with a VM, or the gate's.
 struct Root {
+    id: ContextId,
     vm: SharedVm,
+    gate: Option<Presence>,
     /// A module cannot read its own code, so its hash comes as the VM's configuration.
     module_hash: String,
 }
@@ -50,13 +56,20 @@ impl RootContext for Root {
     }
 
     fn on_configure(&mut self, _: usize) -> bool {
-        match PluginConfig::parse(&self.get_plugin_configuration().unwrap_or_default()) {
+        let text = self.get_plugin_configuration().unwrap_or_default();
+        if text == GATE_CONFIG.as_bytes() {
+            self.gate = Some(Presence::new());
+            return true;
+        }
+        match PluginConfig::parse(&text) {
             Ok(config) => {
                 let build = format!("{} {}", env!("CARGO_PKG_VERSION"), self.module_hash);
                 let generation = xxh3_64(format!("{build} {}", config.to_json()).as_bytes());
                 let host = Envoy::new(&config.controller, self.module_hash.clone());
                 self.vm.with(Vm::handle_shutdown);
-                self.vm = SharedVm(Some(Rc::new(RefCell::new(Vm::new(host, config, generation)))));
+                let vm = Rc::new(RefCell::new(Vm::new(host, config, generation)));
+                gate::register(&vm);
+                self.vm = SharedVm(Some(vm));
                 true
             }
             Err(cause) => {
@@ -79,6 +92,9 @@ impl RootContext for Root {
     }
 
     fn create_http_context(&self, context: ContextId) -> Option<Box<dyn HttpContext>> {
+        if self.gate.is_some() {
+            return Some(Box::new(Gate::new(context, self.id)));
+        }
         Some(Box::new(Http { vm: self.vm.clone(), context, wants_response_body: false }))
     }
 }
@@ -98,6 +114,7 @@ impl Context for Root {
     fn on_done(&mut self) -> bool {
         self.vm.with(Vm::handle_shutdown);
         self.vm = SharedVm(None);
+        self.gate = None;
         true
     }
 }
@@ -173,8 +190,10 @@ impl HttpContext for Http {
             if self.wants_response_body && size > 0 { self.get_http_response_body(0, size) } else { None };
         if chunk.is_some() || end {
             let chunk = chunk.unwrap_or_default();
+            let recently = self.vm.with(|vm| vm.recent_time()).unwrap_or(0);
             let changed = self.with_exchange(|exchange, _, now| {
                 let changed = exchange.handle_response_body(&chunk, end, now);
+                exchange.handle_flow(recently);
                 annotate_if_over(exchange);
                 changed
             });

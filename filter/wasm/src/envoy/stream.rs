@@ -150,6 +150,10 @@ impl Stream for HttpStream {
         number_property(&["upstream", "request_attempt_count"]).unwrap_or(1) as u32
     }
 
+    fn has_connected(&self) -> bool {
+        property(&["upstream", "local_address"]).is_some_and(|address| !address.is_empty())
+    }
+
     fn response_details(&self) -> Option<String> {
         property(&["response", "code_details"]).map(|details| String::from_utf8_lossy(&details).into_owned())
     }

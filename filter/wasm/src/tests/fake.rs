@@ -4,8 +4,10 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
 
+use podpick_core::exchange::Order;
 use podpick_core::host::Stream;
 use podpick_core::memory_stream::MemoryStream;
+use podpick_core::refusal::ErrorFormat;
 use podpick_core::{MILLISECOND, Micros};
 use podpick_wire::config::{ControllerConfig, PluginConfig};
 use podpick_wire::names::DESTINATION_HEADER;
@@ -86,6 +88,12 @@ impl Host for Thread {
     }
     fn record(&self, stat: Stat, value: u64) {
         *self.0.borrow_mut().stats.entry(stat).or_default() += value;
+    }
+    fn has_gate(&self) -> bool {
+        false
+    }
+    fn order_gate(&self, _: ContextId, order: Order, _: ErrorFormat) {
+        panic!("there is no gate to carry out {order:?}");
     }
     fn with_paused(&self, context: ContextId, act: &mut dyn FnMut(&mut dyn Stream) -> Flow) {
         let mut request = self.0.borrow().requests[&context].clone();

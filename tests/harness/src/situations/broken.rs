@@ -4,7 +4,6 @@ use std::time::{Duration, Instant};
 
 use podpick_sim::{Fault, POISON, Pod};
 use serde_json::json;
-use tokio::time::timeout;
 
 use super::{WORKERS, failures_among, is_whole, run, until_state};
 use crate::client::{chat, post, streamed_chat, try_send, with_header};
@@ -12,29 +11,39 @@ use crate::podpick::{Podpick, Setup, pool_of};
 use crate::{eventually, pods};
 
 pub async fn error_events(setup: Setup) -> String {
-    one_of_four_fails(setup, &[(Fault::ErrorEvent(500), "500")]).await
+    let (pods, podpick) = four_pods(setup).await;
+    pods[0].set_fault(Fault::ErrorEvent(500));
+    assert_eq!(failures_among(podpick.address, "event", 200).await, 0);
+    assert!(until_state(&podpick, &pods[0], "failing").await.contains("500"));
+    let attempts = pods[0].received();
+    assert!((1..=20).contains(&attempts), "the pod got {attempts} of 200 requests");
+    podpick.until(|status| status.each("failed") == [attempts, 0, 0, 0]).await;
+    let back = recover(&podpick, &pods[0]).await;
+    format!("0 of 200 failed, {attempts} tried it, back in {:.1} s", back.as_secs_f64())
 }
 
 pub async fn broken_streams(setup: Setup) -> String {
-    one_of_four_fails(setup, &[(Fault::BreakStream, "broke off"), (Fault::CutStream, "broke off")]).await
-}
-
-/// Each fault comes with what status must say of it.
-async fn one_of_four_fails(setup: Setup, faults: &[(Fault, &str)]) -> String {
-    let pods = crate::pods_with(4, podpick_sim::Options { time_scale: 0.2, ..Default::default() });
-    let podpick = run(setup, &pods).await;
+    let (pods, podpick) = four_pods(setup).await;
     let mut findings = Vec::new();
-    for (fault, words) in faults {
+    for fault in [Fault::BreakStream, Fault::CutStream] {
         pods[0].set_fault(fault.clone());
-        let failed_before = podpick.status().await.total("failed");
+        let before = pods[0].received();
         let failed = failures_among(podpick.address, &format!("{fault:?}"), 200).await;
-        assert!((1..=20).contains(&failed), "{failed} of 200 requests failed under {fault:?}");
-        assert!(until_state(&podpick, &pods[0], "failing").await.contains(words));
-        podpick.until(|status| status.each("failed") == [failed_before + failed as u64, 0, 0, 0]).await;
+        let attempts = pods[0].received() - before;
+        assert!((1..=20).contains(&attempts), "the pod got {attempts} of 200 requests under {fault:?}");
+        assert!(failed as u64 <= attempts, "{failed} failed");
+        let status = podpick.until(|status| status.endpoint(pods[0].address())["state"] != "ok").await;
+        assert_eq!(status.endpoint(pods[0].address())["reason"], "broke off its response");
         let back = recover(&podpick, &pods[0]).await;
         findings.push(format!("{failed} of 200 failed, back in {:.1} s", back.as_secs_f64()));
     }
     findings.join("; ")
+}
+
+async fn four_pods(setup: Setup) -> (Vec<Pod>, Podpick) {
+    let pods = crate::pods_with(4, podpick_sim::Options { time_scale: 0.2, ..Default::default() });
+    let podpick = run(setup, &pods).await;
+    (pods, podpick)
 }
 
 /// Mends the pod, and returns how long it takes to be trusted again.
@@ -54,12 +63,12 @@ pub async fn wrong_key(setup: Setup) -> String {
     let pods = pods(2);
     pods[0].set_fault(Fault::WrongKey);
     let podpick = run(setup, &pods).await;
-    let early = failures_among(podpick.address, "early", 20).await;
-    let late = failures_among(podpick.address, "late", 100).await;
-    assert!(early < 10 && late <= 10, "{early} of the first 20 requests failed, and {late} of the next 100");
+    assert_eq!(failures_among(podpick.address, "key", 120).await, 0);
+    let attempts = pods[0].received();
+    assert!(attempts <= 20, "the pod got {attempts} of 120 requests");
     assert!(until_state(&podpick, &pods[0], "failing").await.contains("401"));
     assert!(podpick.ask(&["status"]).ok().contains("failing: answered 401"));
-    format!("{early} of the first 20 failed, and {late} of the next 100")
+    format!("0 of 120 failed, and {attempts} tried it")
 }
 
 pub async fn no_tokens(setup: Setup) -> String {
@@ -74,23 +83,14 @@ pub async fn no_tokens(setup: Setup) -> String {
     }
     assert!(theirs.len() >= 5, "the pod has only the conversations {theirs:?}");
     pods[0].set_fault(Fault::NoTokens);
-    let mut given_up = 0;
+    let before = pods[0].received();
     for &topic in &theirs {
-        let attempt = || timeout(Duration::from_millis(1500), podpick.send(streamed_chat(topic, 4)));
-        let reply = match attempt().await {
-            Ok(reply) => reply,
-            Err(_) => {
-                given_up += 1;
-                // A client pauses before it retries.
-                podpick.until(|status| status.total("failed") == given_up).await;
-                attempt().await.expect("the retry went back to the pod")
-            }
-        };
-        assert!(is_whole(&reply));
+        assert!(is_whole(&podpick.send(streamed_chat(topic, 4)).await));
     }
-    assert!(given_up <= 4, "{given_up} requests waited on the pod");
+    let waited = pods[0].received() - before;
+    assert!(waited <= 2, "{waited} requests waited on the pod");
     assert!(until_state(&podpick, &pods[0], "failing").await.contains("no token"));
-    format!("{given_up} of its {} conversations waited on it, and no retry", theirs.len())
+    format!("{waited} of its {} conversations waited on it, and none failed", theirs.len())
 }
 
 pub async fn slow_pages(setup: Setup) -> String {
@@ -121,13 +121,12 @@ pub async fn slow_pages(setup: Setup) -> String {
         if pods[0].probes("/metrics") >= before + 2 { Ok(()) } else { Err("no slow page yet".into()) }
     })
     .await;
-    let failed = failures_among(podpick.address, "slow", 40).await;
-    assert!(failed <= 5, "{failed} of 40 requests failed");
+    assert_eq!(failures_among(podpick.address, "slow", 40).await, 0);
     assert!(pods[..2].iter().all(|pod| pod.served() >= 10));
     assert_eq!(podpick.send(in_session(1)).await.ok().pod(), home);
     let next = json!({"input": "and?", "previous_response_id": stored.json()["id"]});
     assert_eq!(respond(next).await.pod(), stored.pod());
-    format!("{failed} of 40 failed, all on the third")
+    "0 of 40 failed".to_owned()
 }
 
 pub async fn poison(setup: Setup) -> String {
@@ -148,7 +147,7 @@ pub async fn poison(setup: Setup) -> String {
         assert_eq!(poisoned(n).await.unwrap().status, 500);
     }
     futures::future::join_all((13..25).map(poisoned)).await;
-    podpick.until(|status| status.total("failed") == 30).await;
+    podpick.until(|status| status.total("failed") == 60).await;
     assert!(podpick.status().await.endpoints().all(|pod| pod["failing"] == false));
 
     for pod in &pods {

@@ -5,6 +5,7 @@
 mod absent;
 mod broken;
 mod crowded;
+mod mixed;
 
 use std::net::SocketAddr;
 
@@ -15,6 +16,7 @@ use podpick_sim::Pod;
 pub use self::absent::*;
 pub use self::broken::*;
 pub use self::crowded::*;
+pub use self::mixed::*;
 use crate::client::{Reply, streamed_chat, try_send};
 use crate::podpick::{Podpick, Setup, pool_of};
 
@@ -23,7 +25,8 @@ const CLIENTS: usize = 4;
 
 type Situation = fn(Setup) -> LocalBoxFuture<'static, String>;
 
-pub const ALL: [(&str, Situation); 12] = [
+pub const ALL: [(&str, Situation); 13] = [
+    ("two pods of three fail before the first token", |setup| mixed_faults(setup, 10_000).boxed_local()),
     ("a pod sends only an error event", |setup| error_events(setup).boxed_local()),
     ("a pod's streams break", |setup| broken_streams(setup).boxed_local()),
     ("a pod has another API key", |setup| wrong_key(setup).boxed_local()),

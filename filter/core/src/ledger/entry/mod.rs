@@ -1,19 +1,31 @@
 //! One request that has been sent. It is charged to one decode pod at a time, and released exactly once.
 
 mod blame;
+mod hang;
 mod usage;
 
 use podpick_wire::counters::{Count, Counters};
 
+use self::blame::FailedAttempt;
 use super::charge::{Charge, Prefill};
 use super::{Origin, Pools};
 use crate::Micros;
-use crate::event::{Attribution, Live, Pick, Progress, Usage};
-use crate::pod::health::Proof;
+use crate::event::{Attribution, Live, Move, Pick, Progress, Usage};
+use crate::pod::health::{Asker, Proof};
 use crate::pod::speed::Sample;
 use crate::policy::sessions::Sessions;
 use crate::pool::Pool;
-use crate::response::outcome::Outcome;
+use crate::response::outcome::{Outcome, OutcomeKind};
+
+/// How the wait for the present attempt's first token is going.
+#[derive(Clone, Copy, PartialEq)]
+enum Lateness {
+    InTime,
+    /// Its pod has been marked for hanging.
+    Overdue,
+    /// Its gate has been told to move it, too.
+    Told,
+}
 
 pub struct Entry {
     live: Live,
@@ -23,45 +35,36 @@ pub struct Entry {
     charge: Option<Charge>,
     /// On the prefill pod, until the first token.
     prefill: Option<Charge>,
+    /// When the present attempt began.
     sent_at: Micros,
     /// How long its first token should take.
     expected_wait: Micros,
     first_token_at: Option<Micros>,
-    /// It has been held against its pod as a stall, while its client still waits.
-    is_overdue: bool,
+    lateness: Lateness,
+    failed: Vec<FailedAttempt>,
+    /// Its time to the first token includes earlier attempts, and so says nothing of its pod.
+    was_moved: bool,
     /// A pod has answered it with a 2xx status.
     was_accepted: bool,
 }
 
 impl Entry {
     pub fn open(now: Micros, pool: &mut Pool, sessions: &mut Sessions, live: Live, origin: Origin) -> Self {
-        let is_own = origin == Origin::Local;
-        let prefill = live
-            .prefill
-            .as_ref()
-            .and_then(|address| Charge::open(now, pool, address, &live, is_own, Prefill::ThisPod));
-        let computed_by = if prefill.is_some() { Prefill::Elsewhere } else { Prefill::ThisPod };
-        let mut charge = Charge::open(now, pool, &live.address, &live, is_own, computed_by);
-        if let Some(charge) = &mut charge {
-            charge.start_turn(now, pool, &live.pick);
-        }
         let mut entry = Self {
-            expected_wait: prefill
-                .iter()
-                .chain(&charge)
-                .map(|charge| charge.first_token_due - now)
-                .max()
-                .unwrap_or(0),
             first_token_at: live.decoding.then_some(now),
             live,
             origin,
             pool_serial: pool.serial(),
-            charge,
-            prefill,
+            charge: None,
+            prefill: None,
             sent_at: now,
-            is_overdue: false,
+            expected_wait: 0,
+            lateness: Lateness::InTime,
+            failed: Vec::new(),
+            was_moved: false,
             was_accepted: false,
         };
+        entry.charge_pods(now, pool);
         entry.remember_session(pool, sessions);
         if entry.live.decoding {
             entry.end_prefill(now, pool);
@@ -85,7 +88,6 @@ impl Entry {
         if is_due && !self.live.pick.stream {
             self.end_prefill(now, pool);
         }
-        self.check_overdue(now, pool);
     }
 
     /// Whether [`Self::handle_tick`] has anything to look at.
@@ -94,6 +96,9 @@ impl Entry {
     }
 
     pub fn advance(&mut self, now: Micros, pool: &mut Pool, sessions: &mut Sessions, progress: &Progress) {
+        for step in &progress.moves {
+            self.handle_move(now, pool, step);
+        }
         if let Some(attribution) = &progress.attribution {
             self.attribute(now, pool, attribution, progress.outcome);
             self.remember_session(pool, sessions);
@@ -106,17 +111,68 @@ impl Entry {
             self.handle_first_token(now, pool, elapsed, progress);
         }
         self.remember_response(pool, sessions, progress.stored);
+        if progress.is_flowing
+            && let Some(pod) = self.charge.as_ref().and_then(|charge| charge.pod(pool))
+        {
+            pod.handle_output(now);
+        }
         if let Some(usage) = progress.usage {
             self.handle_usage(now, pool, usage);
         }
         // An outcome that came with the headers has been settled along with the attempts before it.
         let is_settled = progress.attribution.as_ref().is_some_and(|attempts| !attempts.accepted);
         if !is_settled && let Some(outcome) = progress.outcome {
-            self.settle_response(now, pool, outcome);
+            let is_error = outcome.is_failure() || outcome.kind() == OutcomeKind::Refused;
+            if is_error {
+                self.count(pool, |counters| counters.add(Count::Errors, 1));
+            }
+            self.settle_current(now, pool, outcome);
         }
         if progress.finished {
+            self.dispute_failures(pool);
             self.release(now, pool);
         }
+    }
+
+    /// The slot of the decode pod that it is charged to.
+    fn slot(&self, pool: &mut Pool) -> Option<usize> {
+        let charge = self.charge.as_ref()?;
+        charge.pod(pool).map(|_| charge.slot)
+    }
+
+    /// Begins an attempt on the pods that `live` names.
+    fn charge_pods(&mut self, now: Micros, pool: &mut Pool) {
+        let (live, is_own) = (&self.live, self.is_own());
+        self.prefill = live
+            .prefill
+            .as_ref()
+            .and_then(|address| Charge::open(now, pool, address, live, is_own, Prefill::ThisPod));
+        self.charge_decode_pod(now, pool);
+    }
+
+    fn charge_decode_pod(&mut self, now: Micros, pool: &mut Pool) {
+        let computed_by =
+            if self.prefill_slot(pool).is_some() { Prefill::Elsewhere } else { Prefill::ThisPod };
+        self.charge = Charge::open(now, pool, &self.live.address, &self.live, self.is_own(), computed_by);
+        if let Some(charge) = &mut self.charge {
+            charge.start_turn(now, pool, &self.live.pick);
+        }
+        let due = self.prefill.iter().chain(&self.charge).map(|charge| charge.first_token_due).max();
+        self.expected_wait = due.unwrap_or(0).saturating_sub(now);
+        self.sent_at = now;
+        self.lateness = Lateness::InTime;
+    }
+
+    fn handle_move(&mut self, now: Micros, pool: &mut Pool, step: &Move) {
+        if let Some(failure) = step.failure {
+            self.count_response(pool, &self.live.address, failure.status);
+            self.settle_current(now, pool, failure);
+            self.was_moved = true;
+        }
+        self.release(now, pool);
+        self.live.address.clone_from(&step.to);
+        self.live.prefill.clone_from(&step.prefill);
+        self.charge_pods(now, pool);
     }
 
     /// Moves the charge to the pod that served, if one did, and settles the attempts that are over.
@@ -134,17 +190,19 @@ impl Entry {
         }
         if let (Some(address), None) = (served, &self.charge) {
             self.live.address = address.to_owned();
-            let computed_by = if self.live.prefill.is_some() { Prefill::Elsewhere } else { Prefill::ThisPod };
-            self.charge = Charge::open(now, pool, address, &self.live, self.is_own(), computed_by);
-            if let Some(charge) = &mut self.charge {
-                charge.start_turn(now, pool, &self.live.pick);
-                // Its time to the first token includes the attempts before this one.
-                charge.nominal_seconds = None;
-                self.expected_wait = charge.first_token_due.saturating_sub(self.sent_at);
-            }
+            self.was_moved = true;
+            self.charge_decode_pod(now, pool);
+        }
+        if let Some(passed_gate) = attempts.passed_gate.filter(|_| self.is_own()) {
+            pool.lacks_gate = !passed_gate;
+            pool.tally.counters().add(Count::Ungated, pool.lacks_gate.into());
         }
         self.settle_attempts(now, pool, attempts, outcome);
-        self.count_response(pool, attempts, outcome);
+        if let Some(address) = attempts.last() {
+            let status =
+                if attempts.accepted { Some(200) } else { outcome.and_then(|outcome| outcome.status) };
+            self.count_response(pool, address, status);
+        }
 
         self.live.awaits_token = attempts.accepted && attempts.awaits_token;
         let is_served = served.is_some() && !self.live.awaits_token;
@@ -165,7 +223,9 @@ impl Entry {
     fn handle_first_token(&mut self, now: Micros, pool: &mut Pool, elapsed: Micros, progress: &Progress) {
         let is_served = std::mem::take(&mut self.live.awaits_token);
         self.confirm(now, pool, Proof::Token);
-        pool.waits.observe(self.live.pick.stream, elapsed);
+        if !self.was_moved {
+            pool.waits.observe(self.live.pick.stream, elapsed);
+        }
 
         // A response that does not stream times the prefill only if it has next to no output, as with embeddings.
         let is_brief = |usage: Usage| usage.output.unwrap_or(usage.estimated_output) <= 1;
@@ -174,6 +234,7 @@ impl Entry {
             && let Some(charge) = self.prefill.as_ref().or(self.charge.as_ref())
             && let Some(own_time) = charge.rank(pool).map(|rank| rank.handle_first_token(now, elapsed))
             && let (Some(nominal_seconds), Some(pod)) = (charge.nominal_seconds, charge.pod(pool))
+            && !self.was_moved
         {
             pod.speed.observe_prefill(&Sample {
                 nominal_seconds,
@@ -192,17 +253,19 @@ impl Entry {
 
     /// The pod has run the request as far as `proof`, so it works, and has the prompt cached.
     fn confirm(&mut self, now: Micros, pool: &mut Pool, proof: Proof) {
+        let moment = pool.moment(now, Asker::Stranger);
         if self.first_token_at.is_none() {
             self.first_token_at = Some(now);
+            self.blame_earlier_attempts(pool);
             // The first token is the end of a prefill pod's part.
             if let Some(pod) = self.prefill_slot(pool).and_then(|slot| pool.pods.get_mut(slot)) {
-                pod.health.handle_success(now, &self.live.pick.model, Proof::End);
+                pod.handle_success(moment, self.sent_at, &self.live.pick.model, Proof::End);
             }
         }
         let Some(charge) = &mut self.charge else { return };
         charge.confirm_prefix(pool);
         if let Some(pod) = charge.pod(pool) {
-            pod.health.handle_success(now, &self.live.pick.model, proof);
+            pod.handle_success(moment, self.sent_at, &self.live.pick.model, proof);
         }
     }
 
@@ -248,9 +311,8 @@ impl Entry {
         }
     }
 
-    /// Counts the response to a generation's last attempt. Envoy does not tell the status of those before it.
-    fn count_response(&self, pool: &mut Pool, attempts: &Attribution, outcome: Option<Outcome>) {
-        let status = if attempts.accepted { Some(200) } else { outcome.and_then(|outcome| outcome.status) };
+    /// Counts a pod's response to a generation.
+    fn count_response(&self, pool: &mut Pool, address: &str, status: Option<u32>) {
         let class = match status {
             None => return,
             Some(..300) => Count::Responses2xx,
@@ -260,7 +322,7 @@ impl Entry {
         };
         if self.is_own()
             && !self.live.pick.is_auxiliary
-            && let Some(pod) = attempts.last().and_then(|address| pool.pod_mut(address))
+            && let Some(pod) = pool.pod_mut(address)
         {
             pod.series.counters().add(class, 1);
         }

@@ -1,57 +1,32 @@
 //! What requests have shown of one pod. docs/health.md gives the rules and their reasons.
 //!
-//! A failure puts a pod in doubt, which keeps new conversations away for a few rounds. `judge` calls it failing
-//! once its failures stand out among its peers, and then it comes last for every request.
+//! Each failure leaves a mark. The stronger its evidence, the more clients it keeps away from the pod. A success clears it.
 
-mod handover;
-mod judge;
-mod limit;
-mod source;
-mod streak;
+mod mark;
 
-pub use self::handover::{restore_streak, save_streaks};
-pub use self::judge::{Peer, judge};
-use self::limit::QueueLimit;
-pub use self::source::{FailureHistory, Source};
-use self::streak::{ENOUGH_FAILURES, Streak};
-pub use self::streak::{Failure, Moment, Turns};
+use std::collections::VecDeque;
+
+use self::mark::HeldMark;
+pub use self::mark::{Asker, Moment, Turns, conversation_of};
 use super::state::PodState;
+use crate::event::Pick;
 use crate::response::outcome::OutcomeKind;
-pub use crate::shared::Proof;
-use crate::{Micros, SECOND};
+pub use crate::shared::{Evidence, Mark, Proof, Sender};
+use crate::{MILLISECOND, Micros};
 
-/// Clients can make up model names, so only this many are followed for each pod.
-const MAX_REFUSED_MODELS: usize = 8;
-/// A model that a pod has not refused for this long is forgotten.
-const REFUSAL_LIFETIME: Micros = 60 * SECOND;
-
-/// When a pod last did each thing that its peers are compared by.
-#[derive(Clone, Copy, Default)]
-struct Record {
-    answered: Option<Micros>,
-    generated: Option<Micros>,
-    failed: Option<Micros>,
-    refused: Option<Micros>,
-}
-
-impl Record {
-    fn note(&mut self, failure: Failure) {
-        if failure.outcome.kind() == OutcomeKind::Refused {
-            self.refused = Some(failure.at);
-        } else {
-            self.failed = Some(failure.at);
-        }
-    }
-}
+/// Clients can make up models and conversations, so only this many marks are kept. The weakest go first.
+const MAX_MARKS: usize = 16;
+/// An engine keeps a request for up to this long after its client has left, since it looks only between steps.
+const ABORT_LAG: Micros = 500 * MILLISECOND;
 
 #[derive(Default)]
 pub struct Health {
-    streak: Streak,
-    /// A refusal counts for its own model only, unless it is about the API key.
-    by_model: Vec<(String, Streak)>,
-    pub limit: QueueLimit,
-    record: Record,
+    marks: Vec<HeldMark>,
+    /// When the engine should have dropped each request whose client has left, soonest first.
+    aborts: VecDeque<Micros>,
     suspicion: Option<Suspicion>,
+    /// It has given an answer that only a model server would give.
+    pub has_served_a_model: bool,
 }
 
 /// Since its last token, a decode pod has given an error that was put down to a prefill pod.
@@ -63,40 +38,120 @@ pub struct Suspicion {
 }
 
 impl Health {
-    /// When the pod last gave a first token or ended a generation.
-    pub fn last_generated(&self) -> Option<Micros> {
-        self.record.generated
+    /// The state that its marks alone would give it. `requests` are those that it has.
+    pub fn state(&self, moment: Moment, requests: u32) -> PodState {
+        let states = self.marks.iter().map(|held| held.state(moment, self.with_aborts(moment.now, requests)));
+        states.max_by_key(|state| (state.standing(), *state != PodState::Ok)).unwrap_or(PodState::Ok)
     }
 
-    /// The state that its failures alone would give it, for a request for `model`.
-    pub fn state(&self, moment: Moment, model: &str) -> PodState {
-        let for_all = self.streak.state(moment);
-        let for_model = self.by_model.iter().find(|(name, _)| name == model);
-        match for_model.map(|(_, streak)| streak.state(moment)) {
-            Some(for_model) if for_model.standing() > for_all.standing() => for_model,
-            _ => for_all,
+    /// Whether it has failed this very conversation.
+    pub fn has_failed(&self, pick: &Pick) -> bool {
+        let is_theirs = |held: &HeldMark| {
+            held.mark.sender == pick.sender
+                && held.mark.conversation.is_some()
+                && held.mark.conversation == conversation_of(pick)
+        };
+        self.marks.iter().any(is_theirs)
+    }
+
+    /// The models that it refuses although other pods serve them, in words.
+    pub fn refusal(&self) -> Option<String> {
+        let proven = self.marks().filter(|mark| mark.evidence() >= Evidence::RequestServed);
+        let mut refusals: Vec<_> =
+            proven.filter_map(|mark| Some((mark.model.as_deref()?, mark.cause))).collect();
+        refusals.sort_by_key(|(model, _)| *model);
+        refusals.dedup_by_key(|(model, _)| *model);
+        let (_, cause) = refusals.first()?;
+        Some(format!("{cause} for {}", Vec::from_iter(refusals.iter().map(|(model, _)| *model)).join(", ")))
+    }
+
+    pub fn marks(&self) -> impl Iterator<Item = &Mark> {
+        self.marks.iter().map(|held| &held.mark)
+    }
+
+    /// `requests`, and those that the engine may still have although their clients have left.
+    pub fn with_aborts(&self, now: Micros, requests: u32) -> u32 {
+        let aborting = self.aborts.len() - self.aborts.partition_point(|&dropped| dropped <= now);
+        requests.saturating_add(aborting as u32)
+    }
+
+    pub fn add_mark(&mut self, moment: Moment, mark: Mark) {
+        let mut new = HeldMark::new(moment, mark);
+        if let Some(place) = self.marks.iter().position(|held| held.is_repeated_by(&new.mark)) {
+            new.continue_from(&self.marks.swap_remove(place));
+        }
+        let weights = self.marks.iter().map(|held| (held.mark.evidence(), held.at)).enumerate();
+        if self.marks.len() == MAX_MARKS
+            && let Some((weakest, _)) = weights.min_by_key(|&(_, weight)| weight)
+        {
+            self.marks.swap_remove(weakest);
+        }
+        self.marks.push(new);
+    }
+
+    /// Takes new evidence on the marks that `sender` has left since a time.
+    pub fn weigh(&mut self, sender: Sender, since: Micros, evidence: Evidence) {
+        for held in self.marks.iter_mut().filter(|held| held.mark.sender == sender && held.at >= since) {
+            held.weigh(evidence);
+        }
+        let confirmed: Vec<bool> =
+            self.marks().map(|mark| self.marks().any(|other| mark.is_confirmed_by(other))).collect();
+        for (held, _) in self.marks.iter_mut().zip(confirmed).filter(|(_, is_confirmed)| *is_confirmed) {
+            held.mark.set_evidence(Evidence::Certain);
         }
     }
 
-    /// A request is being sent to the pod, which has `requests` already.
-    pub fn handle_dispatch(&mut self, moment: Moment, model: &str, requests: u32) {
-        self.limit.handle_dispatch(moment.now, requests);
-        for streak in self.streaks_mut(model) {
-            streak.handle_dispatch(moment);
+    /// A request is being sent to the pod, which has `requests` already. It is the trial of each mark whose rest is over.
+    pub fn handle_dispatch(&mut self, moment: Moment, requests: u32) {
+        let requests = self.with_aborts(moment.now, requests);
+        for held in self.marks.iter_mut().filter(|held| held.is_trial_due(moment, requests)) {
+            held.begin_trial(moment);
         }
     }
 
-    pub fn handle_success(&mut self, now: Micros, model: &str, proof: Proof) {
-        self.limit.handle_success();
-        self.record.answered = Some(now);
+    /// Whether a request that is sent now tests if the pod is still full.
+    pub fn is_room_in_question(&self, moment: Moment, requests: u32) -> bool {
+        self.marks.iter().any(|held| held.mark.full_at.is_some() && held.is_trial_due(moment, requests))
+    }
+
+    /// Another pod's trial will come here if it is turned away, so this pod needs none of its own meanwhile.
+    pub fn postpone_trial_of_room(&mut self, moment: Moment) {
+        for held in self.marks.iter_mut().filter(|held| held.mark.full_at.is_some()) {
+            held.rest_from(moment);
+        }
+    }
+
+    /// A request for `model` that was sent at `sent_at` has got as far as `proof`.
+    pub fn handle_success(&mut self, moment: Moment, sent_at: Micros, model: &str, proof: Proof) {
         if proof >= Proof::Token {
-            self.record.generated = Some(now);
             self.suspicion = None;
         }
-        for streak in self.streaks_mut(model) {
-            streak.handle_success(proof);
-        }
-        self.by_model.retain(|(_, streak)| !streak.failures.is_empty());
+        self.marks.retain_mut(|held| held.outlasts_success(moment, sent_at, model, proof));
+    }
+
+    pub fn handle_abort(&mut self, now: Micros) {
+        self.aborts.retain(|&dropped| dropped > now);
+        self.aborts.push_back(now + ABORT_LAG);
+    }
+
+    /// Makes the pod failing on the word of the controller.
+    pub fn presume_failing(&mut self, moment: Moment, cleared_by: Proof) {
+        let mark = Mark {
+            cause: OutcomeKind::Inconclusive.into(),
+            evidence: Evidence::Certain.into(),
+            cleared_by: cleared_by.into(),
+            ..Mark::default()
+        };
+        self.add_mark(moment, mark);
+    }
+
+    /// The controller finds the pod back, so it starts afresh.
+    pub fn handle_return(&mut self) {
+        self.marks.clear();
+    }
+
+    pub fn forget_old(&mut self, moment: Moment) {
+        self.marks.retain(|held| !held.has_lapsed(moment));
     }
 
     pub fn suspicion(&self) -> Option<Suspicion> {
@@ -106,71 +161,5 @@ impl Health {
     /// The pod has given an error that may be that of `prefill_pod`. Returns the first such since its last token.
     pub fn suspect(&mut self, now: Micros, prefill_pod: u64) -> Suspicion {
         *self.suspicion.get_or_insert(Suspicion { since: now, prefill_pod })
-    }
-
-    /// `requests` are those that the pod has besides the one that failed.
-    pub fn handle_failure(&mut self, moment: Moment, model: &str, failure: Failure, requests: u32) {
-        let (kind, status) = (failure.outcome.kind(), failure.outcome.status);
-        self.record.note(failure);
-        let may_be_full = matches!(kind, OutcomeKind::Full | OutcomeKind::PassedOver);
-        let requests = requests.saturating_add(self.limit.aborting(moment.now));
-        if may_be_full {
-            self.limit.handle_refusal(moment.now, requests);
-        }
-        let is_about_model = kind == OutcomeKind::Refused && !matches!(status, Some(401 | 403));
-        let streak = if is_about_model { self.streak_of(model) } else { Some(&mut self.streak) };
-        let Some(streak) = streak else { return };
-        // A busy pod that says 503 is full. An idle one that does so is broken.
-        if may_be_full && requests > 0 {
-            return;
-        }
-        // One client's burst can fail many requests at once, and says no more than the first of them did.
-        let was_under_way = streak.failures.back().is_some_and(|last| failure.sent_at < last.at);
-        if !was_under_way || matches!(kind, OutcomeKind::Stalled | OutcomeKind::Unreachable) {
-            streak.push(failure);
-        }
-        streak.begin_rest(moment);
-    }
-
-    /// Makes the pod failing on the word of the controller.
-    pub fn presume_failing(&mut self, moment: Moment, cleared_by: Proof) {
-        self.streak.presume_failing(moment, OutcomeKind::Inconclusive.into(), cleared_by);
-    }
-
-    /// The controller finds the pod back, so it need not wait to be tried.
-    pub fn handle_return(&mut self) {
-        self.streak.handle_success(Proof::Answer);
-        self.streak.end_rest();
-        self.limit = QueueLimit::default();
-    }
-
-    pub fn forget_old(&mut self, now: Micros) {
-        let is_recent = |failure: &Failure| now < failure.at + REFUSAL_LIFETIME;
-        self.by_model.retain(|(_, streak)| streak.failures.back().is_some_and(is_recent));
-    }
-
-    /// The models that it is failing, if there are any, in words.
-    pub fn refusal(&self) -> Option<String> {
-        let failing = || self.by_model.iter().filter(|(_, streak)| streak.is_failing);
-        let cause = failing().find_map(|(_, streak)| streak.last_outcome)?;
-        Some(format!("{cause} for {}", Vec::from_iter(failing().map(|(model, _)| model.as_str())).join(", ")))
-    }
-
-    /// The streaks that bear on a request for `model`.
-    fn streaks_mut(&mut self, model: &str) -> impl Iterator<Item = &mut Streak> {
-        let for_model = self.by_model.iter_mut().find(|(name, _)| name == model);
-        std::iter::once(&mut self.streak).chain(for_model.map(|(_, streak)| streak))
-    }
-
-    fn streak_of(&mut self, model: &str) -> Option<&mut Streak> {
-        if self.by_model.iter().all(|(name, _)| name != model) {
-            if self.by_model.len() == MAX_REFUSED_MODELS {
-                let lengths = self.by_model.iter().map(|(_, streak)| streak.failures.len());
-                let (shortest, _) = lengths.enumerate().min_by_key(|&(_, length)| length)?;
-                self.by_model.remove(shortest);
-            }
-            self.by_model.push((model.to_owned(), Streak::default()));
-        }
-        self.by_model.iter_mut().find(|(name, _)| name == model).map(|(_, streak)| streak)
     }
 }

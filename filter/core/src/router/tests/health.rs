@@ -1,17 +1,8 @@
-//! How failures move a pod down the list, and when they do not.
+//! Whom a failure keeps away from a pod, and for how long.
 
 use super::*;
 
 impl Rig {
-    /// Runs a request on its first choice, where `outcome_on` says how it ends. Returns that pod.
-    fn try_on(&mut self, pick: Pick, outcome_on: impl Fn(&str) -> Outcome) -> String {
-        self.now += MILLISECOND;
-        let (id, mut list) = self.start(pick);
-        let outcome = outcome_on(&list[0]);
-        self.conclude(id, &list[0], outcome.kind() == OutcomeKind::Delivered, outcome);
-        list.remove(0)
-    }
-
     /// As on a reload. The new Router has a clock of its own.
     fn replace_router(&mut self) {
         let snapshot = snapshot::export(&mut self.router, self.now);
@@ -25,50 +16,117 @@ impl Rig {
         let count = self.router.pools["p"].pods.len();
         PODS[..count].iter().copied().filter(|pod| self.status(pod).0 == EndpointState::Failing).collect()
     }
-}
 
-fn delivered(_: &str) -> Outcome {
-    OutcomeKind::Delivered.into()
+    /// A conversation of this client whose pod is the first.
+    fn conversation_on_first_pod(&mut self, sender: Sender) -> Pick {
+        let start = u64::from(sender.address * 1000 + sender.key * 100);
+        let mut picks = (start..start + 20).map(|n| Pick { sender, ..conversation(n) });
+        picks.find(|pick| self.walk(pick.clone(), delivered) == [PODS[0]]).unwrap()
+    }
 }
 
 fn first_pod_gives(status: u16) -> impl Fn(&str) -> Outcome {
     move |pod| if pod == PODS[0] { Outcome::of_error(status) } else { delivered(pod) }
 }
 
+fn client(address: u32, key: u32) -> Sender {
+    Sender { address, key }
+}
+
 #[portable_test]
-fn a_pod_that_keeps_failing_comes_last_until_a_probe_succeeds() {
+fn a_pod_that_fails_what_another_serves_comes_last_until_a_trial_succeeds() {
     let mut rig = Rig::new(3);
-    let hits = (0..60).filter(|&n| rig.try_on(conversation(n), first_pod_gives(500)) == PODS[0]).count();
-    assert_eq!((hits, rig.failing()), (3, vec![PODS[0]]));
+    let hits = (0..60).filter(|&n| rig.walk(conversation(n), first_pod_gives(500))[0] == PODS[0]).count();
+    assert_eq!((hits, rig.failing()), (1, vec![PODS[0]]));
     assert_eq!(rig.peek(conversation(100))[2], PODS[0]);
     rig.wait(SECOND);
-    let (probe, list) = rig.start(conversation(101));
+    let (trial, list) = rig.start(conversation(101));
     assert_eq!(list[0], PODS[0]);
-    assert_eq!(rig.peek(conversation(102))[2], PODS[0], "one probe at a time");
-    rig.tell(probe, Progress { first_token: Some(1), ..Progress::default() });
+    assert_eq!(rig.peek(conversation(102))[2], PODS[0], "one trial at a time");
+    rig.tell(trial, Progress { first_token: Some(1), ..Progress::default() });
     assert!(rig.failing().is_empty(), "a long generation need not end first");
 }
 
 #[portable_test]
-fn a_retry_goes_elsewhere_and_other_conversations_stay() {
-    let mut rig = Rig::new(2);
-    let homes: Vec<_> = (0..4).map(|n| rig.try_on(conversation(n), delivered)).collect();
-    assert_eq!(rig.try_on(conversation(0), |_| Outcome::of_error(500)), homes[0]);
-    assert_ne!(rig.try_on(conversation(0), delivered), homes[0]);
-    assert!((1..4).all(|n| rig.try_on(conversation(n), delivered) == homes[n as usize]));
+fn a_fault_moves_other_clients_conversations_once_two_addresses_have_met_it() {
+    for status in [500, 401] {
+        let mut rig = Rig::new(3);
+        let [first, same_address, second, bystander] =
+            [client(1, 1), client(1, 2), client(2, 1), client(3, 1)]
+                .map(|one| rig.conversation_on_first_pod(one));
+        for witness in [first, same_address] {
+            assert_eq!(rig.walk(witness, first_pod_gives(status))[0], PODS[0]);
+            assert_eq!(rig.peek(bystander.clone())[0], PODS[0]);
+        }
+        assert_eq!(rig.walk(second, first_pod_gives(status))[0], PODS[0]);
+        assert_eq!(rig.peek(bystander)[2], PODS[0]);
+    }
 }
 
 #[portable_test]
-fn a_client_that_fails_everywhere_condemns_no_pod_however_long_it_goes_on() {
-    for status in [500, 401, 400] {
+fn a_refused_connection_counts_for_everyone_at_once() {
+    let mut rig = Rig::new(3);
+    let [witness, bystander] = [client(1, 1), client(2, 1)].map(|one| rig.conversation_on_first_pod(one));
+    rig.walk(witness, |_| OutcomeKind::Unreachable.into());
+    assert_eq!(rig.failing().len(), 3);
+    assert_eq!(rig.router.explain(rig.now, &bystander).pods[0].note, "keeps failing");
+}
+
+#[portable_test]
+fn requests_that_fail_on_two_pods_condemn_neither_however_many_clients_send_them() {
+    for status in [500, 401, 404, 400] {
         let mut rig = Rig::new(4);
-        let home = rig.try_on(conversation(0), delivered);
+        let home = rig.walk(conversation(0), delivered);
         for n in 1..200 {
-            rig.try_on(Pick { client_tag: Some(7), ..conversation(n) }, |_| Outcome::of_error(status));
-            assert_eq!(rig.try_on(conversation(0), delivered), home);
+            let sender = client(1 + n as u32 % 5, 0);
+            rig.walk(Pick { sender, ..conversation(n) }, |_| Outcome::of_error(status));
+            rig.walk(Pick { sender, ..conversation(n + 1000) }, delivered);
+            assert_eq!(rig.walk(conversation(0), delivered), home);
+            if n == 100 {
+                rig.replace_router();
+            }
             assert!(rig.failing().is_empty(), "{status}, after {n} requests");
         }
     }
+}
+
+#[portable_test]
+fn two_broken_pods_do_not_hide_behind_each_other() {
+    let mut rig = Rig::new(3);
+    rig.set_loads(vec![fresh(0, 0), fresh(0, 0), fresh(0, 9)]);
+    let outcome_on = |pod: &str| if pod == PODS[2] { delivered(pod) } else { Outcome::of_error(500) };
+    let lost = (0..100).filter(|&n| rig.walk(conversation(n), outcome_on).last().unwrap() != PODS[2]).count();
+    assert_eq!(lost, 1);
+}
+
+#[portable_test]
+fn streams_that_break_condemn_a_pod_only_for_two_addresses_that_others_serve() {
+    let mut rig = Rig::new(2);
+    let breaks_on_first_pod = |rig: &mut Rig, pick: Pick| {
+        rig.now += MILLISECOND;
+        let (id, list) = rig.start(pick);
+        let outcome = if list[0] == PODS[0] { OutcomeKind::Cut } else { OutcomeKind::Delivered };
+        rig.conclude(id, &list[0], true, outcome.into());
+        list[0] == PODS[0]
+    };
+    for (address, state) in [(1, EndpointState::Doubted), (2, EndpointState::Failing)] {
+        let picks =
+            (0..40).map(|n| Pick { sender: client(address, n), ..conversation((100 * address + n).into()) });
+        let broken = picks
+            .flat_map(|pick| [pick.clone(), pick])
+            .filter(|pick| breaks_on_first_pod(&mut rig, pick.clone()));
+        assert_eq!((broken.count(), rig.status(PODS[0]).0), (1, state));
+    }
+}
+
+#[portable_test]
+fn a_clients_own_retry_goes_elsewhere_and_its_other_conversations_stay() {
+    let mut rig = Rig::new(2);
+    let homes: Vec<_> = (0..4).map(|n| rig.walk(conversation(n), delivered)).collect();
+    let (id, list) = rig.start(conversation(0));
+    rig.conclude(id, &list[0], true, OutcomeKind::Cut.into());
+    assert_ne!(rig.walk(conversation(0), delivered), homes[0]);
+    assert!((1..4).all(|n| rig.walk(conversation(n), delivered) == homes[n as usize]));
 }
 
 #[portable_test]
@@ -76,9 +134,26 @@ fn a_refusal_counts_for_its_own_model_only() {
     let mut rig = Rig::new(2);
     let of_model = |model: &str, n| Pick { model: model.into(), ..conversation(n) };
     let refused =
-        (0..40).filter(|&n| rig.try_on(of_model("sql", n), first_pod_gives(404)) == PODS[0]).count();
-    assert_eq!((refused, rig.status(PODS[0])), (3, (EndpointState::Refusing, "answered 404 for sql".into())));
-    assert!((50..54).any(|n| rig.try_on(of_model("base", n), delivered) == PODS[0]));
+        (0..40).filter(|&n| rig.walk(of_model("sql", n), first_pod_gives(404))[0] == PODS[0]).count();
+    assert_eq!((refused, rig.status(PODS[0])), (1, (EndpointState::Refusing, "answered 404 for sql".into())));
+    assert!((50..54).any(|n| rig.walk(of_model("base", n), delivered) == [PODS[0]]));
+}
+
+#[portable_test]
+fn an_endpoint_that_answers_at_once_and_never_as_a_model_attracts_no_traffic() {
+    let hollow = Outcome { is_hollow: true, ..delivered("") };
+    for answer in [hollow, Outcome::of_error(400), Outcome::of_error(302)] {
+        let mut rig = Rig::new(3);
+        rig.walk(Pick { subset: Some(Subset::new(&[PODS[1].into()])), ..conversation(0) }, delivered);
+        let mut hits = 0;
+        for n in 1..=300 {
+            rig.wait(50 * MILLISECOND);
+            rig.set_loads(vec![fresh(0, 0), fresh(0, 9), fresh(0, 9)]);
+            let tried = rig.walk(conversation(n), |pod| if pod == PODS[0] { answer } else { delivered(pod) });
+            hits += usize::from(tried[0] == PODS[0]);
+        }
+        assert!(hits <= 15, "{answer}: {hits} of 300");
+    }
 }
 
 #[portable_test]
@@ -87,41 +162,12 @@ fn the_next_router_knows_which_pods_fail_and_why() {
         let (mut old, mut new) = (Rig::new(2), Rig::new(2));
         for n in 0..40 {
             let pick = Pick { model: "sql".into(), ..conversation(n) };
-            old.try_on(pick, |pod| if pod == PODS[0] { outcome } else { delivered(pod) });
+            old.walk(pick, |pod| if pod == PODS[0] { outcome } else { delivered(pod) });
         }
         new.inherit_from(&mut old);
         let [before, after] = [&mut old, &mut new].map(|rig| rig.status(PODS[0]));
         assert!(matches!(before.0, EndpointState::Failing | EndpointState::Refusing), "{before:?}");
         assert_eq!(after, before);
-    }
-}
-
-#[portable_test]
-fn three_failures_make_a_pod_failing_whenever_the_router_is_replaced_among_them() {
-    for failures_before in 1..3 {
-        let (mut rig, mut failures) = (Rig::new(2), 0);
-        for n in 0..60 {
-            if rig.try_on(conversation(n), first_pod_gives(500)) != PODS[0] {
-                continue;
-            }
-            failures += 1;
-            if failures == failures_before {
-                rig.replace_router();
-            }
-        }
-        assert_eq!((failures, rig.failing()), (3, vec![PODS[0]]));
-    }
-}
-
-#[portable_test]
-fn a_client_that_fails_everywhere_condemns_no_pod_under_the_next_router_either() {
-    let mut rig = Rig::new(4);
-    for n in 0..60 {
-        rig.try_on(Pick { client_tag: Some(7), ..conversation(n) }, |_| Outcome::of_error(500));
-        if n == 30 {
-            rig.replace_router();
-        }
-        assert!(rig.failing().is_empty(), "after {n} requests");
     }
 }
 
@@ -142,80 +188,79 @@ fn the_next_router_holds_requests_back_from_a_pod_that_has_said_it_is_full() {
 #[portable_test]
 fn a_pod_that_fails_is_never_preferred_to_one_that_is_only_silent() {
     let mut rig = Rig::new(2);
-    (0..40).for_each(|n| drop(rig.try_on(conversation(n), first_pod_gives(500))));
+    (0..40).for_each(|n| drop(rig.walk(conversation(n), first_pod_gives(500))));
     rig.set_loads(vec![fresh(0, 0), silent()]);
     assert_eq!(rig.peek(conversation(50)), [PODS[1], PODS[0]]);
 }
 
 #[portable_test]
-fn a_stall_takes_a_late_token_and_a_pod_that_makes_no_other() {
-    let stalls = |blocks: u64, wait: Micros, other_gets_a_token: bool| {
-        let mut rig = Rig::new(1);
-        let [(id, _), (other, _)] = [pick(0..blocks), pick([])].map(|pick| rig.start(pick));
-        rig.now += wait;
-        if other_gets_a_token {
-            rig.tell(other, Progress { first_token: Some(1), ..Progress::default() });
-        }
-        rig.conclude(id, PODS[0], false, OutcomeKind::ClientLeft.into());
-        rig.report(PODS[0]).counters.get(Count::Failed) == 1
-    };
-    assert!(stalls(2, SECOND, false));
-    assert!(
-        !stalls(2, 300 * MILLISECOND, false) && !stalls(2, SECOND, true) && !stalls(400, 3 * SECOND, false)
-    );
-}
-
-#[portable_test]
-fn a_reading_that_was_on_its_way_when_a_request_was_sent_does_not_hide_a_stall() {
-    for (first_reading_after, is_stall) in [(20 * MILLISECOND, true), (300 * MILLISECOND, false)] {
-        let mut rig = Rig::new(1);
-        let (id, _) = rig.start(conversation(0));
-        for (reading, pause) in [(1, first_reading_after), (2, SECOND)] {
-            rig.now += pause;
-            rig.set_loads(vec![Load { reading, generated_tokens: reading.into(), ..fresh(0, 0) }]);
-        }
-        rig.conclude(id, PODS[0], false, OutcomeKind::ClientLeft.into());
-        assert_eq!(rig.report(PODS[0]).counters.get(Count::Failed) == 1, is_stall);
-    }
-}
-
-#[portable_test]
-fn a_patient_client_does_not_hide_a_stall_and_a_late_token_is_no_failure() {
-    let mut rig = Rig::new(2);
-    rig.try_on(conversation(0), delivered);
-    let (id, list) = rig.start(conversation(1));
-    rig.wait(6 * SECOND);
-    assert_eq!(rig.status(&list[0]), (EndpointState::Doubted, "gave no token in time".into()));
-    rig.conclude(id, &list[0], true, OutcomeKind::Delivered.into());
-    let state =
-        rig.router.pools["p"].pod(&list[0]).unwrap().state(rig.router.pools["p"].moment(rig.now, false), "");
-    assert!(matches!(state, crate::pod::PodState::Doubted { failures: 0, .. }), "{state:?}");
-    assert_eq!(rig.report(&list[0]).counters.get(Count::Failed), 0);
-}
-
-#[portable_test]
 fn status_stops_doubting_a_pod_when_the_lists_do() {
     let mut rig = Rig::new(2);
-    let doubted = rig.try_on(conversation(0), |_| Outcome::of_error(500));
+    let (id, list) = rig.start(conversation(0));
+    rig.conclude(id, &list[0], true, OutcomeKind::Cut.into());
     for number in 1..20 {
-        let is_doubted = rig.status(&doubted).0 == EndpointState::Doubted;
+        rig.wait(100 * MILLISECOND);
+        let is_doubted = rig.status(&list[0]).0 == EndpointState::Doubted;
         let explained = rig.router.explain(rig.now, &conversation(number)).pods;
         assert_eq!(explained[1].note == "rests after a failure", is_doubted);
         // These ask for another pod, so the doubted one has no success that could clear it.
-        let other = PODS[..2].iter().find(|pod| **pod != doubted).unwrap();
-        let subset = Some(crate::eligibility::Subset::new(&[other.to_string()]));
-        rig.try_on(Pick { subset, ..conversation(number) }, delivered);
+        rig.walk(Pick { subset: Some(Subset::new(&list[1..])), ..conversation(number) }, delivered);
     }
-    assert_eq!(rig.status(&doubted).0, EndpointState::Ok);
+    assert_eq!(rig.status(&list[0]).0, EndpointState::Ok);
 }
 
 #[portable_test]
-fn status_does_not_call_a_pod_silent_while_its_tokens_overrule_the_scrapes() {
+fn a_pod_is_not_silent_while_a_stream_flows_from_it_or_after_it_has_served_a_newer_request() {
     let mut rig = Rig::new(1);
-    rig.set_loads(vec![silent()]);
-    assert_eq!(rig.status(PODS[0]).0, EndpointState::Silent);
-    rig.try_on(conversation(0), delivered);
-    assert_eq!(rig.status(PODS[0]).0, EndpointState::Ok);
+    let (stream, _) = rig.start(conversation(0));
+    rig.tell(stream, Progress { first_token: Some(1), ..Progress::default() });
+    let state_after = |rig: &mut Rig, seconds: u64, is_flowing: bool| {
+        for _ in 0..seconds {
+            rig.tell(stream, Progress { is_flowing, ..Progress::default() });
+            rig.set_loads(vec![silent()]);
+            rig.wait(SECOND);
+        }
+        rig.status(PODS[0]).0
+    };
+    assert_eq!(state_after(&mut rig, 9, true), EndpointState::Ok);
+    assert_eq!(state_after(&mut rig, 2, false), EndpointState::Silent);
+    rig.walk(conversation(1), delivered);
+    assert_eq!(state_after(&mut rig, 9, false), EndpointState::Ok);
+}
+
+#[portable_test]
+fn a_request_waits_while_no_pod_is_usable_and_is_tried_anyway_when_its_time_is_up() {
+    let loading = Load { absence: podpick_wire::state::Absence::NotReady.into(), ..silent() };
+    for comes_back in [true, false] {
+        let mut rig = Rig::with_config(1, r#"{"flowControl": {"timeoutMs": 1500}}"#);
+        rig.set_loads(vec![loading.clone()]);
+        assert_eq!(rig.decide(Pick { may_wait: true, ..conversation(0) }).1, Decision::Queued);
+        rig.wait(SECOND);
+        assert_eq!(rig.router.poll_decision(), None);
+        if comes_back {
+            rig.set_loads(vec![fresh(0, 0)])
+        } else {
+            rig.wait(600 * MILLISECOND)
+        }
+        assert!(matches!(rig.router.poll_decision(), Some((_, Decision::Send(_)))));
+    }
+}
+
+#[portable_test]
+fn a_client_that_a_pod_turns_away_does_not_hold_up_the_queue() {
+    let mut rig = Rig::with_config(1, r#"{"flowControl": {}}"#);
+    let of = |key, n| Pick {
+        may_wait: true,
+        sender: client(1, key),
+        client: Client { address: 1, key: key.into() },
+        ..conversation(n)
+    };
+    rig.start(conversation(0));
+    rig.walk(of(1, 1), |_| Outcome::of_error(429));
+    let [(_, limited), (other, _)] = [of(1, 2), of(2, 3)].map(|pick| rig.decide(pick));
+    rig.wait(10 * MILLISECOND);
+    let released: Vec<_> = std::iter::from_fn(|| rig.router.poll_decision()).map(|(id, _)| id).collect();
+    assert_eq!((limited, released), (Decision::Queued, vec![other]));
 }
 
 #[portable_test]
@@ -281,9 +326,9 @@ fn a_pod_that_never_answered_does_not_become_healthy_when_the_controller_goes() 
     let mut rig = Rig::new(2);
     rig.set_loads(vec![Load { is_untried: true, ..Load::default() }, fresh(0, 0)]);
     rig.wait(OUTAGE);
-    assert!((0..2).all(|n| rig.try_on(conversation(n), delivered) == PODS[1]));
+    assert!((0..2).all(|n| rig.walk(conversation(n), delivered) == [PODS[1]]));
     rig.wait(SECOND);
-    assert!((2..6).any(|n| rig.try_on(conversation(n), delivered) == PODS[0]), "a request tries it");
+    assert!((2..6).any(|n| rig.walk(conversation(n), delivered) == [PODS[0]]), "a request tries it");
     assert!(rig.failing().is_empty());
 }
 
@@ -292,7 +337,7 @@ fn a_silent_pod_that_gives_tokens_stays_healthy_when_the_controller_goes() {
     let mut rig = Rig::new(1);
     rig.set_loads(vec![silent()]);
     for n in 0..OUTAGE / (100 * MILLISECOND) {
-        rig.try_on(conversation(n), delivered);
+        rig.walk(conversation(n), delivered);
         rig.wait(100 * MILLISECOND);
         assert!(rig.failing().is_empty(), "after {n} requests");
     }

@@ -1,6 +1,9 @@
 mod admission;
 mod affinity;
+mod fallback;
+mod hangs;
 mod health;
+mod isolation;
 mod lanes;
 mod learning;
 mod peers;
@@ -18,8 +21,10 @@ use podpick_wire::report::EndpointState;
 use podpick_wire::state::{Load, PoolLoads, RankLoad, Scrape};
 
 use super::*;
+use crate::client::Client;
 use crate::directory::test_state;
-use crate::event::{Attribution, Rejection, Usage};
+use crate::eligibility::Subset;
+use crate::event::{Attribution, Move, Rejection, Sender, Usage};
 use crate::request::prompt::{Prompt, mix};
 use crate::response::outcome::{Outcome, OutcomeKind};
 use crate::{MILLISECOND, portable_test};
@@ -71,6 +76,10 @@ fn served_by(address: &str, failed: &[String]) -> Attribution {
         fallback: !failed.is_empty(),
         ..Attribution::default()
     }
+}
+
+fn delivered(_: &str) -> Outcome {
+    OutcomeKind::Delivered.into()
 }
 
 fn fresh(waiting: u32, running: u32) -> Load {
@@ -153,6 +162,31 @@ impl Rig {
             ..Progress::default()
         };
         self.tell(id, progress);
+    }
+
+    /// Takes a request down its list as a gate does, where `outcome_on` says how each attempt ends. Returns the pods
+    /// that were tried, which are none if it was refused or queued.
+    fn walk(&mut self, pick: Pick, mut outcome_on: impl FnMut(&str) -> Outcome) -> Vec<String> {
+        self.now += MILLISECOND;
+        let (id, mut list) = self.start(pick);
+        let mut takers = 0;
+        for place in 0..list.len() {
+            let outcome = outcome_on(&list[place]);
+            takers += u32::from(outcome.was_taken());
+            let Some(to) = list.get(place + 1).filter(|_| outcome.may_be_the_pods_fault() && takers < 2)
+            else {
+                self.conclude(id, &list[place], outcome.kind() == OutcomeKind::Delivered, outcome);
+                list.truncate(place + 1);
+                break;
+            };
+            self.move_on(id, outcome, to);
+        }
+        list
+    }
+
+    fn move_on(&mut self, id: RequestId, failure: Outcome, to: &str) {
+        let moves = vec![Move { failure: Some(failure), to: to.into(), prefill: None }];
+        self.tell(id, Progress { moves, ..Progress::default() });
     }
 
     /// Runs a request to its end on its first choice, and returns that.

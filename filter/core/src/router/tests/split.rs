@@ -44,10 +44,9 @@ fn a_failing_decode_pod_cannot_hide_behind_the_prefill_pods() {
 fn a_prefill_pod_that_hangs_is_the_one_that_has_stalled() {
     let mut rig = Rig::new(0);
     rig.set_roles(&["prefill", "decode"]);
-    let (id, _) = rig.start(long(0));
-    rig.now += 2 * SECOND;
-    rig.conclude(id, PODS[1], false, OutcomeKind::ClientLeft.into());
-    assert_eq!([0, 1].map(|pod| rig.report(PODS[pod]).counters.get(Count::Failed)), [1, 0]);
+    rig.start(long(0));
+    rig.wait(20 * SECOND);
+    assert_eq!([0, 1].map(|pod| rig.status(PODS[pod]).0), [EndpointState::Doubted, EndpointState::Ok]);
 }
 
 #[portable_test]
