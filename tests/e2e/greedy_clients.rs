@@ -101,7 +101,7 @@ async fn a_thousand_unfinished_uploads_on_one_connection_stay_within_its_share()
             let text = text.collect().await.unwrap().to_bytes();
             assert!(
                 head.status == 503 && String::from_utf8_lossy(&text).contains("body_budget_exhausted"),
-                "{text:?}"
+                "{path}: {head:?} {text:?}"
             );
         }
         podpick.send(post(CHAT, body)).await.ok();

@@ -2,7 +2,7 @@
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use podpick_harness::client::{Body, Reply, chat, send, try_send, with_header};
+use podpick_harness::client::{Body, Connection, Reply, chat, send, try_send, with_header};
 use podpick_harness::pods;
 use podpick_sim::Fault;
 use serde_json::{Value, json};
@@ -152,6 +152,23 @@ async fn an_empty_pool_holds_requests_through_a_reload_until_it_has_a_pod() {
     assert_eq!(refusal(&clients.next().await.unwrap().unwrap()), (503, Some("rejected-no-endpoints"), None));
     podpick.write("pools.yaml", pool_of(&pods));
     clients.for_each(async |reply| drop(reply.unwrap().ok())).await;
+}
+
+#[tokio::test]
+async fn hundreds_of_requests_can_leave_the_queue_at_once() {
+    let pods = pods(1);
+    let config = |most: usize| json!({"flowControl": {"maxRequests": most}});
+    let podpick = podpick().pools(pool_of(&[])).config(config(1000)).run(1).await;
+    let connection = Connection::open(podpick.address, true).await.unwrap();
+    let mut clients: FuturesUnordered<_> = (0..1000).map(|topic| connection.spawn(chat(topic, 1))).collect();
+    until_queued(&podpick, 1000).await;
+    podpick.write("config.json", config(400));
+    for _ in 0..600 {
+        let response = clients.next().await.unwrap().unwrap().unwrap();
+        assert!(response.status() == 503 && response.headers().contains_key("content-type"), "{response:?}");
+    }
+    podpick.write("pools.yaml", pool_of(&pods));
+    clients.for_each(async |response| assert_eq!(response.unwrap().unwrap().status(), 200)).await;
 }
 
 #[tokio::test]

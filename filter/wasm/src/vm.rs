@@ -72,9 +72,7 @@ impl<H: Host> Vm<H> {
             self.membership.beat();
             self.sync(now);
             self.worker.record_stats(&self.host);
-            let (worker, vm) = self.worker();
-            worker.check_uploads(vm, now);
-            worker.check_gates(vm.host, now);
+            self.worker.plan_checks();
         }
         // Mail that has arrived must be seen before anyone is blamed for being late.
         self.drain(Self::read_inbox);
@@ -98,7 +96,9 @@ impl<H: Host> Vm<H> {
     /// Takes one mail, since each brings a call of its own. Returns whether there was one.
     pub fn handle_mail(&mut self, queue: QueueId) -> bool {
         if self.membership.me.queue == Some(queue) {
-            self.read_inbox()
+            let had_mail = self.read_inbox();
+            self.do_jobs();
+            had_mail
         } else {
             self.membership.roster.owner_queue == Some(queue) && self.read_owner_queue()
         }
@@ -280,17 +280,20 @@ impl<H: Host> Vm<H> {
         if mail.to != self.membership.me.id {
             return true;
         }
-        let now = self.clock.read(&self.host);
         if mail.wake {
+            let now = self.clock.read(&self.host);
             self.sync(now);
         } else {
-            let (worker, vm) = self.worker();
-            for update in mail.updates {
-                worker.handle_reply(vm, now, mail.from, update);
-            }
-            self.post(Flush::IfUrgent);
+            self.worker.take_replies(mail);
         }
         true
+    }
+
+    fn do_jobs(&mut self) {
+        let now = self.clock.read(&self.host);
+        let (worker, vm) = self.worker();
+        worker.do_jobs(vm, now);
+        self.post(Flush::IfUrgent);
     }
 
     /// Takes one mail that is for the owner, if this VM is that. Returns whether there was one.
@@ -352,6 +355,7 @@ impl<H: Host> Vm<H> {
         if self.worker.has_new_owner(&self.membership) {
             // The census must have the requests that the last owner has already sent on their way.
             self.drain(Self::read_inbox);
+            self.do_jobs();
         }
         self.worker.handle_roster(&self.membership);
         self.post(Flush::IfUrgent);

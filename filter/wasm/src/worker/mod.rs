@@ -1,5 +1,7 @@
 //! The requests on one VM: asking the owner where they go, and telling it how they went.
 
+mod jobs;
+
 use std::collections::VecDeque;
 use std::mem;
 
@@ -14,9 +16,10 @@ use podpick_core::{MILLISECOND, Micros, SECOND, local};
 use podpick_wire::config::PluginConfig;
 use rustc_hash::FxHashMap;
 
+use self::jobs::Job;
 use crate::budget::SharedBudget;
 use crate::clock::Every;
-use crate::host::{ContextId, Flow, Host, REQUEST_PROPERTY, Stat, VmId};
+use crate::host::{ContextId, Flow, Host, REQUEST_PROPERTY, Stat};
 use crate::mail::{Census, Mail, RequestEvent, Update};
 use crate::roster::Membership;
 use crate::shared::LOAD_SUMMARY;
@@ -65,6 +68,7 @@ pub struct Worker {
     /// The questions since the last tick. The next tick gives them their deadline.
     asked: Vec<ContextId>,
     deadlines: VecDeque<(Micros, ContextId)>,
+    jobs: VecDeque<Job>,
     census_due: Every,
     picks: u64,
     local_picks: u64,
@@ -83,6 +87,7 @@ impl Worker {
             is_urgent: false,
             asked: Vec::new(),
             deadlines: VecDeque::new(),
+            jobs: VecDeque::new(),
             census_due: Every::new(CENSUS),
             picks: 0,
             local_picks: 0,
@@ -147,73 +152,6 @@ impl Worker {
         step
     }
 
-    pub fn check_uploads(&mut self, vm: VmContext, now: Micros) {
-        let mut budget = SharedBudget::new(vm.host, vm.membership);
-        let mut worker = vm.for_exchange(&mut budget, &mut self.rng);
-        let mut checked = Vec::new();
-        for (&context, exchange) in self.exchanges.iter_mut().filter(|(_, exchange)| exchange.needs_checks())
-        {
-            checked.push(context);
-            vm.host.with_paused(context, &mut |stream| {
-                exchange.check_upload(now, &mut worker, stream);
-                Flow::Pause
-            });
-        }
-        for context in checked {
-            self.collect(context);
-        }
-    }
-
-    /// Carries out what the requests' gates have due.
-    pub fn check_gates(&mut self, host: &dyn Host, now: Micros) {
-        let mut checked = Vec::new();
-        for (&context, exchange) in &mut self.exchanges {
-            if let Some((attempt, order)) = exchange.poll_order(now) {
-                host.order_gate(attempt as ContextId, order, exchange.error_format());
-                checked.push(context);
-            }
-        }
-        for context in checked {
-            self.collect(context);
-        }
-    }
-
-    pub fn handle_reply(
-        &mut self,
-        vm: VmContext,
-        now: Micros,
-        from: VmId,
-        Update { context, event }: Update,
-    ) {
-        if let (Some(RequestEvent::Hung(address)), Some(exchange)) =
-            (&event, self.exchanges.get_mut(&context))
-        {
-            return exchange.handle_hang(address);
-        }
-        // A reply that comes late finds the request gone, or already on its way.
-        let Some(exchange) = self.exchanges.get(&context).filter(|exchange| exchange.pick().is_some()) else {
-            return;
-        };
-        let Some(RequestEvent::Decided(decision)) = event else {
-            if let Some(since) = exchange.queued_since() {
-                self.ask(context, now.saturating_sub(since).max(1));
-            }
-            return;
-        };
-        let mut decision = Some(Decision::from(decision));
-        vm.host.with_paused(context, &mut |stream| {
-            let step =
-                decision.take().map_or(Step::Hold, |decision| self.apply(vm, now, context, stream, decision));
-            if step == Step::Ask {
-                self.ask(context, 0);
-            }
-            flow_after(step)
-        });
-        if vm.membership.roster.owner().is_some_and(|owner| owner.id != from) {
-            self.announce(context);
-        }
-    }
-
     pub fn has_new_owner(&self, membership: &Membership) -> bool {
         self.epoch != membership.roster.epoch
     }
@@ -231,23 +169,13 @@ impl Worker {
     }
 
     pub fn handle_tick(&mut self, vm: VmContext, now: Micros) {
-        let is_unanswered = |exchanges: &FxHashMap<_, Exchange>, context| {
-            exchanges
-                .get(&context)
-                .is_some_and(|exchange| exchange.pick().is_some() && exchange.queued_since().is_none())
-        };
-        let unanswered = self.asked.drain(..).filter(|&context| is_unanswered(&self.exchanges, context));
+        let unanswered = self.asked.drain(..).filter(|context| is_unanswered(self.exchanges.get(context)));
         self.deadlines
             .extend(unanswered.map(|context| (now + vm.config.pick_timeout_ms * MILLISECOND, context)));
         while let Some((_, context)) = self.deadlines.pop_front_if(|(deadline, _)| *deadline <= now) {
-            if is_unanswered(&self.exchanges, context) {
-                if self.may_ask() {
-                    log::warn!("podpick: no decision within pickTimeoutMs; this worker picks alone for now");
-                }
-                self.unresponsive_at = vm.membership.roster.owner().map(|owner| owner.beats);
-                vm.host.with_paused(context, &mut |stream| self.decide_locally(vm, now, context, stream));
-            }
+            self.jobs.push_back(Job::CheckAnswer(context));
         }
+        self.do_jobs(vm, now);
         if self.census_due.is_due(now) && self.census.is_none() {
             self.census = Some(self.take_census(Detail::LoadOnly));
         }
@@ -312,6 +240,10 @@ impl Worker {
         };
         Census { requests: self.exchanges.iter().map(update).collect(), epoch: self.epoch }
     }
+}
+
+fn is_unanswered(exchange: Option<&Exchange>) -> bool {
+    exchange.is_some_and(|exchange| exchange.pick().is_some() && exchange.queued_since().is_none())
 }
 
 pub fn flow_after(step: Step) -> Flow {
