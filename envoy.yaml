@@ -42,7 +42,7 @@ static_resources:
           - name: podpick.strip # Routes match on these headers before the filter can remove them.
             typed_config:
               "@type": type.googleapis.com/envoy.extensions.http.early_header_mutation.header_mutation.v3.HeaderMutation
-              mutations: [{remove: x-podpick-pool}, {remove: x-podpick-unbuffered}]
+              mutations: [{remove: x-podpick-pool}, {remove: x-podpick-fallback-pool}, {remove: x-podpick-unbuffered}]
           use_remote_address: true # Keeps clients from setting x-envoy-* retry headers.
           request_timeout: 900s # For the upload, and any wait in podpick's queue.
           stream_idle_timeout: 3600s # A response that does not stream is silent until it is complete.
@@ -57,7 +57,7 @@ static_resources:
                     code: no_pod_answered # Clients get an error in the shape that they know.
           route_config:
             name: podpick
-            request_headers_to_remove: [x-podpick-pool, x-podpick-unbuffered]
+            request_headers_to_remove: [x-podpick-pool, x-podpick-fallback-pool, x-podpick-unbuffered]
             virtual_hosts:
             - name: podpick
               domains: ["*"]

@@ -1,7 +1,7 @@
 //! The patches of the EnvoyFilter.
 
 use podpick_wire::config::PluginConfig;
-use podpick_wire::names::{DESTINATION_HEADER, OWNED_HEADERS, UNBUFFERED_HEADER};
+use podpick_wire::names::{DESTINATION_HEADER, FALLBACK_HEADER, OWNED_HEADERS, UNBUFFERED_HEADER};
 use serde_json::{Value, json};
 
 use podpick_render::envoy::filter::{self, HEADER_MUTATION, OnTrap, ROUTER, Role};
@@ -64,6 +64,12 @@ impl Patches {
         patches.push(at_filter(EXT_PROC, "INSERT_AFTER", podpick));
         patches.push(at_filter("podpick", "INSERT_AFTER", after));
         patches.push(at_filter(ROUTER, "MERGE", filter::router(Some(gate))));
+        let strip = [filter::early_header_removal(&[FALLBACK_HEADER])];
+        patches.push(merge(
+            "NETWORK_FILTER",
+            json!({"context": "GATEWAY", "listener": {"filterChain": {"filter": {"name": MANAGER_NAME}}}}),
+            json!({"typed_config": {"@type": MANAGER_TYPE, "early_header_mutation_extensions": strip}}),
+        ));
         patches.extend(self.raise_route_buffers());
         patches.extend(self.raise_connection_buffers());
         let Service { host, grpc_port, .. } = &self.controller;

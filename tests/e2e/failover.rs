@@ -86,7 +86,9 @@ async fn a_request_that_kills_pods_reaches_two_and_its_client_gets_one_clear_err
         (Fault::Status(500), 500, "a simulated fault"),
         (Fault::ErrorEvent(500), 200, "a simulated fault"),
     ] {
-        pods.iter().for_each(|pod| pod.set_fault(fault.clone()));
+        for pod in &pods {
+            pod.set_fault(fault.clone());
+        }
         let before: u64 = pods.iter().map(Pod::received).sum();
         let reply = podpick.send(streamed_response(&format!("{fault:?}"))).await;
         assert_eq!((reply.status, reply.text().matches(words).count()), (status, 1), "{fault:?}: {reply:?}");
@@ -151,7 +153,9 @@ async fn status_warns_while_requests_pass_no_gate_and_a_reset_is_then_not_retrie
             .text()
             .contains("podpick_ungated_total{pool=\"llama\"} 1\n")
     );
-    pods.iter().for_each(|pod| pod.set_fault(Fault::Reset));
+    for pod in &pods {
+        pod.set_fault(Fault::Reset);
+    }
     assert_eq!(send(listen, chat("otters", 2)).await.status, 503);
     assert_eq!(pods.iter().map(Pod::received).sum::<u64>(), 2);
 }

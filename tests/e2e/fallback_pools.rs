@@ -58,6 +58,12 @@ async fn requests_go_there_only_while_the_pool_is_down_with_its_model_and_withou
     })
     .await;
 
+    let unreadable = with_header(request("dear"), "content-encoding", "unknown");
+    let pretending = with_header(post(CHAT, "{\"model\": \"dear\", "), FALLBACK, "hosted");
+    for request in [unreadable, pretending] {
+        assert_eq!((podpick.send(request).await.status, pods[1].received()), (503, 1));
+    }
+
     pods[0].restart().unwrap();
     podpick.until(|status| status.pool("llama")["usable"] == 1).await;
     assert_eq!(podpick.send(request("sim")).await.ok().pod(), pods[0].address());

@@ -86,7 +86,9 @@ async fn a_gateway_avoids_anothers_load_until_that_gateway_is_lost() {
 async fn a_wave_between_two_scrapes_and_a_burst_with_one_long_prefix_both_spread() {
     // First tokens would teach the gateway each pod's speed, and a busy machine makes those differ.
     let pods = pods(4);
-    pods.iter().for_each(|pod| pod.set_fault(Fault::Hang));
+    for pod in &pods {
+        pod.set_fault(Fault::Hang);
+    }
     let podpick = run_unscraped(&pods).await;
     for (shared, allowed) in [(0, 9..=11), (2000, 4..=16)] {
         let request = |n| {

@@ -97,6 +97,7 @@ spec:
             - {remove: x-data-parallel-host-port}
             - {remove: x-kv-cache-source-host-port}
             - {remove: x-podpick-pool}
+            - {remove: x-podpick-fallback-pool}
             - {remove: x-podpick-unbuffered}
   - type: type.googleapis.com/envoy.config.listener.v3.Listener
     name: default/inference-gateway/http
@@ -158,7 +159,7 @@ spec:
               code:
                 remote:
                   http_uri:
-                    uri: http://podpick.podpick.svc.cluster.local:9090/modules/4b21b0069d7d3dc9a68211e80db4747284abf3aab2ad0709e6664de63006a17a/podpick.wasm
+                    uri: http://podpick.podpick.svc.cluster.local:9090/modules/49944579e9a972eb581d37f1035fefef3cd02e3d4b75d584bf2832314e262b4c/podpick.wasm
                     cluster: podpick_module
                     timeout: 10s
-                  sha256: 4b21b0069d7d3dc9a68211e80db4747284abf3aab2ad0709e6664de63006a17a
+                  sha256: 49944579e9a972eb581d37f1035fefef3cd02e3d4b75d584bf2832314e262b4c

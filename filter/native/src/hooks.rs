@@ -28,7 +28,7 @@ const HOLD_AND_DROP: u32 = 3;
 
 /// What Envoy has for one place in its configuration.
 enum Role {
-    Filter(Config),
+    Filter(Box<Config>),
     Gate(GateConfig),
 }
 
@@ -156,7 +156,7 @@ hooks! {
             return Some(Box::new(Role::Gate(GateConfig::new())));
         }
         let config = guarded(|| Config::new(handle, text.bytes()))?;
-        config.inspect_err(|cause| log::error!("podpick: {}", cause.escape_debug())).ok().map(Role::Filter).map(Box::new)
+        config.inspect_err(|cause| log::error!("podpick: {}", cause.escape_debug())).ok().map(|config| Box::new(Role::Filter(Box::new(config))))
     }
 
     fn http_filter_config_destroy(role: Option<Box<Role>>) {

@@ -63,7 +63,7 @@ impl Request {
         crate::faults::obey(&self.context.gateway, stream);
         let step = self
             .step(stream, |exchange, worker, stream| exchange.handle_request_headers(worker, stream, end));
-        if !end && !self.exchange.is_idle() {
+        if (!end && !self.exchange.is_idle()) || self.exchange.awaits_gate() {
             lock(&self.context.gateway.watched).insert(self.id, Waker::of_request(stream.handle));
             self.is_watched = true;
         }

@@ -326,9 +326,9 @@ impl PluginConfig {
         own.or(owner.flow_control.as_ref()).or(self.flow_control.as_ref()).is_some_and(|flow| flow.enabled)
     }
 
-    /// `listed` has what the pools file says of the pool.
+    /// `listed` has what the pools file says of the pool. Only a whole id counts, since anyone can give a pool a name.
     pub fn fallback_of<'a>(&'a self, pool_id: &str, listed: &'a PoolConfig) -> Option<&'a Fallback> {
-        self.pool(pool_id).and_then(|pool| pool.fallback.as_ref()).or(listed.fallback.as_ref())
+        self.pools.get(pool_id).and_then(|pool| pool.fallback.as_ref()).or(listed.fallback.as_ref())
     }
 
     fn pool(&self, id: &str) -> Option<&PoolConfig> {

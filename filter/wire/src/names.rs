@@ -23,14 +23,14 @@ pub const POOL_HEADER: &str = "x-podpick-pool";
 pub const UNBUFFERED_HEADER: &str = "x-podpick-unbuffered";
 /// Marks a pod's response as one that the gate has given up, for Envoy to retry on.
 pub const RETRY_HEADER: &str = "x-podpick-retry";
-/// Names the fallback pool that a request went to, in its response.
+/// Names the fallback pool that a request goes to: in the request for a route to match on, and in its response.
 pub const FALLBACK_HEADER: &str = "x-podpick-fallback-pool";
 /// The whole configuration of the module where it runs as the gate. No plugin_config can be this.
 pub const GATE_CONFIG: &str = "gate";
 
 /// Only a picker may set these, so every host removes them from a client's request. llm-d's sidecar connects to the
 /// addresses in some of them.
-pub const OWNED_HEADERS: [&str; 9] = [
+pub const OWNED_HEADERS: [&str; 10] = [
     DESTINATION_HEADER,
     SERVED_HEADER,
     SUBSET_KEY,
@@ -39,8 +39,12 @@ pub const OWNED_HEADERS: [&str; 9] = [
     "x-data-parallel-host-port",
     "x-kv-cache-source-host-port",
     POOL_HEADER,
+    FALLBACK_HEADER,
     UNBUFFERED_HEADER,
 ];
+
+/// Routes match on these, so they must be gone from a client's request before Envoy chooses one.
+pub const ROUTE_HEADERS: [&str; 3] = [POOL_HEADER, FALLBACK_HEADER, UNBUFFERED_HEADER];
 
 /// In place of a pool's id: the pods of all pools, among which a stored response is looked for.
 pub const ALL_POOLS: &str = "*";

@@ -127,3 +127,14 @@ pub fn header_mutation(name: &str, request_mutations: Value) -> Value {
 pub fn header_removal(name: &str, headers: &[&str]) -> Value {
     header_mutation(name, headers.iter().map(|header| json!({"remove": header})).collect())
 }
+
+/// An extension of the connection manager, which removes them before a route is chosen.
+pub fn early_header_removal(headers: &[&str]) -> Value {
+    json!({
+        "name": "podpick.strip",
+        "typed_config": {
+            "@type": "type.googleapis.com/envoy.extensions.http.early_header_mutation.header_mutation.v3.HeaderMutation",
+            "mutations": Value::from_iter(headers.iter().map(|header| json!({"remove": header}))),
+        },
+    })
+}

@@ -3,9 +3,10 @@
 use std::net::Ipv6Addr;
 
 use podpick_wire::config::PluginConfig;
-use podpick_wire::names::{OWNED_HEADERS, POOL_HEADER, UNBUFFERED_HEADER};
+use podpick_wire::names::{OWNED_HEADERS, ROUTE_HEADERS};
 use serde_json::{Value, json};
 
+use super::filter::early_header_removal;
 use super::memory::{buffer_limit, connection_buffer_limit};
 use super::telemetry::{LogFormat, access_log};
 use super::{Bootstrap, NAME, socket_address};
@@ -45,8 +46,7 @@ pub fn listener(bootstrap: &Bootstrap, routes: Routes, filter: Value, gate: Opti
 
 fn manager(bootstrap: &Bootstrap, routes: Routes, filter: Value, gate: Option<Value>) -> Value {
     // Without its picker, an Envoy that fails open would pass on a client's own choice of pod.
-    let stripped: &[_] =
-        if bootstrap.module == Module::ExtProc { &OWNED_HEADERS } else { &[POOL_HEADER, UNBUFFERED_HEADER] };
+    let stripped: &[_] = if bootstrap.module == Module::ExtProc { &OWNED_HEADERS } else { &ROUTE_HEADERS };
     let mut manager = json!({
         "@type": MANAGER_TYPE,
         "stat_prefix": NAME,
@@ -57,13 +57,7 @@ fn manager(bootstrap: &Bootstrap, routes: Routes, filter: Value, gate: Option<Va
             "initial_connection_window_size": buffer_limit(&bootstrap.config),
         },
         "upgrade_configs": [{"upgrade_type": "websocket"}],
-        "early_header_mutation_extensions": [{
-            "name": "podpick.strip",
-            "typed_config": {
-                "@type": "type.googleapis.com/envoy.extensions.http.early_header_mutation.header_mutation.v3.HeaderMutation",
-                "mutations": Value::from_iter(stripped.iter().map(|header| json!({"remove": header}))),
-            },
-        }],
+        "early_header_mutation_extensions": [early_header_removal(stripped)],
         "use_remote_address": true,
         "request_timeout": format!("{}s", request_timeout_seconds(&bootstrap.config)),
         "stream_idle_timeout": "3600s",

@@ -1,7 +1,7 @@
 //! The routes that take a request to the cluster of the pool that the filter chose.
 
 use podpick_common::reach::FallbackTarget;
-use podpick_wire::names::{ANY_POOL_CLUSTER, POOL_HEADER, UNBUFFERED_HEADER};
+use podpick_wire::names::{ANY_POOL_CLUSTER, FALLBACK_HEADER, POOL_HEADER, ROUTE_HEADERS, UNBUFFERED_HEADER};
 use serde_json::{Value, json};
 
 use super::memory::{BACK_PRESSURE_BYTES, retry_buffer_limit};
@@ -11,18 +11,29 @@ pub fn configuration(bootstrap: &Bootstrap) -> Value {
     let retry_buffer = retry_buffer_limit(&bootstrap.config);
     let mut routes = Vec::new();
     for pool in bootstrap.pool_clusters() {
-        let is_this_pool = json!({"name": POOL_HEADER, "string_match": {"exact": pool.id}});
-        for mut route in routes_to(&pool.cluster_name(), vec![is_this_pool], retry_buffer) {
-            if let Some(target) = &pool.as_fallback {
-                address_to(&mut route, target);
+        let routes_by = |header| {
+            let is_this_pool = json!({"name": header, "string_match": {"exact": pool.id}});
+            routes_to(&pool.cluster_name(), vec![is_this_pool], retry_buffer)
+        };
+        let mut own_routes = routes_by(POOL_HEADER);
+        if let Some(target) = &pool.as_fallback {
+            for route in &mut own_routes {
+                set_host(route, target);
             }
-            routes.push(route);
+            // Only a request that has fallen back gets the key, whatever the pools file says by now.
+            if let Some(variable) = &target.key_variable {
+                let [_, mut route] = routes_by(FALLBACK_HEADER);
+                set_host(&mut route, target);
+                add_key(&mut route, variable);
+                routes.push(route);
+            }
         }
+        routes.extend(own_routes);
     }
     routes.extend(routes_to(ANY_POOL_CLUSTER, Vec::new(), retry_buffer));
     json!({
         "name": NAME,
-        "request_headers_to_remove": [POOL_HEADER, UNBUFFERED_HEADER],
+        "request_headers_to_remove": ROUTE_HEADERS,
         "virtual_hosts": [{
             "name": NAME,
             "domains": ["*"],
@@ -32,16 +43,16 @@ pub fn configuration(bootstrap: &Bootstrap) -> Value {
     })
 }
 
-/// OpenAI's API reads the first of the key's headers, and Anthropic's the second.
-fn address_to(route: &mut Value, target: &FallbackTarget) {
+fn set_host(route: &mut Value, target: &FallbackTarget) {
     if let Some(host) = &target.host {
         route["route"]["host_rewrite_literal"] = json!(host);
     }
-    if let Some(variable) = &target.key_variable {
-        let header = |name, scheme| json!({"header": {"key": name, "value": format!("{scheme}%ENVIRONMENT({variable})%")}});
-        route["request_headers_to_add"] =
-            json!([header("authorization", "Bearer "), header("x-api-key", "")]);
-    }
+}
+
+/// OpenAI's API reads the first of these headers, and Anthropic's the second.
+fn add_key(route: &mut Value, variable: &str) {
+    let header = |name, scheme| json!({"header": {"key": name, "value": format!("{scheme}%ENVIRONMENT({variable})%")}});
+    route["request_headers_to_add"] = json!([header("authorization", "Bearer "), header("x-api-key", "")]);
 }
 
 /// One route for bodies that pass through unread, and then one for all others.

@@ -62,6 +62,7 @@ configPatches:
           - {remove: x-data-parallel-host-port}
           - {remove: x-kv-cache-source-host-port}
           - {remove: x-podpick-pool}
+          - {remove: x-podpick-fallback-pool}
           - {remove: x-podpick-unbuffered}
 - applyTo: HTTP_FILTER
   match:
@@ -116,6 +117,18 @@ configPatches:
             - type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
         - name: envoy.filters.http.upstream_codec
           typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec}
+- applyTo: NETWORK_FILTER
+  match: {context: GATEWAY, listener: {filterChain: {filter: {name: envoy.filters.network.http_connection_manager}}}}
+  patch:
+    operation: MERGE
+    value:
+      typed_config:
+        "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
+        early_header_mutation_extensions:
+        - name: podpick.strip
+          typed_config:
+            "@type": type.googleapis.com/envoy.extensions.http.early_header_mutation.header_mutation.v3.HeaderMutation
+            mutations: [{remove: x-podpick-fallback-pool}]
 - applyTo: HTTP_ROUTE
   match: {context: GATEWAY, routeConfiguration: {vhost: {route: {action: ROUTE}}}}
   patch: {operation: MERGE, value: {request_body_buffer_limit: {{ mul 2 $limit }}}}

@@ -1,7 +1,7 @@
 //! From a request to its [`Pick`]: read the body, find the pool, and note what bears on the pod.
 
 use podpick_wire::config::{ControlHeader, PluginConfig};
-use podpick_wire::names::POOL_HEADER;
+use podpick_wire::names::{FALLBACK_HEADER, POOL_HEADER};
 use podpick_wire::routing::{Fallback, PromptOrder};
 use podpick_wire::state::Pool;
 
@@ -79,6 +79,8 @@ impl Intake {
             // Nothing depends on it but the choice of a pod, and that pod will judge it.
             _ => Read::default(),
         };
+        // A body in which we cannot set the model would let its client choose one in the fallback pool.
+        let has_model_place = read.request.model_place.is_some();
         self.hash_key = directory.state().hash_key;
         // Servers read the body's model, if it has one.
         let in_body = read.request.model.clone().filter(|name| !name.is_empty());
@@ -133,7 +135,7 @@ impl Intake {
         self.pick.max_endpoints = worker.config.max_endpoints_of(&self.pick.pool);
         self.pick.has_gate =
             self.can_move() && matches!(worker.gate, GateSupport::ByHedge | GateSupport::ByAnswer);
-        let may_leave = content == Content::Whole && self.pick.continues.is_none();
+        let may_leave = has_model_place && self.pick.continues.is_none();
         self.pick.set_falls_back(match self.fallback(worker.config, directory).filter(|_| may_leave) {
             None => FallsBack::Never,
             Some((_, fallback)) if fallback.when_shed => FallsBack::WhenDownOrShed,
@@ -152,6 +154,7 @@ impl Intake {
         }
         self.head.client.key = 0;
         stream.set_request_header(POOL_HEADER, Some(id));
+        stream.set_request_header(FALLBACK_HEADER, Some(id));
         self.any_pool = false;
         let clients_model = self.client_model.take().or(self.fallback_model.take());
         self.fallback_model = fallback.model.clone().or(clients_model);
@@ -175,7 +178,7 @@ impl Intake {
         directory: &'a Directory,
     ) -> Option<(&'a str, &'a Fallback)> {
         let fallback = config.fallback_of(&self.pick.pool, directory.owners_settings(&self.pick.pool))?;
-        let (id, _) = directory.pool(&fallback.pool)?;
+        let (id, _) = directory.pool(&fallback.pool).filter(|(id, _)| *id == fallback.pool)?;
         let is_new = id != self.pick.pool && self.left_pools.iter().all(|left| left != id);
         is_new.then_some((id, fallback))
     }
@@ -239,7 +242,8 @@ impl Intake {
             return None;
         }
         let by_rule = rewrite::target(&pool.rewrites, asked.as_deref(), worker.rng);
-        match by_rule.or(self.head.control(ControlHeader::Rewrite)) {
+        let by_header = self.head.control(ControlHeader::Rewrite).filter(|_| !self.has_fallen_back());
+        match by_rule.or(by_header) {
             Some(target) if Some(target) != asked.as_deref() => {
                 self.client_model = asked;
                 Some(target.to_owned())

@@ -264,9 +264,11 @@ impl Exchange {
         self.release_budget(worker.budget);
         // Otherwise Envoy has answered a request that we were still holding, so a decision would come too late.
         let was_sent = matches!(self.phase, Phase::Sent);
-        if !was_sent || !self.attempt.handle_headers(&self.intake, stream, end, worker.config.expose_served) {
-            // Envoy has made no retry after an attempt that the gate gave up, and is passing on what is left of that.
-            let given_up = self.attempt.gate.as_ref().and_then(Gate::given_up);
+        // Envoy has made no retry after an attempt that the gate gave up, and is passing on what is left of that.
+        let given_up = self.attempt.gate.as_ref().and_then(Gate::given_up);
+        let is_served =
+            was_sent && self.attempt.handle_headers(&self.intake, stream, end, worker.config.expose_served);
+        if !is_served || given_up.is_some() {
             if let Some(outcome) = given_up.filter(|_| was_sent && self.refusal.is_none()) {
                 let refusal = Refusal::NoPodAnswered(outcome);
                 stream.reply(refusal.reply(self.error_format()));

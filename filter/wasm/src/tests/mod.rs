@@ -88,6 +88,19 @@ fn a_clients_next_request_is_decided_after_the_end_of_its_last_whichever_workers
 }
 
 #[test]
+fn a_conversation_keeps_its_pod_although_its_worker_has_a_long_stream_open() {
+    let mut envoy = envoy("{}");
+    envoy.start(1, "a stream", None);
+    envoy.run(SECOND);
+    let turns = (1..=6).map(|length| {
+        let context = envoy.start(1, &"words ".repeat(length), None);
+        envoy.respond(1, context)
+    });
+    let pods = Vec::from_iter(turns);
+    assert!(pods.iter().all(|pod| *pod == pods[0]), "{pods:?}");
+}
+
+#[test]
 fn a_body_evicts_one_on_another_worker() {
     let mut envoy = envoy(r#"{"bodyBudgetBytes": 0, "maxBodyBytes": 1073741824}"#);
     let stalled: Vec<_> = (0..64).map(|_| envoy.start(1, "", Some(MIB))).collect();

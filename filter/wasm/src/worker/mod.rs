@@ -26,6 +26,8 @@ use crate::shared::LOAD_SUMMARY;
 
 /// A worker lists its open requests this often, so a lost update misleads the owner for no longer.
 const CENSUS: Micros = SECOND;
+/// With more than this on a worker, one request's end can wait for the tick.
+const FEW_REQUESTS: usize = 8;
 
 /// Which of the worker's updates must go to the owner now.
 #[derive(Clone, Copy, PartialEq)]
@@ -120,7 +122,7 @@ impl Worker {
             self.exchanges.remove(&context);
         }
         let Some(progress) = progress else { return };
-        // The next pick must know of a failure or a stored response. It must also know that a worker's last request
+        // The next pick must know of a failure or a stored response. It must also know that one of a few requests
         // has ended: in a pool that is so quiet, one request decides which pod looks busy.
         let went_wrong = !progress.moves.is_empty()
             || progress
@@ -128,7 +130,8 @@ impl Worker {
                 .as_ref()
                 .is_some_and(|attempts| attempts.fallback || !attempts.failed.is_empty())
             || progress.outcome.is_some_and(|outcome| outcome.kind() != OutcomeKind::Delivered);
-        self.is_urgent |= went_wrong || progress.stored.is_some() || self.exchanges.is_empty();
+        let is_one_of_few = progress.finished && self.exchanges.len() < FEW_REQUESTS;
+        self.is_urgent |= went_wrong || progress.stored.is_some() || is_one_of_few;
         self.outbox.push(Update::new(context, Some(RequestEvent::Progress(progress))));
     }
 

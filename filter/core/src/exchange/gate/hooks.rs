@@ -37,10 +37,11 @@ impl Exchange {
         let outcome = if is_misrouted {
             Err(Refusal::FallbackHasNoRoute(self.intake.pick.pool.clone()))
         } else {
-            // Envoy gives each attempt a copy of the body.
-            let bytes = self.intake.upload.received.saturating_mul(gate.hedges().count() + 2);
-            let has_room =
-                gate.is_running() && self.intake.upload.cover(worker, stream, bytes, IfDenied::GoesUnread);
+            // Envoy gives each attempt a copy of the body, and opens hedge after hedge. One is enough.
+            let bytes = self.intake.upload.received.saturating_mul(2);
+            let has_room = gate.is_running()
+                && gate.next_hedge().is_none()
+                && self.intake.upload.cover(worker, stream, bytes, IfDenied::GoesUnread);
             gate.handle_attempt(id, stream, has_room)
         };
         if let Err(refusal) = outcome {

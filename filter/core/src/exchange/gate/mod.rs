@@ -202,7 +202,7 @@ impl Gate {
             open.prefill.clone_from(&self.next_prefill);
         }
         if self.is_running() {
-            open.stage = Stage::Hedge { has_body: has_room_for_body };
+            open.stage = Stage::Hedge { has_body: has_room_for_body && self.is_untried(&open.address) };
         } else {
             self.move_to(&open.address, open.prefill.clone());
         }
@@ -327,11 +327,11 @@ impl Gate {
     }
 
     fn next_hedge(&self) -> Option<&Open> {
-        self.hedges().find(|hedge| {
-            matches!(hedge.stage, Stage::Hedge { has_body: true })
-                && hedge.address != self.address
-                && !self.left.contains(&hedge.address)
-        })
+        self.hedges().find(|hedge| matches!(hedge.stage, Stage::Hedge { has_body: true }))
+    }
+
+    fn is_untried(&self, address: &str) -> bool {
+        address != self.address && self.left.iter().all(|left| left != address)
     }
 
     /// Whether another attempt can and should follow one that has ended like this.

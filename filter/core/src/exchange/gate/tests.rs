@@ -102,11 +102,13 @@ fn no_third_pod_gets_a_request_that_two_have_dropped() {
 
 #[portable_test]
 fn an_abandoned_response_that_envoy_does_not_retry_becomes_one_clear_error() {
-    let mut rig = rig();
-    rig.status(1, "200");
-    assert_eq!(rig.chunk(1, "data: [DONE]\n\n", true), GateStep::Abandon);
-    rig.respond("200", (A, 1, "via_upstream"));
-    assert_eq!(rig.refusal(), (503, "no_pod_answered".into()));
+    for events in ["data: [DONE]\n\n", ERROR, &ERROR.replace("500", "401")] {
+        let mut rig = rig();
+        rig.status(1, "200");
+        assert_eq!(rig.chunk(1, events, true), GateStep::Abandon);
+        rig.respond("200", (A, 1, "via_upstream"));
+        assert_eq!(rig.refusal().1, "no_pod_answered", "{events}");
+    }
 }
 
 #[portable_test]
@@ -134,7 +136,7 @@ fn the_client_is_answered_when_envoy_waits_only_for_attempts_that_will_never_run
 }
 
 #[portable_test]
-fn the_copies_of_a_body_that_hedges_hold_count_in_the_budget() {
+fn one_hedge_keeps_a_copy_of_the_body_and_that_counts_in_the_budget() {
     let mut rig = rig();
     rig.exchange.intake.upload.received = 100 << 20;
     rig.config.max_body_bytes = 300 << 20;

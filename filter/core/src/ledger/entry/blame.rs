@@ -100,7 +100,10 @@ impl Entry {
         // A busy pod that says 503 is full. An idle one that does so is broken.
         let requests = pod.health.with_aborts(now, pod.requests());
         let full_at = (was_turned_away && requests > 0).then_some(requests);
-        let gauges_agree = full_at.is_some() && pod.ranks().iter().any(|rank| rank.gauges.waiting() > 0);
+        // A 429 may be a limit on the client's key.
+        let gauges_agree = full_at.is_some()
+            && cause.status != Some(429)
+            && pod.ranks().iter().any(|rank| rank.gauges.waiting() > 0);
         let is_certain = kind == OutcomeKind::Unreachable || gauges_agree;
         let is_about_model = kind == OutcomeKind::Refused && !matches!(cause.status, Some(401 | 403));
         // After a refusal, the client may mend its request.

@@ -105,8 +105,10 @@ impl HeldMark {
 
     pub fn continue_from(&mut self, earlier: &Self) {
         self.trials = earlier.trials;
+        // That a pod was full for everyone says nothing of now.
+        let most = if self.mark.full_at.is_some() { Evidence::RequestServed } else { Evidence::Certain };
         if earlier.mark.evidence() > Evidence::Alone {
-            self.mark.set_evidence(self.mark.evidence().max(earlier.mark.evidence()));
+            self.mark.set_evidence(self.mark.evidence().max(earlier.mark.evidence().min(most)));
         }
     }
 

@@ -264,6 +264,21 @@ fn a_client_that_a_pod_turns_away_does_not_hold_up_the_queue() {
 }
 
 #[portable_test]
+fn a_client_that_is_turned_away_keeps_no_pod_full_for_others() {
+    let mut rig = Rig::new(2);
+    let others = Pick { session: Some(1), ..rig.conversation_on_first_pod(client(2, 1)) };
+    rig.serve(others.clone());
+    let (id, _) = rig.start(others.clone());
+    rig.tell(id, Progress { first_token: Some(1), ..Progress::default() });
+    let limited = Pick { sender: client(1, 1), ..conversation(999) };
+    for (waiting, status, stays) in [(3, 429, true), (3, 503, false), (0, 503, true)] {
+        rig.set_loads(vec![fresh(waiting, 1), fresh(0, 0)]);
+        rig.walk(limited.clone(), |_| Outcome::of_error(status));
+        assert_eq!(rig.peek(others.clone())[0] == PODS[0], stays, "{waiting} waiting, {status}");
+    }
+}
+
+#[portable_test]
 fn an_engine_that_says_503_is_full_until_one_of_its_requests_ends() {
     let mut rig = Rig::with_config(1, r#"{"flowControl": {}}"#);
     let waiting = |n| Pick { may_wait: true, body_bytes: 1, ..conversation(n) };
