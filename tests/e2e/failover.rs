@@ -4,7 +4,7 @@ use std::process::Command;
 
 use http_body_util::BodyExt;
 use podpick_harness::client::{Body, Connection, Reply, chat, post, send, streamed_chat, with_header};
-use podpick_harness::envoy::MANAGER;
+use podpick_harness::envoy::remove_gate;
 use podpick_harness::netns::{ipv4, isolated};
 use podpick_harness::{PATIENCE, pods, pods_with, situations};
 use podpick_sim::{Fault, Options};
@@ -142,8 +142,7 @@ async fn status_warns_while_requests_pass_no_gate_and_a_reset_is_then_not_retrie
     let pods = pods(2);
     let controller = podpick().pools(pool_of(&pods)).controller().await;
     let (mut bootstrap, listen) = controller.render_envoy(&[]);
-    let router = bootstrap.pointer_mut(&format!("{MANAGER}/http_filters/1/typed_config")).unwrap();
-    router.as_object_mut().unwrap().remove("upstream_http_filters").unwrap();
+    remove_gate(&mut bootstrap);
     let _envoy = controller.start_gateway(&bootstrap, 2).await;
     send(listen, chat("otters", 1)).await.ok();
     controller.until(|status| status.pool("llama")["warnings"].to_string().contains("pass no gate")).await;

@@ -41,6 +41,12 @@ pub fn filters(bootstrap: &mut Value) -> &mut Vec<Value> {
     bootstrap.pointer_mut(MANAGER).unwrap()["http_filters"].as_array_mut().unwrap()
 }
 
+/// Takes the gate out of a rendered bootstrap.
+pub fn remove_gate(bootstrap: &mut Value) {
+    let router = filters(bootstrap).last_mut().unwrap();
+    router["typed_config"].as_object_mut().unwrap().remove("upstream_http_filters");
+}
+
 pub fn socket_address(address: SocketAddr) -> Value {
     json!({"socket_address": {"address": address.ip().to_string(), "port_value": address.port()}})
 }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 
 use anyhow::Context;
-use podpick_harness::envoy::filters;
+use podpick_harness::envoy::{filters, remove_gate};
 use serde_json::{Value, json};
 
 /// `make bench` builds them.
@@ -14,6 +14,7 @@ const NATIVE: &str = "target/floor/module/libpodpick_floor.so";
 /// Changes a bootstrap that was rendered for podpick. `words` are those that the floor filter knows.
 pub fn replace_podpick(bootstrap: &mut Value, hosts: &[SocketAddr], words: &str) -> anyhow::Result<()> {
     let text = hosts.iter().fold(words.to_owned(), |text, host| format!("{text} {host}"));
+    remove_gate(bootstrap);
     let filter = &mut filters(bootstrap)[0]["typed_config"];
     if let Some(wasm) = filter.get_mut("config") {
         wasm["configuration"]["value"] = text.into();

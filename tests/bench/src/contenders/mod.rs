@@ -12,7 +12,9 @@ use std::process::Command;
 
 use anyhow::ensure;
 use podpick_harness::client::{get, try_send};
-use podpick_harness::envoy::{Envoy, LISTENER, filters, real_pid, socket_address, static_cluster};
+use podpick_harness::envoy::{
+    Envoy, LISTENER, filters, real_pid, remove_gate, socket_address, static_cluster,
+};
 use podpick_harness::free_address;
 use podpick_harness::podpick::{EXT_PROC, Podpick, Setup, pool_of};
 use podpick_harness::process::Process;
@@ -243,6 +245,7 @@ impl Contender {
 
 /// Takes the filter out, and puts ext_proc in if there is a server for it.
 fn without_podpick(bootstrap: &mut Value, hosts: &[SocketAddr], ext_proc: Option<SocketAddr>) {
+    remove_gate(bootstrap);
     filters(bootstrap).splice(..1, ext_proc.map(|_| ext_proc_filter()));
     without_controller(bootstrap, hosts);
     if let (Some(server), Some(clusters)) =
