@@ -1,65 +1,13 @@
 //! The module as an upstream filter. It runs on its request's thread, and never while one of that request's hooks does.
 
 use std::cell::RefCell;
-use std::mem::ManuallyDrop;
 use std::rc::{Rc, Weak};
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use podpick_core::exchange::{AttemptId, BodyStep, GateStep};
-use podpick_core::host::GateSupport;
-use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::envoy::HttpStream;
 use crate::envoy::abi::FilterHandle;
-use crate::request::Request;
-
-/// The gates' configs in this copy of the module.
-static CONFIGS: AtomicUsize = AtomicUsize::new(0);
-
-thread_local! {
-    /// The requests that await a gate, by their place in memory, which no request of another copy of the module shares.
-    /// A destructor would have to outlast the module.
-    static REQUESTS: ManuallyDrop<RefCell<FxHashMap<usize, Weak<RefCell<Request>>>>> =
-        const { ManuallyDrop::new(RefCell::new(FxHashMap::with_hasher(FxBuildHasher))) };
-}
-
-/// Counts as a gate for as long as it lives.
-pub struct GateConfig(());
-
-impl GateConfig {
-    pub fn new() -> Self {
-        CONFIGS.fetch_add(1, Ordering::Relaxed);
-        Self(())
-    }
-}
-
-impl Drop for GateConfig {
-    fn drop(&mut self) {
-        CONFIGS.fetch_sub(1, Ordering::Relaxed);
-    }
-}
-
-pub fn support() -> GateSupport {
-    if CONFIGS.load(Ordering::Relaxed) > 0 { GateSupport::ByAnswer } else { GateSupport::Missing }
-}
-
-/// Lets gates find a request for as long as it lives.
-pub struct Listing(usize);
-
-impl Listing {
-    pub fn new(request: Weak<RefCell<Request>>, stream: &mut HttpStream) -> Self {
-        let key = request.as_ptr().addr();
-        REQUESTS.with(|requests| requests.borrow_mut().insert(key, request));
-        stream.set_request_key(key);
-        Self(key)
-    }
-}
-
-impl Drop for Listing {
-    fn drop(&mut self) {
-        REQUESTS.with(|requests| requests.borrow_mut().remove(&self.0));
-    }
-}
+use crate::request::{Request, listing};
 
 /// One attempt.
 pub struct Gate {
@@ -79,10 +27,7 @@ impl Gate {
 
     /// Returns whether the attempt may go on.
     pub fn handle_request_headers(&mut self, stream: &mut HttpStream) -> bool {
-        let listed = stream
-            .request_key()
-            .and_then(|key| REQUESTS.with(|requests| requests.borrow().get(&key).cloned()));
-        self.request = listed.unwrap_or_default();
+        self.request = listing::find(stream).unwrap_or_default();
         let Some((id, step)) = self.with_request(|request| request.handle_attempt(self.handle, stream))
         else {
             return true;

@@ -16,7 +16,8 @@ use podpick_wire::names::{GATE_CONFIG, RETRY_HEADER};
 use crate::config::Config;
 use crate::envoy::abi::{self, ConfigHandle, FilterHandle, Header, Text};
 use crate::envoy::{HttpStream, Log};
-use crate::gate::{Gate, GateConfig};
+use crate::gate::Gate;
+use crate::gate_config::GateConfig;
 use crate::inbox::Inbox;
 use crate::request::Request;
 

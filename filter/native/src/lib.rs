@@ -11,6 +11,7 @@ mod envoy;
 #[cfg(feature = "faults")]
 mod faults;
 mod gate;
+mod gate_config;
 mod gateway;
 #[expect(unsafe_code, reason = "Envoy's interface is C")]
 mod hooks;

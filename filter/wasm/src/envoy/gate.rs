@@ -1,13 +1,11 @@
 //! The module as an upstream filter. It shares its worker's instance with the filter, and so finds the filter's requests.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::rc::{Rc, Weak};
 
 use podpick_core::Micros;
-use podpick_core::exchange::{BodyStep, Exchange, GateStep, Order};
+use podpick_core::exchange::{BodyStep, Exchange, GateStep};
 use podpick_core::host::{Stream, WorkerContext};
-use podpick_core::refusal::ErrorFormat;
-use podpick_wire::names::RETRY_HEADER;
 use proxy_wasm::hostcalls;
 use proxy_wasm::traits::{Context, HttpContext};
 use proxy_wasm::types::Action;
@@ -21,28 +19,6 @@ use crate::vm::Vm;
 thread_local! {
     /// The filters of this instance, one for each live config.
     static VMS: RefCell<Vec<Weak<RefCell<Vm<Envoy>>>>> = const { RefCell::new(Vec::new()) };
-    /// The number of root contexts that are gates.
-    static GATES: Cell<usize> = const { Cell::new(0) };
-}
-
-/// Counts as a gate of this instance for as long as it lives.
-pub struct Presence(());
-
-impl Presence {
-    pub fn new() -> Self {
-        GATES.set(GATES.get() + 1);
-        Self(())
-    }
-}
-
-impl Drop for Presence {
-    fn drop(&mut self) {
-        GATES.set(GATES.get().saturating_sub(1));
-    }
-}
-
-pub fn is_loaded() -> bool {
-    GATES.get() > 0
 }
 
 pub fn register(vm: &Rc<RefCell<Vm<Envoy>>>) {
@@ -50,24 +26,6 @@ pub fn register(vm: &Rc<RefCell<Vm<Envoy>>>) {
         vms.retain(|known| known.strong_count() > 0);
         vms.push(Rc::downgrade(vm));
     });
-}
-
-pub fn carry_out(context: ContextId, order: Order, format: ErrorFormat) {
-    if hostcalls::set_effective_context(context).is_err() {
-        return;
-    }
-    let mut stream = HttpStream::default();
-    match order {
-        Order::Release => drop(hostcalls::resume_http_response()),
-        Order::Abandon => {
-            stream.set_response_header(RETRY_HEADER, Some("1"));
-            let _ = hostcalls::resume_http_response();
-        }
-        Order::SendBody => drop(hostcalls::resume_http_request()),
-        Order::Refuse(refusal) => stream.reply(refusal.reply(format)),
-        // The core gives this order only to a host that can carry it out.
-        Order::Answer => {}
-    }
 }
 
 /// One attempt.

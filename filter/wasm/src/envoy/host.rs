@@ -13,7 +13,7 @@ use podpick_wire::names::{GRPC_METHOD, GRPC_SERVICE};
 use proxy_wasm::hostcalls;
 use proxy_wasm::types::MetricType;
 
-use super::gate;
+use super::gates;
 use super::stream::{HttpStream, text_property};
 use crate::host::{ContextId, Flow, Host, QueueId, Stat, StreamToken};
 
@@ -107,11 +107,11 @@ impl Host for Envoy {
     }
 
     fn has_gate(&self) -> bool {
-        gate::is_loaded()
+        gates::is_loaded()
     }
 
     fn order_gate(&self, context: ContextId, order: Order, format: ErrorFormat) {
-        gate::carry_out(context, order, format);
+        gates::carry_out(context, order, format);
     }
 }
 

@@ -1,6 +1,7 @@
 //! The proxy-wasm SDK's callbacks, passed on to a [`Vm`].
 
 mod gate;
+mod gates;
 mod host;
 mod stream;
 
@@ -17,7 +18,8 @@ use proxy_wasm::traits::{Context, HttpContext, RootContext};
 use proxy_wasm::types::{Action, ContextType, LogLevel};
 use xxhash_rust::xxh3::xxh3_64;
 
-use self::gate::{Gate, Presence};
+use self::gate::Gate;
+use self::gates::Presence;
 use self::host::Envoy;
 use self::stream::HttpStream;
 use crate::host::{ContextId, Flow};

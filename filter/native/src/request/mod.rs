@@ -1,5 +1,7 @@
 //! One request: Envoy's hooks on one side, and its [`Exchange`] and the shared coordinator on the other.
 
+pub mod listing;
+
 use std::cell::RefCell;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
@@ -9,10 +11,11 @@ use podpick_core::event::{Progress, RequestId};
 use podpick_core::exchange::{AttemptId, BodyStep, Exchange, Order, Step};
 use podpick_core::host::WorkerContext;
 
+use self::listing::Listing;
 use crate::context::Context;
 use crate::envoy::abi::FilterHandle;
 use crate::envoy::{HttpStream, Waker};
-use crate::gate::{self, Listing};
+use crate::gate_config;
 use crate::gateway::Waiter;
 use crate::lock::lock;
 
@@ -195,7 +198,7 @@ impl Request {
             directory: directory.as_deref(),
             budget,
             rng: &mut self.rng,
-            gate: gate::support(),
+            gate: gate_config::support(),
         };
         let mut step = callback(&mut self.exchange, worker, stream);
         while matches!(step, Step::Ask | Step::DecideNow)
