@@ -161,7 +161,10 @@ impl Args {
 
     /// It has the VM that Envoy Gateway gives the route's filter.
     fn gate(&self) -> Value {
-        let (sha256, GatewayFlags { namespace, .. }) = (wasm_sha256(), &self.flags);
+        // An image's digest is not its module's hash.
+        let pinned = self.flags.remote_module().ok().filter(|module| !module.url.starts_with("oci://"));
+        let (sha256, namespace) =
+            (pinned.map_or_else(wasm_sha256, |module| module.sha256), &self.flags.namespace);
         let uri = json!({"uri": self.flags.service().module_url(&sha256), "cluster": MODULE_CLUSTER, "timeout": "10s"});
         let mut gate =
             filter::wasm(json!({"remote": {"http_uri": uri, "sha256": sha256}}), Role::Gate, OnTrap::Bypass);

@@ -159,7 +159,7 @@ spec:
               code:
                 remote:
                   http_uri:
-                    uri: http://podpick.podpick.svc.cluster.local:9090/modules/49944579e9a972eb581d37f1035fefef3cd02e3d4b75d584bf2832314e262b4c/podpick.wasm
+                    uri: http://podpick.podpick.svc.cluster.local:9090/modules/0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a/podpick.wasm
                     cluster: podpick_module
                     timeout: 10s
-                  sha256: 49944579e9a972eb581d37f1035fefef3cd02e3d4b75d584bf2832314e262b4c
+                  sha256: 0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a
