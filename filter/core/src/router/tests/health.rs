@@ -265,16 +265,18 @@ fn a_client_that_a_pod_turns_away_does_not_hold_up_the_queue() {
 
 #[portable_test]
 fn a_client_that_is_turned_away_keeps_no_pod_full_for_others() {
-    let mut rig = Rig::new(2);
-    let others = Pick { session: Some(1), ..rig.conversation_on_first_pod(client(2, 1)) };
-    rig.serve(others.clone());
-    let (id, _) = rig.start(others.clone());
-    rig.tell(id, Progress { first_token: Some(1), ..Progress::default() });
-    let limited = Pick { sender: client(1, 1), ..conversation(999) };
-    for (waiting, status, stays) in [(3, 429, true), (3, 503, false), (0, 503, true)] {
-        rig.set_loads(vec![fresh(waiting, 1), fresh(0, 0)]);
-        rig.walk(limited.clone(), |_| Outcome::of_error(status));
-        assert_eq!(rig.peek(others.clone())[0] == PODS[0], stays, "{waiting} waiting, {status}");
+    // Each step is the length of the first pod's queue, and what both pods answer to that client.
+    for (steps, stays) in [(&[(3, 429)][..], true), (&[(3, 503)], false), (&[(3, 503), (0, 503)], true)] {
+        let mut rig = Rig::new(2);
+        let others = Pick { session: Some(1), ..rig.conversation_on_first_pod(client(2, 1)) };
+        rig.serve(others.clone());
+        let (id, _) = rig.start(others.clone());
+        rig.tell(id, Progress { first_token: Some(1), ..Progress::default() });
+        for &(waiting, status) in steps {
+            rig.set_loads(vec![fresh(waiting, 1), fresh(0, 0)]);
+            rig.walk(Pick { sender: client(1, 1), ..conversation(999) }, |_| Outcome::of_error(status));
+        }
+        assert_eq!(rig.peek(others)[0] == PODS[0], stays, "{steps:?}");
     }
 }
 
