@@ -160,6 +160,7 @@ impl Observations {
             }
             Err(Failure::Refused(cause)) => {
                 self.was_refused = true;
+                self.page_problem = Some(cause.clone());
                 self.absence = Some((Absence::NoAnswer, cause));
             }
             Err(Failure::NoAnswer(cause)) => {
@@ -294,12 +295,15 @@ mod tests {
                 (500, Timeout, Fresh, 0),
                 (1400, Timeout, Silent, 0),
                 (1500, Heartbeat(200), Fresh, 0),
-                (1600, SlowPage, Unknown, 0),
+                (1600, SlowPage, Fresh, 0),
                 (1700, Refusal, Silent, 0),
                 (1800, Heartbeat(200), Unknown, 1),
                 (1900, Page { running: 1, generated: 9 }, Fresh, 1),
                 (2000, Page { running: 1, generated: 2 }, Fresh, 2),
                 (7100, Heartbeat(200), Unknown, 2),
+                (7200, Page { running: 0, generated: 2 }, Fresh, 2),
+                (12_100, SlowPage, Fresh, 2),
+                (12_200, SlowPage, Unknown, 2),
             ],
         );
     }
