@@ -210,6 +210,17 @@ impl<H: Host> Vm<H> {
         context: ContextId,
         callback: impl FnOnce(&mut Exchange, &mut WorkerContext, &mut dyn FnMut() -> Micros) -> T,
     ) -> Option<T> {
+        let result = self.with_exchange_quietly(context, callback)?;
+        self.post(Flush::IfUrgent);
+        Some(result)
+    }
+
+    /// The same, but the progress waits. In a gate's callback, the owner could not reach its timer or its stream.
+    pub fn with_exchange_quietly<T>(
+        &mut self,
+        context: ContextId,
+        callback: impl FnOnce(&mut Exchange, &mut WorkerContext, &mut dyn FnMut() -> Micros) -> T,
+    ) -> Option<T> {
         let vm = VmContext {
             host: &self.host,
             config: &self.config,
@@ -222,7 +233,6 @@ impl<H: Host> Vm<H> {
             self.clock.read(&self.host)
         });
         self.worker.collect(context);
-        self.post(Flush::IfUrgent);
         Some(result)
     }
 

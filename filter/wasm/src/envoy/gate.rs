@@ -71,7 +71,7 @@ impl Gate {
         let act = |exchange: &mut Exchange, worker: &mut WorkerContext, _: &mut dyn FnMut() -> _| {
             act(exchange, worker, &mut HttpStream::default())
         };
-        self.vm.with(|vm| vm.with_exchange(self.request, act))?
+        self.vm.with(|vm| vm.with_exchange_quietly(self.request, act))?
     }
 
     /// Envoy 1.36 sends what it has buffered of an abandoned response to the client, or crashes. The SDK cannot say

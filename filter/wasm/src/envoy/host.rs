@@ -18,14 +18,21 @@ use super::stream::{HttpStream, text_property};
 use crate::host::{ContextId, Flow, Host, QueueId, Stat, StreamToken};
 
 pub struct Envoy {
+    /// The filter's root context.
+    root: ContextId,
     controller_cluster: String,
     module_hash: String,
     metric_ids: RefCell<BTreeMap<Stat, u32>>,
 }
 
 impl Envoy {
-    pub fn new(controller: &ControllerConfig, module_hash: String) -> Self {
-        Self { module_hash, controller_cluster: controller.cluster.clone(), metric_ids: RefCell::default() }
+    pub fn new(root: ContextId, controller: &ControllerConfig, module_hash: String) -> Self {
+        Self {
+            root,
+            module_hash,
+            controller_cluster: controller.cluster.clone(),
+            metric_ids: RefCell::default(),
+        }
     }
 
     /// Listeners with different controllers share nothing.
@@ -112,6 +119,8 @@ impl Host for Envoy {
 
     fn order_gate(&self, context: ContextId, order: Order, format: ErrorFormat) {
         gates::carry_out(context, order, format);
+        // Timers and streams belong to the root of the current context. A timer for the gate's root crashes Envoy.
+        let _ = hostcalls::set_effective_context(self.root);
     }
 }
 
