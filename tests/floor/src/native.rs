@@ -51,10 +51,13 @@ hooks! {
             // SAFETY: there is room for as many as Envoy has just counted.
             unsafe { abi::http_get_headers(handle, Headers::Request, headers.as_mut_ptr()) };
         }
-        if end { CONTINUE } else { HOLD }
+        if end || settings.is_idle { CONTINUE } else { HOLD }
     }
 
     fn http_filter_request_body(handle: FilterHandle, settings: &Settings, end: bool) -> u32 {
+        if settings.is_idle {
+            return CONTINUE;
+        }
         if !end {
             return HOLD;
         }

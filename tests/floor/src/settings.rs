@@ -6,6 +6,8 @@ pub const DESTINATION: &str = "x-gateway-destination-endpoint";
 const LIST_LENGTH: usize = 3;
 
 pub struct Settings {
+    /// Let every request pass untouched.
+    pub is_idle: bool,
     /// Read the route's cluster, the subset hint and the pod that served.
     pub reads_properties: bool,
     /// Fetch the request's body, and each chunk of the response.
@@ -24,6 +26,7 @@ impl Settings {
         let list =
             |first| Vec::from_iter(pods.iter().copied().cycle().skip(first).take(LIST_LENGTH)).join(",");
         Self {
+            is_idle: words.contains(&"idle"),
             reads_properties: words.contains(&"properties"),
             fetches_bodies: words.contains(&"bodies"),
             #[cfg(not(target_arch = "wasm32"))]

@@ -40,10 +40,13 @@ impl HttpContext for Filter {
             self.get_property(vec!["metadata", "filter_metadata", "envoy.lb.subset_hint"]);
             self.get_http_request_headers_bytes();
         }
-        if end { Action::Continue } else { Action::Pause }
+        if end || self.0.is_idle { Action::Continue } else { Action::Pause }
     }
 
     fn on_http_request_body(&mut self, size: usize, end: bool) -> Action {
+        if self.0.is_idle {
+            return Action::Continue;
+        }
         if !end {
             return Action::Pause;
         }

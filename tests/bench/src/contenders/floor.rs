@@ -15,7 +15,16 @@ const NATIVE: &str = "target/floor/module/libpodpick_floor.so";
 pub fn replace_podpick(bootstrap: &mut Value, hosts: &[SocketAddr], words: &str) -> anyhow::Result<()> {
     let text = hosts.iter().fold(words.to_owned(), |text, host| format!("{text} {host}"));
     remove_gate(bootstrap);
-    let filter = &mut filters(bootstrap)[0]["typed_config"];
+    load_floor(&mut filters(bootstrap)[0]["typed_config"], &text)
+}
+
+/// Puts a module that does nothing in the gate's place. podpick's filter then knows that it has no gate.
+pub fn add_empty_gate(bootstrap: &mut Value) -> anyhow::Result<()> {
+    let router = filters(bootstrap).last_mut().context("there is no router")?;
+    load_floor(&mut router["typed_config"]["upstream_http_filters"][0]["typed_config"], "idle")
+}
+
+fn load_floor(filter: &mut Value, text: &str) -> anyhow::Result<()> {
     if let Some(wasm) = filter.get_mut("config") {
         wasm["configuration"]["value"] = text.into();
         wasm["vm_config"]["code"] = file(WASM)?;

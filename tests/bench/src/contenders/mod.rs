@@ -98,6 +98,14 @@ pub struct Variant {
     pub floor_words: &'static str,
     /// The keys to remove from its bootstrap, wherever they are.
     pub without_keys: &'static [&'static str],
+    /// A module that does nothing stands in the gate's place.
+    pub has_empty_gate: bool,
+}
+
+impl Variant {
+    pub fn without_gate() -> Self {
+        Self { without_keys: &["upstream_http_filters"], ..Self::default() }
+    }
 }
 
 impl Programs {
@@ -186,6 +194,9 @@ impl Contender {
                 }
             }
             remove_keys(&mut bootstrap, programs.variant.without_keys);
+            if programs.variant.has_empty_gate {
+                floor::add_empty_gate(&mut bootstrap)?;
+            }
             let listener = bootstrap.pointer_mut(LISTENER).expect("a bootstrap has a listener");
             listener["address"] = socket_address(address);
             // Left to the kernel, a round's connections could mostly land on one worker.

@@ -33,6 +33,8 @@ pub async fn run(programs: &Programs) -> anyhow::Result<()> {
     let of_wasm = vec![("with properties", doing("properties")), ("with bodies fetched", doing("bodies"))];
     let of_native = [&of_wasm[..], &[("with the route matched again", doing("rematch"))]].concat();
     let of_podpick = vec![
+        ("without the gate", Variant::without_gate()),
+        ("with an empty filter in the gate's place", Variant { has_empty_gate: true, ..Variant::default() }),
         ("with annotations", with(format!("--config={}", config.display()))),
         ("with a JSON access log", with("--access-log".to_owned())),
         ("with a span for each request", with(format!("--otlp={collector}"))),
