@@ -8,11 +8,12 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use podpick_core::budget::{Budget, Reservations, Ticket};
-use podpick_core::coordinator::{Coordinator, Identity};
+use podpick_core::coordinator::Coordinator;
 use podpick_core::directory::Directory;
 use podpick_core::event::Decision;
 use podpick_core::{Micros, SECOND};
 use podpick_wire::config::PluginConfig;
+use podpick_wire::stream::Hello;
 use tokio::sync::{Notify, Semaphore, oneshot, watch};
 
 use crate::pools::Pools;
@@ -37,7 +38,6 @@ pub enum Stage {
 }
 
 pub struct Picker {
-    id: String,
     started: Instant,
     last_serial: AtomicU64,
     shared: Mutex<Shared>,
@@ -74,10 +74,8 @@ impl Picker {
     pub fn new(name: &str, config: PluginConfig) -> Arc<Self> {
         let seed = RandomState::new().hash_one(name);
         let id = format!("{name}#{:08x}", seed as u32);
-        let coordinator =
-            Coordinator::new(&config, Identity { gateway: id.clone(), ..Identity::default() }, seed);
+        let coordinator = Coordinator::new(&config, Hello { gateway: id, ..Hello::default() }, seed);
         Arc::new(Self {
-            id,
             started: Instant::now(),
             last_serial: AtomicU64::new(0),
             shared: Mutex::new(Shared {
@@ -96,11 +94,9 @@ impl Picker {
     }
 
     pub fn set_config(&self, config: PluginConfig) {
-        let identity =
-            Identity { gateway: self.id.clone(), epoch: self.next_serial(), ..Identity::default() };
         self.with(|shared, now| {
             shared.config_error = None;
-            shared.coordinator.handle_config(now, &config, identity);
+            shared.coordinator.handle_config(now, &config);
         });
         self.view.send_modify(|view| view.config = Arc::new(config));
     }

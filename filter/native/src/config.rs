@@ -130,7 +130,7 @@ impl Config {
         if shared.leader != Some(*serial) {
             shared.leader = Some(*serial);
             self.close_stream(envoy);
-            coordinator.handle_config(now, config, gateway.next_identity());
+            coordinator.handle_config(now, config);
         }
         let inbox =
             lock(&self.stream).as_mut().map(|open| (mem::take(&mut open.inbox.messages), open.inbox.closed));

@@ -7,12 +7,13 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
 use std::time::Instant;
 
 use podpick_core::budget::{Budget, Reservations, Ticket};
-use podpick_core::coordinator::{Coordinator, Identity};
+use podpick_core::coordinator::Coordinator;
 use podpick_core::directory::Directory;
 use podpick_core::event::{Decision, Hang, RequestId};
 use podpick_core::{Micros, SECOND};
 use podpick_wire::config::PluginConfig;
 use podpick_wire::names::NODE_VARIABLE;
+use podpick_wire::stream::Hello;
 use rustc_hash::FxHashMap;
 
 use crate::envoy::{MakeWay, Waker};
@@ -41,9 +42,8 @@ extern "C" fn make_way() {
 }
 
 pub struct Gateway {
-    id: String,
     started: Instant,
-    /// Gives requests, configs and epochs their numbers.
+    /// Gives requests and configs their numbers.
     serial: AtomicU64,
     /// No other gateway was there when it began, so it may take over the state that an older module has left.
     pub is_first: bool,
@@ -100,11 +100,7 @@ impl Gateway {
                 watched: Mutex::default(),
                 directory: RwLock::default(),
                 shared: Mutex::new(Shared {
-                    coordinator: Coordinator::new(
-                        config,
-                        Identity { gateway: id.clone(), epoch: 0, ..Identity::default() },
-                        seed,
-                    ),
+                    coordinator: Coordinator::new(config, Hello { gateway: id, ..Hello::default() }, seed),
                     configs: Vec::new(),
                     leader: None,
                     alarm: None,
@@ -112,7 +108,6 @@ impl Gateway {
                     decided: FxHashMap::default(),
                     hung: FxHashMap::default(),
                 }),
-                id,
             });
             *current = Arc::downgrade(&gateway);
             gateway
@@ -141,10 +136,6 @@ impl Gateway {
 
     pub fn next_serial(&self) -> u64 {
         self.serial.fetch_add(1, Ordering::Relaxed)
-    }
-
-    pub fn next_identity(&self) -> Identity {
-        Identity { gateway: self.id.clone(), epoch: self.next_serial(), ..Identity::default() }
     }
 
     pub fn directory(&self) -> Option<Arc<Directory>> {

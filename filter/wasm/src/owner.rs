@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use podpick_core::coordinator::{Closure, Coordinator, Effect, Identity};
+use podpick_core::coordinator::{Closure, Coordinator, Effect};
 use podpick_core::directory::Directory;
 use podpick_core::event::{Decision, Hang, Pick, RequestId};
 use podpick_core::shared::LoadSummary;
 use podpick_core::{MILLISECOND, Micros, SECOND};
 use podpick_wire::config::{ControllerConfig, PluginConfig};
-use podpick_wire::stream::ToGateway;
+use podpick_wire::stream::{Hello, ToGateway};
 use prost::Message;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -61,9 +61,13 @@ impl Owner {
         directory: Option<Arc<Directory>>,
     ) -> Self {
         let roster = &membership.roster;
-        let identity =
-            Identity { gateway: roster.gateway.clone(), epoch: roster.epoch, module: host.module_hash() };
-        let mut coordinator = Coordinator::new(config, identity, host.wall_time() ^ roster.epoch << 56);
+        let hello = Hello {
+            gateway: roster.gateway.clone(),
+            epoch: roster.epoch,
+            module: host.module_hash(),
+            ..Hello::default()
+        };
+        let mut coordinator = Coordinator::new(config, hello, host.wall_time() ^ roster.epoch << 56);
         if let Some(directory) = directory {
             coordinator.handle_kept_state(now, directory);
         }

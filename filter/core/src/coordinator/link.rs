@@ -18,17 +18,6 @@ const GRPC_UNIMPLEMENTED: u32 = 12;
 const GRPC_UNAVAILABLE: u32 = 14;
 const GRPC_UNAUTHENTICATED: u32 = 16;
 
-/// What the controller knows a stream by.
-#[derive(Default)]
-pub struct Identity {
-    /// Names one gateway process for as long as it runs.
-    pub gateway: String,
-    /// Grows with each coordinator or config of that process, so that the controller can tell which speaks for it.
-    pub epoch: u64,
-    /// The hash that the configuration gives for the module, or nothing.
-    pub module: String,
-}
-
 /// Something for the host to do. There is at most one stream at a time.
 #[derive(Debug, PartialEq)]
 pub enum Effect {
@@ -80,10 +69,14 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub fn new(config: &PluginConfig, Identity { gateway, epoch, module }: Identity) -> Self {
-        let hello =
-            Hello { gateway, epoch, module, config: config.to_json(), last_relayed: 0, protocol: PROTOCOL };
+    pub fn new(config: &PluginConfig, hello: Hello) -> Self {
+        let hello = Hello { config: config.to_json(), protocol: PROTOCOL, ..hello };
         Self { hello, cluster: config.controller.cluster.clone(), ..Self::default() }
+    }
+
+    /// Starts again in the next epoch, so that the controller can tell which stream speaks for the gateway.
+    pub fn handle_config(&mut self, config: &PluginConfig) {
+        *self = Self::new(config, Hello { epoch: self.hello.epoch + 1, ..self.hello.clone() });
     }
 
     /// `last_relayed` goes into the hello, if a stream is opened.

@@ -12,12 +12,12 @@ use std::sync::Arc;
 
 use podpick_wire::config::PluginConfig;
 use podpick_wire::state::{Kind, State};
-use podpick_wire::stream::{Explanation, ToController, ToGateway};
+use podpick_wire::stream::{Explanation, Hello, ToController, ToGateway};
 use prost::Message;
 use rustc_hash::FxHashMap;
 
 use self::link::Link;
-pub use self::link::{Closure, Effect, Identity};
+pub use self::link::{Closure, Effect};
 use crate::directory::Directory;
 use crate::event::{Decision, Hang, Live, Pick, Progress, RequestId};
 use crate::router::{Reach, Router, snapshot};
@@ -45,10 +45,11 @@ pub struct Coordinator<Waiter> {
 }
 
 impl<Waiter> Coordinator<Waiter> {
-    pub fn new(config: &PluginConfig, identity: Identity, seed: u64) -> Self {
+    /// In `hello`, the host gives the gateway's id, and its epoch and its module if it has any.
+    pub fn new(config: &PluginConfig, hello: Hello, seed: u64) -> Self {
         Self {
             router: Router::new(config.clone(), seed),
-            link: Link::new(config, identity),
+            link: Link::new(config, hello),
             waiters: FxHashMap::default(),
             directory: None,
             has_new_state: false,
@@ -59,9 +60,9 @@ impl<Waiter> Coordinator<Waiter> {
     }
 
     /// Takes another plugin_config, and starts a new stream for it. All that was learned and counted stays.
-    pub fn handle_config(&mut self, now: Micros, config: &PluginConfig, identity: Identity) {
+    pub fn handle_config(&mut self, now: Micros, config: &PluginConfig) {
         self.router.set_config(now, config.clone(), self.directory.as_deref());
-        self.link = Link::new(config, identity);
+        self.link.handle_config(config);
     }
 
     /// Takes a state that the host has kept from an earlier coordinator.

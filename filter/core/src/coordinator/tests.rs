@@ -11,7 +11,7 @@ type TestCoordinator = Coordinator<&'static str>;
 fn connected(config: &str) -> TestCoordinator {
     let config = PluginConfig::parse(config.as_bytes()).unwrap();
     let mut coordinator =
-        Coordinator::new(&config, Identity { gateway: "g".into(), epoch: 1, ..Identity::default() }, 1);
+        Coordinator::new(&config, Hello { gateway: "g".into(), epoch: 1, ..Hello::default() }, 1);
     coordinator.handle_timeout(0);
     let state = Some(test_state(&[("p", &["10.0.0.1:80"])]));
     coordinator.handle_message(0, Ok(ToGateway { state, ..ToGateway::default() }));
@@ -84,7 +84,7 @@ fn events_that_a_coordinator_has_not_sent_go_out_once_its_successor_has_a_stream
     first.handle_pick(0, 1, Pick { pool: "p".into(), max_endpoints: 1, ..Pick::default() }, None, || "");
     let mut next = TestCoordinator::new(
         &PluginConfig::default(),
-        Identity { gateway: "g".into(), epoch: 2, ..Identity::default() },
+        Hello { gateway: "g".into(), epoch: 2, ..Hello::default() },
         1,
     );
     next.handle_snapshot(0, first.snapshot(0));
@@ -115,10 +115,21 @@ fn the_next_coordinator_asks_for_the_events_that_came_after_the_last_one_had_any
     let mut first = connected("{}");
     let relayed = vec![Relayed { origin: 5, events: Vec::new(), id: 77 }];
     first.handle_message(0, Ok(ToGateway { relayed, ..ToGateway::default() }));
-    let mut next = TestCoordinator::new(&PluginConfig::default(), Identity::default(), 1);
+    let mut next = TestCoordinator::new(&PluginConfig::default(), Hello::default(), 1);
     next.handle_snapshot(0, first.snapshot(0));
     next.handle_timeout(0);
     let effects = effects(&mut next, 0);
     let [Effect::OpenStream, Effect::Send(message)] = effects.as_slice() else { panic!("{effects:?}") };
     assert_eq!(message.hello.as_ref().unwrap().last_relayed, 77);
+}
+
+#[portable_test]
+fn a_new_config_opens_a_stream_in_the_next_epoch() {
+    let mut coordinator = connected("{}");
+    coordinator.handle_config(0, &PluginConfig::default());
+    coordinator.handle_timeout(0);
+    let effects = effects(&mut coordinator, 0);
+    let [Effect::OpenStream, Effect::Send(message)] = effects.as_slice() else { panic!("{effects:?}") };
+    let hello = message.hello.as_ref().unwrap();
+    assert_eq!((hello.gateway.as_str(), hello.epoch), ("g", 2));
 }
