@@ -1,5 +1,7 @@
 //! The memory that the workers of an Envoy may spend on request bodies. docs/overload.md gives the rules.
 
+use std::sync::{Mutex, PoisonError};
+
 use podpick_wire::config::{MIB, PluginConfig};
 
 use crate::client::largest_holder;
@@ -123,6 +125,17 @@ impl Budget for Reservations {
 
     fn is_evicted(&mut self, ticket: Ticket) -> bool {
         Reservations::is_evicted(self, ticket)
+    }
+}
+
+/// For hosts whose workers share memory. After a panic, the other requests go on with whatever it left.
+impl Budget for &Mutex<Reservations> {
+    fn update(&mut self, change: &mut dyn FnMut(&mut Reservations)) {
+        change(&mut self.lock().unwrap_or_else(PoisonError::into_inner));
+    }
+
+    fn is_evicted(&mut self, ticket: Ticket) -> bool {
+        self.lock().unwrap_or_else(PoisonError::into_inner).is_evicted(ticket)
     }
 }
 

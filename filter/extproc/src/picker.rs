@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use podpick_core::budget::{Budget, Reservations, Ticket};
+use podpick_core::budget::Reservations;
 use podpick_core::coordinator::Coordinator;
 use podpick_core::directory::Directory;
 use podpick_core::event::Decision;
@@ -41,7 +41,7 @@ pub struct Picker {
     started: Instant,
     last_serial: AtomicU64,
     shared: Mutex<Shared>,
-    budget: Mutex<Reservations>,
+    pub(crate) budget: std::sync::Mutex<Reservations>,
     pub(crate) streams: Arc<Semaphore>,
     pub(crate) holdback_memory: Arc<Semaphore>,
     /// Wakes the link when the coordinator needs its next tick sooner than planned.
@@ -84,7 +84,7 @@ impl Picker {
                 warnings: BTreeMap::new(),
                 config_error: None,
             }),
-            budget: Mutex::default(),
+            budget: std::sync::Mutex::default(),
             streams: Arc::new(Semaphore::new(MAX_STREAMS)),
             holdback_memory: Arc::new(Semaphore::new(HOLDBACK_BYTES)),
             tick_sooner: Notify::new(),
@@ -155,15 +155,5 @@ impl Shared {
         self.warnings.retain(|_, seen| now < *seen + WARNING_LASTS);
         self.coordinator
             .set_warnings(self.config_error.iter().chain(self.warnings.keys()).cloned().collect());
-    }
-}
-
-impl Budget for &Picker {
-    fn update(&mut self, change: &mut dyn FnMut(&mut Reservations)) {
-        change(&mut self.budget.lock());
-    }
-
-    fn is_evicted(&mut self, ticket: Ticket) -> bool {
-        self.budget.lock().is_evicted(ticket)
     }
 }

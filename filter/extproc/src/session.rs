@@ -261,7 +261,7 @@ impl Session {
     ) -> T {
         let candidates = self.candidates();
         let directory = candidates.as_ref().map(|candidates| &*candidates.directory);
-        let budget = &mut &*self.picker;
+        let budget = &mut &self.picker.budget;
         let worker = &mut WorkerContext {
             config: &self.config,
             directory,
@@ -397,7 +397,7 @@ impl Drop for Session {
     /// However the stream has ended, nothing stays charged to it.
     fn drop(&mut self) {
         self.http.handle_close();
-        self.exchange.handle_end(&mut &*self.picker, &self.http);
+        self.exchange.handle_end(&mut &self.picker.budget, &self.http);
         self.report();
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
 use std::time::Instant;
 
-use podpick_core::budget::{Budget, Reservations, Ticket};
+use podpick_core::budget::Reservations;
 use podpick_core::coordinator::Coordinator;
 use podpick_core::directory::Directory;
 use podpick_core::event::{Decision, Hang, RequestId};
@@ -147,8 +147,8 @@ impl Gateway {
         let _old = self.directory.write().unwrap_or_else(PoisonError::into_inner).replace(directory);
     }
 
-    pub fn budget(&self) -> SharedBudget<'_> {
-        SharedBudget(&self.reservations)
+    pub fn budget(&self) -> &Mutex<Reservations> {
+        &self.reservations
     }
 
     /// Runs `act` under the lock, and wakes the requests that it has let out of a queue.
@@ -170,17 +170,5 @@ impl Gateway {
             alarm.ring_by(now, shared.coordinator.poll_timeout());
         }
         result
-    }
-}
-
-pub struct SharedBudget<'a>(&'a Mutex<Reservations>);
-
-impl Budget for SharedBudget<'_> {
-    fn update(&mut self, change: &mut dyn FnMut(&mut Reservations)) {
-        change(&mut lock(self.0));
-    }
-
-    fn is_evicted(&mut self, ticket: Ticket) -> bool {
-        lock(self.0).is_evicted(ticket)
     }
 }
