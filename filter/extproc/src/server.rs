@@ -39,48 +39,37 @@ const STREAMS_PER_CONNECTION: u32 = 4096;
 const PING: Duration = Duration::from_secs(3);
 const TLS_HANDSHAKE: Duration = Duration::from_secs(10);
 
-#[derive(PartialEq)]
-enum Services {
-    All,
-    OnlyHealth,
-}
-
 /// Serves ext_proc and health. Returns once the picker is draining, and its last request has ended.
 pub async fn serve(picker: Arc<Picker>, listener: TcpListener, tls: Option<TlsAcceptor>) {
-    accept(picker, listener, tls, Services::All).await;
-}
-
-/// Serves only health, in plain text, for probes that cannot speak TLS. It never returns.
-pub async fn serve_health(picker: Arc<Picker>, listener: TcpListener) {
-    accept(picker, listener, None, Services::OnlyHealth).await;
-}
-
-async fn accept(picker: Arc<Picker>, listener: TcpListener, tls: Option<TlsAcceptor>, services: Services) {
-    let picks = services == Services::All;
     let mut connections = JoinSet::new();
     let accepting = async {
         loop {
             let (socket, peer) = net::accept(&listener).await;
             while connections.try_join_next().is_some() {}
-            let mut routes = Routes::new(grpc_health::server(picker.clone()));
-            if picks {
-                // A gateway that buffers sends a whole body as one message.
-                let largest = picker.view.borrow().config.max_body_bytes + 4 * MIB;
-                let processor =
-                    Processor { picker: picker.clone(), caller: Arc::new(Caller::new(peer.ip())) };
-                routes = routes
-                    .add_service(ExternalProcessorServer::new(processor).max_decoding_message_size(largest));
-            }
+            // A gateway that buffers sends a whole body as one message.
+            let largest = picker.view.borrow().config.max_body_bytes + 4 * MIB;
+            let processor = Processor { picker: picker.clone(), caller: Arc::new(Caller::new(peer.ip())) };
+            let routes = Routes::new(grpc_health::server(picker.clone()))
+                .add_service(ExternalProcessorServer::new(processor).max_decoding_message_size(largest));
             connections.spawn(secure(picker.clone(), socket, tls.clone(), routes.prepare()));
         }
     };
     tokio::select! {
         biased;
-        () = until_draining(&picker), if picks => {}
+        () = until_draining(&picker) => {}
         () = accepting => {}
     }
     drop(listener);
     while connections.join_next().await.is_some() {}
+}
+
+/// Serves only health, in plain text, for probes that cannot speak TLS. It never returns.
+pub async fn serve_health(picker: Arc<Picker>, listener: TcpListener) {
+    loop {
+        let (socket, _) = net::accept(&listener).await;
+        let routes = Routes::new(grpc_health::server(picker.clone()));
+        tokio::spawn(secure(picker.clone(), socket, None, routes.prepare()));
+    }
 }
 
 async fn until_draining(picker: &Picker) {
