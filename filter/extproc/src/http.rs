@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::mem;
 use std::ops::Range;
 
+use envoy_types::pb::envoy::config::core::v3::HeaderMap;
 use envoy_types::pb::envoy::service::ext_proc::v3::{CommonResponse, HeaderMutation, ProcessingRequest};
 use envoy_types::pb::google::protobuf::Struct;
 use podpick_core::budget::ConnectionId;
@@ -15,19 +16,19 @@ use podpick_wire::names::{
     UNBUFFERED_HEADER,
 };
 
-use crate::messages::{self, Headers, attribute, change_header};
+use crate::messages::{self, attribute, change_header};
 
 /// The namespace of the metadata that a gateway's load balancer reads and writes.
 const LOAD_BALANCER: &str = "envoy.lb";
 
 #[derive(Default)]
 pub struct Http {
-    pub request_headers: Headers,
+    pub request_headers: HeaderMap,
     /// What has come of the body, and has not been handed back.
     pub body: Vec<u8>,
     pub is_body_changed: bool,
-    pub response_headers: Headers,
-    pub response_trailers: Headers,
+    pub response_headers: HeaderMap,
+    pub response_trailers: HeaderMap,
     pub reply: Option<Reply>,
     pub metadata: Struct,
     changes: HeaderMutation,
@@ -111,7 +112,7 @@ impl Body for Http {
 
 impl Stream for Http {
     fn request_headers(&self, visit: &mut dyn FnMut(&str, &[u8])) {
-        for (name, value) in self.request_headers.iter() {
+        for (name, value) in messages::headers(&self.request_headers) {
             visit(name, value);
         }
     }
@@ -153,11 +154,11 @@ impl Stream for Http {
     }
 
     fn response_header(&self, name: &str) -> Option<Vec<u8>> {
-        self.response_headers.get(name)
+        messages::header(&self.response_headers, name)
     }
 
     fn response_trailer(&self, name: &str) -> Option<Vec<u8>> {
-        self.response_trailers.get(name)
+        messages::header(&self.response_trailers, name)
     }
 
     fn set_response_header(&mut self, name: &str, value: Option<&str>) {

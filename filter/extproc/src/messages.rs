@@ -17,27 +17,16 @@ use podpick_core::refusal::Reply;
 /// Some gateways take no message over 64 KiB.
 const PIECE_BYTES: usize = 62_000;
 
-/// Headers as a gateway has sent them.
-#[derive(Default)]
-pub struct Headers(Vec<HeaderValue>);
-
-impl From<Option<HeaderMap>> for Headers {
-    fn from(map: Option<HeaderMap>) -> Self {
-        Self(map.unwrap_or_default().headers)
-    }
+/// The names and values of headers that a gateway has sent.
+pub fn headers(map: &HeaderMap) -> impl Iterator<Item = (&str, &[u8])> {
+    map.headers.iter().map(|header| {
+        let value = if header.raw_value.is_empty() { header.value.as_bytes() } else { &header.raw_value };
+        (header.key.as_str(), value)
+    })
 }
 
-impl Headers {
-    pub fn iter(&self) -> impl Iterator<Item = (&str, &[u8])> {
-        self.0.iter().map(|header| {
-            let value = if header.raw_value.is_empty() { header.value.as_bytes() } else { &header.raw_value };
-            (header.key.as_str(), value)
-        })
-    }
-
-    pub fn get(&self, name: &str) -> Option<Vec<u8>> {
-        self.iter().find(|(known, _)| *known == name).map(|(_, value)| value.to_vec())
-    }
+pub fn header(map: &HeaderMap, name: &str) -> Option<Vec<u8>> {
+    headers(map).find(|(known, _)| *known == name).map(|(_, value)| value.to_vec())
 }
 
 /// Replaces every value of a header, or removes it.

@@ -134,7 +134,7 @@ impl Session {
                 self.read_modes(&message);
                 self.http.read_request_context(&message, self.id);
                 self.warn_of_ambiguity();
-                self.http.request_headers = headers.headers.into();
+                self.http.request_headers = headers.headers.unwrap_or_default();
                 self.unanswered.headers = true;
                 let end = headers.end_of_stream;
                 self.unanswered.end_of_body = end;
@@ -147,12 +147,12 @@ impl Session {
             }
             Some(Part::ResponseHeaders(headers)) => {
                 self.http.read_response_context(&message);
-                self.http.response_headers = headers.headers.into();
+                self.http.response_headers = headers.headers.unwrap_or_default();
                 self.handle_response_headers(headers.end_of_stream);
             }
             Some(Part::ResponseBody(body)) => self.handle_response_body(body),
             Some(Part::ResponseTrailers(trailers)) => {
-                self.http.response_trailers = trailers.trailers.into();
+                self.http.response_trailers = trailers.trailers.unwrap_or_default();
                 self.exchange.handle_response_trailers(&self.http, || self.picker.now());
                 self.exchange.annotate_usage(&mut self.http);
                 self.send(Answer::ResponseTrailers(TrailersResponse::default()));
