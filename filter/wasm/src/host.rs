@@ -4,7 +4,6 @@ use podpick_core::Micros;
 use podpick_core::exchange::Order;
 use podpick_core::host::Stream;
 use podpick_core::refusal::ErrorFormat;
-use podpick_wire::config::ControllerConfig;
 
 /// The SDK's id of an HTTP context. It is unique within a VM.
 pub type ContextId = u32;
@@ -51,7 +50,7 @@ pub trait Host {
     fn enqueue(&self, queue: QueueId, message: &[u8]);
     fn dequeue(&self, queue: QueueId) -> Option<Vec<u8>>;
 
-    fn open_stream(&self, controller: &ControllerConfig) -> Option<StreamToken>;
+    fn open_stream(&self) -> Option<StreamToken>;
     fn send_on_stream(&self, token: StreamToken, message: &[u8]);
     fn cancel_stream(&self, token: StreamToken);
 

@@ -7,7 +7,7 @@ use podpick_core::directory::Directory;
 use podpick_core::event::{Decision, Hang, Pick, RequestId};
 use podpick_core::shared::LoadSummary;
 use podpick_core::{MILLISECOND, Micros, SECOND};
-use podpick_wire::config::{ControllerConfig, PluginConfig};
+use podpick_wire::config::PluginConfig;
 use podpick_wire::stream::{Hello, ToGateway};
 use prost::Message;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -42,7 +42,6 @@ impl Place {
 
 pub struct Owner {
     coordinator: Coordinator<Place>,
-    controller: ControllerConfig,
     stream: Option<StreamToken>,
     /// The summary that is in shared data.
     summary: LoadSummary,
@@ -74,7 +73,6 @@ impl Owner {
         coordinator.hold_queues_until(now + LONGEST_CENSUS);
         Self {
             coordinator,
-            controller: config.controller.clone(),
             stream: None,
             summary: LoadSummary::default(),
             other_configs: FxHashMap::default(),
@@ -219,7 +217,7 @@ impl Owner {
         while let Some(effect) = self.coordinator.poll_effect(now) {
             match effect {
                 Effect::OpenStream => {
-                    self.stream = host.open_stream(&self.controller);
+                    self.stream = host.open_stream();
                     if self.stream.is_none() {
                         self.coordinator.handle_stream_closed(now, Closure::NoCluster);
                     }

@@ -8,7 +8,6 @@ use podpick_core::Micros;
 use podpick_core::exchange::Order;
 use podpick_core::host::Stream;
 use podpick_core::refusal::ErrorFormat;
-use podpick_wire::config::ControllerConfig;
 use podpick_wire::names::{GRPC_METHOD, GRPC_SERVICE};
 use proxy_wasm::hostcalls;
 use proxy_wasm::types::MetricType;
@@ -26,13 +25,8 @@ pub struct Envoy {
 }
 
 impl Envoy {
-    pub fn new(root: ContextId, controller: &ControllerConfig, module_hash: String) -> Self {
-        Self {
-            root,
-            module_hash,
-            controller_cluster: controller.cluster.clone(),
-            metric_ids: RefCell::default(),
-        }
+    pub fn new(root: ContextId, controller_cluster: String, module_hash: String) -> Self {
+        Self { root, controller_cluster, module_hash, metric_ids: RefCell::default() }
     }
 
     /// Listeners with different controllers share nothing.
@@ -81,8 +75,9 @@ impl Host for Envoy {
         hostcalls::dequeue_shared_queue(queue).ok().flatten()
     }
 
-    fn open_stream(&self, controller: &ControllerConfig) -> Option<StreamToken> {
-        hostcalls::open_grpc_stream(&grpc_service(controller)?, GRPC_SERVICE, GRPC_METHOD, Vec::new()).ok()
+    fn open_stream(&self) -> Option<StreamToken> {
+        let service = grpc_service(&self.controller_cluster)?;
+        hostcalls::open_grpc_stream(&service, GRPC_SERVICE, GRPC_METHOD, Vec::new()).ok()
     }
 
     fn send_on_stream(&self, token: StreamToken, message: &[u8]) {
@@ -129,10 +124,10 @@ impl Host for Envoy {
 /// Envoy also takes a plain cluster name, but misreads one that happens to parse as this message, and
 /// would send it as the `:authority`, where Istio's `|` is not allowed. The SDK wants a string, so every
 /// length must stay under 128; fields of `envoy_grpc` are sent apart for that, and Envoy merges them.
-fn grpc_service(controller: &ControllerConfig) -> Option<String> {
+fn grpc_service(cluster: &str) -> Option<String> {
     fn field(number: u8, value: &str) -> Option<String> {
         let length = u8::try_from(value.len()).ok().filter(u8::is_ascii)?;
         Some(format!("{}{}{value}", char::from(number << 3 | 2), char::from(length)))
     }
-    Some(field(1, &field(1, &controller.cluster)?)? + &field(1, &field(2, "podpick")?)?)
+    Some(field(1, &field(1, cluster)?)? + &field(1, &field(2, "podpick")?)?)
 }

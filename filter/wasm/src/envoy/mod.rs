@@ -67,7 +67,7 @@ impl RootContext for Root {
             Ok(config) => {
                 let build = format!("{} {}", env!("CARGO_PKG_VERSION"), self.module_hash);
                 let generation = xxh3_64(format!("{build} {}", config.to_json()).as_bytes());
-                let host = Envoy::new(self.id, &config.controller, self.module_hash.clone());
+                let host = Envoy::new(self.id, config.controller.cluster.clone(), self.module_hash.clone());
                 self.vm.with(Vm::handle_shutdown);
                 let vm = Rc::new(RefCell::new(Vm::new(host, config, generation)));
                 gate::register(&vm);

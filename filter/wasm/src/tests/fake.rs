@@ -9,7 +9,7 @@ use podpick_core::host::Stream;
 use podpick_core::memory_stream::MemoryStream;
 use podpick_core::refusal::ErrorFormat;
 use podpick_core::{MILLISECOND, Micros};
-use podpick_wire::config::{ControllerConfig, PluginConfig};
+use podpick_wire::config::PluginConfig;
 use podpick_wire::names::DESTINATION_HEADER;
 use podpick_wire::stream::{ToController, ToGateway};
 use prost::Message;
@@ -74,7 +74,7 @@ impl Host for Thread {
     fn dequeue(&self, queue: QueueId) -> Option<Vec<u8>> {
         self.0.borrow_mut().queues[queue as usize].1.pop_front()
     }
-    fn open_stream(&self, _: &ControllerConfig) -> Option<StreamToken> {
+    fn open_stream(&self) -> Option<StreamToken> {
         let process = &mut *self.0.borrow_mut();
         process.last_token += 1;
         process.streams.insert(process.last_token, self.1);
