@@ -32,8 +32,8 @@ pub(super) struct Findings {
     prompt_parts: [u32; 3],
     /// The largest sum of those parts in any one usage object.
     pub whole_prompt: u32,
-    /// The JSON objects that have come whole, with output or without.
-    pub objects: u32,
+    /// A JSON object has come whole, with output or without.
+    pub has_object: bool,
     /// The length of the output's text, as JSON spells it.
     pub output_bytes: u64,
     /// The server has said that the output is complete.

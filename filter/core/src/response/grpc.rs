@@ -8,8 +8,9 @@ pub type ProtoTable = &'static [(&'static [u64], Number)];
 /// A flag, and a length of four bytes.
 const HEADER_BYTES: u32 = 5;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 enum Expect {
+    #[default]
     Header,
     Tag,
     Value,
@@ -18,6 +19,7 @@ enum Expect {
     Skip(u64),
 }
 
+#[derive(Default)]
 pub(super) struct Frames {
     table: ProtoTable,
     expect: Expect,
@@ -33,15 +35,7 @@ pub(super) struct Frames {
 
 impl Frames {
     pub fn new(table: ProtoTable) -> Self {
-        Self {
-            table,
-            expect: Expect::Header,
-            offset: 0,
-            value: 0,
-            length: 0,
-            ends: Vec::new(),
-            path: Vec::new(),
-        }
+        Self { table, ..Self::default() }
     }
 
     pub fn feed(&mut self, mut chunk: &[u8], found: &mut Findings) {

@@ -207,7 +207,7 @@ impl Scanner {
 
     fn end_event(&mut self, found: &mut Findings) {
         let event = std::mem::take(&mut self.event);
-        found.objects = found.objects.saturating_add(1);
+        found.has_object = true;
         found.has_ended |= event.is_abort;
         if event.is_error || (event.is_abort && event.error_status.is_some()) {
             found.error_status.get_or_insert(event.error_status.unwrap_or(500));

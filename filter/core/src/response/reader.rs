@@ -107,7 +107,7 @@ impl Reader {
     /// Whether all of the output has come, though the HTTP response may go on.
     pub fn has_ended(&self) -> bool {
         match self.framing {
-            Framing::Object => self.found.objects > 0,
+            Framing::Object => self.found.has_object,
             _ => self.found.has_ended,
         }
     }

@@ -8,9 +8,10 @@ use super::pattern::Pattern;
 
 const DATA: &[u8] = b"data:";
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 enum Place {
     /// The next byte starts an event.
+    #[default]
     BetweenEvents,
     /// This many bytes into a line that may still turn out to be data.
     Start(usize),
@@ -18,6 +19,7 @@ enum Place {
     Other,
 }
 
+#[derive(Default)]
 pub(super) struct Lines {
     place: Place,
     /// The last line ended in a carriage return, so a line feed now belongs to it.
@@ -25,17 +27,6 @@ pub(super) struct Lines {
     has_events: bool,
     /// That of the latest event which had nothing of interest but its text.
     pattern: Pattern,
-}
-
-impl Default for Lines {
-    fn default() -> Self {
-        Self {
-            place: Place::BetweenEvents,
-            after_return: false,
-            has_events: false,
-            pattern: Pattern::default(),
-        }
-    }
 }
 
 impl Lines {
@@ -50,7 +41,6 @@ impl Lines {
         while let Some(rest @ &[byte, ..]) = chunk.get(at..) {
             if let Place::BetweenEvents = self.place {
                 if let Some(repeat) = self.pattern.find(rest) {
-                    found.objects = found.objects.saturating_add(1);
                     found.add_output(Some(repeat.text_bytes as u64));
                     at += repeat.event_bytes;
                     continue;
