@@ -96,6 +96,10 @@ impl Link {
 
     /// Returns the message, or rejects one that could not be read.
     pub fn handle_message(&mut self, now: Micros, message: Result<ToGateway, String>) -> Option<ToGateway> {
+        // It is from the stream of an earlier config, which the host has yet to replace.
+        if self.phase == Phase::Closed {
+            return None;
+        }
         self.deadline = now + SILENCE;
         if self.phase != Phase::Up {
             log::info!("podpick: connected to the controller");

@@ -124,9 +124,10 @@ fn the_next_coordinator_asks_for_the_events_that_came_after_the_last_one_had_any
 }
 
 #[portable_test]
-fn a_new_config_opens_a_stream_in_the_next_epoch() {
+fn a_new_config_opens_a_stream_in_the_next_epoch_even_if_the_old_stream_speaks_first() {
     let mut coordinator = connected("{}");
     coordinator.handle_config(0, &PluginConfig::default());
+    coordinator.handle_message(0, Ok(ToGateway::default()));
     coordinator.handle_timeout(0);
     let effects = effects(&mut coordinator, 0);
     let [Effect::OpenStream, Effect::Send(message)] = effects.as_slice() else { panic!("{effects:?}") };
