@@ -117,8 +117,12 @@ impl HttpContext for Gate {
     }
 
     fn on_http_response_headers(&mut self, _: usize, end: bool) -> Action {
-        let step = self.with_exchange(|exchange, _, stream| {
-            exchange.handle_attempt_headers(self.context.into(), stream, end)
+        let step = self.with_exchange(|exchange, _, _| {
+            exchange.handle_attempt_headers(
+                self.context.into(),
+                &mut HttpStream::with_response_headers(),
+                end,
+            )
         });
         self.holds_response = step == Some(GateStep::Hold);
         if self.holds_response { Action::Pause } else { Action::Continue }

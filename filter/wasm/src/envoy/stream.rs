@@ -18,11 +18,19 @@ use proxy_wasm::types::{BufferType, GrpcStatusCode, MapType};
 pub struct HttpStream {
     /// No body can be read past this.
     body_size: usize,
+    /// The response's headers, if they have been fetched together.
+    response_headers: Option<Vec<(String, Vec<u8>)>>,
 }
 
 impl HttpStream {
     pub fn with_body(body_size: usize) -> Self {
-        Self { body_size }
+        Self { body_size, ..Self::default() }
+    }
+
+    /// For reading several of them. Each call that returns bytes costs about 12,000 instructions, however few they are.
+    pub fn with_response_headers() -> Self {
+        let response_headers = hostcalls::get_map_bytes(MapType::HttpResponseHeaders).ok();
+        Self { response_headers, ..Self::default() }
     }
 }
 
@@ -123,7 +131,10 @@ impl Stream for HttpStream {
     }
 
     fn response_header(&self, name: &str) -> Option<Vec<u8>> {
-        hostcalls::get_map_value_bytes(MapType::HttpResponseHeaders, name).ok().flatten()
+        match &self.response_headers {
+            Some(headers) => headers.iter().find(|(known, _)| known == name).map(|(_, value)| value.clone()),
+            None => hostcalls::get_map_value_bytes(MapType::HttpResponseHeaders, name).ok().flatten(),
+        }
     }
 
     fn response_trailer(&self, name: &str) -> Option<Vec<u8>> {
