@@ -21,7 +21,7 @@ fn pools(pods: &[Pod], fallback: Value) -> Value {
 async fn start(pods: &[Pod], fallback: Value) -> Podpick {
     pods[1].set_fault(Fault::ApiKey("the-operators".into()));
     let setup = podpick().pools(pools(pods, fallback)).env("HOSTED_KEY", "the-operators");
-    setup.args(["--access-log"]).run(WORKERS).await
+    setup.config(json!({"trustClients": true})).args(["--access-log"]).run(WORKERS).await
 }
 
 #[tokio::test]
@@ -41,10 +41,11 @@ async fn requests_go_there_only_while_the_pool_is_down_with_its_model_and_withou
 
     pods[0].kill().await;
     podpick.until(|status| status.pool("llama")["usable"] == 0).await;
-    let reply = podpick.send(request("sim")).await.ok();
+    let reply = podpick.send(with_header(request("sim"), "x-llm-d-model-name-rewrite", "dear")).await.ok();
     assert_eq!((reply.header(FALLBACK), &reply.json()["model"]), (Some("hosted"), &json!("big")));
     let seen = pods[1].last_request().unwrap();
     assert!(seen.headers.values().all(|value| value != "the-clients"), "{seen:?}");
+    assert_eq!(serde_json::from_slice::<Value>(&seen.body).unwrap()["model"], "big");
     assert_eq!(seen.headers["host"], format!("localhost:{}", pods[1].address().port()));
     eventually(async || {
         let metrics = send(podpick.admin, get("/metrics")).await.text();

@@ -57,19 +57,18 @@ pub fn on_gateways(directory: &Directory, configs: &[&PluginConfig]) -> BTreeSet
 
 /// A cycle can run through both the pools file and plugin_config, where `check` cannot see it.
 fn on_fallbacks(directory: &Directory, config: &PluginConfig) -> Vec<String> {
-    let is_id = |name: &str| directory.pools().any(|(id, _)| id == name);
-    let unplaced = config.pools.iter().filter(|(name, pool)| pool.fallback.is_some() && !is_id(name));
+    let unplaced =
+        config.pools.iter().filter(|(name, pool)| pool.fallback.is_some() && !directory.has_id(name));
     let mut advice: Vec<_> = unplaced
         .map(|(name, _)| format!("pools.{name}.fallback needs the pool's whole id in place of {name}"))
         .collect();
     let mut fallbacks = BTreeMap::new();
     for (id, _) in directory.pools() {
         let Some(fallback) = config.fallback_of(id, directory.owners_settings(id)) else { continue };
-        match directory.pool(&fallback.pool).filter(|(target, _)| *target == fallback.pool) {
-            Some((target, _)) => drop(fallbacks.insert(id, target)),
-            None => {
-                advice.push(format!("the fallback of {id} is {}, and no pool has that id", fallback.pool))
-            }
+        if directory.has_id(&fallback.pool) {
+            fallbacks.insert(id, fallback.pool.as_str());
+        } else {
+            advice.push(format!("the fallback of {id} is {}, and no pool has that id", fallback.pool));
         }
     }
     advice.extend(check_fallbacks(&fallbacks).err());

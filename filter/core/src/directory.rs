@@ -133,6 +133,11 @@ impl Directory {
         self.at(self.position(name)?)
     }
 
+    /// Whether a pool has this very id. A name could come to mean another namespace's pool.
+    pub fn has_id(&self, id: &str) -> bool {
+        self.by_id.contains_key(id)
+    }
+
     pub fn catalogs(&self, name: &str) -> Option<&Arc<Catalogs>> {
         self.catalogs.get(self.position(name)?)
     }

@@ -37,7 +37,9 @@ pub enum Refusal {
     /// With how the last attempt ended.
     #[error("no pod answered: the last one that was tried {0}")]
     NoPodAnswered(Outcome),
-    #[error("no route leads to the fallback pool `{0}`. Add one that matches the header x-podpick-pool")]
+    #[error(
+        "no route leads to the fallback pool `{0}`. Add one that matches the header x-podpick-fallback-pool"
+    )]
     FallbackHasNoRoute(String),
     #[error("the request body is larger than {cap} bytes (maxBodyBytes)")]
     BodyTooLarge { cap: usize },

@@ -138,7 +138,7 @@ impl Intake {
         let may_leave = has_model_place && self.pick.continues.is_none();
         self.pick.set_falls_back(match self.fallback(worker.config, directory).filter(|_| may_leave) {
             None => FallsBack::Never,
-            Some((_, fallback)) if fallback.when_shed => FallsBack::WhenDownOrShed,
+            Some(fallback) if fallback.when_shed => FallsBack::WhenDownOrShed,
             Some(_) => FallsBack::WhenDown,
         });
         self.ask_for_plain_response(stream);
@@ -148,7 +148,8 @@ impl Intake {
     /// Makes the request one for its pool's fallback pool.
     pub fn fall_back(&mut self, worker: &mut WorkerContext, stream: &mut dyn Stream) -> Result<(), Refusal> {
         let directory = worker.directory.ok_or(Refusal::NoState)?;
-        let (id, fallback) = self.fallback(worker.config, directory).ok_or(Refusal::NoPools)?;
+        let fallback = self.fallback(worker.config, directory).ok_or(Refusal::NoPools)?;
+        let id = &fallback.pool;
         for name in KEY_HEADERS.into_iter().chain(OTHER_CREDENTIALS) {
             stream.set_request_header(name, None);
         }
@@ -158,7 +159,7 @@ impl Intake {
         self.any_pool = false;
         let clients_model = self.client_model.take().or(self.fallback_model.take());
         self.fallback_model = fallback.model.clone().or(clients_model);
-        self.left_pools.push(std::mem::replace(&mut self.pick.pool, id.to_owned()));
+        self.left_pools.push(std::mem::replace(&mut self.pick.pool, id.clone()));
         self.make_pick(worker, stream, Content::Whole)
     }
 
@@ -171,16 +172,11 @@ impl Intake {
         self.pick.continues.is_none() && !self.head.is_upgrade
     }
 
-    /// The fallback of its present pool, with the id of the pool that it names.
-    fn fallback<'a>(
-        &self,
-        config: &'a PluginConfig,
-        directory: &'a Directory,
-    ) -> Option<(&'a str, &'a Fallback)> {
+    /// The fallback of its present pool, if it can go there.
+    fn fallback<'a>(&self, config: &'a PluginConfig, directory: &'a Directory) -> Option<&'a Fallback> {
         let fallback = config.fallback_of(&self.pick.pool, directory.owners_settings(&self.pick.pool))?;
-        let (id, _) = directory.pool(&fallback.pool).filter(|(id, _)| *id == fallback.pool)?;
-        let is_new = id != self.pick.pool && self.left_pools.iter().all(|left| left != id);
-        is_new.then_some((id, fallback))
+        let is_new = fallback.pool != self.pick.pool && !self.left_pools.contains(&fallback.pool);
+        (is_new && directory.has_id(&fallback.pool)).then_some(fallback)
     }
 
     fn read(&self, config: &PluginConfig, body: &dyn Body) -> Result<Read, Refusal> {
