@@ -6,17 +6,20 @@ use podpick_wire::names::{DESTINATION_HEADER, OWNED_HEADERS};
 use serde_json::{Value, json};
 
 use super::envoy::clusters::{self, NO_BREAKER};
+use super::envoy::filter::{self, OnTrap, ROUTER, Role};
 use super::envoy::listener::MANAGER_NAME;
-use super::envoy::{filter, memory};
-use super::gateway_flags::{self, GATEWAY_API, GatewayFlags, RemoteModule, name};
+use super::envoy::memory;
+use super::gateway_flags::{self, GATEWAY_API, GatewayFlags, RemoteModule, Service, name};
 use super::yaml::{self, Comment};
-use crate::module::Version;
+use crate::module::{Version, wasm_sha256};
 use crate::plugin_config;
 
 /// From this release on, its Envoy applies a route's buffer limit early enough for a filter to hold a body.
 const HOLDS_BODIES_SINCE: Version = Version { major: 1, minor: 7 };
 /// From this release on, a route's extension policy can be merged with the Gateway's.
 const MERGES_EXTENSIONS_SINCE: Version = Version { major: 1, minor: 9 };
+/// The cluster from which the gate fetches the module. Where Envoy Gateway serves its own copy cannot be foreseen.
+const MODULE_CLUSTER: &str = "podpick_module";
 const LISTENER: &str = "type.googleapis.com/envoy.config.listener.v3.Listener";
 
 const HEADING: &str = "\
@@ -61,10 +64,13 @@ pub struct Args {
 impl Args {
     pub fn to_yaml(&self) -> anyhow::Result<String> {
         let config = self.config()?;
+        let mut gateway_policy = self.patch_policy(&self.flags.gateway, self.gateway_patches(&config));
+        // It makes the list that each route's policy adds a gate to.
+        gateway_policy["spec"]["priority"] = json!(-1);
         let policies = [
             self.extension(&config)?,
             self.backend_traffic(),
-            self.patch_policy(&self.flags.gateway, self.gateway_patches(&config)),
+            gateway_policy,
             self.patch_policy(&format!("route-{}", self.route), self.route_patches(&config)),
         ];
         let documents = policies.iter().map(|policy| yaml::document(policy, COMMENTS));
@@ -127,18 +133,48 @@ impl Args {
 
     /// What all pool routes of the Gateway share. A ClientTrafficPolicy would displace the user's own.
     fn gateway_patches(&self, config: &PluginConfig) -> Vec<Value> {
-        let name = &config.controller.cluster;
-        let cluster =
-            clusters::controller(name, &Address::Name(self.flags.controller.clone(), self.flags.grpc_port));
-        let mut patches = vec![json!({
-            "type": "type.googleapis.com/envoy.config.cluster.v3.Cluster",
-            "name": name,
-            "operation": {"op": "add", "path": "", "value": cluster},
-        })];
+        let Service { host, grpc_port, admin_port } = self.flags.service();
+        let clusters = [
+            clusters::controller(&config.controller.cluster, &Address::Name(host.clone(), grpc_port)),
+            clusters::at_address(MODULE_CLUSTER, &Address::Name(host, admin_port)),
+        ];
+        let add = |cluster: Value| {
+            json!({
+                "type": "type.googleapis.com/envoy.config.cluster.v3.Cluster",
+                "name": cluster["name"],
+                "operation": {"op": "add", "path": "", "value": cluster},
+            })
+        };
+        let mut patches = Vec::from(clusters.map(add));
         let managers = format!("..filters[?(@.name=='{MANAGER_NAME}')].typed_config");
         let strip = filter::header_removal("podpick.strip", &OWNED_HEADERS);
         patches.extend(self.add_on_listeners(LISTENER, &managers, "/http_filters/0", &strip));
+        let only_codec = json!([filter::upstream_codec()]);
+        patches.extend(self.add_on_listeners(
+            LISTENER,
+            &router_path(),
+            "/upstream_http_filters",
+            &only_codec,
+        ));
         patches
+    }
+
+    /// The route's filter and its gate both get this, since the id that Envoy Gateway gives depends on how that runs.
+    fn vm_id(&self) -> String {
+        format!("podpick/{}/{}", self.flags.namespace, self.route)
+    }
+
+    fn gate(&self) -> Value {
+        // An image's digest is not its module's hash.
+        let pinned = self.flags.remote_module().ok().filter(|module| !module.url.starts_with("oci://"));
+        let (sha256, namespace) =
+            (pinned.map_or_else(wasm_sha256, |module| module.sha256), &self.flags.namespace);
+        let uri = json!({"uri": self.flags.service().module_url(&sha256), "cluster": MODULE_CLUSTER, "timeout": "10s"});
+        let mut gate =
+            filter::wasm(json!({"remote": {"http_uri": uri, "sha256": sha256}}), Role::Gate, OnTrap::Bypass);
+        gate["name"] = json!(format!("{}/{namespace}/{}", Role::Gate.name(), self.route));
+        gate["typed_config"]["config"]["vm_config"]["vm_id"] = json!(self.vm_id());
+        gate
     }
 
     fn route_patches(&self, config: &PluginConfig) -> Vec<Value> {
@@ -161,6 +197,9 @@ impl Args {
         let with_flag = plugin(&format!("{is_ours} && @.typed_config.config.{flag}==true"));
         let config = json!(plugin_config::compact(config).to_string());
         patches.extend(self.add_on_listeners(LISTENER, &with_flag, "/configuration/value", &config));
+        patches.extend(self.add_on_listeners(LISTENER, &with_flag, "/vm_config/vm_id", &json!(self.vm_id())));
+        let upstream_filters = router_path() + ".upstream_http_filters";
+        patches.extend(self.add_on_listeners(LISTENER, &upstream_filters, "/0", &self.gate()));
         patches
     }
 
@@ -194,4 +233,8 @@ impl Args {
             "spec": spec,
         })
     }
+}
+
+fn router_path() -> String {
+    format!("..http_filters[?(@.name=='{ROUTER}')].typed_config")
 }

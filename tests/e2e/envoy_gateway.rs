@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use podpick_harness::client::{CHAT, chat, chat_body, post, send, try_send, with_header};
+use podpick_harness::client::{CHAT, chat, chat_body, post, send, streamed_chat, try_send, with_header};
 use podpick_harness::kube::gateway_api::{gateway, route, with_spec};
 use podpick_harness::netns::{ipv4, isolated, set_hosts};
 use podpick_harness::process::Process;
@@ -147,6 +147,10 @@ fn it_picks_by_prompt_retries_large_bodies_and_keeps_the_users_policies() {
         assert_eq!(pod_at(&pods, homes[0]).last_request().unwrap().headers["x-early"], "set");
         let greedy = async || send(gateway, with_header(chat(0, 2), "x-user", "greedy")).await.status;
         assert_eq!([greedy().await, greedy().await], [200, 429]);
+
+        pod_at(&pods, homes[1]).set_fault(Fault::ErrorEvent(500));
+        assert_ne!(send(gateway, streamed_chat(1, 3)).await.ok().pod(), homes[1], "there is no gate");
+        pod_at(&pods, homes[1]).set_fault(Fault::None);
 
         pod_at(&pods, homes[0]).set_fault(Fault::Status(503));
         let mut large = chat_body(0, 3);

@@ -20,7 +20,7 @@ const DOUBTFUL_SHARE: f64 = 0.5;
 
 pub const NO_GATE: &str = "its requests pass no gate, so a pod that fails before the first token fails the client. Envoy's \
     router needs podpick.gate in its upstream_http_filters, with the same module as the filter, and the pool's cluster \
-    must have no http_filters of its own. `podpick render` writes that, except for Envoy Gateway";
+    must have no http_filters of its own. `podpick render` writes that";
 
 /// Logs [`on_scrapes`] for each pool that is not in `warned` yet, and keeps that set current.
 pub fn log_new(published: &Published, warned: &mut BTreeSet<String>) {

@@ -136,7 +136,7 @@ pub fn controller(name: &str, address: &Address) -> Value {
     cluster
 }
 
-fn at_address(name: &str, address: &Address) -> Value {
+pub fn at_address(name: &str, address: &Address) -> Value {
     let (discovery, address) = match address {
         Address::Ip(address) => ("STATIC", socket_address(address.ip(), address.port())),
         Address::Name(host, port) => ("STRICT_DNS", socket_address(host, *port)),
