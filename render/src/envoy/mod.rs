@@ -6,7 +6,7 @@ pub mod filter;
 pub mod listener;
 pub mod memory;
 pub mod retries;
-mod routes;
+pub mod routes;
 pub mod telemetry;
 pub mod tls;
 
@@ -70,12 +70,13 @@ pub struct Bootstrap {
 impl Bootstrap {
     /// A file that has everything in it.
     pub fn to_yaml(&self) -> anyhow::Result<String> {
-        let listener = listener::listener(self, Routes::Inline(self.routes()), self.filter(), self.gate());
-        let bootstrap = self.with_resources(listener, self.clusters());
+        let routes = Routes::Inline(routes::configuration(self));
+        let listener = listener::listener(self, routes, self.filter(), self.gate());
+        let bootstrap = self.with_resources(listener, clusters::of_pods(self));
         Ok(comments::heading(self.module) + &yaml::document(&bootstrap, comments::ON_KEYS)?)
     }
 
-    /// A bootstrap that gets [`Self::clusters`], [`Self::routes`], [`Self::filter`] and [`Self::gate`] from an xDS `source`.
+    /// A bootstrap that gets the clusters of pods, its routes, [`Self::filter`] and [`Self::gate`] from an xDS `source`.
     pub fn with_discovery(&self, source: &Value) -> Value {
         let discovery = json!({"config_source": source, "type_urls": [filter::type_url(self.module)]});
         let filter = json!({"name": NAME, "config_discovery": discovery});
@@ -97,15 +98,6 @@ impl Bootstrap {
             "overload_manager": memory::overload_manager(self.heap_limit),
             "static_resources": {"listeners": [listener], "clusters": clusters},
         })
-    }
-
-    /// The clusters of pods.
-    pub fn clusters(&self) -> Vec<Value> {
-        clusters::of_pods(self)
-    }
-
-    pub fn routes(&self) -> Value {
-        routes::configuration(self)
     }
 
     pub fn filter(&self) -> Value {

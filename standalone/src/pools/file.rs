@@ -115,15 +115,6 @@ impl From<Server> for EndpointEntry {
 }
 
 impl PoolEntry {
-    /// The pool that `--endpoint` makes.
-    pub fn of_addresses(addresses: Vec<Server>) -> Self {
-        Self {
-            name: "default".into(),
-            endpoints: addresses.into_iter().map(Into::into).collect(),
-            ..Self::default()
-        }
-    }
-
     /// `flags` are the `--endpoint-*` flags. They do not apply to a pool that is written with `http://`.
     pub fn tls(&self, flags: Option<&Tls>) -> Option<Tls> {
         let from_flags = if self.has_scheme(Scheme::Http) { None } else { flags.cloned() };

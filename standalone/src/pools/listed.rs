@@ -47,7 +47,8 @@ impl Listed {
 
     /// One pool of these servers.
     pub fn of_servers(servers: Vec<Server>, tls: Option<Tls>) -> anyhow::Result<Self> {
-        let pool = PoolEntry::of_addresses(servers);
+        let endpoints = servers.into_iter().map(Into::into).collect();
+        let pool = PoolEntry { name: "default".into(), endpoints, ..PoolEntry::default() };
         pool.check_schemes()?;
         Ok(Self { pools: vec![pool], file: None, tls })
     }

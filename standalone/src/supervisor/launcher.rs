@@ -26,30 +26,22 @@ impl Launcher {
         let given = flag
             .or_else(|| std::env::var_os("ENVOY_PATH").filter(|path| !path.is_empty()).map(PathBuf::from));
         let program = given.or_else(|| on_path("func-e")).or_else(|| on_path("envoy"));
-        let program = program.ok_or_else(|| anyhow!("found no Envoy. {}", how_to_get(module)))?;
+        let how_to_get = how_to_get(module);
+        let program = program.ok_or_else(|| anyhow!("found no Envoy. {how_to_get}"))?;
         let mut prefix = vec![OsString::from(&program)];
         if program.file_name().is_some_and(|name| name == "func-e") {
+            tracing::info!("getting Envoy from func-e, which downloads it the first time");
             prefix.push("run".into());
         }
-        let mut launcher = Self { prefix, workers, version: module.oldest_envoy(), token: None };
-        launcher.version = launcher.check_version(module).await?;
-        Ok(launcher)
-    }
-
-    async fn check_version(&self, module: Module) -> anyhow::Result<Version> {
-        let how_to_get = how_to_get(module);
-        let program = Path::new(&self.prefix[0]).display();
-        if self.prefix.len() > 1 {
-            tracing::info!("getting Envoy from func-e, which downloads it the first time");
-        }
-        let output = Command::new(&self.prefix[0]).args(&self.prefix[1..]).arg("--version").output().await;
+        let output = Command::new(&program).args(&prefix[1..]).arg("--version").output().await;
+        let program = program.display();
         let output = output.map_err(|error| anyhow!("cannot run {program}: {error}. {how_to_get}"))?;
         let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         match version(&said) {
             Some(version) if version < module.oldest_envoy() => {
                 bail!("{program} is Envoy {version}, which is too old. {how_to_get}")
             }
-            Some(version) => Ok(version),
+            Some(version) => Ok(Self { prefix, workers, version, token: None }),
             None => bail!("{program} gave no Envoy version, but {:?}. {how_to_get}", said.trim()),
         }
     }

@@ -12,7 +12,7 @@ use tempfile::TempDir;
 
 use super::pickers::Pickers;
 use crate::xds::rest::{self, Rest};
-use podpick_render::envoy::Bootstrap;
+use podpick_render::envoy::{Bootstrap, clusters, routes};
 use podpick_render::module::Module;
 
 pub struct Setup {
@@ -40,8 +40,8 @@ impl Setup {
             template.module_path = self.write_module()?.display().to_string();
             self.pickers.set_config(&template.config);
         }
-        self.xds.set(rest::CLUSTERS, template.clusters());
-        self.xds.set(rest::ROUTES, vec![template.routes()]);
+        self.xds.set(rest::CLUSTERS, clusters::of_pods(&template));
+        self.xds.set(rest::ROUTES, vec![routes::configuration(&template)]);
         self.xds.set(rest::FILTER, vec![template.filter()]);
         self.xds.set(rest::GATE, Vec::from_iter(template.gate()));
         self.template = template;
