@@ -200,7 +200,7 @@ impl Publisher {
         state.unlisted = unlisted.iter().map(|&kind| kind.into()).collect();
         let mut room = MAX_CATALOG_BYTES;
         for (pool, probes) in state.pools.iter_mut().zip(probes) {
-            let catalogs = scrape::catalogs(probes.iter().map(|probe| probe.models()));
+            let catalogs = scrape::catalogs(probes.iter().map(|probe| probe.seen().models.clone()));
             if let Some(left) = room.checked_sub(catalogs.iter().map(Message::encoded_len).sum()) {
                 pool.catalogs = catalogs;
                 room = left;

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use podpick_controller::leader::Role;
 use podpick_controller::model::PoolSpec;
-use podpick_controller::scrape::{Probe, Reading, shortest_pause};
+use podpick_controller::scrape::{Observations, Probe, shortest_pause};
 use podpick_controller::stream::{Gateway, Gateways};
 use podpick_wire::counters::Count;
 use podpick_wire::report::{Condition, SessionLevels, Subject, WHOLE_GATEWAY};
@@ -89,7 +89,7 @@ fn pool(spec: &PoolSpec, probes: &[Arc<Probe>], gateways: &Gateways) -> PoolStat
     let id = spec.pool.id();
     let members = spec.pool.endpoints.iter().zip(probes);
     let endpoints: Vec<_> =
-        members.map(|(member, probe)| endpoint(&id, member, probe.reading(), gateways)).collect();
+        members.map(|(member, probe)| endpoint(&id, member, &probe.seen(), gateways)).collect();
     let key = (id.clone(), Subject::Pool);
     let counters = gateways.totals.get(&key);
     let sessions = gateways
@@ -134,12 +134,12 @@ fn pool(spec: &PoolSpec, probes: &[Arc<Probe>], gateways: &Gateways) -> PoolStat
     }
 }
 
-fn endpoint(pool_id: &str, endpoint: &Endpoint, reading: Reading, gateways: &Gateways) -> EndpointStatus {
+fn endpoint(pool_id: &str, endpoint: &Endpoint, seen: &Observations, gateways: &Gateways) -> EndpointStatus {
     let key = (pool_id.to_owned(), Subject::Endpoint(endpoint.address.clone()));
     let conditions = gateways.levels(&key).filter_map(|levels| levels.condition.as_ref());
     let worst = conditions.max_by_key(|condition| condition.state).cloned().unwrap_or_default();
-    let (state, reason) = state_of(&worst, &reading);
-    let (load, list) = (reading.load, reading.models.unwrap_or_default());
+    let (state, reason) = state_of(&worst, seen);
+    let (load, list) = (&seen.published, seen.models.clone().unwrap_or_default());
     let learned = |speed: f32| (speed > 0.0).then_some(speed);
     EndpointStatus {
         address: endpoint.address.clone(),
@@ -155,9 +155,9 @@ fn endpoint(pool_id: &str, endpoint: &Endpoint, reading: Reading, gateways: &Gat
         adapters: list.adapters.iter().cloned().collect(),
         prefill_tokens_per_second: learned(worst.prefill_tokens_per_second),
         output_tokens_per_second: learned(worst.output_tokens_per_second),
-        scrape_interval_ms: reading.pause.as_millis() as u64,
+        scrape_interval_ms: seen.pause.as_millis() as u64,
         load: (load.scrape() == Scrape::Fresh).then(|| LoadStatus {
-            engine: reading.engine.unwrap_or_default(),
+            engine: seen.engine.clone().unwrap_or_default(),
             waiting: load.waiting,
             running: load.running,
             kv_usage: load.kv_usage,
@@ -165,20 +165,20 @@ fn endpoint(pool_id: &str, endpoint: &Endpoint, reading: Reading, gateways: &Gat
             offload_tokens: load.offload_tokens,
             ranks: load.ranks.len().max(1),
         }),
-        scrape_error: reading.problem,
+        scrape_error: seen.problem(Instant::now().into()),
         flows: gateways.levels(&key).flat_map(|levels| levels.flows.iter().cloned()).collect(),
     }
 }
 
 /// The state is the one that gateways go by. Until one has told, it is what they will hear from the scrapes.
-fn state_of(told: &Condition, reading: &Reading) -> (EndpointState, Option<String>) {
+fn state_of(told: &Condition, seen: &Observations) -> (EndpointState, Option<String>) {
     let state = match told.state {
         Some(_) => told.state(),
-        None if reading.load.scrape() == Scrape::Silent => reading.load.absence().into(),
+        None if seen.published.scrape() == Scrape::Silent => seen.published.absence().into(),
         None => EndpointState::Ok,
     };
     match state {
-        EndpointState::Silent | EndpointState::Loading => (state, reading.problem.clone()),
+        EndpointState::Silent | EndpointState::Loading => (state, seen.problem(Instant::now().into())),
         _ => (state, Some(told.reason.clone()).filter(|reason| !reason.is_empty())),
     }
 }

@@ -9,6 +9,7 @@ use podpick_controller::publish::Published;
 use podpick_controller::scrape::{HUNG_UP, Probe};
 use podpick_controller::stream::Gateways;
 use podpick_wire::report::SessionLevels;
+use tokio::time::Instant;
 
 use super::document::{EndpointState, EndpointStatus};
 
@@ -36,14 +37,15 @@ pub fn log_new(published: &Published, warned: &mut BTreeSet<String>) {
 
 /// What to tell an operator when no endpoint of a pool has metrics.
 pub fn on_scrapes(spec: &PoolSpec, probes: &[Arc<Probe>]) -> Option<String> {
-    let problems: Vec<_> = probes.iter().map(|probe| probe.reading().problem).collect::<Option<_>>()?;
+    let problems: Vec<_> =
+        probes.iter().map(|probe| probe.seen().problem(Instant::now())).collect::<Option<_>>()?;
     let (pod, problem) = (&spec.pool.endpoints.first()?.address, problems.first()?);
     let mut warning =
         format!("no endpoint has metrics, so routing goes by the gateways' own counts ({pod}: {problem})");
     if problems.iter().all(|problem| problem.ends_with(HUNG_UP)) {
         warning += ". Pods do that under a mesh's STRICT mutual TLS: install the chart with auth.mode=mesh, or \
                     pass --mesh-certificates. If they serve TLS themselves, pass --metrics-tls";
-    } else if probes.iter().all(|probe| !probe.reading().ever_answered) {
+    } else if probes.iter().all(|probe| !probe.seen().ever_answered) {
         warning += ". None has ever answered: do the pods listen on another port?";
         if !spec.declared_ports.is_empty() {
             warning += &format!(" Their containers declare {:?}", Vec::from_iter(&spec.declared_ports));

@@ -20,7 +20,7 @@ use tokio::sync::Notify;
 
 pub use self::client::HUNG_UP;
 pub(crate) use self::models::catalogs;
-pub use self::observations::Reading;
+pub use self::observations::Observations;
 use self::pacing::Pacer;
 pub use self::pacing::shortest_pause;
 pub(crate) use self::pacing::until_most_have_answered;

@@ -21,20 +21,6 @@ const HELD_GAUGE_LIFETIME: Duration = Duration::from_millis(2500);
 /// A pod counts as busy for this long after its gauges last showed work.
 const BUSY_FOR: Duration = Duration::from_secs(5);
 
-/// What is known of a pod, for status.
-pub struct Reading {
-    /// What gateways were last told, so that status is never ahead of their picks.
-    pub load: Load,
-    pub engine: Option<String>,
-    /// Why the load is not fresh.
-    pub problem: Option<String>,
-    /// It has answered at least once.
-    pub ever_answered: bool,
-    pub models: Option<Arc<ModelList>>,
-    /// The time between readings of its page.
-    pub pause: Duration,
-}
-
 /// The last page that could be read.
 struct LastPage {
     load: Load,
@@ -49,13 +35,14 @@ struct LastPage {
 pub struct Observations {
     /// That of `--scrape-interval`.
     interval: Option<Duration>,
+    /// The time between readings of its page.
     pub pause: Duration,
     pub models: Option<Arc<ModelList>>,
     /// The path for heartbeats, once the engine is known and if it has one.
     pub health_path: Option<String>,
     /// A page that the pod is known to be slow over may block all its answers until this time.
     pub blocked_until: Option<Instant>,
-    engine: Option<String>,
+    pub engine: Option<String>,
     page: Option<LastPage>,
     /// Why the latest page could not be read.
     page_problem: Option<String>,
@@ -67,8 +54,8 @@ pub struct Observations {
     was_refused: bool,
     pub restarts: u32,
     busy_at: Option<Instant>,
-    /// The last load that went to gateways.
-    published: Load,
+    /// The last load that went to gateways. Status shows this, so that it is never ahead of their picks.
+    pub published: Load,
 }
 
 impl LastPage {
@@ -176,7 +163,7 @@ impl Observations {
         self.busy_at.is_some_and(|at| now - at < BUSY_FOR)
     }
 
-    /// The load to tell gateways. From now on, [`Self::reading`] has it too.
+    /// The load to tell gateways.
     pub fn publish(&mut self, now: Instant) -> Load {
         self.published = self.load(now);
         self.published.clone()
@@ -211,17 +198,10 @@ impl Observations {
         }
     }
 
-    pub fn reading(&self, now: Instant) -> Reading {
+    /// Why the load is not fresh.
+    pub fn problem(&self, now: Instant) -> Option<String> {
         let absence = self.absence.as_ref().map(|(_, cause)| cause.as_str());
-        let problem = absence.or(self.page_problem.as_deref()).or(self.why_outdated(now)).map(Into::into);
-        Reading {
-            load: self.published.clone(),
-            engine: self.engine.clone(),
-            problem,
-            ever_answered: self.ever_answered,
-            models: self.models.clone(),
-            pause: self.pause,
-        }
+        absence.or(self.page_problem.as_deref()).or(self.why_outdated(now)).map(Into::into)
     }
 
     /// Why the last page's gauges no longer count. Those of an idle pod can mislead nobody, and stay.
@@ -313,10 +293,10 @@ mod tests {
         let now = Instant::now();
         let mut seen = Observations::new(now, None);
         seen.handle_heartbeat(now, Err(Failure::Refused("refused".to_owned())));
-        assert_eq!(seen.reading(now).load.scrape(), Scrape::Unknown);
+        assert_eq!(seen.published.scrape(), Scrape::Unknown);
         assert_eq!(seen.publish(now).scrape(), Scrape::Silent);
-        assert_eq!(seen.reading(now).load.scrape(), Scrape::Silent);
-        assert_eq!(seen.reading(now).problem.as_deref(), Some("refused"));
+        assert_eq!(seen.published.scrape(), Scrape::Silent);
+        assert_eq!(seen.problem(now).as_deref(), Some("refused"));
     }
 
     #[test]

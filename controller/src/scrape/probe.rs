@@ -1,5 +1,6 @@
 //! Watches one endpoint for as long as it is in a pool.
 
+use std::ops::Deref;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -11,8 +12,7 @@ use tokio::time::Instant;
 use super::Scraper;
 use super::client::Client;
 use super::heartbeat::Heartbeat;
-use super::models::ModelList;
-use super::observations::{Observations, Reading};
+use super::observations::Observations;
 use super::pages::PageReader;
 use super::target::Target;
 
@@ -37,17 +37,14 @@ impl Probe {
         Self { target, seen, _task: task }
     }
 
-    pub fn reading(&self) -> Reading {
-        self.seen.lock().reading(Instant::now())
+    /// The probe waits for as long as this is held.
+    pub fn seen(&self) -> impl Deref<Target = Observations> {
+        self.seen.lock()
     }
 
     /// A new client for the endpoint's serving port, with the TLS settings and the token of its heartbeats.
     pub fn serving_client(&self) -> Client {
         self.target.serving_client()
-    }
-
-    pub(crate) fn models(&self) -> Option<Arc<ModelList>> {
-        self.seen.lock().models.clone()
     }
 
     pub(crate) fn publish(&self, now: Instant) -> Load {
