@@ -193,7 +193,7 @@ pub fn gateway(id: &str, gateway: &Gateway, current: Option<u64>) -> GatewayStat
         version: gateway.version().map(|version| version.to_string()),
         current: current.is_some() && gateway.version() == current,
         connected: gateway.is_connected(),
-        last_connected: Some(if gateway.is_connected() { Instant::now() } else { gateway.last_close }),
+        last_connected: if gateway.is_connected() { Some(Instant::now()) } else { gateway.last_close },
         module: gateway.module.clone(),
         lag_ms: gateway.behind_since.map_or(0, |since| since.elapsed().as_millis() as u64),
         history: gateway.history.iter().map(held).collect(),

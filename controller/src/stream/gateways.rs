@@ -47,12 +47,13 @@ struct OpenStream {
     has_spoken: bool,
 }
 
+#[derive(Default)]
 pub struct Gateway {
     epoch: u64,
     /// The streams of its latest epoch. After a freeze, the streams that it has given up on arrive in any order with the
     /// one that it is using.
     streams: BTreeMap<StreamId, OpenStream>,
-    pub last_close: Instant,
+    pub last_close: Option<Instant>,
     /// The version of the protocol that it speaks.
     pub protocol: u32,
     pub config: Option<PluginConfig>,
@@ -90,7 +91,7 @@ impl Gateway {
     }
 
     fn was_connected_within(&self, span: Duration) -> bool {
-        self.is_connected() || self.last_close.elapsed() < span
+        self.is_connected() || self.last_close.is_some_and(|at| at.elapsed() < span)
     }
 }
 
@@ -175,20 +176,8 @@ impl Gateways {
         self.by_id.retain(|_, gateway| gateway.was_connected_within(REMEMBERED_FOR));
         self.last_stream += 1;
         let (sender, commands) = mpsc::channel(COMMAND_BACKLOG);
-        let gateway = self.by_id.entry(hello.gateway.clone()).or_insert_with(|| Gateway {
-            epoch: 0,
-            streams: BTreeMap::new(),
-            last_close: Instant::now(),
-            protocol: 0,
-            config: None,
-            module: None,
-            warnings: Vec::new(),
-            history: VecDeque::new(),
-            rejection: None,
-            behind_since: Some(Instant::now()),
-            levels: HashMap::new(),
-            seen: HashMap::new(),
-        });
+        let new = || Gateway { behind_since: Some(Instant::now()), ..Gateway::default() };
+        let gateway = self.by_id.entry(hello.gateway.clone()).or_insert_with(new);
         if hello.epoch < gateway.epoch {
             return None;
         }
@@ -278,7 +267,7 @@ impl Gateways {
     pub fn handle_close(&mut self, id: &str, stream: StreamId) -> bool {
         let Some(gateway) = self.by_id.get_mut(id) else { return false };
         if gateway.streams.remove(&stream).is_some() {
-            gateway.last_close = Instant::now();
+            gateway.last_close = Some(Instant::now());
         }
         gateway.is_connected()
     }
