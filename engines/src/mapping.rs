@@ -226,11 +226,8 @@ impl Engines {
             serde_saphyr::from_str::<EnginesFile>(BUILT_IN).expect("engines.yaml is tested").engines;
         built_in.retain(|engine| list.iter().all(|own| own.name != engine.name));
         list.extend(built_in);
-        let mut names = Names::default();
-        for series in list.iter().flat_map(Engine::series) {
-            names.insert(&series.name);
-        }
-        names.insert(START_TIME);
+        let of_engines = list.iter().flat_map(Engine::series).map(|series| series.name.as_str());
+        let names = of_engines.chain([START_TIME]).map(|name| name.as_bytes().to_vec()).collect();
         Self { list, names }
     }
 

@@ -1,6 +1,7 @@
 //! Picks the few series we need out of a Prometheus text page, as it arrives and wherever it is cut.
 
 use memchr::memchr;
+use rustc_hash::FxHashSet;
 
 /// Longer lines are passed over. vLLM's `cache_config_info` is about 1 KB.
 const MAX_LINE_BYTES: usize = 64 << 10;
@@ -20,25 +21,8 @@ impl Sample {
     }
 }
 
-/// The metric names to keep.
-#[derive(Default)]
-pub struct Names {
-    /// By length, which rules out most lines at once.
-    by_length: Vec<Vec<String>>,
-}
-
-impl Names {
-    pub fn insert(&mut self, name: &str) {
-        if self.by_length.len() <= name.len() {
-            self.by_length.resize_with(name.len() + 1, Vec::new);
-        }
-        self.by_length[name.len()].push(name.to_owned());
-    }
-
-    fn contains(&self, name: &[u8]) -> bool {
-        self.by_length.get(name.len()).is_some_and(|names| names.iter().any(|known| known.as_bytes() == name))
-    }
-}
+/// The metric names to keep. Each line of a page is looked up here, so the hash is a fast one.
+pub type Names = FxHashSet<Vec<u8>>;
 
 #[derive(Default)]
 pub struct Page {
@@ -143,7 +127,7 @@ mod tests {
 
     fn samples(chunks: &[&[u8]]) -> Vec<Sample> {
         let (mut page, mut names) = (Page::default(), Names::default());
-        names.insert("a:b");
+        names.insert(b"a:b".to_vec());
         chunks.iter().chain([&&b"\n"[..]]).for_each(|chunk| page.feed(chunk, &names));
         page.samples
     }
