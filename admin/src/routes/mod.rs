@@ -15,10 +15,10 @@ use axum::middleware::from_fn_with_state;
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
+use podpick_common::grpc_health::Judge;
 use podpick_render::module::{WASM, wasm_sha256};
 use tokio::net::TcpListener;
 
-use crate::status::readiness;
 use crate::{Admin, metrics};
 
 /// Twice the default of maxBodyBytes, so that any usual request can be explained.
@@ -38,9 +38,8 @@ pub async fn serve(admin: Arc<Admin>, listener: TcpListener) -> anyhow::Result<(
         .route("/send", post(send::handle))
         .route_layer(from_fn_with_state(admin.clone(), guard::private));
     let for_monitors = Router::new()
-        .route("/readyz", get(overall_readiness))
-        .route("/readyz/controller", get(controller_readiness))
-        .route("/readyz/pools/{*name}", get(pool_readiness))
+        .route("/readyz", get(readiness))
+        .route("/readyz/{*service}", get(readiness))
         .route("/metrics", get(metrics_page))
         .route_layer(from_fn_with_state(admin.clone(), guard::for_monitors));
     let public = module_routes().route("/", get(page)).route("/healthz", get(async || "ok\n"));
@@ -75,15 +74,6 @@ async fn page() -> impl IntoResponse {
     ([(header::CONTENT_SECURITY_POLICY, policy)], Html(include_str!("page.html")))
 }
 
-/// 200, or 503 with each reason on a line.
-fn verdict(reasons: Vec<String>) -> (StatusCode, String) {
-    if reasons.is_empty() {
-        (StatusCode::OK, "ok\n".to_owned())
-    } else {
-        (StatusCode::SERVICE_UNAVAILABLE, reasons.join("\n") + "\n")
-    }
-}
-
 async fn status(State(admin): State<Arc<Admin>>) -> Response {
     Json(&*admin.status().await).into_response()
 }
@@ -92,17 +82,14 @@ async fn history(State(admin): State<Arc<Admin>>) -> Response {
     Json(&*admin.history.0.lock()).into_response()
 }
 
-async fn overall_readiness(State(admin): State<Arc<Admin>>) -> (StatusCode, String) {
-    verdict(readiness::of_everything(&*admin.status().await))
-}
-
-async fn controller_readiness(State(admin): State<Arc<Admin>>) -> (StatusCode, String) {
-    verdict(readiness::of_controller(&*admin.status().await))
-}
-
-async fn pool_readiness(State(admin): State<Arc<Admin>>, Path(name): Path<String>) -> (StatusCode, String) {
-    readiness::of_pool(&*admin.status().await, &name)
-        .map_or((StatusCode::NOT_FOUND, "no such pool\n".to_owned()), verdict)
+/// 200, or 503 with each reason on a line. What follows `/readyz/` is the name of a service of gRPC health.
+async fn readiness(State(admin): State<Arc<Admin>>, service: Option<Path<String>>) -> (StatusCode, String) {
+    let service = service.map(|Path(service)| service).unwrap_or_default();
+    match admin.reasons(&service).await {
+        None => (StatusCode::NOT_FOUND, "no such pool\n".to_owned()),
+        Some(reasons) if reasons.is_empty() => (StatusCode::OK, "ok\n".to_owned()),
+        Some(reasons) => (StatusCode::SERVICE_UNAVAILABLE, reasons.join("\n") + "\n"),
+    }
 }
 
 async fn metrics_page(State(admin): State<Arc<Admin>>) -> impl IntoResponse {
