@@ -20,7 +20,6 @@ use tokio::task::JoinSet;
 use self::child::Child;
 pub use self::child::EnvoyStatus;
 pub use self::launcher::{Launcher, exec_tethered};
-use self::pickers::Pickers;
 use self::setup::Setup;
 use self::updates::{PoolFollower, follow_config};
 pub use self::updates::{pool_clusters, read_config};
@@ -43,13 +42,13 @@ impl Supervisor {
     /// Runs the Envoys until one cannot start or `until` is over, and then stops them.
     pub async fn run(self, until: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
         let Self { controller, acks, rest, launcher, envoys, template, config_file } = self;
-        let (mut pickers, statuses) = (Pickers::default(), envoys.borrow().clone());
+        let (mut pickers, statuses) = (Vec::new(), envoys.borrow().clone());
         for envoy in statuses.iter().filter(|_| template.module == Module::ExtProc) {
             let link = podpick_extproc::Controller {
                 address: template.controller.to_string(),
                 token: launcher.token.clone(),
             };
-            pickers.add(envoy.node_id(), &template.config, link).await?;
+            pickers.push(pickers::start(envoy.node_id(), &template.config, link).await?);
         }
         let setup = Arc::new(Mutex::new(Setup::new(template, rest, pickers)));
         let (stop, stopping) = watch::channel(false);

@@ -6,11 +6,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Context;
+use podpick_extproc::Picker;
 use podpick_render::address::Address;
 use serde_json::json;
 use tempfile::TempDir;
 
-use super::pickers::Pickers;
 use crate::xds::rest::{self, Rest};
 use podpick_render::envoy::{Bootstrap, clusters, routes};
 use podpick_render::module::Module;
@@ -18,13 +18,13 @@ use podpick_render::module::Module;
 pub struct Setup {
     template: Bootstrap,
     xds: Arc<Rest>,
-    pickers: Pickers,
+    pickers: Vec<(Arc<Picker>, SocketAddr)>,
     /// Has the module and the bootstraps. Envoy reads those only when it starts or reloads the filter.
     folder: Option<TempDir>,
 }
 
 impl Setup {
-    pub fn new(template: Bootstrap, xds: Arc<Rest>, pickers: Pickers) -> Self {
+    pub fn new(template: Bootstrap, xds: Arc<Rest>, pickers: Vec<(Arc<Picker>, SocketAddr)>) -> Self {
         Self { template, xds, pickers, folder: None }
     }
 
@@ -38,7 +38,9 @@ impl Setup {
         change(&mut template);
         if template.config != self.template.config {
             template.module_path = self.write_module()?.display().to_string();
-            self.pickers.set_config(&template.config);
+            for (picker, _) in &self.pickers {
+                picker.set_config(template.config.clone());
+            }
         }
         self.xds.set(rest::CLUSTERS, clusters::of_pods(&template));
         self.xds.set(rest::ROUTES, vec![routes::configuration(&template)]);
@@ -55,7 +57,7 @@ impl Setup {
         self.xds.forget(node);
         let source = rest::config_source(&self.template.config.controller.cluster);
         let mut own = Bootstrap { node: node.to_owned(), listen, ..self.template.clone() };
-        if let Some(address) = self.pickers.address(index) {
+        if let Some(&(_, address)) = self.pickers.get(index) {
             own.picker = Address::Ip(address);
         }
         let mut bootstrap = own.with_discovery(&source);
