@@ -8,7 +8,7 @@ use crate::output::emit;
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let report = examine(args).await?;
-    emit(report.text())?;
-    ensure!(report.problems() == 0, "problems: {}", report.problems());
+    emit(report.lines.join("\n") + "\n")?;
+    ensure!(report.problems == 0, "problems: {}", report.problems);
     Ok(())
 }

@@ -4,8 +4,8 @@ use podpick_common::text::one_line;
 
 #[derive(Default)]
 pub struct Report {
-    lines: Vec<String>,
-    problems: usize,
+    pub lines: Vec<String>,
+    pub problems: usize,
 }
 
 impl Report {
@@ -29,14 +29,6 @@ impl Report {
         self.problems += 1;
         self.add("problem", finding.as_ref());
         self.add("", advice.as_ref());
-    }
-
-    pub fn problems(&self) -> usize {
-        self.problems
-    }
-
-    pub fn text(&self) -> String {
-        self.lines.join("\n") + "\n"
     }
 
     fn add(&mut self, verdict: &str, text: &str) {
