@@ -18,12 +18,13 @@ use kube::runtime::reflector::{self, Store};
 use kube::runtime::{WatchStreamExt, watcher};
 use podpick_admin::Admin;
 use podpick_admin::status::{MissingGateway, Status};
+use podpick_controller::kube::{custom_api, resource};
 use podpick_wire::names::TOKEN_VARIABLE;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout};
 
 use super::pods::{self, GatewayPod};
-use super::{Kind, ObjectName, patches_of, routes};
+use super::{ENVOY_FILTER, HTTP_ROUTE, ObjectName, patches_of, routes};
 use crate::filter::{REFERENCED_SERVICES, filter_name};
 use crate::patches::{self, Code, Patches};
 use podpick_render::envoy::retries::Retries;
@@ -87,12 +88,12 @@ impl Keeper {
 
     /// The HTTPRoutes, and a stream that has an item whenever one of those or of our EnvoyFilters changes.
     fn watch(&self) -> (Store<DynamicObject>, BoxStream<'static, ()>) {
-        let writer = reflector::store::Writer::new(Kind::HttpRoute.resource());
+        let writer = reflector::store::Writer::new(resource(HTTP_ROUTE));
         let store = writer.as_reader();
         let mut streams = vec![stream::pending().boxed()];
         if !self.gateways.is_empty() {
             let routes = watcher(
-                Kind::HttpRoute.api(&self.client, self.route_namespace.as_deref()),
+                custom_api(&self.client, HTTP_ROUTE, self.route_namespace.as_deref()),
                 Default::default(),
             );
             let routes = routes.default_backoff().modify(|route| route.managed_fields_mut().clear());
@@ -101,7 +102,7 @@ impl Keeper {
         for gateway in &self.gateways {
             let only_ours =
                 watcher::Config::default().fields(&format!("metadata.name={}", filter_name(&gateway.name)));
-            let filters = Kind::EnvoyFilter.api(&self.client, Some(&gateway.namespace));
+            let filters = custom_api(&self.client, ENVOY_FILTER, Some(&gateway.namespace));
             streams.push(watcher(filters, only_ours).default_backoff().map(drop).boxed());
         }
         (store, stream::select_all(streams).boxed())
@@ -183,7 +184,7 @@ impl Keeper {
         pods: &[GatewayPod],
         history: &History,
     ) -> anyhow::Result<DynamicObject> {
-        let filters = Kind::EnvoyFilter.api(&self.client, Some(&gateway.namespace));
+        let filters = custom_api(&self.client, ENVOY_FILTER, Some(&gateway.namespace));
         let filter = filters.get(&filter_name(&gateway.name)).await?;
         let Some(config) = filter.annotations().get(CONFIG_ANNOTATION) else { return Ok(filter) };
         let pool_rules = history.pool_rules(gateway);
@@ -230,7 +231,7 @@ impl Keeper {
     }
 
     async fn patch(&self, gateway: &ObjectName, change: Value) -> kube::Result<DynamicObject> {
-        let filters = Kind::EnvoyFilter.api(&self.client, Some(&gateway.namespace));
+        let filters = custom_api(&self.client, ENVOY_FILTER, Some(&gateway.namespace));
         let params = PatchParams { field_manager: Some("podpick".to_owned()), ..PatchParams::default() };
         filters.patch(&filter_name(&gateway.name), &params, &Patch::Merge(change)).await
     }

@@ -12,10 +12,13 @@ mod routes;
 use std::fmt;
 use std::str::FromStr;
 
-use kube::Api;
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
-
+use kube::api::DynamicObject;
+use podpick_controller::kube::CustomKind;
 use podpick_render::gateway_flags::{GATEWAY_API, name};
+
+const ENVOY_FILTER: CustomKind = ("networking.istio.io", "v1alpha3", "EnvoyFilter");
+const GATEWAY: CustomKind = (GATEWAY_API, "v1", "Gateway");
+const HTTP_ROUTE: CustomKind = (GATEWAY_API, "v1", "HTTPRoute");
 
 /// The namespace and name of a Kubernetes object.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,35 +39,6 @@ impl FromStr for ObjectName {
 impl fmt::Display for ObjectName {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         write!(formatter, "{}/{}", self.namespace, self.name)
-    }
-}
-
-/// A custom resource that we read.
-#[derive(Clone, Copy)]
-pub enum Kind {
-    EnvoyFilter,
-    Gateway,
-    HttpRoute,
-}
-
-impl Kind {
-    pub fn resource(self) -> ApiResource {
-        let (kind, plural) = match self {
-            Self::EnvoyFilter => {
-                (GroupVersionKind::gvk("networking.istio.io", "v1alpha3", "EnvoyFilter"), "envoyfilters")
-            }
-            Self::Gateway => (GroupVersionKind::gvk(GATEWAY_API, "v1", "Gateway"), "gateways"),
-            Self::HttpRoute => (GroupVersionKind::gvk(GATEWAY_API, "v1", "HTTPRoute"), "httproutes"),
-        };
-        ApiResource::from_gvk_with_plural(&kind, plural)
-    }
-
-    /// Without a namespace, it covers all.
-    pub fn api(self, client: &kube::Client, namespace: Option<&str>) -> Api<DynamicObject> {
-        match namespace {
-            Some(namespace) => Api::namespaced_with(client.clone(), namespace, &self.resource()),
-            None => Api::all_with(client.clone(), &self.resource()),
-        }
     }
 }
 

@@ -29,7 +29,10 @@ use crate::Controller;
 use crate::model::{PoolSpec, Sink, Specs};
 use podpick_common::reach::Tls;
 
-const INFERENCE_POOL: (&str, &str, &str) = ("inference.networking.k8s.io", "v1", "InferencePool");
+/// The group, version and kind of a custom resource.
+pub type CustomKind = (&'static str, &'static str, &'static str);
+
+const INFERENCE_POOL: CustomKind = ("inference.networking.k8s.io", "v1", "InferencePool");
 /// Objectives and rewrites have moved from the first API group to the second.
 const GROUPS: [&str; 2] = ["inference.networking.x-k8s.io", "llm-d.ai"];
 /// Under endpoint churn, pools are rebuilt at most this often. A lone change does not wait.
@@ -54,6 +57,18 @@ pub async fn client() -> anyhow::Result<kube::Client> {
     config.read_timeout = Some(watch::READ_TIMEOUT);
     config.connect_timeout = Some(CONNECT_TIMEOUT);
     Ok(config.try_into()?)
+}
+
+pub fn resource((group, version, kind): CustomKind) -> ApiResource {
+    ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind))
+}
+
+/// Without a namespace, it covers all.
+pub fn custom_api(client: &kube::Client, kind: CustomKind, namespace: Option<&str>) -> Api<DynamicObject> {
+    match namespace {
+        Some(namespace) => Api::namespaced_with(client.clone(), namespace, &resource(kind)),
+        None => Api::all_with(client.clone(), &resource(kind)),
+    }
 }
 
 pub struct Cluster {
@@ -187,16 +202,12 @@ impl Cluster {
 
     fn custom<T>(
         self: &Arc<Self>,
-        (group, version, kind): (&str, &str, &str),
+        kind @ (group, ..): CustomKind,
         convert: fn(DynamicObject) -> Option<T>,
         store: fn(&mut Index) -> &mut Store<T>,
     ) -> Watch<DynamicObject, T> {
-        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
-        let api = match &self.options.namespace {
-            Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, &resource),
-            None => Api::all_with(self.client.clone(), &resource),
-        };
-        let (name, requirement) = (format!("{}.{group}", resource.plural), Requirement::IfAllowed);
+        let api = custom_api(&self.client, kind, self.options.namespace.as_deref());
+        let (name, requirement) = (format!("{}.{group}", resource(kind).plural), Requirement::IfAllowed);
         Watch { cluster: self.clone(), api, name, requirement, convert, store, selects: None }
     }
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use k8s_openapi::api::core::v1::{Container, Namespace, SecretKeySelector};
 use kube::api::{DynamicObject, ListParams};
 use kube::{Api, ResourceExt};
+use podpick_controller::kube::custom_api;
 use podpick_wire::names::TOKEN_VARIABLE;
 
 use super::report::Report;
@@ -12,7 +13,7 @@ use super::{Cluster, Token, filters, read_secret};
 use crate::filter::filter_name;
 use crate::pods::{self, GatewayPod};
 use crate::quantity;
-use crate::{Kind, ObjectName, patches_of};
+use crate::{ENVOY_FILTER, GATEWAY, ObjectName, patches_of};
 use podpick_render::module::Version;
 
 const OLDEST_ISTIO: Version = Version { major: 1, minor: 28 };
@@ -26,7 +27,7 @@ pub(super) async fn check(
     report: &mut Report,
 ) -> anyhow::Result<()> {
     let client = &cluster.client;
-    let Some(object) = Kind::Gateway.api(client, Some(&gateway.namespace)).get_opt(&gateway.name).await?
+    let Some(object) = custom_api(client, GATEWAY, Some(&gateway.namespace)).get_opt(&gateway.name).await?
     else {
         report.problem("it does not exist", "`kubectl get gateways -A` lists those that do.");
         return Ok(());
@@ -50,7 +51,7 @@ pub(super) async fn check(
     let mut all_filters = Vec::new();
     for namespace in BTreeSet::from([gateway.namespace.as_str(), filters::ROOT_NAMESPACE]) {
         all_filters
-            .extend(Kind::EnvoyFilter.api(client, Some(namespace)).list(&ListParams::default()).await?);
+            .extend(custom_api(client, ENVOY_FILTER, Some(namespace)).list(&ListParams::default()).await?);
     }
     filters::check(gateway, &all_filters, report);
     match all_filters.iter().find(|filter| filter.name_any() == filter_name(&gateway.name)) {

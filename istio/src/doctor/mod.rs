@@ -17,11 +17,12 @@ use kube::api::ListParams;
 use podpick_admin::client::{admitted, ask};
 use podpick_admin::status::Status;
 use podpick_common::access::read_token;
+use podpick_controller::kube::custom_api;
 use podpick_render::address::Address;
 
 pub use self::report::Report;
 use crate::routes::{PoolRule, pool_rules};
-use crate::{Kind, ObjectName};
+use crate::{HTTP_ROUTE, ObjectName};
 use podpick_render::gateway_flags::Service;
 
 /// A NetworkPolicy drops the API server's packets without a word.
@@ -63,7 +64,7 @@ enum Token {
 
 pub async fn examine(args: Args) -> anyhow::Result<Report> {
     let client = podpick_controller::kube::client().await?;
-    let routes = Kind::HttpRoute.api(&client, None).list(&ListParams::default()).await;
+    let routes = custom_api(&client, HTTP_ROUTE, None).list(&ListParams::default()).await;
     let routes = routes.context("cannot list HTTPRoutes. Is the Gateway API installed?")?;
     let rules: Vec<_> = routes.iter().flat_map(pool_rules).collect();
     let mut gateways = BTreeSet::from_iter(args.gateway.clone());
