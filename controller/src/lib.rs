@@ -26,7 +26,7 @@ use tokio::sync::watch;
 
 use self::diagnostics::Diagnostics;
 use self::leader::Leadership;
-use self::publish::{Offer, Published, States};
+use self::publish::{Offer, Published};
 use self::scrape::Scraper;
 use self::stream::Gateways;
 use podpick_common::access::Access;
@@ -61,8 +61,8 @@ impl Controller {
         self.published.borrow().clone()
     }
 
-    /// A reader whose first [`States::next`] gives the current state.
-    pub fn states(&self) -> States {
-        States::new(self.published.subscribe())
+    /// A slow reader gets the newest state, and never a backlog.
+    pub fn states(&self) -> watch::Receiver<Option<Arc<Published>>> {
+        self.published.subscribe()
     }
 }

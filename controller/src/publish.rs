@@ -48,26 +48,6 @@ impl Published {
     }
 }
 
-/// A reader of the published state. A slow one gets the newest, and never a backlog.
-pub struct States(watch::Receiver<Option<Arc<Published>>>);
-
-impl States {
-    pub(crate) fn new(mut receiver: watch::Receiver<Option<Arc<Published>>>) -> Self {
-        receiver.mark_changed();
-        Self(receiver)
-    }
-
-    /// Waits for a state that this reader has not had.
-    pub async fn next(&mut self) -> Arc<Published> {
-        while self.0.changed().await.is_ok() {
-            if let Some(published) = self.0.borrow_and_update().clone() {
-                return published;
-            }
-        }
-        std::future::pending().await
-    }
-}
-
 /// A state, and the load of its pods.
 #[derive(Clone)]
 pub(crate) struct Offer {

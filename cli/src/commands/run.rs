@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::Context;
 use podpick_common::net::bind;
 use podpick_common::watched::Watched;
 use podpick_render::address::Address;
@@ -84,11 +85,12 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 
     // An Envoy that starts before its pools are known would refuse its first requests.
     let mut states = admin.controller.states();
-    let published = tokio::select! {
-        published = states.next() => published,
+    tokio::select! {
+        _ = states.wait_for(Option::is_some) => {}
         failed = controller.until_failed() => return failed,
         () = signals.next() => return Ok(()),
-    };
+    }
+    let published = admin.controller.state().context("the pools are not known")?;
     own_address::refuse(&published.specs)?;
     let pools = pool_clusters(&published);
     // Its probes must not outlive their endpoints.

@@ -70,7 +70,7 @@ impl Candidate {
 
     pub async fn run(self) -> anyhow::Result<()> {
         // A replica that does not know the pools would have nothing to lead with.
-        self.controller.states().next().await;
+        self.controller.states().wait_for(Option::is_some).await?;
         tokio::select! {
             never = self.campaign() => never,
             never = turn_gateways_away_while_unconfirmed(&self.controller.leadership) => never,

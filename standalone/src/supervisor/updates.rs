@@ -95,6 +95,7 @@ struct Lingering {
 impl PoolFollower<'_> {
     pub async fn run(self) -> Infallible {
         let mut states = self.controller.states();
+        states.mark_changed();
         let registration = self.acks.register();
         registration.update(|subscriber| {
             subscriber.node = "of podpick run".to_owned();
@@ -103,7 +104,7 @@ impl PoolFollower<'_> {
         let mut current = Vec::<PoolCluster>::new();
         let mut lingering = Vec::<Lingering>::new();
         loop {
-            let _ = timeout(REVIEW, states.next()).await;
+            let _ = timeout(REVIEW, states.changed()).await;
             let Some(published) = self.controller.state() else { continue };
             let before = std::mem::replace(&mut current, pool_clusters(&published));
             if before != current {

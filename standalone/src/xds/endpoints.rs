@@ -21,6 +21,7 @@ use podpick_core::directory::Route;
 use podpick_wire::config::PluginConfig;
 use podpick_wire::names::ALL_POOLS;
 use prost::Message;
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 use tonic::{Request, Response, Status, Streaming};
 
@@ -28,7 +29,7 @@ use super::acks::{Acks, LINGER, Registration};
 use podpick_common::text::one_line;
 use podpick_controller::Controller;
 use podpick_controller::model::PoolSpec;
-use podpick_controller::publish::{Published, States};
+use podpick_controller::publish::Published;
 
 const TYPE_URL: &str = "type.googleapis.com/envoy.config.endpoint.v3.ClusterLoadAssignment";
 
@@ -56,7 +57,6 @@ impl EndpointDiscoveryService for Endpoints {
             controller: self.controller.clone(),
             requests: request.into_inner(),
             states: self.controller.states(),
-            published: None,
             registration: self.acks.register(),
             names: Vec::new(),
             sent: Vec::new(),
@@ -89,8 +89,7 @@ impl EndpointDiscoveryService for Endpoints {
 struct Subscription {
     controller: Arc<Controller>,
     requests: Streaming<DiscoveryRequest>,
-    states: States,
-    published: Option<Arc<Published>>,
+    states: watch::Receiver<Option<Arc<Published>>>,
     registration: Registration,
     names: Vec<String>,
     /// The last response, and whether Envoy has accepted it.
@@ -110,11 +109,11 @@ impl Subscription {
             let lingering =
                 self.orphaned_since.map(|since| since + LINGER).filter(|&end| end > Instant::now());
             tokio::select! {
-                published = self.states.next() => self.published = Some(published),
+                Ok(()) = self.states.changed() => {}
                 request = self.requests.message() => self.handle_request(request.ok()??),
                 () = sleep_until(lingering.unwrap_or_else(Instant::now)), if lingering.is_some() => {}
             }
-            let Some(published) = self.published.clone() else { continue };
+            let Some(published) = self.states.borrow_and_update().clone() else { continue };
             if self.names.is_empty() {
                 continue;
             }
