@@ -9,7 +9,6 @@ use podpick_admin::client::{admitted, ask};
 use podpick_common::access::read_token;
 use podpick_common::http::REQUEST_TIMEOUT;
 use podpick_render::address::Address;
-use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::flags::DEFAULT_ADMIN;
@@ -26,28 +25,19 @@ pub struct AdminClient {
 }
 
 impl AdminClient {
-    pub async fn call<T: DeserializeOwned>(&self, method: Method, path: &str) -> anyhow::Result<T> {
-        self.call_with(method, path, Vec::new()).await
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> anyhow::Result<T> {
+        ask(&self.admin, self.request(Method::GET, path)?.body(Vec::new())?, REQUEST_TIMEOUT).await
     }
 
-    pub async fn call_with<T: DeserializeOwned>(
+    /// The route's own work may take as long as `work`.
+    pub async fn post<T: DeserializeOwned>(
         &self,
-        method: Method,
         path: &str,
         body: Vec<u8>,
-    ) -> anyhow::Result<T> {
-        ask(&self.admin, self.request(method, path)?.body(body)?, REQUEST_TIMEOUT).await
-    }
-
-    /// For a route whose work may take as long as `work`.
-    pub async fn post_json<T: DeserializeOwned>(
-        &self,
-        path: &str,
-        body: &impl Serialize,
         work: Duration,
     ) -> anyhow::Result<T> {
         let request = self.request(Method::POST, path)?.header(header::CONTENT_TYPE, "application/json");
-        ask(&self.admin, request.body(serde_json::to_vec(body)?)?, work + REQUEST_TIMEOUT).await
+        ask(&self.admin, request.body(body)?, work + REQUEST_TIMEOUT).await
     }
 
     fn request(&self, method: Method, path: &str) -> anyhow::Result<Builder> {

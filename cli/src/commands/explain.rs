@@ -2,9 +2,9 @@
 
 use std::io::Read;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Context;
-use http::Method;
 use podpick_admin::routes::explain::{Answer, Row};
 use podpick_common::text::one_line;
 
@@ -36,7 +36,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         body = std::fs::read(&args.body_file).with_context(|| args.body_file.display().to_string())?;
     }
     let query = serde_urlencoded::to_string([("pool", args.pool), ("path", args.path)])?;
-    let answer: Answer = args.client.call_with(Method::POST, &format!("/explain?{query}"), body).await?;
+    let answer: Answer = args.client.post(&format!("/explain?{query}"), body, Duration::ZERO).await?;
     if args.json {
         return emit(serde_json::to_string_pretty(&answer)? + "\n");
     }

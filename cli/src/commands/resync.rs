@@ -1,6 +1,7 @@
 //! `podpick resync`: has the controller send its state again.
 
-use http::Method;
+use std::time::Duration;
+
 use podpick_common::text::one_line;
 
 use crate::admin_client::AdminClient;
@@ -16,7 +17,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let query = serde_urlencoded::to_string([("gateway", args.gateway)])?;
-    let told: Vec<String> = args.client.call(Method::POST, &format!("/resync?{query}")).await?;
+    let told: Vec<String> = args.client.post(&format!("/resync?{query}"), Vec::new(), Duration::ZERO).await?;
     if told.is_empty() {
         return emit("no connected gateway is behind\n");
     }

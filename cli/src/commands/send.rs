@@ -60,7 +60,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         body,
         timeout_ms: args.timeout.as_millis().try_into().unwrap_or(u32::MAX),
     };
-    let answers: Vec<PodAnswer> = args.client.post_json("/send", &order, args.timeout).await?;
+    let answers: Vec<PodAnswer> =
+        args.client.post("/send", serde_json::to_vec(&order)?, args.timeout).await?;
     if args.json {
         emit(serde_json::to_string_pretty(&answers)? + "\n")?;
     } else {

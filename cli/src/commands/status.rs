@@ -3,7 +3,6 @@
 use std::io::IsTerminal;
 use std::time::Duration;
 
-use http::Method;
 use podpick_admin::status::{
     EndpointState, EndpointStatus, GatewayStatus, PoolStatus, SessionsStatus, Status,
 };
@@ -42,7 +41,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 }
 
 async fn fetch(args: &Args) -> anyhow::Result<String> {
-    let document: serde_json::Value = args.client.call(Method::GET, "/status").await?;
+    let document: serde_json::Value = args.client.get("/status").await?;
     anyhow::ensure!(document["pools"].is_array(), "--admin is not a podpick admin port");
     Ok(match (args.json, args.watch) {
         (true, true) => format!("{document}\n"),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
-use http::{Method, StatusCode};
+use http::StatusCode;
 use podpick_admin::routes::versions::Behind;
 use podpick_admin::status::Status;
 use podpick_common::text::one_line;
@@ -53,7 +53,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             version.as_ref().map(|version| format!("?version={version}")).unwrap_or_default()
         );
         let limit = deadline.max(Instant::now() + SHORTEST_WAIT);
-        let obstacle = match timeout_at(limit, args.client.call::<Behind>(Method::GET, &path)).await {
+        let obstacle = match timeout_at(limit, args.client.get::<Behind>(&path)).await {
             Err(_) => "the controller does not answer".to_owned(),
             Ok(Err(error)) if lacks_token(&error) => return Err(error),
             Ok(Err(error)) => format!("{error:#}"),
@@ -95,7 +95,7 @@ async fn check_idle(client: &AdminClient, wanted: &str) -> anyhow::Result<()> {
     let address = wanted.parse::<Server>().map_or(wanted.to_owned(), |server| server.address.to_string());
     for pause in [Duration::ZERO, REPORT_LAG] {
         sleep(pause).await;
-        let status: Status = client.call(Method::GET, "/status").await?;
+        let status: Status = client.get("/status").await?;
         let endpoints = status.pools.iter().flat_map(|pool| &pool.endpoints);
         let named: Vec<_> = endpoints
             .filter(|pod| pod.address == address || pod.name == address || pod.name == wanted)
