@@ -59,10 +59,7 @@ impl Candidate {
         Self {
             api: Api::namespaced(client, namespace),
             name: name.to_owned(),
-            identity: format!(
-                "{host}_{:08x}",
-                std::process::id() ^ Timestamp::now().subsec_nanosecond() as u32
-            ),
+            identity: format!("{host}_{:08x}", fastrand::u32(..)),
             admin: ip.map(|ip| SocketAddr::new(ip, admin.port()).to_string()),
             controller,
         }
