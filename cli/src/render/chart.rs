@@ -1,12 +1,15 @@
 //! The schema of the Helm chart's values, by which Helm refuses a bad plugin_config before a gateway sees it.
 
+use schemars::Schema;
+use schemars::transform::{RecursiveTransform, Transform};
 use serde_json::{Value, json};
 
 use super::reference::{self, Kind};
 
 pub fn values_schema() -> Value {
     let mut config = reference::schema(Kind::PluginConfig);
-    allow_what_the_filter_reads(&mut config);
+    RecursiveTransform(allow_what_the_filter_reads).transform(&mut config);
+    let mut config = config.to_value();
     config["type"] = json!(["object", "null"]);
     let namespace = "[a-z0-9]([-a-z0-9]*[a-z0-9])?";
     let names = |name: &str| {
@@ -37,22 +40,13 @@ pub fn values_schema() -> Value {
 }
 
 /// The filter also takes quoted numbers and booleans, and one older name.
-fn allow_what_the_filter_reads(schema: &mut Value) {
+fn allow_what_the_filter_reads(schema: &mut Schema) {
     let Some(members) = schema.as_object_mut() else { return };
     members.retain(|key, _| !["$schema", "default", "description", "format"].contains(&key.as_str()));
-    for (key, child) in members.iter_mut() {
-        match (key.as_str(), child) {
-            ("properties", Value::Object(properties)) => {
-                for property in properties.values_mut() {
-                    allow_what_the_filter_reads(property);
-                }
-            }
-            ("items" | "additionalProperties", child) => allow_what_the_filter_reads(child),
-            ("enum", Value::Array(names)) if names.contains(&json!("objective")) => {
-                names.push(json!("priority"))
-            }
-            _ => {}
-        }
+    if let Some(Value::Array(names)) = members.get_mut("enum")
+        && names.contains(&json!("objective"))
+    {
+        names.push(json!("priority"));
     }
     let mut types = match members.get("type") {
         Some(Value::Array(types)) => types.clone(),
@@ -95,6 +89,6 @@ mod tests {
 
     #[test]
     fn every_range_in_the_schema_is_the_one_that_the_filter_enforces() {
-        assert!(check_ranges(&reference::schema(Kind::PluginConfig), &|value| value) > 20);
+        assert!(check_ranges(reference::schema(Kind::PluginConfig).as_value(), &|value| value) > 20);
     }
 }

@@ -47,7 +47,7 @@ pub fn print(what: What) -> anyhow::Result<()> {
         What::Module { module } => emit(module.bytes()?),
         What::Istio(args) => emit(args.to_yaml()?),
         What::EnvoyGateway(args) => emit(args.to_yaml()?),
-        What::Schema { kind } => emit(format!("{:#}\n", reference::schema(kind))),
+        What::Schema { kind } => emit(format!("{:#}\n", reference::schema(kind).as_value())),
         What::ChartSchema => emit(format!("{:#}\n", chart::values_schema())),
         What::ChartPatches => emit(podpick_istio::chart::patches_template()?),
         What::Reference => emit(reference::markdown()),

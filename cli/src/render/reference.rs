@@ -3,6 +3,7 @@
 use podpick_engines::EnginesFile;
 use podpick_standalone::pools::file::PoolsFile;
 use podpick_wire::config::PluginConfig;
+use schemars::Schema;
 use schemars::generate::SchemaSettings;
 use serde_json::Value;
 
@@ -13,7 +14,7 @@ pub enum Kind {
     Engines,
 }
 
-pub fn schema(kind: Kind) -> Value {
+pub fn schema(kind: Kind) -> Schema {
     let generator =
         SchemaSettings::draft2020_12().with(|settings| settings.inline_subschemas = true).into_generator();
     match kind {
@@ -21,7 +22,6 @@ pub fn schema(kind: Kind) -> Value {
         Kind::Pools => generator.into_root_schema_for::<PoolsFile>(),
         Kind::Engines => generator.into_root_schema_for::<EnginesFile>(),
     }
-    .to_value()
 }
 
 const INTRODUCTION: &str = "\
@@ -43,7 +43,7 @@ pub fn markdown() -> String {
         ("Engine mappings", Kind::Engines),
     ] {
         page += &format!("\n## {title}\n\n| Key | Type | Default | Meaning |\n|---|---|---|---|\n");
-        rows(&schema(kind), "", &Value::Null, &mut page);
+        rows(schema(kind).as_value(), "", &Value::Null, &mut page);
     }
     page
 }
