@@ -65,6 +65,18 @@ spec:
                 mutations: {request_mutations: [{append: {header: {key: x-podpick-token, value: "%ENVIRONMENT(PODPICK_TOKEN)%"}}}]}
             - name: envoy.filters.http.upstream_codec
               typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec}
+  - type: type.googleapis.com/envoy.config.cluster.v3.Cluster
+    name: podpick_module
+    operation:
+      op: add
+      path: ""
+      value:
+        name: podpick_module
+        type: STRICT_DNS
+        connect_timeout: 1s
+        load_assignment:
+          cluster_name: podpick_module
+          endpoints: [{lb_endpoints: [{endpoint: {address: {socket_address: {address: podpick.podpick.svc.cluster.local, port_value: 9090}}}}]}]
   - type: type.googleapis.com/envoy.config.listener.v3.Listener
     name: default/inference-gateway/http
     operation:
@@ -87,6 +99,16 @@ spec:
             - {remove: x-podpick-pool}
             - {remove: x-podpick-fallback-pool}
             - {remove: x-podpick-unbuffered}
+  - type: type.googleapis.com/envoy.config.listener.v3.Listener
+    name: default/inference-gateway/http
+    operation:
+      op: add
+      jsonPath: ..http_filters[?(@.name=='envoy.filters.http.router')].typed_config
+      path: /upstream_http_filters
+      value:
+      - name: envoy.filters.http.upstream_codec
+        typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec}
+  priority: -1
 ---
 apiVersion: gateway.envoyproxy.io/v1alpha1
 kind: EnvoyPatchPolicy
@@ -116,3 +138,35 @@ spec:
       jsonPath: ..http_filters[?(@.typed_config.config.name=='podpick' && @.typed_config.config.vm_config.vm_id=~'/default/podpick-inference-route/wasm/' && @.typed_config.config.allow_on_headers_stop_iteration==true)].typed_config.config
       path: /configuration/value
       value: "{\"spareAttempts\":5,\"failureMode\":\"FailOpen\",\"retryOn\":\"connect-failure,refused-stream,reset-before-request,retriable-status-codes\",\"pools\":{\"inference-route\":{\"clusters\":[\"httproute/default/inference-route/rule/*\"]}}}"
+  - type: type.googleapis.com/envoy.config.listener.v3.Listener
+    name: default/inference-gateway/http
+    operation:
+      op: add
+      jsonPath: ..http_filters[?(@.typed_config.config.name=='podpick' && @.typed_config.config.vm_config.vm_id=~'/default/podpick-inference-route/wasm/' && @.typed_config.config.allow_on_headers_stop_iteration==true)].typed_config.config
+      path: /vm_config/vm_id
+      value: podpick/default/inference-route
+  - type: type.googleapis.com/envoy.config.listener.v3.Listener
+    name: default/inference-gateway/http
+    operation:
+      op: add
+      jsonPath: ..http_filters[?(@.name=='envoy.filters.http.router')].typed_config.upstream_http_filters
+      path: /0
+      value:
+        name: podpick.gate/default/inference-route
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.filters.http.wasm.v3.Wasm
+          config:
+            name: podpick.gate
+            configuration: {"@type": type.googleapis.com/google.protobuf.StringValue, value: gate}
+            allow_on_headers_stop_iteration: true
+            failure_policy: FAIL_OPEN
+            vm_config:
+              vm_id: podpick/default/inference-route
+              runtime: envoy.wasm.runtime.v8
+              code:
+                remote:
+                  http_uri:
+                    uri: http://podpick.podpick.svc.cluster.local:9090/modules/0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a/podpick.wasm
+                    cluster: podpick_module
+                    timeout: 10s
+                  sha256: 0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a
