@@ -23,5 +23,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             field.set_label(Label::Required);
         }
     }
-    Ok(prost_build::Config::new().extern_path(".podpick.v1", "::podpick_wire::proto").compile_fds(files)?)
+    Ok(prost_build::Config::new()
+        .btree_map(["."])
+        .extern_path(".podpick.v1", "::podpick_wire::proto")
+        .compile_fds(files)?)
 }

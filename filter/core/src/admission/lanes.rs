@@ -78,6 +78,10 @@ impl Lanes {
         self.iter().map(|(_, lane)| lane.waiting()).sum()
     }
 
+    pub fn requests(&self) -> impl Iterator<Item = &Waiting> {
+        self.iter().flat_map(|(_, lane)| lane.queue.requests().chain(lane.newcomers.requests()))
+    }
+
     pub fn remove(&mut self, id: RequestId) -> Option<Waiting> {
         self.iter_mut().find_map(|lane| lane.queue.remove(id).or_else(|| lane.newcomers.remove(id)))
     }

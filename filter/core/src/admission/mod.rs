@@ -39,6 +39,8 @@ pub enum Admitted {
 pub struct Admission {
     /// The pool of each request that waits.
     waiting: FxHashMap<RequestId, String>,
+    /// When each request began to wait under an earlier Router. Workers ask again in any order.
+    pub inherited: FxHashMap<RequestId, Micros>,
     /// For requests that have left a queue.
     pub decisions: VecDeque<(RequestId, Decision)>,
     next_seat_review: Micros,
@@ -92,7 +94,8 @@ impl Admission {
         if view.can_decode() && !view.can_take(&pick) {
             return Admitted::Now(pick);
         }
-        let (since, pool_id) = (now.saturating_sub(pick.waited), pick.pool.clone());
+        let since = self.inherited.remove(&id).unwrap_or(now.saturating_sub(pick.waited));
+        let pool_id = pick.pool.clone();
         let tokens = pool.calibration.tokens(pick.prompt.bytes) as u64;
         let request = Waiting { id, since, deadline: since + timeout_ms * MILLISECOND, tokens, pick };
         let view = View::new(pool, lane, now).for_request(&request.pick);

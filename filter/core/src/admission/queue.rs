@@ -52,8 +52,8 @@ impl TenantId {
     }
 }
 
-/// Counts arrivals.
-type Ticket = u64;
+/// When a request began to wait, and a count of arrivals for those that began together.
+type Ticket = (Micros, u64);
 
 #[derive(Default)]
 struct Tenant {
@@ -79,7 +79,7 @@ pub struct Queue {
     waiting: BTreeMap<Ticket, Waiting>,
     tickets: FxHashMap<RequestId, Ticket>,
     deadlines: BTreeSet<(Micros, Ticket)>,
-    last_ticket: Ticket,
+    arrivals: u64,
     bytes: u64,
     tokens: u64,
 }
@@ -108,19 +108,20 @@ impl Queue {
     }
 
     pub fn push(&mut self, request: Waiting) {
-        self.last_ticket += 1;
+        self.arrivals += 1;
+        let ticket = (request.since, self.arrivals);
         let band = self.bands.entry(request.pick.priority).or_default();
         let tenant = band.tenants.entry(TenantId::of(&request.pick)).or_default();
         if tenant.tickets.is_empty() {
             tenant.spent = tenant.spent.max(band.clock);
         }
-        tenant.tickets.insert(self.last_ticket);
+        tenant.tickets.insert(ticket);
         band.len += 1;
         self.bytes += u64::from(request.pick.body_bytes);
         self.tokens += request.tokens;
-        self.deadlines.insert((request.deadline, self.last_ticket));
-        self.tickets.insert(request.id, self.last_ticket);
-        self.waiting.insert(self.last_ticket, request);
+        self.deadlines.insert((request.deadline, ticket));
+        self.tickets.insert(request.id, ticket);
+        self.waiting.insert(ticket, request);
     }
 
     /// The request whose turn it is.

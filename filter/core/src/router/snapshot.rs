@@ -41,6 +41,9 @@ pub fn export(router: &mut Router, now: Micros) -> Snapshot {
 
 fn export_pool(now: Micros, id: &str, pool: &Pool, blocks_per_pod: usize, snapshot: &mut Snapshot) {
     snapshot.residents.extend(residents::export(&pool.residents, now, id));
+    snapshot
+        .waits
+        .extend(pool.lanes.requests().map(|request| (request.id, now.saturating_sub(request.since))));
     for (_, pod) in &pool.pods {
         let marks: Vec<_> = pod.health.marks().cloned().collect();
         if !marks.is_empty() {
@@ -66,6 +69,8 @@ pub fn import(router: &mut Router, now: Micros, snapshot: Snapshot) {
     if let (None, Some(loads)) = (&router.loads, snapshot.loads) {
         router.handle_loads(now, &loads);
     }
+    let since = |(id, waited)| (id, now.saturating_sub(waited));
+    router.admission.inherited.extend(snapshot.waits.into_iter().map(since));
     router.affinities.sessions.import(snapshot.sessions);
     router.ledger.peers.inherit(snapshot.events, snapshot.last_relayed);
     for report in snapshot.reports.into_iter().map(Report::from) {

@@ -72,3 +72,26 @@ fn its_selector_does_not_touch_the_other_listeners_requests() {
     assert_eq!(rig.choice_under(only_labelled, long(0)).endpoints, [PODS[0]]);
     assert_eq!(rig.peek(long(1)).len(), 2);
 }
+
+#[portable_test]
+fn requests_keep_their_order_under_a_new_router_in_whatever_order_they_ask_again() {
+    let config = r#"{"saturation": {"maxRequests": 1}, "flowControl": {"maxRequests": 3}}"#;
+    let (mut old, mut new) = (Rig::with_config(1, config), Rig::with_config(1, config));
+    let request = |waited| Pick { may_wait: true, waited, ..long(0) };
+    let [running, first, second, third] = [(); 4].map(|()| {
+        old.wait(MILLISECOND);
+        old.decide(request(0)).0
+    });
+    new.now = old.now;
+    new.inherit_from(&mut old);
+    // A worker knows only roughly how long its request has waited.
+    for id in [third, second, first] {
+        assert_eq!(new.router.pick(new.now, id, request(1)), Decision::Queued);
+    }
+    new.router.pick(new.now, 99, Pick { priority: 1, ..request(0) });
+    assert_eq!(new.router.poll_decision(), Some((third, Decision::Refuse(Rejection::QueueFull))));
+    for (ended, next) in [(running, 99), (99, first), (first, second)] {
+        new.tell(ended, Progress::finished());
+        assert_eq!(new.router.poll_decision().map(|(id, _)| id), Some(next));
+    }
+}
