@@ -14,7 +14,7 @@ NOT_FOR_EXT_PROC := $(shell awk '/^[a-z]/ {print "--skip=" $$1}' tests/e2e/not_f
 RUN_BENCH := ulimit -n 8192; target/release/podpick-bench $(if $(EPP),--epp $(abspath $(EPP)))
 
 .PHONY: build demo dist tools test-tools test test-kube test-oldest test-import test-istio test-upgrade test-envoy-gateway
-.PHONY: test-agentgateway test-monitoring test-llama test-vllm test-recordings test-install lint bench-tools bench bench-routing generate faulty chaos soak fuzz
+.PHONY: test-agentgateway test-monitoring test-llama test-vllm test-recordings test-install lint bench-tools bench bench-routing search generate faulty chaos soak fuzz
 
 build:
 	@$(TOOLS) wasm-target
@@ -111,6 +111,9 @@ bench: bench-tools
 
 bench-routing: bench-tools
 	$(RUN_BENCH) routing $(addprefix --trace ,$(TRACES)) $(BENCH)
+
+search:
+	cargo run --locked --release --package podpick-replay -- $(SEARCH)
 
 # The modules that trap on request.
 faulty:

@@ -7,12 +7,10 @@ mod growth;
 mod plot;
 mod routing;
 mod scale;
-mod stats;
 
 use std::net::SocketAddr;
 
 use clap::{Parser, Subcommand};
-use indicatif::{ProgressBar, ProgressStyle};
 use podpick_harness::empty_ext_proc::{self, Callers};
 
 #[derive(Parser)]
@@ -65,10 +63,4 @@ async fn run(Args { programs, only }: Args) -> anyhow::Result<()> {
             scale::run(&podpick()?, scale::Args::parse_from(["scale"])).await
         }
     }
-}
-
-fn progress(steps: usize) -> ProgressBar {
-    let style =
-        ProgressStyle::with_template("{bar:30} {pos}/{len} {eta} {msg}").expect("the template is valid");
-    ProgressBar::new(steps as u64).with_style(style)
 }

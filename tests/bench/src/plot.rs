@@ -32,7 +32,8 @@ pub fn bars(name: &str, title: &str, panels: &[(String, Vec<Bar>)]) -> anyhow::R
         y += 2 * ROW;
         text(title, 16, (12, y - 4), HPos::Left)?;
         let values: Vec<_> = bars.iter().map(|bar| bar.value).collect();
-        let top = crate::stats::quantile(&values, 1.0).min(4.0 * crate::stats::quantile(&values, 0.5));
+        let top = podpick_replay::stats::quantile(&values, 1.0)
+            .min(4.0 * podpick_replay::stats::quantile(&values, 0.5));
         let x = |value: f64| 170 + (value.clamp(0.0, top) / top * 450.0) as i32;
         for bar in bars {
             y += ROW;

@@ -12,10 +12,9 @@ use podpick_harness::podpick::{Podpick, Setup, pool_of};
 use podpick_harness::process::{cpu_time, memory_mib};
 use podpick_harness::traffic::Traffic;
 use podpick_harness::{free_address, pods};
+use podpick_replay::stats::quantile;
 use podpick_sim::{Options, Pod};
 use serde_json::Value;
-
-use crate::stats::quantile;
 
 const GATEWAYS: usize = 3;
 const CPU_WINDOW: Duration = Duration::from_secs(10);
@@ -79,8 +78,8 @@ async fn cores_used(pid: u32) -> f64 {
 }
 
 async fn measure(podpick: &Path, count: u16, changes: u16) -> anyhow::Result<String> {
-    let progress =
-        crate::progress(usize::from(count) + usize::from(changes)).with_message(format!("{count} pods"));
+    let progress = podpick_replay::progress(usize::from(count) + usize::from(changes))
+        .with_message(format!("{count} pods"));
     let cluster = Cluster::start_installed().await;
     let port = free_address().port();
     let ip = |number: u16| IpAddr::V4(Ipv4Addr::new(127, 1, (number / 250) as u8, (number % 250) as u8 + 1));

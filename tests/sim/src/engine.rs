@@ -16,6 +16,8 @@ use crate::timing::{Batch, Timing};
 
 /// The most tokens in one step.
 const TOKEN_BUDGET: usize = 8192;
+/// A cold engine is slow over this many prompts, while it compiles kernels.
+const COLD_PROMPTS: usize = 3;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
@@ -23,7 +25,12 @@ pub struct Shape {
     pub blocks: usize,
     /// The size of the offload tier in host memory. It keeps a copy of what is on the GPU.
     pub host_blocks: usize,
+    /// Its slots, as `--max-num-seqs` sets them.
     pub max_running: usize,
+    /// As `--max-loras` sets it.
+    pub adapter_slots: usize,
+    /// The seconds that each of its first prompts takes longer.
+    pub warm_up: f64,
     pub timing: Timing,
 }
 
@@ -33,16 +40,22 @@ impl Shape {
         blocks: 28_800,
         host_blocks: 0,
         max_running: 1024,
+        adapter_slots: 2,
+        warm_up: 0.0,
         timing: Timing::LLAMA_8B,
     };
 }
 
+#[derive(Default)]
 pub struct Job {
     pub id: u64,
     /// One for each full block of the prompt, covering all before it.
     pub hashes: Vec<u64>,
     pub prompt_tokens: usize,
     pub output_tokens: usize,
+    pub adapter: Option<u64>,
+    /// vLLM reads no cache for a request with `prompt_logprobs`.
+    pub skips_cache: bool,
 }
 
 /// One more token of a job.
@@ -90,6 +103,9 @@ pub struct Engine {
     /// The requests that the last step left waiting.
     left_waiting: usize,
     gauges: Gauges,
+    /// The adapters on the GPU, most recently used last.
+    adapters: Vec<u64>,
+    admitted: usize,
 }
 
 impl Engine {
@@ -102,6 +118,8 @@ impl Engine {
             running: Vec::new(),
             left_waiting: 0,
             gauges: Gauges::default(),
+            adapters: Vec::new(),
+            admitted: 0,
         }
     }
 
@@ -112,6 +130,13 @@ impl Engine {
     /// As of the end of the last step. They lack the requests that came during it or since.
     pub fn gauges(&self) -> Gauges {
         self.gauges
+    }
+
+    /// The adapters of its running requests.
+    pub fn adapters_in_use(&self) -> Vec<u64> {
+        let is_used =
+            |&adapter: &u64| self.running.iter().any(|sequence| sequence.job.adapter == Some(adapter));
+        self.adapters.iter().copied().filter(is_used).collect()
     }
 
     /// How many of the leading blocks are on the GPU, and how many more in host memory, as KV events would tell.
@@ -195,19 +220,49 @@ impl Engine {
 
     fn admit(&mut self, batch: &mut Batch) -> bool {
         let block_tokens = self.shape.block_tokens;
-        let Some(next) = self.waiting.front().filter(|_| self.running.len() < self.shape.max_running) else {
-            return false;
-        };
+        let Some(place) = self.next_to_admit() else { return false };
+        let next = &self.waiting[place];
         let blocks = next.length().div_ceil(block_tokens);
-        let Some(shared) = self.cache.admit(&next.job.hashes, blocks) else { return false };
-        let loaded = self.host.matched(&next.job.hashes[shared..]);
+        let hashes = if next.job.skips_cache { &[] } else { &next.job.hashes[..] };
+        let Some(shared) = self.cache.admit(hashes, blocks) else { return false };
+        let loaded = self.host.matched(&hashes[shared..]);
         batch.loaded_tokens += loaded * block_tokens;
         // The last token is always computed, since the next output comes from it.
         let computed = ((shared + loaded) * block_tokens).min(next.length() - 1);
-        let next = self.waiting.pop_front().expect("it was there a moment ago");
+        let next = self.waiting.remove(place).expect("it was there a moment ago");
+        if let Some(adapter) = next.job.adapter {
+            self.load_adapter(adapter, batch);
+        }
+        self.admitted += 1;
+        if self.admitted <= COLD_PROMPTS {
+            batch.pause += self.shape.warm_up;
+        }
         let cached_tokens = next.cached_tokens.or(Some(computed));
         self.running.push(Sequence { blocks, shared, cached_tokens, computed, ..next });
         true
+    }
+
+    /// The place of the first waiting request that has a slot. One whose adapter has no room is passed over.
+    fn next_to_admit(&self) -> Option<usize> {
+        if self.running.len() >= self.shape.max_running || self.waiting.is_empty() {
+            return None;
+        }
+        let in_use = self.adapters_in_use();
+        let has_room = |adapter| in_use.len() < self.shape.adapter_slots || in_use.contains(&adapter);
+        self.waiting.iter().position(|sequence| sequence.job.adapter.is_none_or(has_room))
+    }
+
+    fn load_adapter(&mut self, adapter: u64, batch: &mut Batch) {
+        if !self.adapters.contains(&adapter) {
+            batch.loaded_adapters += 1;
+            let in_use = self.adapters_in_use();
+            let idle = self.adapters.iter().position(|loaded| !in_use.contains(loaded));
+            if let Some(place) = idle.filter(|_| self.adapters.len() >= self.shape.adapter_slots) {
+                self.adapters.remove(place);
+            }
+        }
+        self.adapters.retain(|&loaded| loaded != adapter);
+        self.adapters.push(adapter);
     }
 
     /// Adds as much of a running request to the batch as fits.

@@ -9,6 +9,8 @@ const COMPUTE_EFFICIENCY: f64 = 0.6;
 const MEMORY_EFFICIENCY: f64 = 0.85;
 const OVERHEAD_SECONDS: f64 = 1e-3;
 const HOST_BYTES_PER_SECOND: f64 = 25e9;
+/// An adapter takes as long to load as the KV of this many tokens: about 30 ms. It is an estimate too.
+const ADAPTER_TOKENS: usize = 6000;
 
 /// All in seconds.
 #[derive(Clone, Copy, Debug)]
@@ -34,6 +36,9 @@ pub struct Batch {
     pub token_pairs: f64,
     pub context_tokens: usize,
     pub loaded_tokens: usize,
+    pub loaded_adapters: usize,
+    /// Seconds in which it does none of that.
+    pub pause: f64,
 }
 
 struct Model {
@@ -83,7 +88,8 @@ impl Timing {
             + self.weights.max(batch.tokens as f64 * self.per_token)
             + batch.token_pairs * self.per_token_pair
             + batch.context_tokens as f64 * self.per_context_token
-            + batch.loaded_tokens as f64 * self.per_loaded_token
+            + (batch.loaded_tokens + batch.loaded_adapters * ADAPTER_TOKENS) as f64 * self.per_loaded_token
+            + batch.pause
     }
 
     /// As llm-d calibrates it: over a prompt of 8,192 tokens.

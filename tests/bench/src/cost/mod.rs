@@ -8,12 +8,12 @@ use anyhow::Context;
 use nix::sys::signal::Signal;
 use podpick_harness::pods_with;
 use podpick_harness::process::send_signal;
+use podpick_replay::stats::{mean_and_margin, quantile};
 use podpick_sim::Options;
 
 use self::load::{CASES, Case, Pace, Round};
 use crate::contenders::{Contender, Kind, Programs};
 use crate::plot::{self, Bar};
-use crate::stats::{mean_and_margin, quantile};
 
 const PODS: usize = 8;
 
@@ -59,7 +59,7 @@ pub async fn interleave(
     pace: Pace,
     rounds: u8,
 ) -> anyhow::Result<Vec<Vec<Vec<Round>>>> {
-    let progress = crate::progress((usize::from(rounds) + 1) * cases.len() * contenders.len());
+    let progress = podpick_replay::progress((usize::from(rounds) + 1) * cases.len() * contenders.len());
     let mut results: Vec<Vec<Vec<Round>>> =
         cases.iter().map(|_| contenders.iter().map(|_| Vec::new()).collect()).collect();
     // The EPP's scraping would take a good part of the machine from the others, so it sleeps between its turns.

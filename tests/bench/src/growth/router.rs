@@ -12,11 +12,11 @@ use podpick_core::router::{ReportScope, Router};
 use podpick_core::{MILLISECOND, Micros};
 use podpick_harness::client::CHAT;
 use podpick_harness::process::memory_mib;
+use podpick_replay::stats::quantile;
 use podpick_wire::config::{ParserName, PluginConfig};
 use podpick_wire::state::{Endpoint, Pool, State};
 
 use crate::cost::load::{CASES, body};
-use crate::stats::quantile;
 
 /// Enough to fill the largest index several times over.
 const WARM_UP: u64 = 200_000;

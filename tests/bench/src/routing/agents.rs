@@ -5,17 +5,17 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use fastrand::Rng;
+use podpick_replay::in_parallel;
+use podpick_replay::replay::{Replay, START};
+use podpick_replay::setup::Setup;
+use podpick_replay::stats::{mean_and_margin, quantile};
+use podpick_replay::summary::{Class, Outcome, Summary};
+use podpick_replay::trace::{BLOCK_TOKENS, BYTES_PER_TOKEN, Request};
 use podpick_wire::config::PluginConfig;
 use podpick_wire::routing::{FlowControl, SessionAdmission};
 
 use super::compare::Comparison;
 use super::generated::AGENTS;
-use super::in_parallel;
-use super::replay::{Replay, START};
-use super::setup::Setup;
-use super::summary::{Class, Outcome, Summary};
-use super::trace::{BLOCK_TOKENS, BYTES_PER_TOKEN, Request};
-use crate::stats::{mean_and_margin, quantile};
 
 const PAUSE_SECONDS: Range<f64> = 0.5..10.0;
 /// The turns that end in this time are counted.

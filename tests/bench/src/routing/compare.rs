@@ -1,14 +1,14 @@
 //! podpick's four gateways beside the peers: on each workload, on other engines, and with tiers and ranks.
 
 use podpick_core::request::prompt::mix;
+use podpick_replay::rules::Rule;
+use podpick_replay::setup::Setup;
+use podpick_replay::summary::{Class, HEADING, Summary, measured};
+use podpick_replay::trace::Trace;
+use podpick_replay::{in_parallel, replay};
 use podpick_sim::engine::Shape;
 use podpick_sim::lru::Lru;
 
-use super::rules::Rule;
-use super::setup::Setup;
-use super::summary::{Class, HEADING, Summary, measured};
-use super::trace::Trace;
-use super::{in_parallel, replay};
 use crate::plot::{self, Bar};
 
 /// How fast the engines are. The load grows with their speed.
@@ -86,10 +86,11 @@ impl Comparison<'_> {
         let shape =
             Shape { host_blocks: HOST_TIER_MULTIPLE * self.podpick.shape.blocks, ..self.podpick.shape };
         let tiered = Setup { shape, ..self.podpick.clone() };
+        let some_pods = self.podpick.pods.iter().step_by(self.podpick.pods.len() / pods).cloned().collect();
         let cases = [
             ("host tier", tiered.clone(), traces),
             ("host tier, which podpick must learn", Setup { tells_host_tier: false, ..tiered }, traces),
-            ("ranks", Setup { pods, ranks, ..self.podpick.clone() }, ranked),
+            ("ranks", Setup { pods: some_pods, ranks, ..self.podpick.clone() }, ranked),
         ];
         for (name, setup, traces) in cases {
             for trace in traces {

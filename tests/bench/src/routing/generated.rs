@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use fastrand::Rng;
 use podpick_core::request::prompt::mix;
-
-use super::trace::{BLOCK_TOKENS, BYTES_PER_TOKEN, Half, Request, Trace};
+use podpick_replay::setup::PODS;
+use podpick_replay::trace::{BLOCK_TOKENS, BYTES_PER_TOKEN, Half, Request, Trace};
 
 const LONGEST_PROMPT: usize = 100_000;
 const SYSTEM_PROMPTS: u64 = 3;
@@ -96,7 +96,7 @@ impl Kind {
     /// An open loop for this many engines. Each half has conversations of its own.
     pub fn trace(&self, half: Half, engines: usize) -> Trace {
         let rng = &mut Rng::with_seed(half as u64);
-        let count = (self.conversations * engines / super::PODS) as u64;
+        let count = (self.conversations * engines / PODS) as u64;
         let conversations: Vec<_> = (0..count).map(|number| self.conversation(number, rng)).collect();
         let seconds = conversations.iter().map(Vec::len).sum::<usize>() as f64 / (self.rate * engines as f64);
         let mut requests = Vec::new();

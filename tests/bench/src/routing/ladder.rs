@@ -2,14 +2,13 @@
 
 use fastrand::Rng;
 use podpick_core::request::prompt::mix;
+use podpick_replay::replay::{Replay, START};
+use podpick_replay::rules::Rule;
+use podpick_replay::setup::Setup;
+use podpick_replay::summary::{Class, Summary};
+use podpick_replay::trace::{BYTES_PER_TOKEN, Request};
 use podpick_sim::engine::Shape;
 use podpick_sim::timing::Timing;
-
-use super::replay::{Replay, START};
-use super::rules::Rule;
-use super::setup::Setup;
-use super::summary::{Class, Summary};
-use super::trace::{BYTES_PER_TOKEN, Request};
 
 /// Both parts of a prompt are whole blocks of this size.
 const BLOCK_TOKENS: usize = 400;
@@ -44,7 +43,7 @@ pub fn run(seeds: &[u64]) {
     let base = Setup { shape: SHAPE, ..Setup::default() };
     let setups = [base.single(Rule::RoundRobin), base.single(Rule::LlmdPrecise), base];
     let [round_robin, precise, podpick] = setups.map(|setup| {
-        let runs = super::in_parallel(seeds, |&seed| climb(&setup.with_seed(seed)));
+        let runs = podpick_replay::in_parallel(seeds, |&seed| climb(&setup.with_seed(seed)));
         let mean =
             |figure: &dyn Fn(&Vec<Stage>) -> f64| runs.iter().map(figure).sum::<f64>() / runs.len() as f64;
         Vec::from_iter((0..STAGES.len()).map(|at| Stage(mean(&|run| run[at].0), mean(&|run| run[at].1))))

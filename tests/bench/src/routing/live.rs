@@ -8,12 +8,12 @@ use fastrand::Rng;
 use http_body_util::BodyExt;
 use podpick_harness::client::{Connection, post};
 use podpick_harness::pods_with;
+use podpick_replay::setup::{PODS, SHAPE};
+use podpick_replay::summary::{HEADING, Outcome, Summary, measured};
+use podpick_replay::trace::{BLOCK_TOKENS, BYTES_PER_TOKEN, PATH, Trace};
 use podpick_sim::Options;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::summary::{HEADING, Outcome, Summary, measured};
-use super::trace::{BLOCK_TOKENS, BYTES_PER_TOKEN, PATH, Trace};
-use super::{PODS, SHAPE};
 use crate::contenders::{Contender, Kind, Programs};
 use crate::plot::{self, Bar};
 
@@ -51,7 +51,7 @@ pub async fn run(programs: &Programs, trace: &Trace, args: &Args) -> anyhow::Res
         );
         let contender = Contender::start(kind, programs, &pods, args.replicas, 2).await?;
         let (rng, start) = (&mut Rng::with_seed(1), Instant::now());
-        let progress = crate::progress(count).with_message(kind.name());
+        let progress = podpick_replay::progress(count).with_message(kind.name());
         let mut clients = tokio::task::JoinSet::new();
         for (index, (at, request)) in trace
             .arrivals(trace.rate * PODS as f64, rng)

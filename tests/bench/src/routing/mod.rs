@@ -2,33 +2,23 @@
 
 mod agents;
 mod compare;
-mod gateways;
 mod generated;
 mod ladder;
 mod live;
 mod overload;
-mod replay;
-mod rules;
-mod setup;
-mod summary;
-mod trace;
 
 use std::path::Path;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use clap::ValueEnum;
-use podpick_sim::engine::Shape;
+use podpick_replay::rules::Rule;
+use podpick_replay::setup::{PODS, PodSetup, Setup};
+use podpick_replay::trace::{Half, Trace};
 use podpick_wire::config::PluginConfig;
 
 use self::compare::Comparison;
 use self::generated::{AGENTS, CHATS, LONG_OUTPUTS};
-use self::rules::Rule;
-use self::setup::Setup;
-use self::trace::{BLOCK_TOKENS, Half, Trace};
 use crate::contenders::Programs;
 
-const PODS: usize = 8;
-const SHAPE: Shape = Shape { block_tokens: BLOCK_TOKENS, blocks: 900, ..Shape::DEFAULT };
 /// The pool that has data-parallel ranks.
 const PORTS: usize = 2;
 const RANKS: usize = 8;
@@ -82,8 +72,10 @@ pub struct Args {
 
 pub async fn run(programs: &Programs, args: Args) -> anyhow::Result<()> {
     let traces = workloads(&args, PODS)?;
+    let mut pods = vec![PodSetup::default(); PODS];
+    pods[..PODS / 2].fill(PodSetup { slowness: args.slow_half, ..PodSetup::default() });
     let comparison = Comparison {
-        podpick: Setup { slow_half: args.slow_half, streams: !args.no_streaming, ..Setup::default() },
+        podpick: Setup { pods, streams: !args.no_streaming, ..Setup::default() },
         peers: Rule::peers().filter(|rule| args.rules.is_empty() || args.rules.contains(rule)).collect(),
         seeds: &args.seeds,
     };
@@ -117,25 +109,4 @@ fn workloads(args: &Args, engines: usize) -> anyhow::Result<Vec<Trace>> {
     }
     traces.extend([AGENTS, LONG_OUTPUTS].map(|kind| kind.trace(args.half, engines)));
     Ok(traces)
-}
-
-/// Maps `jobs` on all cores, with a progress bar.
-fn in_parallel<J: Sync, R: Send>(jobs: &[J], work: impl Fn(&J) -> R + Sync) -> Vec<R> {
-    let (next, progress) = (AtomicUsize::new(0), crate::progress(jobs.len()));
-    let take_turns = || {
-        let indexes = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        indexes
-            .map_while(|index| Some((index, work(jobs.get(index)?))))
-            .inspect(|_| progress.inc(1))
-            .collect::<Vec<_>>()
-    };
-    let mut results: Vec<_> = std::thread::scope(|scope| {
-        let threads: Vec<_> = (0..std::thread::available_parallelism().map_or(1, usize::from))
-            .map(|_| scope.spawn(take_turns))
-            .collect();
-        threads.into_iter().flat_map(|thread| thread.join().expect("a replay failed")).collect()
-    });
-    progress.finish_and_clear();
-    results.sort_by_key(|(index, _)| *index);
-    results.into_iter().map(|(_, result)| result).collect()
 }

@@ -1,12 +1,11 @@
 //! Flow control at twice the pool's capacity, in virtual time.
 
 use fastrand::Rng;
+use podpick_replay::replay;
+use podpick_replay::setup::Setup;
+use podpick_replay::summary::{Class, Outcome, Summary, measured};
+use podpick_replay::trace::Trace;
 use podpick_wire::config::PluginConfig;
-
-use super::replay;
-use super::setup::Setup;
-use super::summary::{Class, Outcome, Summary, measured};
-use super::trace::Trace;
 
 const HIGH: Class = Class { priority: 1, tenant: None };
 const HEAVY: u64 = 100;
@@ -36,7 +35,7 @@ fn throughput(outcomes: &[Outcome], wanted: impl Fn(&Outcome) -> bool) -> (f64, 
 }
 
 pub fn run(trace: &Trace, seeds: &[u64], config: &PluginConfig) {
-    let rows = super::in_parallel(seeds, |&seed| {
+    let rows = podpick_replay::in_parallel(seeds, |&seed| {
         let plain = Setup { gateways: 1, seed, ..Setup::default() };
         // The peak is the best that the pool does at any of these rates, with nothing held back from it.
         let at = |factor: f64| {

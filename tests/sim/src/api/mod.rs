@@ -118,7 +118,13 @@ impl Call {
             hash
         };
         let hashes = self.text.chunks_exact(block_tokens * 4).map(chained).collect();
-        Job { id, hashes, prompt_tokens: self.prompt_tokens, output_tokens: self.output_tokens }
+        Job {
+            id,
+            hashes,
+            prompt_tokens: self.prompt_tokens,
+            output_tokens: self.output_tokens,
+            ..Job::default()
+        }
     }
 }
 

@@ -3,7 +3,13 @@ use super::*;
 const SMALL: Shape = Shape { block_tokens: 100, blocks: 10, ..Shape::DEFAULT };
 
 fn job(id: u64, blocks: std::ops::Range<u64>) -> Job {
-    Job { id, prompt_tokens: blocks.clone().count() * 100 + 1, hashes: blocks.collect(), output_tokens: 3 }
+    Job {
+        id,
+        prompt_tokens: blocks.clone().count() * 100 + 1,
+        hashes: blocks.collect(),
+        output_tokens: 3,
+        ..Job::default()
+    }
 }
 
 /// Steps until the engine is idle, and returns each token with its time.
@@ -65,4 +71,27 @@ fn output_pushes_prompts_out_of_the_gpu_and_a_host_tier_keeps_them() {
         run(&mut engine, Job { output_tokens: 750, ..job(2, 10..11) });
         assert_eq!(run(&mut engine, job(3, 0..6)).1, cached);
     }
+}
+
+#[test]
+fn a_request_waits_for_a_slot_and_one_whose_adapter_has_no_room_is_passed_over() {
+    let first_tokens = |max_running| {
+        let mut engine = Engine::new(Shape { max_running, adapter_slots: 1, ..SMALL });
+        for (id, adapter) in [(0, Some(7)), (1, Some(8)), (2, None)] {
+            engine.submit(Job { adapter, ..job(id, id..id + 1) });
+        }
+        let tokens = drain(&mut engine).into_iter().map(|(_, token)| token).enumerate();
+        Vec::from_iter(tokens.filter(|(_, token)| token.index == 0).map(|(place, token)| (place, token.id)))
+    };
+    assert_eq!(first_tokens(1), [(0, 0), (3, 1), (6, 2)]);
+    assert_eq!(first_tokens(3), [(0, 0), (1, 2), (6, 1)]);
+}
+
+#[test]
+fn a_cold_engine_is_slow_over_its_first_three_prompts() {
+    let mut engine = Engine::new(Shape { warm_up: 2.0, ..SMALL });
+    assert_eq!(
+        [0, 1, 2, 3].map(|id| run(&mut engine, job(id, id..id + 1)).0 > 2.0),
+        [true, true, true, false]
+    );
 }

@@ -8,6 +8,8 @@ use podpick_sim::engine::{Engine, Gauges, Shape, Token};
 use podpick_sim::lru::Lru;
 use rustc_hash::FxHashMap;
 
+use crate::call::Call;
+
 /// What Dynamo counts a block in host memory as, against one on the GPU.
 const HOST_HIT: f64 = 0.75;
 
@@ -51,6 +53,8 @@ struct View {
     /// The blocks of its requests, and how many hold each.
     active: FxHashMap<u64, u32>,
     load: Gauges,
+    /// The number of its latest request.
+    last_turn: usize,
 }
 
 /// One replica of a peer. It knows its own requests and the scrapes. It takes each rank for a pod of its own, and
@@ -78,8 +82,16 @@ impl Peer {
     }
 
     /// Only the rules that KV events feed look at `engines`, and they get those events without delay.
-    pub fn pick(&mut self, id: usize, tokens: usize, blocks: &[u64], engines: &[Engine]) -> usize {
-        let block_tokens = self.shape.block_tokens;
+    pub fn pick(
+        &mut self,
+        id: usize,
+        call: &Call,
+        engines: &[Engine],
+        may_take: impl Fn(usize) -> bool,
+    ) -> usize {
+        let (tokens, block_tokens) = (call.prompt_tokens, self.shape.block_tokens);
+        let is_plain = matches!(self.rule, Rule::RoundRobin | Rule::LeastRequest);
+        let blocks = if is_plain { &[] } else { &call.blocks[..] };
         let seen =
             if self.rule == Rule::Epp { &blocks[..blocks.len().min(4096 / block_tokens)] } else { blocks };
         let matched = |(view, engine): (&View, &Engine)| match self.rule {
@@ -96,6 +108,7 @@ impl Peer {
         let costs = self.costs(&share, &uncached, blocks);
         let ties: Vec<_> = costs.iter().map(|_| self.rng.u32(..)).collect();
         let pod = (0..costs.len())
+            .filter(|&pod| may_take(pod))
             .min_by(|&a, &b| costs[a].total_cmp(&costs[b]).then(ties[a].cmp(&ties[b])))
             .unwrap_or(0);
 
@@ -108,6 +121,7 @@ impl Peer {
             self.shape.blocks.max(self.shape.host_blocks)
         };
         view.index.insert(seen, capacity);
+        view.last_turn = self.turn;
         view.requests += 1.0;
         view.prefilling += uncached[pod];
         for &block in blocks {
@@ -128,7 +142,7 @@ impl Peer {
         }
     }
 
-    fn handle_end(&mut self, id: usize) {
+    pub fn handle_end(&mut self, id: usize) {
         let (pod, _, blocks) = self.open.remove(&id).expect("a request ends once");
         let view = &mut self.pods[pod];
         view.requests -= 1.0;
@@ -139,8 +153,8 @@ impl Peer {
         }
     }
 
-    pub fn handle_scrape(&mut self, gauges: &[Gauges]) {
-        for (view, &load) in self.pods.iter_mut().zip(gauges) {
+    pub fn handle_scrape(&mut self, gauges: impl Iterator<Item = Gauges>) {
+        for (view, load) in self.pods.iter_mut().zip(gauges) {
             view.load = load;
         }
     }
@@ -156,7 +170,7 @@ impl Peer {
         let requests = each(&|_, view| view.requests);
         let best_match = each(&|pod, view| view.requests * 1e-9 - share[pod]);
         match self.rule {
-            Rule::RoundRobin | Rule::Podpick => each(&|pod, _| f64::from(pod != self.turn % self.pods.len())),
+            Rule::RoundRobin | Rule::Podpick => each(&|_, view| view.last_turn as f64),
             Rule::LeastRequest => requests,
             Rule::Epp | Rule::EppFull => {
                 let queues = each(&|_, view| view.load.waiting as f64);

@@ -5,12 +5,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use fastrand::Rng;
-use podpick_core::request::parser;
-use podpick_core::request::prompt::{Prompt, mix};
-use podpick_core::request::url::Url;
-use podpick_wire::config::ParserName;
-use podpick_wire::routing::PromptOrder;
+use podpick_core::request::prompt::mix;
 use serde::Deserialize;
+
+use crate::call::Call;
 
 pub const BLOCK_TOKENS: usize = 512;
 pub const BYTES_PER_TOKEN: usize = 4;
@@ -33,16 +31,6 @@ pub struct Request {
     pub hash_ids: Vec<u64>,
 }
 
-/// A request as an engine and a gateway see it.
-pub struct Call {
-    /// The hashes of its full blocks, each covering all before it.
-    pub blocks: Vec<u64>,
-    /// What the filter's own parser makes of its body.
-    pub prompt: Prompt,
-    pub prompt_tokens: usize,
-    pub output_tokens: usize,
-}
-
 impl Request {
     /// A streaming completion whose text has the same blocks.
     pub fn body(&self, block_tokens: usize, bytes_per_token: usize) -> String {
@@ -55,19 +43,13 @@ impl Request {
     }
 
     pub fn call(&self, block_tokens: usize, bytes_per_token: usize) -> Arc<Call> {
-        let api = parser::select(&[ParserName::Openai], &Url::new(PATH.as_bytes()))
-            .expect("completions have a parser");
-        let read = api.read(&self.body(block_tokens, bytes_per_token).as_bytes()).expect("the body is JSON");
         let chained = self.hash_ids.iter().scan(0, |hash, &id| {
             *hash = mix(*hash, id);
             Some(*hash)
         });
-        Arc::new(Call {
-            blocks: chained.take(self.input_length / block_tokens).collect(),
-            prompt: read.prompt(1, "sim", PromptOrder::default()),
-            prompt_tokens: self.input_length,
-            output_tokens: self.output_length.max(1),
-        })
+        let blocks = chained.take(self.input_length / block_tokens).collect();
+        let body = self.body(block_tokens, bytes_per_token);
+        Arc::new(Call::new(PATH, &body, blocks, self.input_length, self.output_length.max(1)))
     }
 }
 

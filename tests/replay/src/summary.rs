@@ -1,6 +1,6 @@
 //! What became of each request, and the figures that follow from that.
 
-use super::trace::Call;
+use crate::call::Call;
 use crate::stats::{mean_and_margin, quantile};
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -20,6 +20,12 @@ pub struct Outcome {
     pub prompt_tokens: usize,
     pub output_tokens: usize,
     pub cached_tokens: usize,
+    /// The engine that it was sent to.
+    pub engine: Option<usize>,
+    /// It went to a pod that should not have got it: one that is too small, or is cordoned.
+    pub is_misrouted: bool,
+    /// podpick had lost track of a cached prefix of it. This is known only for requests that are watched.
+    pub was_forgotten: bool,
 }
 
 impl Outcome {
@@ -33,6 +39,9 @@ impl Outcome {
             prompt_tokens,
             output_tokens,
             cached_tokens: 0,
+            engine: None,
+            is_misrouted: false,
+            was_forgotten: false,
         }
     }
 }

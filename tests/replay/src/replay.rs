@@ -10,27 +10,36 @@ use std::sync::Arc;
 use fastrand::Rng;
 use podpick_core::coordinator::RELAY;
 use podpick_core::event::Decision;
-use podpick_core::{MILLISECOND, Micros, SECOND};
-use podpick_sim::engine::{Engine, Gauges, Job, Shape, Token};
+use podpick_core::{MILLISECOND, Micros, SECOND, seconds};
+use podpick_sim::engine::{Engine, Job, Token};
+use xxhash_rust::xxh3::xxh3_64;
 
-use super::gateways::Gateways;
-use super::rules::{Peer, Rule};
-use super::setup::Setup;
-use super::summary::{Class, Outcome};
-use super::trace::{Call, Trace};
+use crate::call::Call;
+use crate::gateways::{Gateways, Reading};
+use crate::rules::{Peer, Rule};
+use crate::setup::{Readings, Setup};
+use crate::summary::{Class, Outcome};
+use crate::trace::Trace;
 
 const SCRAPE: Micros = 50 * MILLISECOND;
 const PODPICK_SCRAPE: Micros = 350 * MILLISECOND;
 const SMG_POLL: Micros = 10 * SECOND;
+/// The age of a late reading when it arrives.
+const LATE: Micros = 1500 * MILLISECOND;
+/// The ids of the requests that pass no router start here.
+const BYPASSING: u64 = 1 << 48;
 /// Requests start after this many seconds, by when every router has had a scrape.
 pub const START: f64 = 1.0;
 
 enum Event {
     Arrival(usize),
-    /// An engine's batch is through, with these first and last tokens.
+    /// A request goes straight to an engine.
+    Bypass(usize, Arc<Call>),
+    /// An engine's batch is through, with those of its tokens that a router hears of.
     Step(usize, Vec<Token>),
     Clock,
-    Scraped(Vec<Gauges>),
+    Scraped(Vec<Reading>),
+    PoolChange,
 }
 
 struct Route {
@@ -48,12 +57,16 @@ pub struct Replay<'a> {
     scheduled: u64,
     engines: Vec<Engine>,
     is_stepping: Vec<bool>,
+    /// For each engine, when a gateway last heard that its output is flowing.
+    last_flow: Vec<Micros>,
     /// One of these two has no members.
     gateways: Gateways<'a>,
     peers: Vec<Peer>,
     /// By the requests' numbers, as `outcomes` is.
     routes: Vec<Route>,
     pub outcomes: Vec<Outcome>,
+    /// The engine of each request that is watched.
+    watched: BTreeMap<usize, usize>,
     unfinished: usize,
     ended: VecDeque<usize>,
 }
@@ -75,40 +88,59 @@ impl<'a> Replay<'a> {
         let mut rng = Rng::with_seed(!setup.seed);
         let (routers, peers) =
             if setup.rule == Rule::Podpick { (setup.gateways, 0) } else { (0, setup.gateways) };
-        let engine = |number| {
-            let speed = if number < setup.engines() / 2 { setup.slow_half.recip() } else { 1.0 };
-            Engine::new(Shape { timing: setup.shape.timing.faster(speed), ..setup.shape })
-        };
-        Self {
+        let engine = |number| Engine::new(setup.shape_of(setup.pod_of(number)));
+        let mut replay = Self {
             setup,
             now: 0,
-            events: [((0, 0), Event::Clock)].into(),
+            events: BTreeMap::new(),
             scheduled: 0,
             engines: (0..setup.engines()).map(engine).collect(),
             is_stepping: vec![false; setup.engines()],
+            last_flow: vec![0; setup.engines()],
             gateways: Gateways::new(setup, routers, &mut rng),
             peers: (0..peers)
                 .map(|_| Peer::new(setup.rule, setup.engines(), setup.shape, rng.fork()))
                 .collect(),
             routes: Vec::new(),
             outcomes: Vec::new(),
+            watched: BTreeMap::new(),
             unfinished: 0,
             ended: VecDeque::new(),
             rng,
+        };
+        replay.gateways.publish_state(0);
+        replay.schedule(0, Event::Clock);
+        for pod in &setup.pods {
+            for at in [pod.membership.start, pod.membership.end, pod.cordoned_at] {
+                if at > 0.0 && at.is_finite() {
+                    replay.schedule(micros(at) + 1, Event::PoolChange);
+                }
+            }
         }
+        replay
     }
 
     /// In seconds.
     pub fn now(&self) -> f64 {
-        self.now as f64 / SECOND as f64
+        seconds(self.now)
     }
 
     /// A request will come to some gateway at the second `at`. Requests are numbered from 0.
     pub fn submit(&mut self, at: f64, call: Arc<Call>, class: Class) {
-        self.schedule((at * SECOND as f64) as Micros, Event::Arrival(self.routes.len()));
+        self.schedule(micros(at), Event::Arrival(self.routes.len()));
         self.outcomes.push(Outcome { class, ..Outcome::new(at, &call) });
         self.routes.push(Route { call, gateway: self.rng.usize(..self.setup.gateways), sent_at: 0 });
         self.unfinished += 1;
+    }
+
+    /// A request will go straight to `engine` at the second `at`. It has no number and no outcome.
+    pub fn submit_directly(&mut self, at: f64, engine: usize, call: Arc<Call>) {
+        self.schedule(micros(at), Event::Bypass(engine, call));
+    }
+
+    /// When the request with this number comes, notes whether podpick has lost track of what `engine` has of it.
+    pub fn watch(&mut self, number: usize, engine: usize) {
+        self.watched.insert(number, engine);
     }
 
     /// Runs until a request has ended or been refused, and returns its number. `None` if no request is left.
@@ -127,9 +159,16 @@ impl<'a> Replay<'a> {
     }
 
     fn handle(&mut self, event: Event) {
+        if let Event::Step(engine, tokens) = &event
+            && tokens.is_empty()
+        {
+            return self.step(*engine);
+        }
         self.gateways.relay(self.now);
         match event {
             Event::Arrival(id) => self.route(id),
+            Event::Bypass(engine, call) => self.give(engine, BYPASSING + self.scheduled, &call),
+            Event::PoolChange => self.gateways.publish_state(self.now),
             Event::Step(engine, tokens) => {
                 for token in tokens {
                     self.deliver(engine, token);
@@ -146,36 +185,61 @@ impl<'a> Replay<'a> {
     }
 
     fn keep_time(&mut self) {
-        self.schedule(self.now + RELAY, Event::Clock);
         self.gateways.handle_tick(self.now);
+        let pace = if self.gateways.is_busy() { RELAY } else { SCRAPE };
+        self.schedule((self.now + 1).next_multiple_of(pace), Event::Clock);
         let period = match self.setup.rule {
             Rule::Podpick => PODPICK_SCRAPE,
             Rule::Smg => SMG_POLL,
             _ => SCRAPE,
         };
-        if self.now.is_multiple_of(period) {
-            self.schedule(
-                self.now + SCRAPE / 2,
-                Event::Scraped(self.engines.iter().map(Engine::gauges).collect()),
-            );
+        // Plain balancers read no metrics.
+        let is_plain = matches!(self.setup.rule, Rule::RoundRobin | Rule::LeastRequest);
+        if self.now.is_multiple_of(period) && !is_plain {
+            let read =
+                |engine: &Engine| Reading { gauges: engine.gauges(), adapters: engine.adapters_in_use() };
+            let age = if self.setup.gauges == Readings::Late { LATE } else { SCRAPE / 2 };
+            self.schedule(self.now + age, Event::Scraped(self.engines.iter().map(read).collect()));
         }
     }
 
-    fn handle_scrape(&mut self, gauges: &[Gauges]) {
-        self.gateways.handle_scrape(self.now, gauges);
+    fn handle_scrape(&mut self, readings: &[Reading]) {
+        if self.peers.is_empty() {
+            self.gateways.handle_scrape(self.now, readings);
+        }
         for peer in &mut self.peers {
-            peer.handle_scrape(gauges);
+            peer.handle_scrape(readings.iter().map(|reading| reading.gauges));
         }
     }
 
     fn route(&mut self, id: usize) {
         let Route { call, gateway, .. } = &self.routes[id];
-        if let Some(peer) = self.peers.get_mut(*gateway) {
-            let engine = peer.pick(id, call.prompt_tokens, &call.blocks, &self.engines);
-            return self.send(id, engine);
+        let Some(peer) = self.peers.get_mut(*gateway) else {
+            if let Some(engine) = self.watched.remove(&id) {
+                let cached =
+                    self.engines[engine].cached_blocks(&call.blocks).0 * self.setup.shape.block_tokens;
+                let is_in_pool = self.setup.pod_of(engine).membership.contains(&self.now());
+                self.outcomes[id].was_forgotten =
+                    is_in_pool && self.gateways.believed_tokens(self.now, *gateway, call) < cached / 2;
+            }
+            let decision = self.gateways.pick(self.now, *gateway, id, call, self.outcomes[id].class);
+            return self.follow(id, &decision);
+        };
+        // A peer has a cluster for each model, without the cordoned pods. It knows nothing of their context limits.
+        let (setup, now) = (self.setup, seconds(self.now));
+        let is_listed = |engine| {
+            let pod = setup.pod_of(engine);
+            pod.membership.contains(&now) && now < pod.cordoned_at && pod.serves(&call.pick.model)
+        };
+        let fits = |engine| setup.pod_of(engine).has_context_for(call.all_tokens());
+        let mut engine = peer.pick(id, call, &self.engines, is_listed);
+        // It gets a second try, so that it does not gain by doing less work.
+        if !fits(engine) {
+            self.outcomes[id].is_misrouted = true;
+            peer.handle_end(id);
+            engine = peer.pick(id, call, &self.engines, |engine| is_listed(engine) && fits(engine));
         }
-        let decision = self.gateways.pick(self.now, *gateway, id, call, self.outcomes[id].class);
-        self.follow(id, &decision);
+        self.send(id, engine);
     }
 
     fn follow(&mut self, id: usize, decision: &Decision) {
@@ -187,25 +251,40 @@ impl<'a> Replay<'a> {
     }
 
     fn send(&mut self, id: usize, engine: usize) {
-        let Call { ref blocks, prompt_tokens, output_tokens, .. } = *self.routes[id].call;
-        let job = Job { id: id as u64, hashes: blocks.clone(), prompt_tokens, output_tokens };
-        assert!(self.engines[engine].submit(job), "request {id} is too long for a pod");
+        let (call, pod) = (self.routes[id].call.clone(), self.setup.pod_of(engine));
+        if !pod.has_context_for(call.all_tokens()) {
+            self.gateways.handle_refusal(self.now, self.routes[id].gateway, engine, id);
+            return self.ended.push_back(id);
+        }
+        self.outcomes[id].is_misrouted |= self.now() >= pod.cordoned_at && !call.is_follow_up;
+        self.outcomes[id].engine = Some(engine);
         self.routes[id].sent_at = self.now;
+        self.give(engine, id as u64, &call);
+    }
+
+    fn give(&mut self, engine: usize, id: u64, call: &Call) {
+        let Call { prompt_tokens, output_tokens, skips_cache, .. } = *call;
+        let model = &call.pick.model;
+        let is_adapter = self.setup.pod_of(engine).models.first().is_some_and(|base| base != model);
+        let adapter = is_adapter.then(|| xxh3_64(model.as_bytes()));
+        let job = Job { id, hashes: call.blocks.clone(), prompt_tokens, output_tokens, adapter, skips_cache };
+        assert!(self.engines[engine].submit(job), "request {id} is too long for a pod");
         if !self.is_stepping[engine] {
             self.step(engine);
         }
     }
 
     fn step(&mut self, engine: usize) {
-        let mut tokens = Vec::new();
+        let (mut tokens, now, last_flow) = (Vec::new(), self.now, &mut self.last_flow[engine]);
         let seconds = self.engines[engine].step(|token| {
-            if token.index == 0 || token.last {
+            if token.id < BYPASSING && (token.index == 0 || token.last || now >= *last_flow + SECOND) {
+                *last_flow = now;
                 tokens.push(token);
             }
         });
         self.is_stepping[engine] = seconds.is_some();
         if let Some(seconds) = seconds {
-            self.schedule(self.now + (seconds * SECOND as f64) as Micros, Event::Step(engine, tokens));
+            self.schedule(self.now + micros(seconds), Event::Step(engine, tokens));
         }
     }
 
@@ -230,4 +309,8 @@ impl<'a> Replay<'a> {
             ),
         }
     }
+}
+
+fn micros(seconds: f64) -> Micros {
+    (seconds * SECOND as f64) as Micros
 }
