@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use podpick_harness::client::{Body, CHAT, Connection, chat, chat_body, post, streamed_chat, with_header};
+use podpick_harness::client::{Body, CHAT, Connection, chat_body, post, streamed_chat, with_header};
 use podpick_harness::podpick::Status;
 use podpick_harness::{pods, pods_with};
 use podpick_sim::{Options, grpc};
@@ -173,11 +173,9 @@ async fn stored_responses_and_sessions_go_back_to_their_pod() {
         }
     }
     let mut homes = BTreeSet::new();
-    for (topic, session) in (0..).zip(["x", "y", "y", "x", "x", "y"]) {
-        homes.insert((
-            session,
-            podpick.send(with_header(chat(topic, 1), "x-session-id", session)).await.ok().pod(),
-        ));
+    for session in ["x", "y", "y", "x", "x", "y"] {
+        let unread = with_header(post("/v1/audio/speech", r#"{"input": "Hello"}"#), "x-session-id", session);
+        homes.insert((session, podpick.send(unread).await.ok().pod()));
     }
     assert_eq!(homes.len(), 2);
     podpick.send(post(CHAT, r#"{"previous_response_id": {"a": []}, "messages": []}"#)).await.ok();

@@ -109,20 +109,24 @@ async fn explain(podpick: &Podpick, body: Value) -> Value {
 }
 
 #[tokio::test]
-async fn one_miss_shows_that_a_cache_was_reset() {
-    let pods = pods(1);
+async fn long_prompts_go_to_the_pods_whose_model_list_shows_room_for_them() {
+    let start = |context_tokens| pods_with(2, Options { context_tokens, ..Options::default() });
+    let pods: Vec<_> = [Some(2048), Some(32_768)].into_iter().flat_map(start).collect();
     let podpick = run(&pods).await;
-    for topic in ["a", "b", "c", "a"] {
-        podpick.send(chat(topic, 9)).await.ok();
+    let long = |topic: usize| json!({"model": "sim", "max_tokens": 1, "messages": [{"role": "user", "content": format!("{topic:03} ").repeat(4000)}]});
+    eventually(async || {
+        let rows = explain(&podpick, long(0)).await;
+        let too_small =
+            rows.as_array().unwrap().iter().filter(|row| row["note"] == "has too small a context");
+        if too_small.count() == 2 { Ok(()) } else { Err(rows.to_string()) }
+    })
+    .await;
+    for topic in 0..12 {
+        podpick.send(chat(topic, 1)).await.ok();
+        podpick.send(post(CHAT, long(topic).to_string())).await.ok();
     }
-    let cached =
-        async |topic| explain(&podpick, chat_body(topic, 9)).await[0]["cachedTokens"].as_u64().unwrap();
-    assert!(cached("b").await > 500);
-    send(pods[0].address(), post("/reset_prefix_cache", "")).await.ok();
-    podpick.send(chat("c", 9)).await.ok();
-    podpick.until(|status| status.total("served") == 5 && status.total("inFlight") == 0).await;
-    let after = [cached("a").await, cached("b").await, cached("c").await];
-    assert!(after[0] < 100 && after[1] < 100 && after[2] > 500, "{after:?}");
+    assert!(pods.iter().all(|pod| pod.served() > 0));
+    assert_eq!(send(pods[0].address(), post(CHAT, long(0).to_string())).await.status, 400);
 }
 
 #[tokio::test]

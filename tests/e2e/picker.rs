@@ -236,9 +236,10 @@ async fn a_conversation_keeps_its_pod_between_a_filter_and_two_pickers() {
         homes.push(send(gateways[topic % 3], chat(topic, 1)).await.ok().pod());
     }
     for turn in 1..3 {
-        // Events are sent no later than the counts.
-        controller.until(|status| status.total("served") == 9 * turn as u64).await;
         for topic in (0..9).rev() {
+            // An idle pod would beat a busy one for so short a prefix. Events are sent no later than the counts.
+            let sent = (9 * turn + 8 - topic) as u64;
+            controller.until(|status| status.total("served") == sent && status.total("inFlight") == 0).await;
             assert_eq!(
                 send(gateways[(topic + turn) % 3], chat(topic, turn + 1)).await.ok().pod(),
                 homes[topic]

@@ -160,10 +160,10 @@ async fn a_cordoned_pod_keeps_its_conversations_and_can_be_waited_for() {
         let pod = podpick.send(chat(topic, 1)).await.ok().pod();
         assert!(!list_seen_by(pod_at(&pods, pod)).contains(&home));
     }
-    assert_eq!(podpick.send(chat("otters", 2)).await.ok().pod(), home);
     assert!(wait("0").error().contains("still has"));
     drop((stream, connection));
     podpick.until(|status| status.total("inFlight") == 0).await;
+    assert_eq!(podpick.send(chat("otters", 2)).await.ok().pod(), home);
     wait("30s").ok();
 }
 

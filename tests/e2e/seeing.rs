@@ -24,7 +24,10 @@ async fn explain_ranks_the_pods_as_the_next_pick_does_and_changes_nothing() {
         Some(explain()).filter(|pods| pods[2]["note"] == "does not answer scrapes").ok_or("not yet".into())
     })
     .await;
-    assert_eq!((&explain(), &before[0]["cachedTokens"]), (&before, &json!(0)));
+    // The cost of the busy pod falls with time.
+    let after = explain();
+    assert_eq!([&after[0], &after[1]["requests"], &after[2]], [&before[0], &json!(1), &before[2]]);
+    assert_eq!(before[0]["cachedTokens"], 0);
 
     let home = podpick.send(chat("otters", 8)).await.ok().pod();
     assert_eq!(before[0]["address"], home.to_string());

@@ -50,7 +50,8 @@ async fn a_new_agent_waits_at_another_gateway_while_the_live_ones_keep_their_cac
     let (_first_envoy, first) = controller.gateway(2, &[]).await;
     let (_second_envoy, second) = controller.gateway(2, &[]).await;
     until_capacity_is_known(&controller).await;
-    for agent in 0..3 {
+    // No session waits until one has come back.
+    for agent in [0, 0, 1, 2] {
         send(first, turn(agent, 1)).await.ok();
     }
     until_counts(&controller, [3, 0, 0]).await;
@@ -62,7 +63,7 @@ async fn a_new_agent_waits_at_another_gateway_while_the_live_ones_keep_their_cac
         assert!(usage["prompt_tokens_details"]["cached_tokens"].as_u64() > Some(4900), "{usage}");
     }
     send(second, chat("a short question", 1)).await.ok();
-    assert_eq!(pods[0].received(), 7);
+    assert_eq!(pods[0].received(), 8);
     assert!(controller.ask(&["status"]).ok().contains("sessions: 3 live, 1 waiting, 0 displaced"));
     let metrics = send(controller.admin, get("/metrics")).await.text();
     assert!(metrics.contains("podpick_sessions_waiting{pool=\"llama\"} 1\n"), "{metrics}");
@@ -79,14 +80,14 @@ async fn at_the_bound_the_new_agent_is_served_and_the_oldest_is_displaced() {
     let podpick = podpick().pools(with_admission(&pods, 1000)).run(WORKERS).await;
     until_capacity_is_known(&podpick).await;
     let queued = async || send(podpick.admin, get("/metrics")).await.text();
-    for agent in 0..4 {
+    for agent in [0, 0, 1, 2, 3] {
         podpick.send(turn(agent, 1)).await.ok();
     }
     until_counts(&podpick, [3, 0, 1]).await;
     assert!(queued().await.contains("podpick_queued_total{pool=\"llama\"} 1\n"));
     podpick.send(turn(1, 2)).await.ok();
     podpick.send(turn(0, 2)).await.ok();
-    podpick.until(|status| status.total("served") == 6).await;
+    podpick.until(|status| status.total("served") == 7).await;
     assert!(queued().await.contains("podpick_queued_total{pool=\"llama\"} 2\n"));
 }
 

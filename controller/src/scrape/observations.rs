@@ -165,7 +165,8 @@ impl Observations {
 
     /// The load to tell gateways.
     pub fn publish(&mut self, now: Instant) -> Load {
-        self.published = self.load(now);
+        let context_tokens = self.models.as_ref().map_or(0, |list| list.context_tokens);
+        self.published = Load { context_tokens, ..self.load(now) };
         self.published.clone()
     }
 

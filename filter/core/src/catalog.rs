@@ -71,6 +71,10 @@ impl Catalogs {
         self.catalogs.get(catalog).is_some_and(|catalog| catalog.models.contains(model))
     }
 
+    pub fn adapter_count(&self, catalog: Option<CatalogId>) -> usize {
+        catalog.and_then(|id| self.catalogs.get(id)).map_or(0, |catalog| catalog.adapters.len())
+    }
+
     /// Whether some endpoint lists this model or adapter.
     pub fn lists(&self, model: &str) -> bool {
         self.catalogs.iter().any(|catalog| catalog.lists(model))

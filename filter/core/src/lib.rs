@@ -18,6 +18,7 @@ pub mod exchange;
 #[cfg(feature = "faults")]
 pub mod faults;
 pub mod host;
+mod learned;
 mod ledger;
 pub mod local;
 pub mod memory_stream;
@@ -38,6 +39,8 @@ pub type Micros = u64;
 
 pub const MILLISECOND: Micros = 1_000;
 pub const SECOND: Micros = 1_000_000;
+/// The least time between batches of events while there are other gateways.
+pub const RELAY: Micros = 10 * MILLISECOND;
 
 pub fn seconds(span: Micros) -> f64 {
     span as f64 / SECOND as f64

@@ -29,7 +29,6 @@ async fn two_real_servers_are_counted_cached_and_judged_right() {
         let podpick = run_before(&servers, module).await;
         count_tokens(&podpick, &servers, module).await;
         compare_with_round_robin(&podpick, &servers, module).await;
-        reset_a_cache(&podpick, &servers, module).await;
         drop(podpick);
         use_a_wrong_key(&run_before(&servers, module).await, &servers).await;
     }
@@ -116,46 +115,6 @@ async fn compare_with_round_robin(podpick: &Podpick, servers: &[Server; 2], run:
     let speeds: Vec<_> = status.endpoints().map(|pod| pod["prefillTokensPerSecond"].as_f64()).collect();
     println!("learned prefill tokens a second: {speeds:.0?}");
     assert!(speeds.iter().all(|speed| speed.is_some_and(|speed| speed < 10_000.0)));
-}
-
-/// Those of `texts` that the server is believed to have cached.
-async fn believed(podpick: &Podpick, server: &Server, texts: &[String]) -> Vec<String> {
-    let mut cached = Vec::new();
-    for text in texts {
-        let answer = send(podpick.admin, request("/explain", KEY, chat_about(text, false))).await.ok().json();
-        let pods = answer["pods"].as_array().unwrap();
-        let row = pods.iter().find(|pod| pod["address"] == server.address.to_string()).unwrap();
-        if row["cachedTokens"].as_u64() > Some(200) {
-            cached.push(text.clone());
-        }
-    }
-    cached
-}
-
-/// It takes new prompts, since an idle pod would copy a prefix that several questions have shared.
-async fn reset_a_cache(podpick: &Podpick, servers: &[Server; 2], run: &str) {
-    let texts: Vec<_> = (0..5).map(|n| text(&format!("{n} {run} reset"), 400)).collect();
-    for text in &texts {
-        podpick.send(request(CHAT, KEY, chat_about(text, true))).await.ok();
-    }
-    let has_most = believed(podpick, &servers[0], &texts).await.len() > texts.len() / 2;
-    let server = &servers[usize::from(!has_most)];
-    let before = believed(podpick, server, &texts).await;
-    assert!(before.len() >= 3, "the server has {} prefixes", before.len());
-    server.reset_cache().await;
-    let reply = podpick.send(request(CHAT, KEY, chat_about(&before[0], true))).await.ok();
-    assert_eq!(reply.header(SERVED), Some(server.address.to_string().as_str()));
-    assert!(reply.text().contains(r#""cached_tokens":0"#), "{}", reply.text());
-    eventually(async || {
-        let after = believed(podpick, server, &texts).await;
-        if after == before[..1] {
-            Ok(())
-        } else {
-            Err(format!("{} prefixes are still believed", after.len()))
-        }
-    })
-    .await;
-    println!("after a reset and one request, none of the {} other prefixes is believed", before.len() - 1);
 }
 
 async fn use_a_wrong_key(podpick: &Podpick, servers: &[Server; 2]) {

@@ -5,9 +5,9 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
-use podpick_harness::client::{get, post, send, try_send};
+use podpick_harness::client::{get, send, try_send};
 use podpick_harness::process::{Process, is_running, send_signal};
-use podpick_harness::{eventually, free_address, given};
+use podpick_harness::{free_address, given};
 
 const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const LONGEST_START: Duration = Duration::from_secs(900);
@@ -26,7 +26,7 @@ impl Server {
         command.args(["--dtype=float32", "--enforce-eager", "--max-model-len=4096", "--max-num-seqs=8"]);
         command.args(["--kv-cache-memory-bytes=536870912", "--distributed-executor-backend=uni"]);
         command.args(["--enable-prefix-caching", "--enable-prompt-tokens-details"]);
-        command.envs([("VLLM_NO_USAGE_STATS", "1"), ("DO_NOT_TRACK", "1"), ("VLLM_SERVER_DEV_MODE", "1")]);
+        command.envs([("VLLM_NO_USAGE_STATS", "1"), ("DO_NOT_TRACK", "1")]);
         command.envs([("VLLM_HOST_IP", "127.0.0.1"), ("GLOO_SOCKET_IFNAME", "lo"), ("OMP_NUM_THREADS", "1")]);
         command.env("VLLM_PORT", (31_000 + 100 * core).to_string());
         command.env("VLLM_CPU_OMP_THREADS_BIND", core.to_string());
@@ -49,15 +49,6 @@ impl Server {
             let line = page.lines().find(|line| line.starts_with(&format!("vllm:{name}{{"))).unwrap();
             line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() as u64
         })
-    }
-
-    /// vLLM declines while it still holds the blocks of a request that has just ended.
-    pub async fn reset_cache(&self) {
-        eventually(async || {
-            let answer = send(self.address, post("/reset_prefix_cache", "")).await.ok().json();
-            if answer["success"] == true { Ok(()) } else { Err(answer.to_string()) }
-        })
-        .await;
     }
 
     /// Signals its engine, and not the API server in front of that.

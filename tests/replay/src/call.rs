@@ -31,6 +31,7 @@ impl Call {
             model,
             session: request.session,
             stream: request.stream,
+            max_output_tokens: request.max_output_tokens,
             may_wait: true,
             body_bytes: body.len() as u32,
             max_endpoints: 1,

@@ -5,12 +5,12 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use fastrand::Rng;
-use podpick_core::coordinator::{RELAY, UPKEEP};
+use podpick_core::coordinator::UPKEEP;
 use podpick_core::directory::Directory;
 use podpick_core::event::{Attribution, Choice, Decision, Pick, Progress, Usage};
 use podpick_core::response::outcome::{Outcome, OutcomeKind};
 use podpick_core::router::Router;
-use podpick_core::{MILLISECOND, Micros, seconds};
+use podpick_core::{MILLISECOND, Micros, RELAY, seconds};
 use podpick_sim::engine::{Gauges, Token};
 use podpick_wire::state::{Catalog, Endpoint, Load, Loads, Lora, Pool, PoolLoads, RankLoad, Scrape, State};
 use xxhash_rust::xxh3::xxh3_64;
@@ -121,7 +121,7 @@ impl<'a> Gateways<'a> {
 
     fn load(&self, now: Micros, pod: usize, engines: &[Reading]) -> Load {
         let pod = &self.setup.pods[pod];
-        let listed = Load { ..Load::default() }; // CONTEXT
+        let listed = Load { context_tokens: pod.context_tokens.unwrap_or(0) as u32, ..Load::default() };
         if self.setup.gauges == Readings::Absent {
             return listed;
         }

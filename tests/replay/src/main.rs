@@ -43,8 +43,11 @@ fn search(args: &Args) -> anyhow::Result<()> {
     for (verdict, scenario) in &losses {
         println!("{verdict}\n  '{scenario}'");
     }
-    let worst: Vec<_> = losses.iter().take(args.shrink).map(|&(_, scenario)| scenario.clone()).collect();
-    for (scenario, verdict) in in_parallel(&worst, |scenario| shrink(scenario.clone())) {
+    let shrunk = in_parallel(&losses[..args.shrink.min(losses.len())], |&(first, scenario)| {
+        let scenario = shrink(scenario.clone(), |plainer| Verdict::of(plainer).is_like(first));
+        (Verdict::of(&scenario), scenario)
+    });
+    for (verdict, scenario) in shrunk {
         println!("\nShrunk to {verdict}\n  '{scenario}'");
     }
 

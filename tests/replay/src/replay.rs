@@ -8,9 +8,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use fastrand::Rng;
-use podpick_core::coordinator::RELAY;
 use podpick_core::event::Decision;
-use podpick_core::{MILLISECOND, Micros, SECOND, seconds};
+use podpick_core::{MILLISECOND, Micros, RELAY, SECOND, seconds};
 use podpick_sim::engine::{Engine, Job, Token};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -168,7 +167,11 @@ impl<'a> Replay<'a> {
         match event {
             Event::Arrival(id) => self.route(id),
             Event::Bypass(engine, call) => self.give(engine, BYPASSING + self.scheduled, &call),
-            Event::PoolChange => self.gateways.publish_state(self.now),
+            Event::PoolChange => {
+                self.gateways.publish_state(self.now);
+                // The controller reads a new pod at once.
+                self.scrape(SCRAPE / 2);
+            }
             Event::Step(engine, tokens) => {
                 for token in tokens {
                     self.deliver(engine, token);
@@ -193,12 +196,16 @@ impl<'a> Replay<'a> {
             Rule::Smg => SMG_POLL,
             _ => SCRAPE,
         };
-        // Plain balancers read no metrics.
-        let is_plain = matches!(self.setup.rule, Rule::RoundRobin | Rule::LeastRequest);
-        if self.now.is_multiple_of(period) && !is_plain {
+        if self.now.is_multiple_of(period) {
+            self.scrape(if self.setup.gauges == Readings::Late && self.now > 0 { LATE } else { SCRAPE / 2 });
+        }
+    }
+
+    /// Reads all engines, for routers to hear of after `age`.
+    fn scrape(&mut self, age: Micros) {
+        if !self.setup.rule.is_plain() {
             let read =
-                |engine: &Engine| Reading { gauges: engine.gauges(), adapters: engine.adapters_in_use() };
-            let age = if self.setup.gauges == Readings::Late { LATE } else { SCRAPE / 2 };
+                |engine: &Engine| Reading { gauges: engine.gauges(), adapters: engine.adapters_asked_for() };
             self.schedule(self.now + age, Event::Scraped(self.engines.iter().map(read).collect()));
         }
     }

@@ -39,6 +39,11 @@ impl Rule {
         Self::value_variants().iter().copied().filter(|&rule| rule != Self::Podpick)
     }
 
+    /// Whether it looks at neither prompts nor metrics.
+    pub fn is_plain(self) -> bool {
+        matches!(self, Self::RoundRobin | Self::LeastRequest)
+    }
+
     pub fn name(self) -> String {
         self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
     }
@@ -90,8 +95,7 @@ impl Peer {
         may_take: impl Fn(usize) -> bool,
     ) -> usize {
         let (tokens, block_tokens) = (call.prompt_tokens, self.shape.block_tokens);
-        let is_plain = matches!(self.rule, Rule::RoundRobin | Rule::LeastRequest);
-        let blocks = if is_plain { &[] } else { &call.blocks[..] };
+        let blocks = if self.rule.is_plain() { &[] } else { &call.blocks[..] };
         let seen =
             if self.rule == Rule::Epp { &blocks[..blocks.len().min(4096 / block_tokens)] } else { blocks };
         let matched = |(view, engine): (&View, &Engine)| match self.rule {

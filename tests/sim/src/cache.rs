@@ -78,13 +78,6 @@ impl Cache {
         }
     }
 
-    /// Forgets the blocks that no request is using.
-    pub fn reset(&mut self) {
-        for hash in std::mem::take(&mut self.idle).into_values() {
-            self.blocks.remove(&hash);
-        }
-    }
-
     fn pin(&mut self, hash: u64) {
         let block = self.blocks.entry(hash).or_insert(Block { users: 0, released: 0 });
         if block.users == 0 {

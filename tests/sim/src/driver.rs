@@ -44,10 +44,6 @@ impl Driver {
         self.state.lock().unwrap().engine.requests()
     }
 
-    pub fn reset_prefix_cache(&self) {
-        self.state.lock().unwrap().engine.reset_prefix_cache();
-    }
-
     pub fn unfilled_tokens(&self) -> usize {
         self.state.lock().unwrap().engine.unfilled_tokens()
     }

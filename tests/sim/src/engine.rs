@@ -6,7 +6,7 @@
 #[cfg(test)]
 mod tests;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -132,8 +132,13 @@ impl Engine {
         self.gauges
     }
 
-    /// The adapters of its running requests.
-    pub fn adapters_in_use(&self) -> Vec<u64> {
+    /// The adapters of its running and its waiting requests.
+    pub fn adapters_asked_for(&self) -> Vec<u64> {
+        let adapters = self.running.iter().chain(&self.waiting).filter_map(|sequence| sequence.job.adapter);
+        Vec::from_iter(adapters.collect::<BTreeSet<_>>())
+    }
+
+    fn adapters_in_use(&self) -> Vec<u64> {
         let is_used =
             |&adapter: &u64| self.running.iter().any(|sequence| sequence.job.adapter == Some(adapter));
         self.adapters.iter().copied().filter(is_used).collect()
@@ -168,11 +173,6 @@ impl Engine {
             });
         }
         fits
-    }
-
-    pub fn reset_prefix_cache(&mut self) {
-        self.cache.reset();
-        self.host = Lru::default();
     }
 
     pub fn cancel(&mut self, id: u64) {

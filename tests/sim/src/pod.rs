@@ -42,6 +42,8 @@ pub struct Options {
     pub flavor: Flavor,
     /// The one base model that it serves. Without one it lists `sim`, and takes any name.
     pub model: Option<String>,
+    /// Its `max_model_len`. Without one, only the size of its cache limits a request.
+    pub context_tokens: Option<usize>,
 }
 
 impl Default for Options {
@@ -59,6 +61,7 @@ impl Default for Options {
             tokens_per_event: 1,
             flavor: Flavor::Vllm,
             model: None,
+            context_tokens: None,
         }
     }
 }

@@ -46,12 +46,6 @@ pub async fn handle(server: Arc<Server>, request: Request<Incoming>) -> anyhow::
         path if is_controller || ["/metrics", "/health", "/v1/loads"].contains(&path) => {
             observe(&server, request.uri()).await
         }
-        "/reset_prefix_cache" => {
-            for rank in &server.ranks {
-                rank.reset_prefix_cache();
-            }
-            whole(200, JSON, "{}")
-        }
         path if path.ends_with("/render") => render(request).await?,
         "/v1/models" if server.options.hollow => other(&server, "/v1/models"),
         _ if server.options.hollow => hollow(&server, request).await?,
@@ -87,7 +81,10 @@ async fn observe(server: &Server, uri: &http::Uri) -> Response<Body> {
 
 fn model_list(server: &Server) -> serde_json::Value {
     let base = server.options.model.as_deref().unwrap_or("sim");
-    let card = |id: &str, parent| json!({"id": id, "object": "model", "owned_by": "vllm", "parent": parent});
+    let card = |id: &str, parent: Option<&str>| {
+        let limit = server.options.context_tokens.filter(|_| parent.is_none());
+        json!({"id": id, "object": "model", "owned_by": "vllm", "parent": parent, "max_model_len": limit})
+    };
     let mut cards = vec![card(base, None)];
     cards.extend(server.record().adapters.iter().map(|name| card(name, Some(base))));
     json!({"object": "list", "data": cards})
@@ -152,6 +149,9 @@ async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Resu
     let is_served = |base: &String| *base == call.model || server.record().adapters.contains(&call.model);
     if !server.options.model.as_ref().is_none_or(is_served) {
         return Ok(error(404, "The model does not exist."));
+    }
+    if server.options.context_tokens.is_some_and(|limit| call.all_tokens() > limit) {
+        return Ok(error(400, "The request is longer than this model's maximum context length."));
     }
     let opening = call.opening_events();
     let opening = stream::iter((!opening.is_empty()).then(|| Ok(Frame::data(opening.into()))));

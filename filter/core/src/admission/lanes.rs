@@ -3,6 +3,7 @@
 
 use podpick_wire::routing::PoolSettings;
 
+use super::claims::Claims;
 use super::queue::{Queue, Waiting};
 use crate::event::{Pick, RequestId};
 use crate::{Micros, SECOND};
@@ -39,6 +40,7 @@ pub struct Lanes {
     others: Vec<Lane>,
     /// No request leaves a queue before this time.
     pub opens_at: Micros,
+    pub claims: Claims,
 }
 
 impl Lanes {

@@ -1,10 +1,12 @@
 //! Whether a request goes now, waits or is refused.
 
+mod claims;
 pub mod lanes;
 mod queue;
 pub mod residents;
 pub mod room;
 pub mod seats;
+mod turn;
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -14,10 +16,11 @@ use podpick_wire::counters::Count;
 use rustc_hash::FxHashMap;
 
 use self::lanes::LaneId;
-use self::queue::{Waiting, first_to_go};
+use self::queue::Waiting;
+pub use self::turn::claimed_priority;
+use self::turn::{finds_seat, next_for_fallback_pool, next_to_evict, next_with_room, next_with_seat};
 use crate::event::{Decision, Pick, Rejection, RequestId};
 use crate::policy::affinity::Affinities;
-use crate::policy::ranking::Ranking;
 use crate::pool::{Pool, View};
 use crate::{MILLISECOND, Micros};
 
@@ -85,7 +88,7 @@ impl Admission {
             {
                 flow.timeout_ms
             }
-            _ if pick.priority < 0 && view.can_take(&pick) && room::is_saturated(view, &pick.model) => {
+            _ if pick.priority < 0 && view.can_take(&pick) && room::is_saturated(view) => {
                 return Admitted::No(refuse(pool, lane, &pick, Rejection::Saturated));
             }
             _ => return Admitted::Now(pick),
@@ -99,12 +102,12 @@ impl Admission {
         let tokens = pool.calibration.tokens(pick.prompt.bytes) as u64;
         let request = Waiting { id, since, deadline: since + timeout_ms * MILLISECOND, tokens, pick };
         let view = View::new(pool, lane, now).for_request(&request.pick);
-        let overtakes = || {
-            view.lane.queue.is_overtaken_by(request.pick.priority) && room::has_headroom(view, &request.pick)
-        };
+        let priority = request.pick.priority;
+        let overtakes = || view.lane.queue.is_overtaken_by(priority) && room::has_headroom(view);
+        let is_next = || room::has_room(view) && next_with_room(View::new(pool, lane, now)).is_none();
         if let Some(deadline) = seat_deadline(view, &request, affinities) {
             pool.lanes.get_mut(lane).newcomers.push(Waiting { deadline, ..request });
-        } else if overtakes() || (view.lane.queue.len() == 0 && room::has_room(view)) {
+        } else if !pool.lanes.claims.gives_way(now, priority) && (overtakes() || is_next()) {
             return Admitted::Now(request.pick);
         } else {
             pool.lanes.get_mut(lane).queue.push(request);
@@ -194,6 +197,7 @@ impl Admission {
         }
         while let Some(id) = next_with_room(View::new(pool, lane, now)) {
             let request = pool.lanes.get_mut(lane).queue.let_go(id)?;
+            pool.lanes.claims.handle_turn();
             // Others may have taken the last seats while it waited here.
             match seat_deadline(View::new(pool, lane, now), &request, affinities) {
                 Some(deadline) => pool.lanes.get_mut(lane).newcomers.push(Waiting { deadline, ..request }),
@@ -212,17 +216,14 @@ impl Admission {
     ) -> Option<Waiting> {
         loop {
             let view = View::new(pool, lane, now);
-            let may_go = |Waiting { pick, .. }: &Waiting| {
-                !view.lane.queue.holds_at_least(pick.priority.saturating_add(1))
-                    && room::has_headroom(view, pick)
-                    && finds_seat(view, pick, affinities)
-            };
-            if self.reviews_seats && view.lane.newcomers.peek().is_some_and(may_go) {
-                return pool.lanes.get_mut(lane).newcomers.pop();
+            if self.reviews_seats
+                && let Some(id) = next_with_seat(view, affinities)
+            {
+                return pool.lanes.get_mut(lane).newcomers.let_go(id);
             }
             let request = pool.lanes.get_mut(lane).newcomers.expire(now)?;
             // It goes without a seat, and displaces another session. A pool that is short of more than cache refuses it.
-            if !room::is_backed_up(View::new(pool, lane, now), &request.pick) {
+            if !room::is_backed_up(View::new(pool, lane, now).for_request(&request.pick)) {
                 return Some(request);
             }
             self.turn_away(pool, lane, &request, Rejection::Expired);
@@ -233,22 +234,6 @@ impl Admission {
         self.waiting.remove(&request.id);
         self.decisions.push_back((request.id, refuse(pool, lane, &request.pick, rejection)));
     }
-}
-
-/// A pod may be full or failing for one client only, whose requests must not hold up the others.
-fn next_with_room(view: View) -> Option<RequestId> {
-    if view.lane.queue.len() == 0 || !room::has_room(view) {
-        return None;
-    }
-    view.lane.queue.peek_where(|pick| room::has_room(view.for_request(pick))).map(|request| request.id)
-}
-
-/// A request that need not wait for a pool that has gone down.
-fn next_for_fallback_pool(view: View) -> Option<RequestId> {
-    if !view.is_down() {
-        return None;
-    }
-    view.lane.queue.peek_where(|pick| pick.falls_back_on(Rejection::NoneEligible)).map(|request| request.id)
 }
 
 /// Counts a refusal, or the move to a fallback pool that it leads to. A pool without pods is unavailable, whatever else
@@ -268,33 +253,14 @@ pub fn refuse(pool: &mut Pool, lane: LaneId, pick: &Pick, rejection: Rejection) 
     Decision::Refuse(rejection)
 }
 
-/// The request to refuse, if the lane's two queues together are over its limits.
-fn next_to_evict(lane: &lanes::Lane) -> Option<RequestId> {
-    let flow = lane.settings.flow_control.as_ref()?;
-    let size: fn(&Waiting) -> u64 = if lane.queue.bytes() + lane.newcomers.bytes() > flow.max_bytes {
-        |request| request.pick.body_bytes.into()
-    } else if lane.waiting() > flow.max_requests as usize {
-        |_| 1
-    } else {
-        return None;
-    };
-    first_to_go(lane.queue.requests().chain(lane.newcomers.requests()), size)
-}
-
 /// If the request must wait for a seat: until when at most.
 fn seat_deadline(view: View, request: &Waiting, affinities: &Affinities) -> Option<Micros> {
     let (admission, pick) = (view.settings.session_admission()?, &request.pick);
     let is_newcomer = !affinities.reach.is_cut_off()
+        && view.pool.residents.are_worth_room()
         && seats::is_session_turn(view.pool, pick)
         && view.pool.residents.rank_of(pick).is_none();
     let must_wait = is_newcomer
         && (view.lane.newcomers.holds_at_least(pick.priority) || !finds_seat(view, pick, affinities));
     must_wait.then_some(request.since + admission.max_wait_ms * MILLISECOND)
-}
-
-/// Whether the rank that the request would go to has a seat for it.
-fn finds_seat(view: View, pick: &Pick, affinities: &Affinities) -> bool {
-    let ranking = Ranking::new(view, pick, affinities);
-    let candidates = ranking.candidates(|pod| ranking.may_decode(pod));
-    ranking.best(1, &candidates).first().is_none_or(|first| !first.lacks_seat)
 }

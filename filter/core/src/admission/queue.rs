@@ -124,24 +124,21 @@ impl Queue {
         self.waiting.insert(ticket, request);
     }
 
-    /// The request whose turn it is.
-    pub fn peek(&self) -> Option<&Waiting> {
-        self.peek_where(|_| true)
+    pub fn highest_priority(&self) -> Option<i32> {
+        self.bands.iter().rev().find(|(_, band)| band.len > 0).map(|(&priority, _)| priority)
     }
 
-    /// The same, if the tenants whose first request may not go are passed over.
-    pub fn peek_where(&self, may_go: impl Fn(&Pick) -> bool) -> Option<&Waiting> {
+    /// The request whose turn it is, among those that may go.
+    pub fn peek_where(&self, mut may_go: impl FnMut(&Pick) -> bool) -> Option<&Waiting> {
         self.bands.values().rev().find_map(|band| {
-            let heads =
-                band.tenants.values().filter_map(|tenant| Some((tenant.spent, *tenant.tickets.first()?)));
-            let mut turns: BinaryHeap<_> = heads.map(Reverse).collect();
-            let mut in_turn = std::iter::from_fn(|| self.waiting.get(&turns.pop()?.0.1));
+            let turn = |tenant: &'_ Tenant| Some((tenant.spent, *tenant.tickets.first()?));
+            let mut turns: BinaryHeap<_> = band.tenants.values().filter_map(turn).map(Reverse).collect();
+            let heads = std::iter::from_fn(|| self.waiting.get(&turns.pop()?.0.1));
+            let tenants = heads.filter_map(|head| band.tenants.get(&TenantId::of(&head.pick)));
+            let mut in_turn =
+                tenants.flat_map(|tenant| &tenant.tickets).filter_map(|ticket| self.waiting.get(ticket));
             in_turn.find(|request| may_go(&request.pick))
         })
-    }
-
-    pub fn pop(&mut self) -> Option<Waiting> {
-        self.let_go(self.peek()?.id)
     }
 
     /// Takes a request, and charges its tenant for the prompt.

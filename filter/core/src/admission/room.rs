@@ -1,7 +1,6 @@
 //! Whether a pod or a pool has room for a request.
 
 use crate::MILLISECOND;
-use crate::event::Pick;
 use crate::pod::{Pod, PodState, Rank};
 use crate::pool::View;
 
@@ -19,49 +18,50 @@ pub fn is_saturated_at(view: View, pod: &Pod, rank: &Rank) -> bool {
 /// Whether flow control may send a rank another request.
 pub fn has_room_at(view: View, pod: &Pod, rank: &Rank) -> bool {
     let Some(flow) = &view.settings.flow_control else { return true };
-    !is_saturated_at(view, pod, rank)
-        && !rank.is_queueing(&view.settings.saturation)
-        && rank.own_backlog(view.now) < flow.max_backlog_ms * MILLISECOND
-}
-
-/// Whether the pods that serve `model` are all saturated, in either stage.
-pub fn is_saturated(view: View, model: &str) -> bool {
     let limits = &view.settings.saturation;
-    is_blocked(view, model, |pod| {
-        pod.ranks().iter().all(|rank| rank.is_saturated(limits)) || is_at_limit(view, pod)
-    })
+    let has_queue =
+        rank.is_queueing(limits) || rank.has_backlog_of(view.now, flow.max_backlog_ms * MILLISECOND);
+    // An engine with more adapters than room serves out of order, and needs a long queue to batch each adapter. A
+    // request that has another kind of pod must not be drawn to that queue.
+    let needs_queue = pod.server.adapters.are_competing(view.adapter_count(pod));
+    let takes_more = !has_queue || (needs_queue && !view.has_pod_that_serves_in_order);
+    takes_more && !rank.is_short_of_kv(limits) && !is_at_limit(view, pod)
 }
 
-/// Whether the queue may let a request go.
+/// Whether the pods that could take the asker's request are all saturated, in either stage.
+pub fn is_saturated(view: View) -> bool {
+    let limits = &view.settings.saturation;
+    is_blocked(view, |pod| pod.ranks().iter().all(|rank| rank.is_saturated(limits)) || is_at_limit(view, pod))
+}
+
+/// Whether the queue may let the asker's request go.
 pub fn has_room(view: View) -> bool {
-    is_open(view) && !is_blocked(view, "", |pod| pod.ranks().iter().all(|rank| !has_room_at(view, pod, rank)))
+    is_open(view) && !is_blocked(view, |pod| pod.ranks().iter().all(|rank| !has_room_at(view, pod, rank)))
 }
 
-/// Whether some pod can take the request without a queue building up in it. The queue leaves pods that much headroom.
-pub fn has_headroom(view: View, pick: &Pick) -> bool {
-    is_open(view.for_request(pick)) && !is_backed_up(view, pick)
+/// Whether some pod can take the asker's request without a queue building up in it. The queue leaves pods that much
+/// headroom.
+pub fn has_headroom(view: View) -> bool {
+    is_open(view) && !is_backed_up(view)
 }
 
-/// Whether requests queue up in all the pods that could take this one.
-pub fn is_backed_up(view: View, pick: &Pick) -> bool {
-    let (view, limits) = (view.for_request(pick), &view.settings.saturation);
-    is_blocked(view, &pick.model, |pod| {
-        pod.ranks().iter().all(|rank| rank.is_queueing(limits)) || is_at_limit(view, pod)
-    })
+/// Whether requests queue up in all the pods that could take the asker's.
+pub fn is_backed_up(view: View) -> bool {
+    let limits = &view.settings.saturation;
+    is_blocked(view, |pod| pod.ranks().iter().all(|rank| rank.is_queueing(limits)) || is_at_limit(view, pod))
 }
 
-fn is_open(view: View) -> bool {
+/// Whether a queue lets anything go, given room.
+pub fn is_open(view: View) -> bool {
     let waits_for_a_pod = view.settings.flow_control.as_ref().is_some_and(|flow| flow.hold_when_empty);
     let has_pod = if waits_for_a_pod { !view.is_down() } else { view.can_decode() };
     has_pod && view.now >= view.pool.lanes.opens_at
 }
 
-/// Whether all the pods that `model` would go to lack room, in either stage.
-fn is_blocked(view: View, model: &str, lacks_room: impl Fn(&Pod) -> bool) -> bool {
-    let servers = view.pool.catalogs.servers(model);
-    let pods = || view.pods().filter(|pod| !pod.spec.is_cordoned && servers.include(pod.spec.catalog));
-    is_stage_blocked(view, pods().filter(|pod| view.role(pod).decode), &lacks_room)
-        || is_stage_blocked(view, pods().filter(|pod| view.role(pod).prefill), &lacks_room)
+/// Whether all the pods that the asker's request could go to lack room, in either stage.
+fn is_blocked(view: View, lacks_room: impl Fn(&Pod) -> bool) -> bool {
+    is_stage_blocked(view, view.decoders(), &lacks_room)
+        || is_stage_blocked(view, view.servers().filter(|pod| view.role(pod).prefill), &lacks_room)
 }
 
 /// Only the most trusted of a stage's pods count. A pod that fails at once always looks as if it had room.
@@ -72,7 +72,7 @@ fn is_stage_blocked<'a>(
 ) -> bool {
     // For each kind of pod: `None` if there are none, or else whether all lack room.
     let (mut trusted, mut doubted, mut failing, mut absent) = (None, None, None, None);
-    for pod in pods {
+    for pod in pods.filter(|pod| !pod.spec.is_cordoned) {
         let kind = match view.state(pod) {
             PodState::Ok | PodState::OnTrial { .. } | PodState::Full => &mut trusted,
             // Another client's failures must not have this one's requests shed.

@@ -33,7 +33,9 @@ pub struct SeatRequest {
 impl SeatRequest {
     /// `None` if the request needs no seat.
     pub fn of(View { pool, settings, .. }: View, pick: &Pick) -> Option<Self> {
-        settings.session_admission().filter(|_| is_session_turn(pool, pick))?;
+        settings
+            .session_admission()
+            .filter(|_| pool.residents.are_worth_room() && is_session_turn(pool, pick))?;
         Some(Self {
             own_rank: pool.residents.rank_of(pick),
             footprint: Footprint::of(&pick.prompt),
@@ -55,17 +57,29 @@ impl SeatRequest {
 /// Whether the request is long enough to count as a turn of a session.
 pub fn is_session_turn(pool: &Pool, pick: &Pick) -> bool {
     let tokens = pool.calibration.tokens(pick.prompt.bytes);
-    let rank = pool.pods.iter().flat_map(|(_, pod)| pod.ranks()).next();
+    let rank = pool.ranks().next();
+    // A pod will turn such a prompt down at once, and no wait would change that.
+    let fits_nowhere = || {
+        pool.pods.iter().all(|(_, pod)| {
+            let largest_rank = pod.ranks().iter().map(|rank| rank.capacity_tokens).max().unwrap_or(0);
+            tokens > largest_rank.min(pod.server.context_tokens.into()) as f64
+        })
+    };
     let is_long = |rank: &Rank| tokens >= SHORT_TOKENS.max(rank.capacity_tokens as f64 * SHORT_SHARE);
-    !pick.prompt.hashes.is_empty() && pick.batch <= 1 && rank.is_some_and(is_long)
+    !pick.prompt.hashes.is_empty() && pick.batch <= 1 && rank.is_some_and(is_long) && !fits_nowhere()
+}
+
+/// Whether the request needs over half of any cache that could take it. A pod would all but have to drain for it.
+pub fn is_outsize(view: View, pick: &Pick) -> bool {
+    view.decoders().all(|pod| f64::from(pick.prompt.bytes) > session_bytes(view.pool, pod) / 2.0)
 }
 
 /// Forgets the sessions that have ended, and displaces those that no longer fit.
 pub fn refresh(pool: &mut Pool, now: Micros) {
     let admission = pool.lanes.iter().find_map(|(_, lane)| lane.settings.session_admission());
-    let times = admission.unwrap_or_default();
-    pool.residents.forget_idle(now, times.idle_ms * MILLISECOND, times.max_wait_ms * MILLISECOND);
-    if admission.is_none() {
+    let longest_wait = admission.map_or(0, |times| times.max_wait_ms * MILLISECOND);
+    pool.residents.forget_idle(now, admission.unwrap_or_default().idle_ms * MILLISECOND, longest_wait);
+    if admission.is_none() || !pool.residents.are_worth_room() {
         return;
     }
     for (_, pod) in &pool.pods {

@@ -69,18 +69,13 @@ pub struct Cache {
     /// The part of `confirmed_bytes` that is not on the GPU.
     offloaded_bytes: u64,
     has_evicted: bool,
-    /// The pod may have lost the blocks that were released until then.
-    pub doubted_until: Option<Micros>,
 }
 
 /// What is known of one block.
 #[derive(Clone, Copy, Default)]
 pub struct BlockState {
     pub is_confirmed: bool,
-    pub is_doubted: bool,
     pub is_offloaded: bool,
-    /// `None` while a request uses it.
-    pub released: Option<Micros>,
 }
 
 impl Cache {
@@ -95,7 +90,6 @@ impl Cache {
             confirmed_bytes: 0,
             offloaded_bytes: 0,
             has_evicted: false,
-            doubted_until: None,
         }
     }
 
@@ -146,9 +140,7 @@ impl Cache {
 
     pub fn state(&self, id: BlockId) -> BlockState {
         let Some(block) = self.blocks.get(id as usize) else { return BlockState::default() };
-        let released = (block.pins == 0).then_some(block.released);
-        let is_doubted = released.is_some() && released <= self.doubted_until;
-        BlockState { is_confirmed: block.confirmed, is_doubted, is_offloaded: block.is_offloaded, released }
+        BlockState { is_confirmed: block.confirmed, is_offloaded: block.is_offloaded }
     }
 
     /// Returns `id`. The output that followed the block is most likely in the new prompt, and is counted there.
@@ -214,21 +206,11 @@ impl Cache {
         if self.confirmed_bytes <= capacity.total_bytes && self.blocks.len() <= capacity.blocks {
             return None;
         }
-        let hash = self.evict_oldest()?;
-        self.has_evicted = true;
-        Some(hash)
-    }
-
-    /// Removes the oldest unpinned block and returns its hash, if it was released no later than `time`.
-    pub fn evict_released_until(&mut self, time: Micros) -> Option<u64> {
-        if self.oldest_released? <= time { self.evict_oldest() } else { None }
-    }
-
-    fn evict_oldest(&mut self) -> Option<u64> {
         let id = self.oldest;
         self.unlink(id);
         let block = self.blocks.try_remove(id as usize)?;
         self.confirmed_bytes -= block.size();
+        self.has_evicted = true;
         Some(block.hash)
     }
 

@@ -2,28 +2,35 @@
 
 use std::ops::RangeInclusive;
 
+use crate::learned::{Fading, Learned};
 use crate::request::prompt::{BYTES_PER_TOKEN, Prompt};
 
-/// The starting guess weighs as much as a prompt of this many tokens, so the first real one mostly replaces it.
-const PRIOR_TOKENS: f64 = 100.0;
-/// Each prompt leaves this much of the sums before it, so they cover about the last fifty.
-const DECAY: f64 = 0.98;
+/// The starting guess weighs as much as a prompt of this many bytes, so the first real one mostly replaces it.
+const PRIOR_BYTES: f64 = 400.0;
+/// Until pods have counted some prompts, counting by bytes is taken to be off by this share of a prompt.
+pub const COUNTING_ERROR: f64 = 0.2;
+/// Hardly any prompt is off by more than this many times the mean error.
+const ERRORS_OF_MARGIN: f64 = 4.0;
 /// A shorter prompt is mostly chat template.
 const FEWEST_BYTES: f64 = 256.0;
 /// No text is outside this range, so a count that says so is of something else, such as an image.
 const PLAUSIBLE_BYTES_PER_TOKEN: RangeInclusive<f64> = 1.0..=16.0;
 
 pub struct Calibration {
-    bytes: f64,
-    tokens: f64,
-    /// The ratio of the two. It is needed several times for each pod in each pick.
+    learned: Learned,
+    /// By what share the estimates have been off.
+    error: Learned,
+    /// It is needed several times for each pod in each pick.
     tokens_per_byte: f64,
 }
 
 impl Default for Calibration {
     fn default() -> Self {
-        let bytes = PRIOR_TOKENS * f64::from(BYTES_PER_TOKEN);
-        Self { bytes, tokens: PRIOR_TOKENS, tokens_per_byte: PRIOR_TOKENS / bytes }
+        Self {
+            learned: Learned::default(),
+            error: Learned::default(),
+            tokens_per_byte: f64::from(BYTES_PER_TOKEN).recip(),
+        }
     }
 }
 
@@ -32,10 +39,22 @@ impl Calibration {
         let (bytes, tokens) = (f64::from(prompt.bytes), f64::from(tokens));
         let was_read = !prompt.hashes.is_empty();
         if was_read && bytes >= FEWEST_BYTES && PLAUSIBLE_BYTES_PER_TOKEN.contains(&(bytes / tokens)) {
-            self.bytes = self.bytes * DECAY + bytes;
-            self.tokens = self.tokens * DECAY + tokens;
-            self.tokens_per_byte = self.tokens / self.bytes;
+            self.error.add((tokens / self.tokens_per_byte - bytes).abs(), bytes);
+            self.learned.add(tokens, bytes);
+            self.update();
         }
+    }
+
+    pub fn fade(&mut self, fading: Fading) {
+        self.learned.fade(fading);
+        self.error.fade(fading);
+        self.update();
+    }
+
+    /// As many as a prompt of this size may well have.
+    pub fn most_tokens(&self, bytes: u32) -> f64 {
+        let error = self.error.mean_from(COUNTING_ERROR, PRIOR_BYTES);
+        self.tokens(bytes) * (1.0 + (ERRORS_OF_MARGIN * error).max(COUNTING_ERROR / 2.0))
     }
 
     pub fn tokens(&self, bytes: u32) -> f64 {
@@ -44,5 +63,9 @@ impl Calibration {
 
     pub fn bytes(&self, tokens: u64) -> u64 {
         (tokens as f64 / self.tokens_per_byte) as u64
+    }
+
+    fn update(&mut self) {
+        self.tokens_per_byte = self.learned.mean_from(f64::from(BYTES_PER_TOKEN).recip(), PRIOR_BYTES);
     }
 }

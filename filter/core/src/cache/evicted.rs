@@ -3,6 +3,7 @@
 
 use rustc_hash::FxHashMap;
 
+use crate::learned::{Fading, Learned};
 use crate::request::prompt::Prompt;
 
 /// One evicted block in this many is remembered, which is enough to recognise a prompt.
@@ -11,17 +12,13 @@ const SAMPLING: u64 = 4;
 const GENERATION: usize = 28_000;
 /// Just enough to send a returning prompt back to its pod when that costs next to nothing, and so find out.
 const FIRST_HIT_RATE: f64 = 0.3;
-/// The hit rate follows about the last ten returns.
-const SMOOTHING: f64 = 0.1;
-/// Each hit on an evicted block makes the caches count this much larger.
+/// Each hit on an evicted block makes the caches count this much larger, and each miss on an offloaded one smaller.
 const GROWTH: f64 = 1.1;
-/// Each miss on an offloaded block makes them count this much smaller.
-const SHRINKAGE: f64 = 0.95;
-/// Each request leaves this much of the counts of evicted and returned blocks, so they cover about the last 500.
-const DECAY: f64 = 0.998;
 /// Until this many blocks have been evicted, the return rate is mostly the first guess.
 const PRIOR_BLOCKS: f64 = 1000.0;
+/// The traces that we tuned on have about this.
 const FIRST_RETURN_RATE: f64 = 0.2;
+/// A tier on disk can be that much larger than a GPU's cache.
 const LARGEST_MULTIPLE: f64 = 1000.0;
 
 pub struct Evicted {
@@ -29,11 +26,11 @@ pub struct Evicted {
     recent: FxHashMap<u64, u32>,
     older: FxHashMap<u64, u32>,
     /// The share of returning prompts that their pod still had.
-    pub hit_rate: f64,
+    hits: Learned,
     /// How many times the size of its GPU's cache an engine seems to keep.
     pub multiple: f64,
-    evicted_blocks: f64,
-    returned_blocks: f64,
+    /// The blocks that were asked for again, against those that were evicted.
+    returns: Learned,
 }
 
 impl Default for Evicted {
@@ -41,17 +38,16 @@ impl Default for Evicted {
         Self {
             recent: FxHashMap::default(),
             older: FxHashMap::default(),
-            hit_rate: FIRST_HIT_RATE,
+            hits: Learned::default(),
             multiple: 1.0,
-            evicted_blocks: 0.0,
-            returned_blocks: 0.0,
+            returns: Learned::default(),
         }
     }
 }
 
 impl Evicted {
     pub fn insert(&mut self, hash: u64, epoch: u32) {
-        self.evicted_blocks += 1.0;
+        self.returns.add(0.0, 1.0);
         if !hash.is_multiple_of(SAMPLING) {
             return;
         }
@@ -72,25 +68,33 @@ impl Evicted {
 
     /// A request has been sent, with this many blocks that had been evicted.
     pub fn observe_request(&mut self, returned_blocks: usize) {
-        self.evicted_blocks *= DECAY;
-        self.returned_blocks = self.returned_blocks * DECAY + returned_blocks as f64;
+        self.returns.add(returned_blocks as f64, 0.0);
     }
 
     /// The share of evicted blocks that a later request asks for.
     pub fn return_rate(&self) -> f64 {
-        ((self.returned_blocks + FIRST_RETURN_RATE * PRIOR_BLOCKS) / (self.evicted_blocks + PRIOR_BLOCKS))
-            .min(1.0)
+        self.returns.mean_from(FIRST_RETURN_RATE, PRIOR_BLOCKS).min(1.0)
+    }
+
+    pub fn hit_rate(&self) -> f64 {
+        self.hits.mean_from(FIRST_HIT_RATE, 1.0)
+    }
+
+    pub fn fade(&mut self, fading: Fading) {
+        self.hits.fade(fading);
+        self.returns.fade(fading);
+        self.multiple = self.multiple.powf(fading.0);
     }
 
     /// A prompt has gone back to the cache that we had evicted it from.
     pub fn observe_return(&mut self, was_hit: bool) {
-        self.hit_rate += (f64::from(was_hit) - self.hit_rate) * SMOOTHING;
+        self.hits.add(was_hit.into(), 1.0);
         if was_hit {
             self.multiple = (self.multiple * GROWTH).min(LARGEST_MULTIPLE);
         }
     }
 
     pub fn observe_offload_miss(&mut self) {
-        self.multiple = (self.multiple * SHRINKAGE).max(1.0);
+        self.multiple = (self.multiple / GROWTH).max(1.0);
     }
 }

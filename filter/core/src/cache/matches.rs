@@ -1,6 +1,5 @@
 //! Looks a prompt up in the index: how much of it each cache has, and whether its prefix is popular.
 
-use super::blocks::BlockState;
 use super::node::Node;
 use super::{CacheId, Index, forks_at};
 use crate::request::prompt::{BYTES_PER_TOKEN, Prompt};
@@ -25,14 +24,14 @@ pub struct Matches {
     by_cache: Vec<u32>,
     /// The part of each match that is offloaded. Empty if no cache has offloaded anything.
     offloaded: Vec<u32>,
-    /// For caches that may have lost blocks: the bytes that are not in doubt.
-    sure: Vec<(CacheId, u32)>,
     /// The cache that we have evicted more of the prompt from than any has now, and how many bytes it had.
     former: Option<(CacheId, u32)>,
     /// The length of the longest prefix that any cache has.
     pub known_bytes: u32,
     /// The same, if more caches should have that prefix. Otherwise 0.
     pub popular_bytes: u32,
+    /// Several prompts have gone on from that prefix in different ways, so it is not one conversation's.
+    pub is_shared: bool,
 }
 
 impl Matches {
@@ -43,19 +42,6 @@ impl Matches {
     /// The part of [`Self::cached_bytes`] that is not on the GPU.
     pub fn offloaded_bytes(&self, cache: CacheId) -> u32 {
         self.offloaded.get(cache).copied().unwrap_or(0)
-    }
-
-    /// The part of [`Self::cached_bytes`] that is not in doubt.
-    pub fn sure_bytes(&self, cache: CacheId) -> u32 {
-        match self
-            .sure
-            .binary_search_by_key(&cache, |&(cache, _)| cache)
-            .ok()
-            .and_then(|at| self.sure.get(at))
-        {
-            Some(&(_, bytes)) => bytes,
-            None => self.cached_bytes(cache),
-        }
     }
 
     /// What the cache once had beyond [`Self::cached_bytes`], and may still have in a tier that we do not know of.
@@ -79,12 +65,11 @@ impl Index {
             return Matches { former, ..Matches::default() };
         };
         let is_popular = self.is_popular(deepest, known_bytes, forks_at(prompt, path.len()));
-        let sure = |&cache| (cache, self.leading_bytes(&path, cache, |block| !block.is_doubted));
         let by_cache = self.longest_matches(&path);
         Matches {
             offloaded: self.offloaded_parts(&path, &by_cache),
             by_cache,
-            sure: self.doubted.iter().map(sure).collect(),
+            is_shared: deepest.forks() >= FORKS_PER_HOLDER,
             former,
             known_bytes,
             popular_bytes: if is_popular { known_bytes } else { 0 },
@@ -123,16 +108,17 @@ impl Index {
         }
         let offloaded = |(cache, &cached): (CacheId, &u32)| {
             let matched = path.get(..path.partition_point(|&(_, end)| end <= cached)).unwrap_or_default();
-            cached - self.leading_bytes(matched, cache, |block| !block.is_offloaded)
+            cached - self.bytes_on_gpu(matched, cache)
         };
         by_cache.iter().enumerate().map(offloaded).collect()
     }
 
-    /// The bytes of the leading blocks that `cache` has and that pass `test`. Later blocks are always the older ones,
-    /// so the test must fail for all those after the first that fails it.
-    fn leading_bytes(&self, path: &Path, cache: CacheId, test: impl Fn(BlockState) -> bool) -> u32 {
+    /// Later blocks are always the older ones, so those on the GPU come first.
+    fn bytes_on_gpu(&self, path: &Path, cache: CacheId) -> u32 {
         let passes = |(node, _): &(&Node, u32)| {
-            node.get(cache).zip(self.caches.get(cache)).is_some_and(|(block, cache)| test(cache.state(block)))
+            node.get(cache)
+                .zip(self.caches.get(cache))
+                .is_some_and(|(block, cache)| !cache.state(block).is_offloaded)
         };
         let count = if path.last().is_some_and(passes) { path.len() } else { path.partition_point(passes) };
         count.checked_sub(1).and_then(|last| path.get(last)).map_or(0, |&(_, end)| end)

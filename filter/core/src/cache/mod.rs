@@ -10,7 +10,6 @@ mod evicted;
 mod matches;
 mod node;
 
-use std::collections::BTreeSet;
 use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
@@ -23,6 +22,7 @@ use self::evicted::Evicted;
 pub use self::matches::Matches;
 use self::node::Node;
 use crate::Micros;
+use crate::learned::Fading;
 use crate::request::prompt::Prompt;
 
 /// Names the cache of one pod, or of one data-parallel rank.
@@ -38,16 +38,14 @@ pub struct Pins {
 /// How much of one prompt one cache had when the prompt was sent there.
 #[derive(Clone, Copy, Default)]
 pub struct Hit {
-    /// What it has computed or is computing, less what is in doubt.
-    pub sure_bytes: u32,
-    /// What it has computed, in doubt or not.
+    /// What it has computed or is computing.
+    pub bytes: u32,
+    /// What it has computed.
     pub confirmed_bytes: u32,
     /// The last part of that, which is not on the GPU.
     pub offloaded_bytes: u32,
     /// What it once had beyond that, and we have evicted.
     pub evicted_bytes: u32,
-    /// When the last confirmed block was released, unless a request was using it.
-    pub released: Option<Micros>,
 }
 
 #[derive(Default)]
@@ -55,15 +53,11 @@ pub struct Index {
     nodes: FxHashMap<u64, Node>,
     caches: Slab<Cache>,
     last_epoch: u32,
-    /// The caches that have blocks in doubt.
-    doubted: BTreeSet<CacheId>,
     evicted: Evicted,
     /// Some cache may have offloaded blocks.
     has_offloaded: bool,
     /// The age at which evicting a block is taken to lose nothing.
     stale_age: Micros,
-    /// Some response has counted more than 0 cached tokens. Some servers always say 0.
-    has_seen_hit: bool,
 }
 
 impl Index {
@@ -78,7 +72,8 @@ impl Index {
     }
 
     /// Updates what is too slow to work out on every pick.
-    pub fn refresh(&mut self, now: Micros) {
+    pub fn refresh(&mut self, now: Micros, fading: Fading) {
+        self.evicted.fade(fading);
         let mut ages: Vec<_> = self.caches.iter().filter_map(|(id, _)| self.eviction_age(now, id)).collect();
         ages.sort_unstable();
         // One pod with an ancient block should not make all the others look fresh.
@@ -95,11 +90,6 @@ impl Index {
         }
     }
 
-    /// A response has counted this many cached tokens.
-    pub fn observe_cached_tokens(&mut self, tokens: u32) {
-        self.has_seen_hit |= tokens > 0;
-    }
-
     /// The share of evicted blocks that a later request asks for.
     pub fn return_rate(&self) -> f64 {
         self.evicted.return_rate()
@@ -107,7 +97,7 @@ impl Index {
 
     /// How often an engine still has blocks that we have evicted.
     pub fn evicted_hit_rate(&self) -> f64 {
-        self.evicted.hit_rate
+        self.evicted.hit_rate()
     }
 
     /// How many times the size of its GPU's cache an engine seems to keep.
@@ -130,12 +120,9 @@ impl Index {
                     match node.get(id) {
                         Some(block) => {
                             let state = cache.state(block);
-                            if !state.is_doubted {
-                                hit.sure_bytes = end;
-                            }
+                            hit.bytes = end;
                             if state.is_confirmed {
                                 hit.confirmed_bytes = end;
-                                hit.released = state.released;
                             }
                             if state.is_offloaded {
                                 hit.offloaded_bytes += bytes;
@@ -222,31 +209,8 @@ impl Index {
         }
     }
 
-    /// Puts in doubt the blocks that a cache released until this time. `None` lifts the doubt.
-    fn set_doubt(&mut self, id: CacheId, until: Option<Micros>) {
-        let Some(cache) = self.caches.get_mut(id) else { return };
-        cache.doubted_until = until;
-        if until.is_some() {
-            self.doubted.insert(id);
-        } else {
-            self.doubted.remove(&id);
-        }
-    }
-
-    /// A cache has lost a block that it released at `time`. Engines evict the oldest first, so older ones are gone too.
-    /// In a pool whose servers have never reported a hit, a miss proves nothing.
-    fn handle_lost_block(&mut self, id: CacheId, time: Micros) {
-        if !self.has_seen_hit {
-            return;
-        }
-        while let Some(hash) = self.caches.get_mut(id).and_then(|cache| cache.evict_released_until(time)) {
-            remove_holder(&mut self.nodes, hash, id);
-        }
-    }
-
     /// Empties a cache. Pins into it are void from now on.
     pub fn forget(&mut self, id: CacheId) {
-        self.doubted.remove(&id);
         let empty = self.new_cache();
         let Some(cache) = self.caches.get_mut(id) else { return };
         for hash in std::mem::replace(cache, empty).hashes() {

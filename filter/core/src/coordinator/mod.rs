@@ -22,12 +22,10 @@ use crate::directory::Directory;
 use crate::event::{Decision, Hang, Live, Pick, Progress, RequestId};
 use crate::router::{Reach, Router, snapshot};
 use crate::shared::{LoadSummary, Snapshot};
-use crate::{MILLISECOND, Micros};
+use crate::{MILLISECOND, Micros, RELAY};
 
 /// The time between reports, and between the Router's own ticks.
 pub const UPKEEP: Micros = 100 * MILLISECOND;
-/// The least time between batches of events while there are other gateways.
-pub const RELAY: Micros = 10 * MILLISECOND;
 /// The time between looks at the queues while requests wait. A pod's backlog shrinks with time alone.
 const QUEUE_REVIEW: Micros = 10 * MILLISECOND;
 

@@ -316,6 +316,7 @@ impl Intake {
             }
             pick.batch = request.batch;
             pick.choices = request.choices;
+            pick.max_output_tokens = request.max_output_tokens;
             pick.stream = request.stream;
         }
         pick.model = request.adapter.filter(|adapter| !adapter.is_empty()).unwrap_or(model);

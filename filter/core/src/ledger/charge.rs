@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 
 use crate::admission::residents::SessionId;
 use crate::admission::seats::is_session_turn;
-use crate::cache::{CacheId, Hit, Pins};
+use crate::cache::{Hit, Pins};
 use crate::event::{Live, Pick};
 use crate::pod::health::Asker;
-use crate::pod::{Pod, Rank, Typical, Work};
+use crate::pod::{Place, Pod, Rank, Work};
 use crate::policy::estimate::{Cached, Estimate};
 use crate::pool::Pool;
 use crate::{Micros, SECOND};
@@ -32,10 +32,9 @@ pub struct Charge {
     /// `None` once the prefill is over.
     prefill: Option<Micros>,
     pub first_token_due: Micros,
-    /// The prefill's length on the model engine. `None` if its timing would say nothing of the pod's speed.
+    /// The wait for its first token on the model engine. `None` if its timing would say nothing of the pod's speed.
     pub nominal_seconds: Option<f64>,
-    /// No other prefill was ahead of it.
-    pub runs_alone: bool,
+    pub place: Place,
     pins: Pins,
     /// The output that the request leaves in the cache, once that is known.
     pub output_tokens: u32,
@@ -59,21 +58,28 @@ impl Charge {
         let rank = rank_for(pool, pod, live)?.number();
         let cache = pod.rank(rank)?.cache();
         let (pins, hit) = pool.index.pin(cache, &pick.prompt);
-        let cached = Cached { bytes: hit.sure_bytes, offloaded_bytes: hit.offloaded_bytes };
+        let cached = Cached { bytes: hit.bytes, offloaded_bytes: hit.offloaded_bytes };
         let Estimate { tokens, uncached, nominal_prefill, .. } =
             Estimate::new(now, pool, pod.rank(rank)?, pick, cached);
         let computes = prefill == Prefill::ThisPod;
         let nominal = if computes { nominal_prefill } else { 0.0 };
         let seconds = nominal * pod.speed.slowdown();
-        let runs_alone = pod.rank(rank)?.is_clear();
-        let is_known_work = computes && !pick.prompt.hashes.is_empty() && hit.evicted_bytes == 0;
-        let turn = pool.count_dispatch(Typical { tokens, uncached, prefill: seconds });
+        let place = pod.rank(rank)?.next_place(now);
+        let nominal_wait = nominal + crate::seconds(place.prefills_ahead) / pod.speed.slowdown();
+        let is_known_work =
+            computes && !pick.prompt.hashes.is_empty() && hit.evicted_bytes == 0 && place.had_room;
+        pool.requests.observe(tokens, uncached, seconds);
+        let turn = pool.count_dispatch(now, is_own);
 
         let moment = pool.moment(now, Asker::Request(pick));
-        let work = Work { tokens: tokens as u64, sequences: pick.sequences(), is_own };
+        let work = Work { tokens: tokens as u64, sequences: pick.sequences(), is_own, streams: pick.stream };
         let prefill = (seconds * SECOND as f64) as Micros;
         let pod = pool.pods.get_mut(slot)?;
-        pod.handle_dispatch(moment, pick, turn);
+        pod.handle_dispatch(moment);
+        // If all gateways went by the same turns, they would all send a burst to the same pods.
+        if is_own {
+            pod.take_turn(pick, turn);
+        }
         Some(Self {
             slot,
             serial: pod.serial(),
@@ -83,8 +89,8 @@ impl Charge {
             cached_tokens: (tokens - uncached) as u64,
             prefill: Some(prefill),
             first_token_due: pod.rank_mut(rank)?.admit(now, work, prefill, turn),
-            nominal_seconds: is_known_work.then_some(nominal),
-            runs_alone,
+            nominal_seconds: is_known_work.then_some(nominal_wait),
+            place,
             pins,
             output_tokens: 0,
             session: None,
@@ -110,10 +116,6 @@ impl Charge {
         self.pod(pool)?.rank_mut(self.rank)
     }
 
-    pub fn cache(&self) -> CacheId {
-        self.pins.cache
-    }
-
     pub fn uncached_tokens(&self) -> u64 {
         self.work.tokens.saturating_sub(self.cached_tokens)
     }
@@ -125,6 +127,9 @@ impl Charge {
     /// The pod has computed the prompt, and so has it cached.
     pub fn confirm_prefix(&mut self, pool: &mut Pool) {
         self.is_computed = true;
+        if let Some(session) = self.session {
+            pool.residents.handle_first_token(session);
+        }
         if let Some(pod) = pool.pods.get(self.slot).filter(|pod| pod.server.keeps_prefixes) {
             pool.index.confirm(&self.pins, pool.capacity(pod));
         }
@@ -132,7 +137,7 @@ impl Charge {
 
     pub fn end_prefill(&mut self, now: Micros, pool: &mut Pool) {
         if let (Some(prefill), Some(rank)) = (self.prefill.take(), self.rank(pool)) {
-            rank.end_prefill(now, prefill);
+            rank.end_prefill(now, self.work, prefill);
         }
     }
 

@@ -15,6 +15,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::entry::Entry;
 use self::peers::Peers;
+pub use self::peers::{LIST_EVERY, SILENCE};
 use crate::Micros;
 use crate::event::{Hang, Live, Progress, RequestId};
 use crate::policy::sessions::Sessions;
@@ -141,6 +142,11 @@ impl Ledger {
             }
             if let Some(OpenRequests { ids }) = event.open_requests {
                 self.release_all_but(now, pools, sessions, key.origin, &ids.into_iter().collect());
+            }
+            if let Some(claim) = event.claim
+                && let Some(pool) = pools.get_mut(&claim.pool)
+            {
+                pool.lanes.claims.handle_peer(now, peer, &claim);
             }
         }
     }

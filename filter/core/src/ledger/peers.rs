@@ -8,13 +8,13 @@ use rustc_hash::FxHashMap;
 
 use crate::client::Client;
 use crate::event::{Live, Progress, RequestId};
-use crate::shared::{OpenRequests, PeerEvent};
+use crate::shared::{OpenRequests, PeerEvent, RoomClaim};
 use crate::{Micros, SECOND};
 
 /// A gateway lists its open requests this often, so a lost event misleads the others for no longer.
-const LIST_EVERY: Micros = SECOND;
+pub const LIST_EVERY: Micros = SECOND;
 /// A gateway that has missed three lists has gone.
-const SILENCE: Micros = 3 * LIST_EVERY;
+pub const SILENCE: Micros = 3 * LIST_EVERY;
 /// Events that nobody collects are dropped past this size.
 const MAX_OUTBOX_BYTES: usize = 1 << 20;
 
@@ -38,6 +38,10 @@ impl Peers {
 
     pub fn tell_progress(&mut self, id: RequestId, progress: &Progress) {
         self.tell(PeerEvent { id, progress: Some(progress.clone()), ..PeerEvent::default() });
+    }
+
+    pub fn tell_claim(&mut self, claim: RoomClaim) {
+        self.tell(PeerEvent { claim: Some(claim), ..PeerEvent::default() });
     }
 
     pub fn list_if_due(&mut self, now: Micros, open: impl Iterator<Item = RequestId>) {

@@ -2,6 +2,7 @@
 
 use podpick_wire::state::Lora;
 
+/// No GPU runs more at once, and each pick looks through them.
 const MAX_ADAPTERS: usize = 256;
 
 /// How a pod stands with a request's LoRA adapter. Best first.
@@ -25,11 +26,22 @@ impl Adapters {
         self.scraped.is_some()
     }
 
+    /// Whether it has less room than its `listed` adapters need.
+    pub fn may_compete(&self, listed: usize) -> bool {
+        self.scraped.as_ref().is_some_and(|lora| listed.max(lora.active.len()) > room_of(lora))
+    }
+
+    /// Whether all its room is in use, and some of the `listed` adapters would have to wait for it.
+    pub fn are_competing(&self, listed: usize) -> bool {
+        self.may_compete(listed)
+            && self.scraped.as_ref().is_some_and(|lora| lora.active.len() >= room_of(lora))
+    }
+
     /// `model` is the hash of the name.
     pub fn fit(&self, model: u64) -> Fit {
         match &self.scraped {
             Some(lora) if lora.base_model == model || self.loaded.contains(&model) => Fit::Ready,
-            Some(lora) if lora.active.len() >= lora.slots.max(1) as usize => Fit::Full,
+            Some(lora) if lora.active.len() >= room_of(lora) => Fit::Full,
             _ => Fit::Room,
         }
     }
@@ -46,4 +58,9 @@ impl Adapters {
         let kept = (lora.slots as usize).min(MAX_ADAPTERS).max(active.len());
         self.loaded.drain(..self.loaded.len().saturating_sub(kept));
     }
+}
+
+/// How many adapters the pod can run at once.
+fn room_of(lora: &Lora) -> usize {
+    lora.slots.max(1) as usize
 }

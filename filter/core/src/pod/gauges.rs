@@ -65,6 +65,15 @@ impl Gauges {
         *self = Self { in_ledger: self.in_ledger, peaks: self.peaks, ..Self::default() };
     }
 
+    pub fn are_known(&self) -> bool {
+        self.reading.is_some()
+    }
+
+    /// Those that the rank has now, ours and others'.
+    pub fn sequences(&self) -> u32 {
+        self.in_ledger.saturating_add(self.foreign)
+    }
+
     pub fn waiting(&self) -> u32 {
         self.waiting.saturating_sub(self.departed())
     }
@@ -84,12 +93,9 @@ impl Gauges {
         self.waiting.min(self.foreign)
     }
 
-    /// The share of the KV cache that is not in use for our requests.
+    /// The share of the KV cache that others' requests use.
     pub fn foreign_kv_usage(&self) -> f64 {
-        match self.total {
-            0 if self.peaks == [0, 0] => self.kv_usage,
-            total => self.kv_usage * f64::from(self.foreign) / f64::from(total.max(1)),
-        }
+        self.kv_usage * f64::from(self.foreign) / f64::from(self.total.max(1))
     }
 
     /// How many fewer the pod has now than at the reading.

@@ -6,6 +6,7 @@ pub mod health;
 mod presence;
 mod rank;
 mod server;
+mod slots;
 pub mod speed;
 mod state;
 
@@ -18,7 +19,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use self::health::{Health, Mark, Moment, Proof};
 use self::presence::Presence;
-pub use self::rank::{Rank, Typical, Work};
+pub use self::rank::{Place, Rank, Typical, Work};
 use self::server::Server;
 use self::speed::Speed;
 pub use self::state::{PodState, Standing};
@@ -187,6 +188,10 @@ impl Pod {
         &self.ranks
     }
 
+    pub fn ranks_mut(&mut self) -> &mut [Rank] {
+        &mut self.ranks
+    }
+
     pub fn rank(&self, number: u32) -> Option<&Rank> {
         self.ranks.get(number as usize)
     }
@@ -247,13 +252,17 @@ impl Pod {
         self.health.add_mark(moment, mark);
     }
 
-    /// `pick` is being sent to it, as the pool's dispatch number `turn`.
-    pub fn handle_dispatch(&mut self, moment: Moment, pick: &Pick, turn: u64) {
+    /// A request is being sent to it, by any gateway.
+    pub fn handle_dispatch(&mut self, moment: Moment) {
+        self.health.handle_dispatch(moment, self.requests());
+    }
+
+    /// This gateway is sending it `pick`, as the pool's dispatch number `turn`.
+    pub fn take_turn(&mut self, pick: &Pick, turn: u64) {
         self.last_dispatch = turn;
         if !pick.is_auxiliary {
             self.last_generation = turn;
         }
-        self.health.handle_dispatch(moment, self.requests());
     }
 
     pub fn handle_scrape(&mut self, now: Micros, load: &Load, ranks: Ranks, index: &mut Index) {
@@ -263,8 +272,13 @@ impl Pod {
             self.health.handle_return();
         }
         let has_restarted = self.server.handle_scrape(load);
-        if self.set_gauges(load, ranks, index) {
+        if self.set_gauges(now, load, ranks, index) {
             self.server.handle_new_reading(now, load);
+        }
+        if has_restarted {
+            for rank in &mut self.ranks {
+                rank.slots = Default::default();
+            }
         }
         // vLLM drops its KV cache when it goes to sleep.
         if has_restarted || self.absence(now) == Some(Absence::Asleep) || !self.server.keeps_prefixes {
@@ -299,7 +313,7 @@ impl Pod {
     }
 
     /// Returns whether `load` is a new reading.
-    fn set_gauges(&mut self, load: &Load, ranks: Ranks, index: &mut Index) -> bool {
+    fn set_gauges(&mut self, now: Micros, load: &Load, ranks: Ranks, index: &mut Index) -> bool {
         let together = [RankLoad { waiting: load.waiting, running: load.running, kv_usage: load.kv_usage }];
         let readings = match load.scrape() {
             Scrape::Fresh if ranks == Ranks::Apart && (2..=MAX_RANKS).contains(&load.ranks.len()) => {
@@ -315,7 +329,7 @@ impl Pod {
         let mut is_new = false;
         for (number, rank) in self.ranks.iter_mut().enumerate() {
             rank.capacity_tokens = capacity_tokens;
-            is_new |= rank.gauges.set(load.reading, readings.get(number));
+            is_new |= rank.set_gauges(now, load.reading, readings.get(number));
         }
         is_new
     }

@@ -3,17 +3,15 @@
 //! Its load is what the ledger has charged to it, and what scrapes show on top of that.
 
 use podpick_wire::routing::Saturation;
+use podpick_wire::state::RankLoad;
 
 use super::gauges::Gauges;
+use super::slots::Slots;
 use crate::cache::CacheId;
-use crate::{Micros, seconds};
+use crate::{Micros, RELAY, seconds};
 
 /// The rest of the KV cache is for the running requests' output to grow into.
 const USABLE_KV: f64 = 0.8;
-/// With more of its KV cache in use than this, a pod may make a new request wait for memory.
-const ROOMY_KV: f64 = 0.7;
-/// A request that someone else queued on the pod is taken to need at least this much prefill.
-const MIN_FOREIGN_SECONDS: f64 = 0.05;
 /// A prefill that overruns its estimate is taken to have this fraction of it still to go.
 const OVERRUN_DIVISOR: Micros = 4;
 /// KV usage comes as an f32, in which 0.9 is a little less than 0.9.
@@ -25,6 +23,8 @@ pub struct Typical {
     pub tokens: f64,
     pub uncached: f64,
     pub prefill: f64,
+    /// The seconds for which it holds a slot.
+    pub hold: f64,
 }
 
 /// What one request adds to a rank's load.
@@ -34,6 +34,7 @@ pub struct Work {
     pub sequences: u32,
     /// It came through this gateway.
     pub is_own: bool,
+    pub streams: bool,
 }
 
 /// The sum of the charges on a rank.
@@ -45,10 +46,26 @@ struct Charged {
     tokens: u64,
     /// The requests that have no first token yet.
     unstarted: u32,
+    /// Those of them whose first token we shall see.
+    unstarted_streams: u32,
     /// The time that their prefills take.
     prefilling: Micros,
     /// When those prefills should be through, first come first served.
     busy_until: Micros,
+    /// How many of this gateway's requests have ever ended.
+    own_ended: u64,
+}
+
+/// Where a request stood in a rank's line when it was sent.
+#[derive(Clone, Copy)]
+pub struct Place {
+    /// This gateway's requests that were ahead of it, and those that had ended by then.
+    own_ahead: u32,
+    own_ended: u64,
+    /// The time that the prefills ahead of it would take.
+    pub prefills_ahead: Micros,
+    /// Nothing but those could keep it waiting.
+    pub had_room: bool,
 }
 
 pub struct Rank {
@@ -57,16 +74,31 @@ pub struct Rank {
     /// The size of its KV cache on the GPU.
     pub capacity_tokens: u64,
     pub gauges: Gauges,
+    pub slots: Slots,
     charged: Charged,
     /// The number of the pool's last dispatch to it.
     last_turn: u64,
-    last_first_token: Micros,
+    last_dispatch_at: Micros,
+    /// The requests that this gateway has sent it within the [`RELAY`] that began at `unheard_since`.
+    unheard: u32,
+    unheard_since: Micros,
 }
 
 impl Rank {
     pub fn new(number: u32, cache: CacheId, capacity_tokens: u64) -> Self {
-        let (gauges, charged) = Default::default();
-        Self { number, cache, capacity_tokens, gauges, charged, last_turn: 0, last_first_token: 0 }
+        let (gauges, slots, charged) = Default::default();
+        Self {
+            number,
+            cache,
+            capacity_tokens,
+            gauges,
+            slots,
+            charged,
+            last_turn: 0,
+            last_dispatch_at: 0,
+            unheard: 0,
+            unheard_since: 0,
+        }
     }
 
     pub fn number(&self) -> u32 {
@@ -83,8 +115,12 @@ impl Rank {
 
     /// Seconds of prefill ahead of a new request.
     pub fn backlog(&self, now: Micros, typical: Typical) -> f64 {
-        seconds(self.own_backlog(now))
-            + f64::from(self.gauges.foreign_waiting()) * typical.prefill.max(MIN_FOREIGN_SECONDS)
+        seconds(self.own_backlog(now)) + f64::from(self.gauges.foreign_waiting()) * typical.prefill
+    }
+
+    /// The open requests of this gateway that other gateways have yet to hear of.
+    pub fn unheard(&self, now: Micros) -> u32 {
+        if now < self.unheard_since + RELAY { self.unheard.min(self.charged.own_in_flight) } else { 0 }
     }
 
     /// The prompt tokens of its requests.
@@ -102,19 +138,100 @@ impl Rank {
         self.charged.own_in_flight
     }
 
-    /// A request sent now would start its prefill at once, and not wait for others or for KV memory.
-    pub fn is_clear(&self) -> bool {
-        self.charged.unstarted == 0 && self.gauges.waiting() == 0 && self.gauges.kv_usage() < ROOMY_KV
+    /// Returns whether `load` is a new reading.
+    pub fn set_gauges(&mut self, now: Micros, reading: u32, load: Option<&RankLoad>) -> bool {
+        let is_new = self.gauges.set(reading, load);
+        if let Some(load) = load.filter(|_| is_new) {
+            // If more requests lack a token than wait, one is in its prefill, and the others may be waiting for that.
+            self.slots.observe_gauges(
+                now,
+                load.running,
+                load.waiting > 0 && self.charged.unstarted <= load.waiting,
+            );
+        }
+        is_new
+    }
+
+    /// The requests of the ledger that hold a slot.
+    pub fn running(&self) -> u32 {
+        let own_waiting = self.gauges.waiting().saturating_sub(self.gauges.foreign_waiting());
+        let without_slot = if self.is_limited() { self.beyond_slots(0) } else { 0 };
+        self.charged.in_flight.saturating_sub(own_waiting.max(without_slot))
+    }
+
+    /// The seconds for which a new request is expected to wait for a slot, if `more` are ahead of it than we know of.
+    /// `hold` is how long each slot is held.
+    pub fn slot_wait(&self, now: Micros, hold: f64, more: u32) -> f64 {
+        let ends_to_await = f64::from(self.beyond_slots(1 + more));
+        if ends_to_await == 0.0 {
+            return 0.0;
+        }
+        let slots = f64::from(self.slot_count());
+        let between_ends = hold / slots;
+        // The longer its requests have run, the sooner the first of them ends. That saves up to half of one gap.
+        let quiet = seconds(now.saturating_sub(self.last_dispatch_at));
+        let wait = between_ends * (ends_to_await - quiet / (quiet + between_ends) / 2.0);
+        // An engine that has shown no limit may have one here. The more that it has run, the less likely that is.
+        if self.is_limited() { wait } else { wait * ends_to_await / (slots + ends_to_await) }
+    }
+
+    /// The place of a request that is sent now.
+    pub fn next_place(&self, now: Micros) -> Place {
+        let has_slot = !self.is_limited() || self.beyond_slots(1) == 0;
+        Place {
+            own_ahead: self.charged.own_in_flight,
+            own_ended: self.charged.own_ended,
+            prefills_ahead: self.charged.busy_until.saturating_sub(now),
+            had_room: has_slot && self.gauges.waiting() == 0 && self.gauges.kv_usage() < USABLE_KV,
+        }
+    }
+
+    /// The request in `place` is running. Engines serve in order, so all that were ahead of it are too, or have ended.
+    pub fn handle_start(&mut self, now: Micros, place: Place) {
+        let ended_since = self.charged.own_ended.saturating_sub(place.own_ended);
+        self.slots.observe_order(now, u64::from(place.own_ahead).saturating_sub(ended_since) as u32 + 1);
+    }
+
+    /// Without gauges a limit would never show, so such an engine is trusted with no more than has been seen to run.
+    fn is_limited(&self) -> bool {
+        self.slots.believed().is_limit || !self.gauges.are_known()
+    }
+
+    /// With `more` requests, how many it would have beyond the most that it is known to run at once.
+    fn beyond_slots(&self, more: u32) -> u32 {
+        self.gauges.sequences().saturating_add(more).saturating_sub(self.slot_count())
+    }
+
+    /// Any engine runs at least one.
+    fn slot_count(&self) -> u32 {
+        self.slots.believed().most.max(1)
     }
 
     pub fn is_saturated(&self, limits: &Saturation) -> bool {
-        self.gauges.waiting() >= limits.queue_depth || self.gauges.kv_usage() >= limits.kv_usage - F32_ERROR
+        self.gauges.waiting() >= limits.queue_depth || self.is_short_of_kv(limits)
+    }
+
+    pub fn is_short_of_kv(&self, limits: &Saturation) -> bool {
+        self.gauges.kv_usage() >= limits.kv_usage - F32_ERROR
+    }
+
+    /// Whether it has this much prefill to do. Our estimate of that may be far off, so something must bear it out.
+    pub fn has_backlog_of(&self, now: Micros, span: Micros) -> bool {
+        self.own_backlog(now) >= span && (self.charged.unstarted_streams > 0 || self.gauges.waiting() > 0)
     }
 
     /// Whether requests queue up on it. This counts what we have sent since the last scrape, or one good scrape would let the whole queue go.
     pub fn is_queueing(&self, limits: &Saturation) -> bool {
         let unstarted = self.charged.unstarted.saturating_add(self.gauges.foreign_waiting());
-        self.gauges.waiting().max(unstarted) >= limits.queue_depth
+        let slots = self.slots.believed();
+        let beyond_slots = self.gauges.sequences().saturating_sub(slots.most);
+        // An engine that has shown no limit may be tried with twice as many as it has run.
+        let unseen = if slots.is_limit {
+            beyond_slots
+        } else {
+            beyond_slots.saturating_sub(slots.most).min(unstarted)
+        };
+        self.gauges.waiting().max(unseen) >= limits.queue_depth
     }
 
     /// By what share of its KV cache it would be over what is usable, with `uncached` more tokens and the requests that wait.
@@ -125,18 +242,27 @@ impl Rank {
 
     /// Adds a request as the pool's dispatch number `turn`, and returns when its first token is expected.
     pub fn admit(&mut self, now: Micros, work: Work, prefill: Micros, turn: u64) -> Micros {
-        self.last_turn = turn;
+        if work.is_own {
+            self.last_turn = turn;
+            self.unheard = self.unheard(now) + 1;
+            if self.unheard == 1 {
+                self.unheard_since = now;
+            }
+        }
+        self.last_dispatch_at = now;
         self.charged.in_flight += 1;
         self.charged.own_in_flight += u32::from(work.is_own);
         self.gauges.add_to_ledger(work.sequences);
         self.charged.tokens += work.tokens;
         self.charged.unstarted += 1;
+        self.charged.unstarted_streams += u32::from(work.streams);
         self.charged.prefilling += prefill;
         self.charged.busy_until = self.charged.busy_until.max(now) + prefill;
         self.charged.busy_until
     }
 
-    pub fn end_prefill(&mut self, now: Micros, prefill: Micros) {
+    pub fn end_prefill(&mut self, now: Micros, work: Work, prefill: Micros) {
+        self.charged.unstarted_streams = self.charged.unstarted_streams.saturating_sub(work.streams.into());
         self.charged.unstarted = self.charged.unstarted.saturating_sub(1);
         self.charged.prefilling = self.charged.prefilling.saturating_sub(prefill);
         self.charged.busy_until = self.charged.busy_until.min(now + self.charged.prefilling);
@@ -145,18 +271,12 @@ impl Rank {
     pub fn dismiss(&mut self, work: Work) {
         self.charged.in_flight = self.charged.in_flight.saturating_sub(1);
         self.charged.own_in_flight = self.charged.own_in_flight.saturating_sub(work.is_own.into());
+        self.charged.own_ended += u64::from(work.is_own);
         self.gauges.remove_from_ledger(work.sequences);
         self.charged.tokens = self.charged.tokens.saturating_sub(work.tokens);
     }
 
-    /// Takes a first token that came after `elapsed`, and returns the time that its own prefill took. Prefill is first
-    /// come, first served, so that began when the one before it ended.
-    pub fn handle_first_token(&mut self, now: Micros, elapsed: Micros) -> Micros {
-        let before = std::mem::replace(&mut self.last_first_token, now);
-        elapsed.min(now.saturating_sub(before))
-    }
-
-    pub fn own_backlog(&self, now: Micros) -> Micros {
+    fn own_backlog(&self, now: Micros) -> Micros {
         self.charged.busy_until.saturating_sub(now).max(self.charged.prefilling / OVERRUN_DIVISOR)
     }
 }

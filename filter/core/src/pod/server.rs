@@ -27,6 +27,8 @@ pub struct Server {
     pub capacity_tokens: u64,
     pub offload_tokens: Option<u64>,
     pub block_tokens: u32,
+    /// The most tokens that a request may have, with its output.
+    pub context_tokens: u32,
     pub keeps_prefixes: bool,
     /// As a decode pod, it refuses a request that names no prefill pod.
     pub needs_prefill_pod: bool,
@@ -45,6 +47,7 @@ impl Default for Server {
             capacity_tokens: DEFAULT_CAPACITY_TOKENS,
             offload_tokens: None,
             block_tokens: DEFAULT_BLOCK_TOKENS,
+            context_tokens: u32::MAX,
             keeps_prefixes: true,
             needs_prefill_pod: false,
             adapters: Adapters::default(),
@@ -62,6 +65,7 @@ impl Server {
         if load.capacity_tokens > 0 {
             self.capacity_tokens = load.capacity_tokens.min(MAX_CAPACITY_TOKENS);
         }
+        self.context_tokens = if load.context_tokens > 0 { load.context_tokens } else { u32::MAX };
         // A new controller counts from zero again, which is no restart.
         self.restarts.replace(load.restarts).is_some_and(|before| load.restarts > before)
     }

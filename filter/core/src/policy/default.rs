@@ -5,10 +5,6 @@ use crate::pod::adapters::Fit;
 
 /// Recomputing a prefix also delays other requests that come meanwhile, so it costs more than its own length.
 const PREFILL_WEIGHT: f64 = 1.5;
-/// Each request on the pod has its next token delayed by a prefill.
-const PREFILL_WEIGHT_PER_REQUEST: f64 = 0.015;
-/// The more context a pod holds, the slower each step of a prefill, and the less room for the prompt.
-const PREFILL_WEIGHT_PER_RESIDENT_TOKEN: f64 = 0.35 / 100_000.0;
 /// A prefill that evicts fresh blocks makes some other conversation pay for them again.
 const EVICTION_WEIGHT: f64 = 4.0;
 /// What a conversation's home is let off its prefill weight: enough to agree on a home, and too little to overload it.
@@ -23,11 +19,9 @@ const SECONDS_TO_FREE_KV: f64 = 10.0;
 /// A slow pod shows mostly in its backlog. Shunning it any more would overload the fast ones.
 const SLOWNESS_WEIGHT: f64 = 1.0 / 3.0;
 /// About the time that it takes to copy an adapter to the GPU.
-const LOAD_ADAPTER_SECONDS: f64 = 0.5;
-/// A slot is free only once every request for its adapter has ended.
-const AWAIT_ADAPTER_SLOT_SECONDS: f64 = 3.0;
-/// A session leaves its pod only when that costs this much more than another.
-const SESSION_SECONDS: f64 = 5.0;
+const LOAD_ADAPTER_SECONDS: f64 = 0.05;
+/// A session stands in for a prompt that we could not read. That is taken to be as long as a coding agent's first.
+const UNSEEN_PREFILL_SECONDS: f64 = 1.0;
 
 pub struct Seconds {
     /// The slowdown of the fastest candidate. It scales the weights to the pool's hardware.
@@ -47,27 +41,26 @@ impl Seconds {
 
 impl Policy for Seconds {
     fn terms(&self, candidate: &Candidate) -> impl IntoIterator<Item = Term> {
-        let Candidate { pod, rank, estimate, .. } = candidate;
+        let Candidate { pod, estimate, .. } = candidate;
         let prefill = estimate.nominal_prefill * self.fastest;
-        let prefill_weight = PREFILL_WEIGHT
-            + PREFILL_WEIGHT_PER_REQUEST * f64::from(rank.requests())
-            + PREFILL_WEIGHT_PER_RESIDENT_TOKEN * estimate.resident_tokens;
         let slowness = estimate.nominal_prefill * (pod.speed.slowdown() - self.fastest);
         let adapter = match candidate.fit {
             Fit::Ready => 0.0,
-            Fit::Room => LOAD_ADAPTER_SECONDS,
-            Fit::Full => AWAIT_ADAPTER_SLOT_SECONDS,
+            Fit::Room => LOAD_ADAPTER_SECONDS * self.fastest,
+            // There is room only once every request for another adapter has ended.
+            Fit::Full => LOAD_ADAPTER_SECONDS * self.fastest + estimate.hold,
         };
-        let session = if candidate.has_session { SESSION_SECONDS * self.fastest.max(1.0) } else { 0.0 };
+        let session = if candidate.has_unseen_prefix { UNSEEN_PREFILL_SECONDS * self.fastest } else { 0.0 };
         let home = if candidate.is_home { prefill * HOME_DISCOUNT + HOME_SECONDS } else { 0.0 };
         [
+            Term { name: "queue", value: estimate.slot_wait * pod.speed.slowdown() / self.fastest },
             Term { name: "backlog", value: estimate.backlog },
-            Term { name: "prefill", value: prefill * prefill_weight },
+            Term { name: "prefill", value: prefill * PREFILL_WEIGHT },
             Term { name: "eviction", value: prefill * EVICTION_WEIGHT * candidate.eviction_loss },
             Term { name: "overflow", value: candidate.overflow * SECONDS_TO_FREE_KV * self.fastest },
             Term {
                 name: "batch",
-                value: estimate.resident_tokens * SECONDS_PER_RESIDENT_TOKEN * self.fastest,
+                value: estimate.resident_tokens * SECONDS_PER_RESIDENT_TOKEN * pod.speed.slowdown(),
             },
             Term { name: "slowness", value: slowness * SLOWNESS_WEIGHT },
             Term { name: "adapter", value: adapter },

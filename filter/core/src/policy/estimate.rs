@@ -8,6 +8,9 @@ use crate::pool::Pool;
 
 /// Even a request with no prompt keeps a pod a little busy.
 const MIN_TOKENS: f64 = 8.0;
+/// In a burst, other gateways see the same gap in a pod's load, and fill it too. So each request that we have just sent
+/// stands for this many of theirs.
+const UNHEARD_FOR_EACH_OWN: u32 = 2;
 
 /// The prefix that an engine need not compute.
 #[derive(Clone, Copy)]
@@ -29,6 +32,10 @@ pub struct Estimate {
     pub backlog: f64,
     /// The prompt tokens of the requests that it would share the pod with.
     pub resident_tokens: f64,
+    /// The seconds for which a usual request holds a slot.
+    pub hold: f64,
+    /// The seconds that it would wait for a slot.
+    pub slot_wait: f64,
 }
 
 impl Estimate {
@@ -39,12 +46,16 @@ impl Estimate {
         let uncached = (tokens - pool.calibration.tokens(cached.bytes)).max(0.0);
         let loading =
             speed::loading_seconds(pool.calibration.tokens(cached.offloaded_bytes.min(cached.bytes)));
+        let typical = pool.typical();
+        let unheard = if pool.is_contended(now) { rank.unheard(now) * UNHEARD_FOR_EACH_OWN } else { 0 };
         Self {
             tokens,
             uncached,
             nominal_prefill: speed::nominal_seconds(tokens, uncached, pick.batch) + loading,
-            backlog: rank.backlog(now, pool.typical()),
-            resident_tokens: rank.resident_tokens(pool.typical()),
+            backlog: rank.backlog(now, typical) + f64::from(unheard) * typical.prefill,
+            hold: typical.hold,
+            slot_wait: rank.slot_wait(now, typical.hold, unheard),
+            resident_tokens: rank.resident_tokens(typical),
         }
     }
 }

@@ -23,7 +23,7 @@ pub fn explain(view: View, pick: &Pick, affinities: &Affinities) -> Explanation 
     let mut ranked = ranking.best(candidates.len(), &candidates);
     let row = |pod: &Pod, rank: &Rank, cost, note: &str| Ranked {
         address: pod.address().to_owned(),
-        cached_tokens: pool.calibration.tokens(ranking.matches.sure_bytes(rank.cache())) as u32,
+        cached_tokens: pool.calibration.tokens(ranking.matches.cached_bytes(rank.cache())) as u32,
         requests: rank.requests(),
         backlog_seconds: rank.backlog(now, pool.typical()),
         cost,
@@ -57,7 +57,7 @@ pub fn explain(view: View, pick: &Pick, affinities: &Affinities) -> Explanation 
         pods.extend(pod.rank(0).map(|rank| row(pod, rank, None, &why)));
     }
     let prompt_tokens = pool.calibration.tokens(pick.prompt.bytes) as u32;
-    Explanation { id: 0, pods, prompt_tokens, saturated: room::is_saturated(view.for_request(pick), "") }
+    Explanation { id: 0, pods, prompt_tokens, saturated: room::is_saturated(ranking.view) }
 }
 
 /// What moved a pod up or down, besides its cache and load.
@@ -73,9 +73,6 @@ fn note(ranking: &Ranking, candidate: &Candidate) -> String {
         (_, Fit::Room) => "would have to load the adapter",
         _ if candidate.copies => "is idle, and takes a copy of a popular prefix",
         _ if room::is_saturated_at(ranking.view, pod, candidate.rank) => "is saturated",
-        _ if ranking.matches.sure_bytes(cache) < ranking.matches.cached_bytes(cache) => {
-            "may have lost its cache"
-        }
         _ if ranking.matches.offloaded_bytes(cache) > 0 => "has offloaded some of the prompt",
         _ => "",
     };
@@ -88,6 +85,7 @@ fn why_left_out(ranking: &Ranking, pod: &Pod) -> String {
         _ if !role.decode && role.prefill => "is a prefill pod",
         _ if !role.decode => "is left out by the selector or its role",
         _ if !ranking.servers.include(pod.spec.catalog) => "does not serve the model",
+        _ if !ranking.view.has_context(pod) => "has too small a context",
         state @ PodState::Absent { .. } => return state.to_string(),
         _ if pod.spec.is_cordoned => "is cordoned",
         _ => "is not in the subset hint",

@@ -38,7 +38,10 @@ pub struct Candidate<'a> {
     /// By how much of its KV cache it would be over, with this request and those that wait.
     pub overflow: f64,
     pub fit: Fit,
+    /// It served the last request that named this session.
     pub has_session: bool,
+    /// It has the session, which stands in for a prompt that could not be read.
+    pub has_unseen_prefix: bool,
     /// Under flow control: it comes after the pods that have room, whatever its cost.
     pub is_crowded: bool,
     /// Under session admission: its cache has no room for the session, so it comes after those that have.

@@ -171,10 +171,17 @@ impl<'a> Ranking<'a> {
         }
     }
 
-    /// Whether the pod has more of the prompt than a system prompt that many conversations share.
+    /// Whether the pod has more of the prompt than a start that many conversations share.
     fn has_conversation(&self, pod: &Pod, rank: &Rank) -> bool {
+        let prompt = &self.pick.prompt;
+        if prompt.hashes.is_empty() {
+            return self.has_session(pod, rank);
+        }
+        !self.matches.is_shared && self.matches.cached_bytes(rank.cache()) >= prompt.conversation_bytes.max(1)
+    }
+
+    fn has_session(&self, pod: &Pod, rank: &Rank) -> bool {
         self.affinity.session == Some(pod.identity_of_rank(rank.number()))
-            || self.matches.cached_bytes(rank.cache()) >= self.pick.prompt.conversation_bytes.max(1)
     }
 
     /// The cache that gateways which cannot hear each other all choose for a new conversation.
@@ -194,8 +201,7 @@ impl<'a> Ranking<'a> {
     fn candidate(&self, pod: &'a Pod, rank: &'a Rank, standing: Standing, is_home: bool) -> Candidate<'a> {
         let View { pool, now, .. } = self.view;
         let (found, cache) = (&self.matches, rank.cache());
-        // Blocks in doubt count half. That is enough to send a request that will show whether they are there.
-        let cached = found.sure_bytes(cache).midpoint(found.cached_bytes(cache));
+        let cached = found.cached_bytes(cache);
         // An idle pod takes a copy of a popular prefix for free, and ahead of pods that have one.
         let copies = cached < found.popular_bytes && rank.requests() == 0;
         let hoped_for = (f64::from(found.evicted_bytes(cache)) * pool.index.evicted_hit_rate()) as u32;
@@ -211,7 +217,8 @@ impl<'a> Ranking<'a> {
             estimate: Estimate::new(now, pool, rank, self.pick, counted),
             cached: pool.calibration.tokens(cached),
             eviction_loss: pool.index.eviction_loss(now, cache) * pool.index.return_rate(),
-            has_session: self.affinity.session == Some(pod.identity_of_rank(rank.number())),
+            has_session: self.has_session(pod, rank),
+            has_unseen_prefix: self.pick.prompt.hashes.is_empty() && self.has_session(pod, rank),
             is_home,
             copies,
             fit: Fit::Ready,
@@ -245,18 +252,18 @@ impl<'a> Ranking<'a> {
     fn compare(&self, a: &Candidate, b: &Candidate) -> Ordering {
         let tie = |candidate: &Candidate| {
             let turns = (candidate.last_turn, candidate.rank.last_turn());
-            (!candidate.is_home, !candidate.copies, turns, candidate.pod.serial())
+            (!candidate.is_home, !candidate.copies, !candidate.has_session, turns, candidate.pod.serial())
         };
         self.class(a).cmp(&self.class(b)).then(a.cost.total_cmp(&b.cost)).then_with(|| tie(a).cmp(&tie(b)))
     }
 
     /// The queue lets a request go because some pod has room, so it must go there, or that room would let the next
-    /// go too. The exception is a pod that is not full, and has the session or much more of the prompt.
+    /// go too. The exception is a pod that is not full, and has much more of the prompt.
     fn exempt_pods_with_affinity(&self, candidates: &mut [Candidate]) {
         let with_room = candidates.iter().filter(|candidate| !candidate.is_crowded);
         let cached_elsewhere = with_room.map(|candidate| candidate.cached).fold(0.0, f64::max);
         for candidate in candidates {
-            let is_worth_it = candidate.has_session
+            let is_worth_it = candidate.has_unseen_prefix
                 || candidate.cached - cached_elsewhere >= candidate.estimate.tokens / 2.0;
             if is_worth_it && !room::is_saturated_at(self.view, candidate.pod, candidate.rank) {
                 candidate.is_crowded = false;

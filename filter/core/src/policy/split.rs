@@ -64,6 +64,7 @@ impl<'a> Split<'a> {
         let session = ranking.affinity.session.take();
         let mut candidates = ranking.candidates(|pod| {
             self.view.role(pod).prefill
+                && self.view.has_context(pod)
                 && ranking.servers.include(pod.spec.catalog)
                 && self.suits(decoder.pod, Some(pod))
         });

@@ -1,5 +1,6 @@
 //! One pool in the Router: its pods, and one part for each thing that is known of them together.
 
+mod typical;
 mod view;
 
 use std::sync::Arc;
@@ -12,21 +13,20 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 use xxhash_rust::xxh3::xxh3_64;
 
+use self::typical::Requests;
 pub use self::view::View;
-use crate::Micros;
 use crate::admission::lanes::Lanes;
 use crate::admission::residents::Residents;
 use crate::cache::calibration::Calibration;
 use crate::cache::{Capacity, Index};
 use crate::catalog::Catalogs;
 use crate::event::Pick;
+use crate::learned::{Fading, MEMORY};
 use crate::ledger::tally::Tally;
 use crate::ledger::waits::Waits;
 use crate::pod::health::{Asker, Evidence, Mark, Moment, Sender, Turns};
-use crate::pod::{Pod, Ranks, Spec, Typical, speed};
-
-/// The typical request is the mean of about this many of the latest.
-const TYPICAL_SAMPLES: u64 = 50;
+use crate::pod::{Pod, Rank, Ranks, Spec, Typical, speed};
+use crate::{Micros, RELAY, seconds};
 
 /// The public fields are parts that guard their own data.
 #[derive(Default)]
@@ -38,6 +38,7 @@ pub struct Pool {
     pub calibration: Calibration,
     pub lanes: Lanes,
     pub residents: Residents,
+    pub requests: Requests,
     pub waits: Waits,
     pub tally: Tally,
     /// What the pool's owner has set. Each lane has that merged with a plugin_config.
@@ -58,9 +59,15 @@ pub struct Pool {
     order: Vec<usize>,
     /// The pool is no longer in the state, and goes at this time.
     retired_until: Option<Micros>,
-    typical: Typical,
+    /// When [`Self::refresh`] last ran.
+    refreshed_at: Option<Micros>,
+    /// The lowest context limit among its pods, if they differ.
+    least_context: Option<u32>,
     /// The requests that have been sent to a pod.
     dispatches: u64,
+    /// When this gateway last sent one, and when another did.
+    own_dispatch_at: Option<Micros>,
+    peers_dispatch_at: Option<Micros>,
     /// The requests that have come, whatever became of them.
     turns: Turns,
     /// The blocks that the index may hold for each pod.
@@ -118,7 +125,10 @@ impl Pool {
                 pod.handle_scrape(now, load, ranks, &mut self.index);
             }
         }
+        self.refresh_slots(now);
         self.has_lora = self.pods.iter().any(|(_, pod)| pod.server.adapters.are_known());
+        let limits = || self.pods.iter().map(|(_, pod)| pod.server.context_tokens);
+        self.least_context = limits().min().filter(|&least| Some(least) != limits().max());
     }
 
     pub fn handle_end_of_scrapes(&mut self, now: Micros) {
@@ -134,14 +144,18 @@ impl Pool {
         self.turns.generations += u64::from(!is_auxiliary);
     }
 
-    /// A request of this size is being sent to a pod. Returns its number.
-    pub fn count_dispatch(&mut self, request: Typical) -> u64 {
+    /// A request is being sent to a pod. Returns its number.
+    pub fn count_dispatch(&mut self, now: Micros, is_own: bool) -> u64 {
+        let last = if is_own { &mut self.own_dispatch_at } else { &mut self.peers_dispatch_at };
+        *last = Some(now);
         self.dispatches += 1;
-        let weight = 1.0 / self.dispatches.min(TYPICAL_SAMPLES) as f64;
-        self.typical.tokens += (request.tokens - self.typical.tokens) * weight;
-        self.typical.uncached += (request.uncached - self.typical.uncached) * weight;
-        self.typical.prefill += (request.prefill - self.typical.prefill) * weight;
         self.dispatches
+    }
+
+    /// Whether requests are coming faster than gateways hear of each other's.
+    pub fn is_contended(&self, now: Micros) -> bool {
+        self.own_dispatch_at.is_some_and(|at| now < at + RELAY)
+            && self.peers_dispatch_at.is_some_and(|at| now < at + MEMORY)
     }
 
     /// A request that tests whether the first pod on its list is still full tests the others too, if it is turned away.
@@ -182,8 +196,19 @@ impl Pool {
 
     /// Updates what is too slow to work out on every pick.
     pub fn refresh(&mut self, now: Micros) {
-        self.index.refresh(now);
+        let span = self.refreshed_at.replace(now).map_or(0, |before| now.saturating_sub(before));
+        let fading = Fading::over(span);
+        let running: f64 = self.ranks().map(|rank| f64::from(rank.running())).sum();
+        self.requests.refresh(fading, running * seconds(span));
+        self.index.refresh(now, fading);
+        self.calibration.fade(fading);
+        self.residents.fade(fading);
+        self.waits.fade(fading);
+        for (_, pod) in &mut self.pods {
+            pod.speed.fade(fading);
+        }
         self.refresh_slowdowns();
+        self.refresh_slots(now);
         self.lanes.tidy(now);
         let moment = self.moment(now, Asker::Stranger);
         for (_, pod) in &mut self.pods {
@@ -206,6 +231,10 @@ impl Pool {
 
     pub fn pod_mut(&mut self, address: &str) -> Option<&mut Pod> {
         self.pods.get_mut(self.slot(address)?)
+    }
+
+    pub fn ranks(&self) -> impl Iterator<Item = &Rank> {
+        self.pods.iter().flat_map(|(_, pod)| pod.ranks())
     }
 
     pub fn pods_in_order(&self) -> impl Iterator<Item = &Pod> {
@@ -243,7 +272,7 @@ impl Pool {
     }
 
     pub fn typical(&self) -> Typical {
-        self.typical
+        self.requests.typical()
     }
 
     pub fn has_lora(&self) -> bool {
@@ -258,11 +287,17 @@ impl Pool {
         self.retired_until.is_some_and(|end| now >= end)
     }
 
+    fn refresh_slots(&mut self, now: Micros) {
+        let usual = self.ranks().map(|rank| rank.slots.own()).max().unwrap_or_default();
+        for rank in self.pods.iter_mut().flat_map(|(_, pod)| pod.ranks_mut()) {
+            rank.slots.refresh(now, usual);
+        }
+    }
+
     fn refresh_slowdowns(&mut self) {
-        let mut known: Vec<_> = self.pods.iter().filter_map(|(_, pod)| pod.speed.learned()).collect();
-        known.sort_unstable_by(f64::total_cmp);
-        let configured = self.settings().prefill_tokens_per_second.map(|speed| speed::invert(speed.into()));
-        let usual = known.get(known.len() / 2).copied().or(configured).unwrap_or(1.0);
+        let configured =
+            self.settings().prefill_tokens_per_second.map_or(1.0, |speed| speed::invert(speed.into()));
+        let usual = speed::usual_slowdown(self.pods.iter().map(|(_, pod)| &pod.speed), configured);
         for (_, pod) in &mut self.pods {
             pod.speed.set_usual(usual);
         }

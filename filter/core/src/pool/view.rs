@@ -19,17 +19,37 @@ pub struct View<'a> {
     pub asker: Asker<'a>,
     /// The roles that the pods keep, which are those of the pool's own lane, hold in this lane too.
     has_usual_roles: bool,
+    /// The context limit that a pod must have to take the asker's request.
+    pub needed_context: u32,
+    /// The asker's request could go to a pod that has room for all the adapters it lists.
+    pub has_pod_that_serves_in_order: bool,
 }
 
 impl<'a> View<'a> {
     pub fn new(pool: &'a Pool, id: LaneId, now: Micros) -> Self {
         let lane = pool.lanes.get(id);
         let has_usual_roles = id == LaneId::Own || lane.settings.selector == pool.settings().selector;
-        Self { pool, lane, settings: &lane.settings, now, asker: Asker::Stranger, has_usual_roles }
+        Self {
+            pool,
+            lane,
+            settings: &lane.settings,
+            now,
+            asker: Asker::Stranger,
+            has_usual_roles,
+            needed_context: 0,
+            has_pod_that_serves_in_order: false,
+        }
     }
 
     pub fn for_request(self, pick: &'a Pick) -> Self {
-        Self { asker: Asker::Request(pick), ..self }
+        let view = Self { asker: Asker::Request(pick), needed_context: self.context_for(pick), ..self };
+        let serves_in_order = |pod: &Pod| !pod.server.adapters.may_compete(view.adapter_count(pod));
+        let has_pod_that_serves_in_order = view.pool.has_lora() && view.usable_pods().any(serves_in_order);
+        Self { has_pod_that_serves_in_order, ..view }
+    }
+
+    pub fn adapter_count(self, pod: &Pod) -> usize {
+        self.pool.catalogs.adapter_count(pod.spec.catalog)
     }
 
     pub fn state(self, pod: &Pod) -> PodState {
@@ -48,20 +68,33 @@ impl<'a> View<'a> {
         self.pods().any(|pod| self.role(pod).decode)
     }
 
-    /// Whether the pod's role and the request's subset allow it.
+    /// Whether the pod's role, its context limit and the request's subset allow it.
     pub fn may_decode(self, pod: &Pod, pick: &Pick) -> bool {
-        self.role(pod).decode && pick.subset.as_ref().is_none_or(|subset| subset.allows(pod.address()))
+        self.role(pod).decode
+            && self.has_context(pod)
+            && pick.subset.as_ref().is_none_or(|subset| subset.allows(pod.address()))
+    }
+
+    pub fn has_context(self, pod: &Pod) -> bool {
+        pod.server.context_tokens >= self.needed_context
+    }
+
+    /// The pods that have the asker's model and room for its prompt, whatever their role and state.
+    pub fn servers(self) -> impl Iterator<Item = &'a Pod> {
+        let servers = self.pool.catalogs.servers(self.request().map_or("", |pick| &pick.model));
+        self.pods().filter(move |pod| servers.include(pod.spec.catalog) && self.has_context(pod))
+    }
+
+    /// Those of [`Self::servers`] that may decode for the asker.
+    pub fn decoders(self) -> impl Iterator<Item = &'a Pod> {
+        self.servers().filter(move |pod| {
+            self.request().map_or(self.role(pod).decode, |pick| self.may_decode(pod, pick))
+        })
     }
 
     /// The pods that may well serve the asker.
     pub fn usable_pods(self) -> impl Iterator<Item = &'a Pod> {
-        let pick = if let Asker::Request(pick) = self.asker { Some(pick) } else { None };
-        let servers = self.pool.catalogs.servers(pick.map_or("", |pick| &pick.model));
-        self.pods().filter(move |pod| {
-            pick.map_or(self.role(pod).decode, |pick| self.may_decode(pod, pick))
-                && servers.include(pod.spec.catalog)
-                && self.state(pod).is_usable()
-        })
+        self.decoders().filter(move |pod| self.state(pod).is_usable())
     }
 
     pub fn is_down(self) -> bool {
@@ -70,5 +103,25 @@ impl<'a> View<'a> {
 
     pub fn can_take(self, pick: &Pick) -> bool {
         self.pods().any(|pod| self.may_decode(pod, pick))
+    }
+
+    fn request(self) -> Option<&'a Pick> {
+        if let Asker::Request(pick) = self.asker { Some(pick) } else { None }
+    }
+
+    /// The lowest limit that surely fits the request. Tokens are only estimated, so if none does, the largest decides.
+    fn context_for(self, pick: &'a Pick) -> u32 {
+        // Only one pod has a stored response.
+        let Some(least) = self.pool.least_context.filter(|_| pick.continues.is_none()) else { return 0 };
+        let prompt = self.pool.calibration.most_tokens(pick.prompt.bytes) / f64::from(pick.batch.max(1));
+        let tokens = (prompt as u32).saturating_add(pick.max_output_tokens);
+        if tokens <= least {
+            return 0;
+        }
+        let any_size = Self { asker: Asker::Request(pick), needed_context: 0, ..self };
+        let limits = || {
+            any_size.usable_pods().filter(|pod| !pod.spec.is_cordoned).map(|pod| pod.server.context_tokens)
+        };
+        limits().filter(|&limit| limit >= tokens).min().or(limits().max()).unwrap_or(0)
     }
 }

@@ -48,6 +48,8 @@ pub struct Router {
     order: Vec<String>,
     endpoints: usize,
     admission: Admission,
+    /// Other gateways believe that requests wait here.
+    is_claiming: bool,
     affinities: Affinities,
     ledger: Ledger,
     /// The requests that are going from pool to pool, in search of a stored response.
@@ -68,6 +70,7 @@ impl Router {
             order: Vec::new(),
             endpoints: 0,
             admission: Admission::default(),
+            is_claiming: false,
             affinities: Affinities::default(),
             ledger: Ledger::default(),
             searches: FxHashMap::default(),
@@ -194,7 +197,7 @@ impl Router {
 
     /// Refuses the requests whose time is up, and sends those for which there is room.
     pub fn serve_queues(&mut self, now: Micros) {
-        if !self.has_waiting() {
+        if !self.has_waiting() && !self.is_claiming {
             return;
         }
         let mut lanes = Vec::new();
@@ -212,6 +215,14 @@ impl Router {
                 let decision = self.dispatch(now, lane, id, pick);
                 self.admission.decisions.push_back((id, decision));
             }
+        }
+        self.is_claiming = false;
+        for (id, pool) in &mut self.pools {
+            let priority = admission::claimed_priority(pool, now);
+            if let Some(claim) = pool.lanes.claims.update(now, id, priority) {
+                self.ledger.peers.tell_claim(claim);
+            }
+            self.is_claiming |= pool.lanes.claims.is_claiming();
         }
     }
 

@@ -18,7 +18,7 @@ pub fn poll(now: Micros, id: &str, pool: &mut Pool, scope: ReportScope) -> Vec<R
     view.asker = Asker::Status;
     let levels = Levels {
         queued: pool.lanes.waiting() as u32,
-        saturated: room::is_saturated(view, ""),
+        saturated: room::is_saturated(view),
         sessions: seats::levels(view),
         lacks_gate: pool.lacks_gate,
         ..Levels::default()
@@ -41,6 +41,6 @@ pub fn load_summary(now: Micros, pool: &Pool) -> PoolLoadSummary {
     };
     PoolLoadSummary {
         requests: pool.pods_in_order().map(requests).collect(),
-        saturated: room::is_saturated(view, ""),
+        saturated: room::is_saturated(view),
     }
 }

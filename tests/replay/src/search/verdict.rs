@@ -13,7 +13,7 @@ pub const WORST_RATIO: f64 = 1.5;
 /// A smaller difference, in seconds, does not count.
 const NOTICEABLE: f64 = 0.02;
 /// The index is a model, and may lose track of this share of prefixes by itself.
-const FORGIVABLE_SHARE: f64 = 0.1;
+const FORGIVABLE_SHARE: f64 = 0.03;
 
 pub struct Verdict {
     ours: Figures,
@@ -55,6 +55,15 @@ impl Verdict {
     /// spoil what it knows of the others' caches.
     pub fn has_fault(&self) -> bool {
         self.ours.failures * 10 > self.plain.failures || self.ours.forgotten > FORGIVABLE_SHARE
+    }
+
+    /// Whether this is the same kind of loss as `first`, and goes at least half as far beyond the allowed ratio.
+    pub fn is_like(&self, first: &Self) -> bool {
+        if first.has_fault() {
+            self.has_fault()
+        } else {
+            self.ratio() >= first.ratio().midpoint(ALLOWED_RATIO)
+        }
     }
 
     pub fn is_loss(&self) -> bool {

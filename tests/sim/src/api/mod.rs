@@ -111,6 +111,10 @@ impl Call {
         self.text.as_chunks().0.iter().map(|&bytes| u32::from_le_bytes(bytes) % 128_021).collect()
     }
 
+    pub fn all_tokens(&self) -> usize {
+        self.prompt_tokens + self.output_tokens
+    }
+
     pub fn job(&self, id: u64, block_tokens: usize) -> Job {
         let mut hash = xxh3_64_with_seed(format!("{}{}", self.model, self.salt).as_bytes(), 0);
         let chained = |block| {

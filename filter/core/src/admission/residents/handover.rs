@@ -1,6 +1,6 @@
 //! Passes a pool's sessions on to the next Router, which would otherwise give their seats away.
 
-use super::{NAMING_BLOCKS, Residents, State};
+use super::{NAMING_BLOCKS, Residents, SecondTurn, State};
 use crate::Micros;
 use crate::shared::SavedSession;
 
@@ -18,7 +18,7 @@ pub fn export(residents: &Residents, now: Micros, pool: &str) -> impl Iterator<I
             footprint,
             rank: session.rank,
             priority: session.priority,
-            has_returned: session.has_returned,
+            has_returned: session.second_turn == SecondTurn::Came,
             live_for: now.saturating_sub(session.live_since),
             idle_for: now.saturating_sub(idle_since),
         })
@@ -34,8 +34,11 @@ pub fn import(residents: &mut Residents, now: Micros, mut saved: SavedSession) {
     if let Some(session) = residents.sessions.get_mut(&id) {
         session.rank = saved.rank;
         session.priority = saved.priority;
-        session.has_returned = saved.has_returned;
+        session.second_turn = if saved.has_returned { SecondTurn::Came } else { SecondTurn::Awaited };
         session.last_answer = Some(now.saturating_sub(saved.idle_for));
+    }
+    if saved.has_returned {
+        residents.return_rate.add(1.0, 1.0);
     }
     saved.names.truncate(NAMING_BLOCKS);
     residents.set_names(id, saved.names);

@@ -4,46 +4,27 @@
 
 mod handover;
 mod needs;
+mod session;
 
 use rustc_hash::FxHashMap;
 
 pub use self::handover::{export, import};
 use self::needs::Needs;
+use self::session::{SecondTurn, Session, State};
 use crate::Micros;
 use crate::event::Pick;
+use crate::learned::{Fading, Learned};
 use crate::shared::Footprint;
 
 /// Further sessions of a pool are not tracked. This bounds our memory.
 const MAX_SESSIONS: usize = 16_384;
 /// A session without a header is known by this many of its prompt's last blocks. Clients rewrite the very last ones.
 const NAMING_BLOCKS: usize = 3;
-/// The return rate follows about the last twenty first turns.
-const SMOOTHING: f64 = 0.05;
 /// Where fewer first turns than this share have a second, no room is kept for one.
 const RETURN_RATE_WORTH_ROOM: f64 = 0.25;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SessionId(u64);
-
-enum State {
-    Live(Footprint),
-    /// It has had to give up its room, and its next turn waits.
-    Displaced,
-    /// It is not expected back, and is remembered only to learn whether that was right.
-    Dormant,
-}
-
-struct Session {
-    names: Vec<u64>,
-    state: State,
-    /// The identity of its rank.
-    rank: u64,
-    priority: i32,
-    running_turns: u32,
-    has_returned: bool,
-    live_since: Micros,
-    last_answer: Option<Micros>,
-}
 
 pub struct Residents {
     sessions: FxHashMap<SessionId, Session>,
@@ -51,15 +32,15 @@ pub struct Residents {
     needs: Needs,
     last_id: u64,
     /// The share of first turns that a second one follows.
-    return_rate: f64,
+    return_rate: Learned,
     /// No live session has a lower one.
     lowest_priority: i32,
 }
 
 impl Default for Residents {
     fn default() -> Self {
-        let (sessions, by_name, needs) = Default::default();
-        Self { sessions, by_name, needs, last_id: 0, return_rate: 1.0, lowest_priority: i32::MAX }
+        let (sessions, by_name, needs, return_rate) = Default::default();
+        Self { sessions, by_name, needs, last_id: 0, return_rate, lowest_priority: i32::MAX }
     }
 }
 
@@ -107,39 +88,59 @@ impl Residents {
         })
     }
 
+    /// Whether enough sessions come back that a cache is worth keeping for them.
+    pub fn are_worth_room(&self) -> bool {
+        self.return_rate.mean() >= Some(RETURN_RATE_WORTH_ROOM)
+    }
+
     /// Whether most sessions have had a second turn.
     pub fn have_returned(&self) -> bool {
-        self.sessions.values().filter(|session| session.has_returned).count() * 2 > self.sessions.len()
+        let returned = self.sessions.values().filter(|session| session.second_turn == SecondTurn::Came);
+        returned.count() * 2 > self.sessions.len()
     }
 
     /// A turn has been sent to `rank`, where its session lives from now on. [`Self::end_turn`] must follow.
     pub fn start_turn(&mut self, now: Micros, rank: u64, pick: &Pick) -> Option<SessionId> {
         let id = self.find(pick).or_else(|| self.open(now))?;
-        let was_live = self.set_state(id, State::Dormant);
+        let before = self.set_state(id, State::Dormant);
         let session = self.sessions.get_mut(&id)?;
-        if !was_live {
+        if before.is_none() {
             session.live_since = now;
         }
-        if session.last_answer.is_some() && !session.has_returned {
-            session.has_returned = true;
-            self.return_rate += (1.0 - self.return_rate) * SMOOTHING;
+        if session.running_turns == 0 {
+            session.before_turns = before;
+        }
+        if session.last_answer.is_some() {
+            match std::mem::replace(&mut session.second_turn, SecondTurn::Came) {
+                SecondTurn::Awaited => self.return_rate.add(1.0, 1.0),
+                SecondTurn::Overdue => self.return_rate.add(1.0, 0.0),
+                SecondTurn::Came => {}
+            }
         }
         session.rank = rank;
         session.priority = pick.priority;
         session.running_turns += 1;
+        session.is_computed = false;
         self.lowest_priority = self.lowest_priority.min(pick.priority);
         self.set_names(id, names_of(pick).take(NAMING_BLOCKS).collect());
         self.set_state(id, State::Live(Footprint::of(&pick.prompt)));
         Some(id)
     }
 
+    pub fn handle_first_token(&mut self, id: SessionId) {
+        if let Some(session) = self.sessions.get_mut(&id) {
+            session.is_computed = true;
+        }
+    }
+
     /// `answer_bytes` is `None` if the pod never computed the prompt.
     pub fn end_turn(&mut self, now: Micros, id: SessionId, answer_bytes: Option<u64>) {
-        let expects_returns = self.return_rate >= RETURN_RATE_WORTH_ROOM;
+        let expects_returns = self.return_rate.mean().is_none() || self.are_worth_room();
         let Some(session) = self.sessions.get_mut(&id) else { return };
         session.running_turns = session.running_turns.saturating_sub(1);
         if let Some(bytes) = answer_bytes {
             session.last_answer = Some(now);
+            session.before_turns = None;
             if let State::Live(footprint) = &mut session.state {
                 self.needs.remove(session.rank, footprint);
                 footprint.add_answer(bytes);
@@ -151,25 +152,41 @@ impl Residents {
         }
         if session.last_answer.is_none() {
             self.close(id);
-        } else if !session.has_returned && !expects_returns {
+        } else if let Some(footprint) = session.before_turns.take() {
+            self.set_state(id, State::Live(footprint));
+        } else if session.second_turn != SecondTurn::Came && !expects_returns {
             self.set_state(id, State::Dormant);
         }
     }
 
-    /// Forgets the sessions that have had no turn for `idle`. A displaced one may be waiting, for up to `longest_wait`.
+    pub fn fade(&mut self, fading: Fading) {
+        self.return_rate.fade(fading);
+    }
+
+    /// Frees the room of the sessions that have had no turn for `idle`. Their next turn may be waiting in a queue, so
+    /// they are remembered for `longest_wait` more, while that leaves enough of the table to the others.
     pub fn forget_idle(&mut self, now: Micros, idle: Micros, longest_wait: Micros) {
-        let mut ended = Vec::new();
+        let (mut gone_quiet, mut ended) = (Vec::new(), Vec::new());
+        let is_crowded = self.sessions.len() > MAX_SESSIONS / 2;
         self.lowest_priority = i32::MAX;
-        for (&id, session) in &self.sessions {
-            let patience = if matches!(session.state, State::Displaced) { idle + longest_wait } else { idle };
-            if session.running_turns == 0 && session.last_answer.is_some_and(|at| now >= at + patience) {
-                if !session.has_returned {
-                    self.return_rate *= 1.0 - SMOOTHING;
-                }
-                ended.push(id);
-            } else {
+        for (&id, session) in &mut self.sessions {
+            let last_answer = session.last_answer.filter(|_| session.running_turns == 0);
+            let Some(overdue) = last_answer.and_then(|at| now.checked_sub(at + idle)) else {
                 self.lowest_priority = self.lowest_priority.min(session.priority);
+                continue;
+            };
+            if session.second_turn == SecondTurn::Awaited {
+                session.second_turn = SecondTurn::Overdue;
+                self.return_rate.add(0.0, 1.0);
             }
+            if overdue >= longest_wait || (is_crowded && !matches!(session.state, State::Displaced)) {
+                ended.push(id);
+            } else if matches!(session.state, State::Live(_)) {
+                gone_quiet.push(id);
+            }
+        }
+        for id in gone_quiet {
+            self.set_state(id, State::Dormant);
         }
         for id in ended {
             self.close(id);
@@ -184,6 +201,8 @@ impl Residents {
         }
         let live =
             self.sessions.iter().filter(|(_, one)| one.rank == rank && matches!(one.state, State::Live(_)));
+        // A prompt that has had no token may never be computed, and must not cost another session its seat.
+        let bytes = bytes + live.clone().map(|(_, one)| one.uncomputed_bytes()).sum::<u64>();
         let mut order: Vec<_> = live.map(|(&id, one)| (one.priority, one.live_since, id)).collect();
         order.sort_unstable();
         order.pop();
@@ -214,9 +233,11 @@ impl Residents {
             rank: 0,
             priority: 0,
             running_turns: 0,
-            has_returned: false,
+            second_turn: SecondTurn::Awaited,
             live_since: now,
             last_answer: None,
+            before_turns: None,
+            is_computed: false,
         };
         self.sessions.insert(SessionId(self.last_id), session);
         Some(SessionId(self.last_id))
@@ -228,15 +249,15 @@ impl Residents {
         self.sessions.remove(&id);
     }
 
-    /// Keeps the needs in step. Returns whether the session was live before.
-    fn set_state(&mut self, id: SessionId, state: State) -> bool {
-        let Some(session) = self.sessions.get_mut(&id) else { return false };
+    /// Keeps the needs in step. Returns what the session needed before, if it was live.
+    fn set_state(&mut self, id: SessionId, state: State) -> Option<Footprint> {
+        let session = self.sessions.get_mut(&id)?;
         if let State::Live(footprint) = &state {
             self.needs.add(session.rank, footprint);
         }
-        let State::Live(before) = std::mem::replace(&mut session.state, state) else { return false };
+        let State::Live(before) = std::mem::replace(&mut session.state, state) else { return None };
         self.needs.remove(session.rank, &before);
-        true
+        Some(before)
     }
 
     fn set_names(&mut self, id: SessionId, names: Vec<u64>) {
@@ -251,12 +272,11 @@ impl Residents {
     }
 }
 
-/// What may name a request's session: its header, or else the blocks that other conversations lack, last first.
+/// What may name a request's session: its header, and the blocks that other conversations lack, last first.
 fn names_of(pick: &Pick) -> impl Iterator<Item = u64> {
     let prompt = &pick.prompt;
     let blocks = prompt.hashes.iter().zip(&prompt.ends).rev().skip(prompt.open_ended.into());
     let own = blocks.take_while(|(_, end)| **end >= prompt.conversation_bytes).map(|(&hash, _)| hash);
     // A short first message ends no block. Its hash serves until the second turn, whose blocks then replace it.
-    let by_prompt = own.chain(prompt.conversation);
-    pick.session.into_iter().chain(by_prompt.take_while(|_| pick.session.is_none()))
+    pick.session.into_iter().chain(own).chain(prompt.conversation)
 }

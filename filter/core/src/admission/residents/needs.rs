@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 use crate::request::prompt::{Prompt, mix};
 use crate::shared::{Footprint, Segment};
 
+/// In bytes. Shorter segments would cost more to relay than they tell.
 const SHORTEST_SEGMENT: u32 = 1024;
 /// A segment is at least this fraction of what comes before it, so no more than that of a shared prefix counts twice.
 const SEGMENT_DIVISOR: u32 = 8;
@@ -21,6 +22,10 @@ impl Footprint {
             }
         }
         Self { segments, rest: prompt.bytes.saturating_sub(start).into() }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.rest + self.segments.iter().map(|segment| u64::from(segment.bytes)).sum::<u64>()
     }
 
     pub fn add_answer(&mut self, bytes: u64) {

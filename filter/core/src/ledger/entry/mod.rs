@@ -12,7 +12,6 @@ use super::{Origin, Pools};
 use crate::Micros;
 use crate::event::{Attribution, Live, Move, Pick, Progress, Usage};
 use crate::pod::health::{Asker, Proof};
-use crate::pod::speed::Sample;
 use crate::policy::sessions::Sessions;
 use crate::pool::Pool;
 use crate::response::outcome::{Outcome, OutcomeKind};
@@ -129,6 +128,9 @@ impl Entry {
             self.settle_current(now, pool, outcome);
         }
         if progress.finished {
+            if self.first_token_at.is_some() && !self.live.pick.is_auxiliary {
+                pool.requests.observe_answer();
+            }
             self.dispute_failures(pool);
             self.release(now, pool);
         }
@@ -231,17 +233,18 @@ impl Entry {
         let is_brief = |usage: Usage| usage.output.unwrap_or(usage.estimated_output) <= 1;
         let times_prefill = self.live.pick.stream || progress.usage.is_some_and(is_brief);
         if times_prefill
-            && let Some(charge) = self.prefill.as_ref().or(self.charge.as_ref())
-            && let Some(own_time) = charge.rank(pool).map(|rank| rank.handle_first_token(now, elapsed))
-            && let (Some(nominal_seconds), Some(pod)) = (charge.nominal_seconds, charge.pod(pool))
             && !self.was_moved
+            && let Some(charge) = self.prefill.as_ref().or(self.charge.as_ref())
+            && let (Some(nominal_seconds), Some(pod)) = (charge.nominal_seconds, charge.pod(pool))
         {
-            pod.speed.observe_prefill(&Sample {
-                nominal_seconds,
-                elapsed,
-                own_time,
-                ran_alone: charge.runs_alone,
-            });
+            pod.speed.observe_prefill(nominal_seconds, elapsed);
+        }
+        if self.is_own()
+            && !self.live.pick.is_auxiliary
+            && let Some(charge) = &self.charge
+            && let Some(rank) = charge.rank(pool)
+        {
+            rank.handle_start(now, charge.place);
         }
 
         self.count(pool, |counters| {

@@ -60,7 +60,6 @@ impl Entry {
     }
 
     fn check_index(&self, pool: &mut Pool, prompt_tokens: u32, cached_tokens: u32) {
-        pool.index.observe_cached_tokens(cached_tokens);
         // With a prefill pod or a batch, the count is not about this one prefix on this one pod.
         if self.live.prefill.is_some() || self.live.pick.batch > 1 {
             return;
@@ -68,9 +67,7 @@ impl Entry {
         let Some(charge) = &self.charge else { return };
         let Some(pod) = pool.pods.get(charge.slot) else { return };
         let evidence = Evidence {
-            cache: charge.cache(),
             predicted: charge.hit,
-            sent_at: self.sent_at,
             prompt_bytes: self.live.pick.prompt.bytes,
             prompt_tokens,
             cached_tokens,

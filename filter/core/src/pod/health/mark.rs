@@ -9,8 +9,9 @@ use crate::{Micros, SECOND};
 /// A pod is tried again after a rest of this many seconds. The last is short enough for a pod that has recovered to be
 /// back within ten.
 const RESTS: [u64; 4] = [1, 2, 4, 5];
-/// A mark is forgotten once no request has put it to the test for this long, and for this many rounds of the pool.
+/// A mark is forgotten once no request has put it to the test for this long...
 const LIFETIME: Micros = 60 * SECOND;
+/// ...and for this many rounds of the pool, since time alone proves nothing in a quiet one.
 const LIFETIME_ROUNDS: u64 = 10;
 
 /// The requests that a pool has been asked for.

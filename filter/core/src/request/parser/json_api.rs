@@ -36,7 +36,7 @@ pub(super) enum Field {
     Continues,
 }
 
-/// `stream`, `n` and the keys that name a session mean the same in every API, and are not listed in `fields`.
+/// `stream`, `n`, the limits on output and the keys that name a session mean the same in every API, and are not listed in `fields`.
 pub(super) struct JsonApi {
     pub suffixes: &'static [&'static str],
     pub fields: &'static [(&'static str, Field)],
@@ -60,6 +60,11 @@ impl Api for JsonApi {
                 }
                 (b"n", Kind::Scalar, _) => {
                     reader.scalar().map(|value| request.choices = count(value.as_bytes()))
+                }
+                (b"max_tokens" | b"max_completion_tokens" | b"max_output_tokens", Kind::Scalar, _) => {
+                    reader.scalar().map(|value| {
+                        request.max_output_tokens = request.max_output_tokens.max(count(value.as_bytes()))
+                    })
                 }
                 (b"session_id", ..) => read_field(reader, key, Field::Session, &mut request),
                 (b"prompt_cache_key", ..) => {

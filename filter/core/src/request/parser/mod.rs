@@ -46,6 +46,8 @@ pub struct Request {
     pub batch: u32,
     /// How many answers it wants to each prompt, if it says.
     pub choices: u32,
+    /// The most output that it asks for, if it says.
+    pub max_output_tokens: u32,
     /// Settings that keep otherwise equal prompts apart in the engine's cache.
     salt: Digest,
     tools: Pieces,

@@ -257,16 +257,15 @@ fn a_client_that_a_pod_turns_away_does_not_hold_up_the_queue() {
     };
     rig.start(conversation(0));
     rig.walk(of(1, 1), |_| Outcome::of_error(429));
-    let [(_, limited), (other, _)] = [of(1, 2), of(2, 3)].map(|pick| rig.decide(pick));
+    assert_eq!([of(1, 2), of(2, 3)].map(|pick| rig.decide(pick).1.name()), ["Queued", "Load"]);
     rig.wait(10 * MILLISECOND);
-    let released: Vec<_> = std::iter::from_fn(|| rig.router.poll_decision()).map(|(id, _)| id).collect();
-    assert_eq!((limited, released), (Decision::Queued, vec![other]));
+    assert_eq!(rig.router.poll_decision(), None);
 }
 
 #[portable_test]
 fn a_client_that_is_turned_away_keeps_no_pod_full_for_others() {
     // Each step is the length of the first pod's queue, and what both pods answer to that client.
-    for (steps, stays) in [(&[(3, 429)][..], true), (&[(3, 503)], false), (&[(3, 503), (0, 503)], true)] {
+    for (steps, has_room) in [(&[(3, 429)][..], true), (&[(3, 503)], false), (&[(3, 503), (0, 503)], true)] {
         let mut rig = Rig::new(2);
         let others = Pick { session: Some(1), ..rig.conversation_on_first_pod(client(2, 1)) };
         rig.serve(others.clone());
@@ -276,7 +275,13 @@ fn a_client_that_is_turned_away_keeps_no_pod_full_for_others() {
             rig.set_loads(vec![fresh(waiting, 1), fresh(0, 0)]);
             rig.walk(Pick { sender: client(1, 1), ..conversation(999) }, |_| Outcome::of_error(status));
         }
-        assert_eq!(rig.peek(others)[0] == PODS[0], stays, "{steps:?}");
+        let pods = rig.router.explain(rig.now, &others).pods;
+        let first = pods.iter().find(|pod| pod.address == PODS[0]).unwrap();
+        assert_eq!(
+            first.note,
+            if has_room { "has the session" } else { "has said that it is full" },
+            "{steps:?}"
+        );
     }
 }
 

@@ -3,18 +3,41 @@
 use super::*;
 
 #[portable_test]
-fn a_miss_puts_the_cache_in_doubt_and_the_next_request_settles_it() {
-    for (next_is_cached, left) in [(true, [2000; 3]), (false, [0, 2000, 0])] {
-        let mut rig = Rig::new(1);
-        for (number, cached) in [(0, 0), (0, 2000), (1, 0), (2, 0), (3, 0)] {
-            rig.serve_with_cached(long(number), cached);
-        }
-        rig.serve_with_cached(long(3), 0);
-        assert_eq!([0, 1, 2, 3].map(|number| rig.believed(long(number))), [0, 0, 0, 2000]);
-        rig.serve_with_cached(long(1), if next_is_cached { 1990 } else { 0 });
-        assert_eq!([0, 1, 2].map(|number| rig.believed(long(number))), left);
-        assert_eq!(rig.blocks(), if next_is_cached { 32 } else { 24 });
+fn misses_of_one_client_cost_no_other_its_blocks() {
+    let mut rig = Rig::new(1);
+    for (number, cached) in [(0, 0), (0, 2000), (1, 0)] {
+        rig.serve_with_cached(long(number), cached);
     }
+    for number in [8, 9, 8, 9, 8] {
+        rig.serve_with_cached(long(number), 0);
+    }
+    assert_eq!([0, 1].map(|number| rig.believed(long(number))), [2000; 2]);
+}
+
+/// Runs a stream of 2,000 tokens, and returns the speed that its pod has then.
+fn speed_after_first_token(rig: &mut Rig, number: u64, elapsed: Micros) -> f32 {
+    let (id, _) = rig.start(long(number));
+    rig.tell(id, Progress { first_token: Some(elapsed), finished: true, ..Progress::default() });
+    rig.wait(100 * MILLISECOND);
+    rig.report(PODS[0]).levels.condition.unwrap().prefill_tokens_per_second
+}
+
+#[portable_test]
+fn a_slow_start_is_corrected_by_fast_answers_and_fades_without_any() {
+    let cold = || {
+        let mut rig = Rig::new(1);
+        let speeds = [0, 1, 2].map(|number| speed_after_first_token(&mut rig, number, 3 * SECOND));
+        assert!(speeds[2] < 1000.0, "{speeds:?}");
+        rig
+    };
+    let mut rig = cold();
+    let last = (3..60).map(|number| speed_after_first_token(&mut rig, number, 20 * MILLISECOND)).last();
+    assert!(last > Some(25_000.0), "{last:?}");
+
+    let (mut rig, cost) = (cold(), |rig: &Rig| rig.router.explain(rig.now, &long(99)).pods[0].cost.unwrap());
+    assert!(cost(&rig) > 10.0 * cost(&Rig::new(1)));
+    rig.wait(3600 * SECOND);
+    assert_eq!(cost(&rig), cost(&Rig::new(1)));
 }
 
 #[portable_test]

@@ -1,5 +1,6 @@
 mod admission;
 mod affinity;
+mod cost;
 mod fallback;
 mod hangs;
 mod health;
@@ -8,6 +9,7 @@ mod lanes;
 mod learning;
 mod peers;
 mod ranks;
+mod room;
 mod search;
 mod seats;
 mod sick_pools;

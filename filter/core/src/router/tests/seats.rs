@@ -30,10 +30,10 @@ fn counts(rig: &mut Rig) -> [u32; 3] {
     [live, waiting, displaced]
 }
 
-/// One pod whose seats are all taken. Session 0 has been there longest.
+/// One pod whose seats are all taken. Session 0 has been there longest, and has shown that sessions come back.
 fn full_pod() -> Rig {
     let mut rig = small_pods(1, ADMISSION);
-    for session in 0..3 {
+    for session in [0, 0, 1, 2] {
         rig.serve(turn(session, 10));
         rig.wait(MILLISECOND);
     }
@@ -159,15 +159,60 @@ fn a_new_router_inherits_the_seats_and_counts_the_time_that_a_request_has_waited
 }
 
 #[portable_test]
-fn long_requests_that_never_return_soon_keep_no_room() {
+fn long_requests_that_never_return_keep_no_room() {
     let mut rig = small_pods(1, ADMISSION);
-    for session in 0..40 {
-        rig.serve(turn(session, 10));
-        rig.wait(IDLE);
-    }
-    for session in 40..60 {
+    for session in 0..60 {
         assert_eq!(rig.serve(turn(session, 10)), PODS[0]);
+        rig.wait(if session < 20 { MILLISECOND } else { IDLE });
     }
+}
+
+#[portable_test]
+fn a_session_for_most_of_a_cache_holds_up_no_other_and_one_that_fits_no_pod_does_not_wait() {
+    let mut rig = full_pod();
+    hold(&mut rig, turn(3, 30));
+    let (oversize, decision) = rig.decide(turn(4, 50));
+    assert_eq!(decision.name(), "Load");
+    rig.end(oversize, Attribution { accepted: false, ..served_by(PODS[0], &[]) });
+    rig.set_loads(vec![Load { capacity_tokens: 12_000, ..fresh(0, 0) }]);
+    let small = hold(&mut rig, turn(5, 6));
+    assert_eq!(second_with(&mut rig, 0..3), [small]);
+}
+
+#[portable_test]
+fn a_small_session_does_not_take_the_room_that_an_ordinary_one_waits_for() {
+    let mut rig = full_pod();
+    hold(&mut rig, turn(3, 15));
+    rig.set_loads(vec![Load { capacity_tokens: 12_000, ..fresh(0, 0) }]);
+    hold(&mut rig, turn(5, 6));
+    assert!(second_with(&mut rig, 0..3).is_empty());
+}
+
+#[portable_test]
+fn sessions_count_as_coming_back_even_if_a_queue_kept_their_second_turn_past_the_idle_time() {
+    let mut rig = small_pods(1, ADMISSION);
+    for _ in 0..2 {
+        rig.wait(IDLE + SECOND);
+        second_with(&mut rig, 0..3);
+    }
+    hold(&mut rig, turn(3, 10));
+}
+
+#[portable_test]
+fn a_turn_that_is_never_computed_takes_no_room() {
+    let mut rig = full_pod();
+    let (id, _) = rig.start(turn(2, 35));
+    rig.wait(SECOND);
+    rig.end(id, Attribution { accepted: false, ..served_by(PODS[0], &[]) });
+    rig.wait(SECOND);
+    assert_eq!((counts(&mut rig), levels(&mut rig).live_tokens), ([3, 0, 0], 7500));
+}
+
+#[portable_test]
+fn a_new_key_for_each_turn_does_not_make_it_a_new_session() {
+    let mut rig = full_pod();
+    assert!((11..14).all(|blocks| rig.serve(Pick { session: Some(blocks), ..turn(1, blocks) }) == PODS[0]));
+    assert_eq!(counts(&mut rig), [3, 0, 0]);
 }
 
 #[portable_test]

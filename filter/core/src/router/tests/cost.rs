@@ -1,0 +1,99 @@
+//! The wait for a slot, what a key is worth beside it, and which pods a prompt fits.
+
+use super::*;
+
+fn queue_cost(rig: &Rig, address: &str) -> f64 {
+    let pods = rig.router.explain(rig.now, &long(99)).pods;
+    let terms = &pods.iter().find(|pod| pod.address == address).unwrap().terms;
+    terms.iter().filter(|term| term.name == "queue").map(|term| term.value).sum()
+}
+
+#[portable_test]
+fn a_key_that_all_share_draws_nothing_to_one_pod() {
+    let mut rig = Rig::new(4);
+    rig.set_loads(vec![fresh(0, 0); 4]);
+    for number in 0..40 {
+        rig.start(Pick { session: Some(7), ..conversation(number) });
+    }
+    assert_eq!(rig.in_flight(), [10; 4]);
+}
+
+#[portable_test]
+fn a_queue_shows_the_slots_of_a_pod_and_of_its_like_until_it_runs_more_or_time_passes() {
+    let mut rig = Rig::new(2);
+    let costs = |rig: &mut Rig, loads: [Load; 2]| {
+        rig.set_loads(loads.into());
+        rig.wait(MILLISECOND);
+        [0, 1].map(|pod| (queue_cost(rig, PODS[pod]) * 8.0).round())
+    };
+    // A slot is held for a second at first, so each request beyond eight costs an eighth, less for the time that has passed.
+    assert_eq!(costs(&mut rig, [fresh(4, 8), fresh(0, 7)]), [5.0, 0.0]);
+    assert_eq!(costs(&mut rig, [fresh(4, 8), fresh(4, 8)]), [5.0, 5.0]);
+    assert_eq!(costs(&mut rig, [fresh(0, 12), fresh(4, 8)]), [0.0, 5.0]);
+    rig.wait(600 * SECOND);
+    assert_eq!(costs(&mut rig, [fresh(0, 4), fresh(0, 4)]), [0.0, 0.0]);
+}
+
+#[portable_test]
+fn a_new_pod_is_taken_to_have_the_slots_of_the_others_at_once() {
+    let mut rig = Rig::new(2);
+    rig.set_loads(vec![fresh(0, 6); 2]);
+    rig.router.handle_state(rig.now, &Directory::new(test_state(&[("p", &PODS[..3])])).unwrap());
+    rig.set_loads(vec![fresh(0, 6), fresh(0, 6), fresh(0, 5)]);
+    assert_eq!(
+        PODS[..3].iter().map(|pod| queue_cost(&rig, pod) > 0.0).collect::<Vec<_>>(),
+        [true, true, false]
+    );
+}
+
+#[portable_test]
+fn idle_pods_whose_kv_gauge_never_reaches_zero_share_new_conversations() {
+    let mut rig = Rig::new(4);
+    let homes = (0..40).map(|number| {
+        rig.set_loads(vec![Load { kv_usage: 0.1, ..fresh(0, 0) }; 4]);
+        rig.serve(conversation(number))
+    });
+    let homes: Vec<_> = homes.collect();
+    assert_eq!(PODS.map(|pod| homes.iter().filter(|home| *home == pod).count()), [10; 4]);
+}
+
+#[portable_test]
+fn a_request_gets_the_pods_that_it_fits_with_its_output_or_else_the_largest_that_are_up() {
+    let mut rig = Rig::new(3);
+    let loads = || [4096, 16_384, 65_536].map(|context_tokens| Load { context_tokens, ..fresh(0, 0) });
+    rig.set_loads(loads().into());
+    let pods_for = |rig: &mut Rig, blocks, max_output_tokens| {
+        BTreeSet::from_iter(rig.peek(Pick { max_output_tokens, ..pick(0..blocks) }))
+    };
+    let from = |first: usize| PODS[first..3].iter().map(|pod| pod.to_string()).collect::<BTreeSet<_>>();
+    assert_eq!(pods_for(&mut rig, 4, 0), from(0));
+    assert_eq!(pods_for(&mut rig, 4, 4000), from(1));
+    assert_eq!(pods_for(&mut rig, 80, 0), from(2));
+    assert_eq!(pods_for(&mut rig, 400, 0), from(2));
+    let [small, middle, large] = loads();
+    rig.set_loads(vec![small, middle, Load { scrape: Scrape::Silent.into(), ..large }]);
+    assert_eq!(rig.peek(pick(0..80)), [PODS[1]]);
+}
+
+#[portable_test]
+fn a_cordoned_pod_keeps_its_conversations_but_gets_none_for_a_shared_start_or_key() {
+    let mut rig = Rig::new(2);
+    let going_on = |number: u64, blocks: &[u64]| {
+        let prompt = pick([number, number].into_iter().chain(blocks.iter().copied())).prompt;
+        Pick {
+            prompt: Prompt { conversation_bytes: 2000, ..prompt },
+            session: Some(7),
+            ..conversation(number)
+        }
+    };
+    let only_first = |pick| Pick { subset: Some(Subset::new(&[PODS[0].into()])), ..pick };
+    rig.serve(only_first(going_on(1, &[])));
+    for question in 10..15 {
+        rig.serve(only_first(going_on(2, &[question])));
+    }
+    let mut state = test_state(&[("p", &PODS[..2])]);
+    state.pools[0].endpoints[0].cordoned = true;
+    rig.router.handle_state(rig.now, &Directory::new(state).unwrap());
+    let firsts = [going_on(1, &[5]), going_on(2, &[99]), going_on(3, &[])].map(|pick| rig.serve(pick));
+    assert_eq!(firsts, [PODS[0], PODS[1], PODS[1]]);
+}
