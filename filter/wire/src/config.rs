@@ -72,7 +72,7 @@ pub struct PluginConfig {
     pub scorers: Scorers,
     /// Only pods with these labels get requests.
     pub selector: Selector,
-    /// When a pod is full. A pool is saturated when all its pods are.
+    /// When a pod is full. A pool is saturated for a request when all the pods that could take it are.
     pub saturation: Saturation,
     /// Make requests wait in the gateway while the pool is saturated. `{}` turns it on.
     pub flow_control: Option<FlowControl>,

@@ -60,12 +60,14 @@ pub fn claimed_priority(pool: &Pool, now: Micros) -> Option<i32> {
     pool.lanes.iter().filter_map(claim).max()
 }
 
-/// A request that need not wait for a pool that has gone down.
+/// A request that need not wait for pods that have gone down.
 pub fn next_for_fallback_pool(view: View) -> Option<RequestId> {
-    if !view.is_down() {
+    if !view.is_down() && view.pods().all(|pod| view.state(pod).is_usable()) {
         return None;
     }
-    view.lane.queue.peek_where(|pick| pick.falls_back_on(Rejection::NoneEligible)).map(|request| request.id)
+    let leaves =
+        |pick: &Pick| pick.falls_back_on(Rejection::NoneEligible) && view.for_request(pick).is_down();
+    view.lane.queue.peek_where(leaves).map(|request| request.id)
 }
 
 /// The request to refuse, if the lane's two queues together are over its limits.

@@ -72,7 +72,13 @@ impl Charge {
         let turn = pool.count_dispatch(now, is_own);
 
         let moment = pool.moment(now, Asker::Request(pick));
-        let work = Work { tokens: tokens as u64, sequences: pick.sequences(), is_own, streams: pick.stream };
+        let work = Work {
+            tokens: tokens as u64,
+            sequences: pick.sequences(),
+            is_own,
+            streams: pick.stream,
+            is_auxiliary: pick.is_auxiliary,
+        };
         let prefill = (seconds * SECOND as f64) as Micros;
         let pod = pool.pods.get_mut(slot)?;
         pod.handle_dispatch(moment);

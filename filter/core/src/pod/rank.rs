@@ -35,6 +35,8 @@ pub struct Work {
     /// It came through this gateway.
     pub is_own: bool,
     pub streams: bool,
+    /// No parser has claimed it, so it may be an idle WebSocket.
+    pub is_auxiliary: bool,
 }
 
 /// The sum of the charges on a rank.
@@ -43,6 +45,7 @@ struct Charged {
     /// The requests of this gateway alone.
     own_in_flight: u32,
     in_flight: u32,
+    auxiliary: u32,
     tokens: u64,
     /// The requests that have no first token yet.
     unstarted: u32,
@@ -152,11 +155,14 @@ impl Rank {
         is_new
     }
 
-    /// The requests of the ledger that hold a slot.
+    /// The generations of the ledger that hold a slot.
     pub fn running(&self) -> u32 {
         let own_waiting = self.gauges.waiting().saturating_sub(self.gauges.foreign_waiting());
         let without_slot = if self.is_limited() { self.beyond_slots(0) } else { 0 };
-        self.charged.in_flight.saturating_sub(own_waiting.max(without_slot))
+        self.charged
+            .in_flight
+            .saturating_sub(self.charged.auxiliary)
+            .saturating_sub(own_waiting.max(without_slot))
     }
 
     /// The seconds for which a new request is expected to wait for a slot, if `more` are ahead of it than we know of.
@@ -251,6 +257,7 @@ impl Rank {
         }
         self.last_dispatch_at = now;
         self.charged.in_flight += 1;
+        self.charged.auxiliary += u32::from(work.is_auxiliary);
         self.charged.own_in_flight += u32::from(work.is_own);
         self.gauges.add_to_ledger(work.sequences);
         self.charged.tokens += work.tokens;
@@ -271,6 +278,7 @@ impl Rank {
     pub fn dismiss(&mut self, work: Work) {
         self.charged.in_flight = self.charged.in_flight.saturating_sub(1);
         self.charged.own_in_flight = self.charged.own_in_flight.saturating_sub(work.is_own.into());
+        self.charged.auxiliary = self.charged.auxiliary.saturating_sub(work.is_auxiliary.into());
         self.charged.own_ended += u64::from(work.is_own);
         self.gauges.remove_from_ledger(work.sequences);
         self.charged.tokens = self.charged.tokens.saturating_sub(work.tokens);

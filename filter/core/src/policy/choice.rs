@@ -78,7 +78,9 @@ fn reason(ranking: &Ranking, first: &Candidate) -> Reason {
         Reason::Session
     } else if ranking.view.settings.policy == PolicyName::RoundRobin {
         Reason::Load
-    } else if first.has_session {
+    } else if first.has_unseen_prefix
+        || (first.has_session && ranking.view.settings.policy == PolicyName::Weighted)
+    {
         Reason::Session
     } else if first.cached > 0.0 {
         Reason::Prefix

@@ -109,7 +109,7 @@ impl<'a> View<'a> {
         if let Asker::Request(pick) = self.asker { Some(pick) } else { None }
     }
 
-    /// The lowest limit that surely fits the request. Tokens are only estimated, so if none does, the largest decides.
+    /// The context limit that a pod needs. Tokens are only estimated, so if no limit surely fits, the largest decides.
     fn context_for(self, pick: &'a Pick) -> u32 {
         // Only one pod has a stored response.
         let Some(least) = self.pool.least_context.filter(|_| pick.continues.is_none()) else { return 0 };
@@ -119,9 +119,15 @@ impl<'a> View<'a> {
             return 0;
         }
         let any_size = Self { asker: Asker::Request(pick), needed_context: 0, ..self };
-        let limits = || {
-            any_size.usable_pods().filter(|pod| !pod.spec.is_cordoned).map(|pod| pod.server.context_tokens)
-        };
-        limits().filter(|&limit| limit >= tokens).min().or(limits().max()).unwrap_or(0)
+        // Requests that fit the same pods get the same answer, so that a queue need ask only once for all of them.
+        let limit = |pod: &Pod| pod.server.context_tokens;
+        let too_small = self.pods().map(limit).filter(|&limit| limit < tokens).max().unwrap_or(0);
+        // A pod that does not tell its limit may be no larger than the others.
+        let known = any_size
+            .usable_pods()
+            .filter(|pod| !pod.spec.is_cordoned)
+            .map(limit)
+            .filter(|&limit| limit < u32::MAX);
+        (too_small + 1).min(known.max().unwrap_or(u32::MAX))
     }
 }

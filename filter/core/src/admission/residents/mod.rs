@@ -114,6 +114,8 @@ impl Residents {
             match std::mem::replace(&mut session.second_turn, SecondTurn::Came) {
                 SecondTurn::Awaited => self.return_rate.add(1.0, 1.0),
                 SecondTurn::Overdue => self.return_rate.add(1.0, 0.0),
+                // While old sessions go on and no new one begins, they are all the evidence there is.
+                SecondTurn::Came if self.return_rate.mean().is_none() => self.return_rate.add(1.0, 1.0),
                 SecondTurn::Came => {}
             }
         }
@@ -122,7 +124,10 @@ impl Residents {
         session.running_turns += 1;
         session.is_computed = false;
         self.lowest_priority = self.lowest_priority.min(pick.priority);
-        self.set_names(id, names_of(pick).take(NAMING_BLOCKS).collect());
+        self.set_names(
+            id,
+            pick.session.into_iter().chain(names_by_prompt(pick)).take(NAMING_BLOCKS).collect(),
+        );
         self.set_state(id, State::Live(Footprint::of(&pick.prompt)));
         Some(id)
     }
@@ -219,7 +224,13 @@ impl Residents {
     }
 
     fn find(&self, pick: &Pick) -> Option<SessionId> {
-        names_of(pick).find_map(|name| self.by_name.get(&name).copied())
+        let named = |name| self.by_name.get(&name).copied();
+        // A whole application may share one key. A rewritten prompt comes between turns, and another client's at any time.
+        let is_between_turns =
+            |id: &SessionId| self.sessions.get(id).is_some_and(|one| one.running_turns == 0);
+        names_by_prompt(pick)
+            .find_map(named)
+            .or_else(|| pick.session.and_then(named).filter(is_between_turns))
     }
 
     fn open(&mut self, now: Micros) -> Option<SessionId> {
@@ -272,11 +283,11 @@ impl Residents {
     }
 }
 
-/// What may name a request's session: its header, and the blocks that other conversations lack, last first.
-fn names_of(pick: &Pick) -> impl Iterator<Item = u64> {
+/// The blocks of a request that other conversations lack, last first.
+fn names_by_prompt(pick: &Pick) -> impl Iterator<Item = u64> {
     let prompt = &pick.prompt;
     let blocks = prompt.hashes.iter().zip(&prompt.ends).rev().skip(prompt.open_ended.into());
     let own = blocks.take_while(|(_, end)| **end >= prompt.conversation_bytes).map(|(&hash, _)| hash);
     // A short first message ends no block. Its hash serves until the second turn, whose blocks then replace it.
-    pick.session.into_iter().chain(own).chain(prompt.conversation)
+    own.chain(prompt.conversation)
 }

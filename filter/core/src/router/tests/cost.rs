@@ -76,6 +76,23 @@ fn a_request_gets_the_pods_that_it_fits_with_its_output_or_else_the_largest_that
 }
 
 #[portable_test]
+fn a_pod_that_tells_no_limit_does_not_get_all_the_long_prompts() {
+    let mut rig = Rig::new(3);
+    rig.set_loads([4096, 16_384, 0].map(|context_tokens| Load { context_tokens, ..fresh(0, 0) }).into());
+    assert_eq!(BTreeSet::from_iter(rig.peek(pick(0..80))), [PODS[1], PODS[2]].map(String::from).into());
+}
+
+#[portable_test]
+fn an_idle_websocket_does_not_lengthen_the_time_that_a_slot_is_held() {
+    let mut rig = Rig::new(1);
+    rig.set_loads(vec![fresh(0, 0)]);
+    rig.start(Pick { is_auxiliary: true, ..pick([]) });
+    rig.wait(SECOND);
+    rig.wait(60 * SECOND);
+    assert_eq!(rig.router.pools["p"].typical().hold, 1.0);
+}
+
+#[portable_test]
 fn a_cordoned_pod_keeps_its_conversations_but_gets_none_for_a_shared_start_or_key() {
     let mut rig = Rig::new(2);
     let going_on = |number: u64, blocks: &[u64]| {

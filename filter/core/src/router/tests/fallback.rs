@@ -31,6 +31,17 @@ fn it_leaves_a_pool_that_has_no_usable_pod_even_from_the_queue() {
 }
 
 #[portable_test]
+fn it_leaves_the_queue_when_its_own_pods_go_down_and_others_stay_up() {
+    let mut rig = Rig::with_config(2, r#"{"flowControl": {}}"#);
+    rig.set_loads(vec![fresh(9, 9), fresh(0, 0)]);
+    let subset = Some(Subset::new(&[PODS[0].into()]));
+    let (id, decision) = rig.decide(Pick { subset, ..request(FallsBack::WhenDown, 0) });
+    assert_eq!(decision, Decision::Queued);
+    rig.set_loads(vec![silent(), fresh(0, 0)]);
+    assert_eq!(rig.router.poll_decision(), Some((id, Decision::Refuse(Rejection::NoneEligible))));
+}
+
+#[portable_test]
 fn it_leaves_a_full_pool_only_if_the_operator_says_so() {
     for (when, counts) in [(FallsBack::WhenDown, [0, 1]), (FallsBack::WhenDownOrShed, [1, 0])] {
         let mut rig = Rig::with_config(1, r#"{"flowControl": {"timeoutMs": 100}}"#);

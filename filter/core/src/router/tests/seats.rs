@@ -209,6 +209,29 @@ fn a_turn_that_is_never_computed_takes_no_room() {
 }
 
 #[portable_test]
+fn agents_that_share_a_key_are_sessions_of_their_own() {
+    let mut rig = small_pods(2, ADMISSION);
+    let agent = |number| Pick { session: Some(7), ..turn(number, 10) };
+    rig.serve(agent(0));
+    for number in 0..6 {
+        rig.start(agent(number));
+    }
+    assert_eq!(rig.in_flight(), [3, 3]);
+    hold(&mut rig, agent(6));
+}
+
+#[portable_test]
+fn admission_stays_on_while_old_sessions_go_on_for_an_hour() {
+    let mut rig = full_pod();
+    for _ in 0..3600 / 5 {
+        rig.wait(4 * SECOND);
+        second_with(&mut rig, 0..3);
+    }
+    second_with(&mut rig, 0..3);
+    hold(&mut rig, turn(3, 10));
+}
+
+#[portable_test]
 fn a_new_key_for_each_turn_does_not_make_it_a_new_session() {
     let mut rig = full_pod();
     assert!((11..14).all(|blocks| rig.serve(Pick { session: Some(blocks), ..turn(1, blocks) }) == PODS[0]));
