@@ -101,6 +101,7 @@ impl Residents {
 
     /// A turn has been sent to `rank`, where its session lives from now on. [`Self::end_turn`] must follow.
     pub fn start_turn(&mut self, now: Micros, rank: u64, pick: &Pick) -> Option<SessionId> {
+        let is_known_by_prompt = self.find_by_prompt(pick).is_some();
         let id = self.find(pick).or_else(|| self.open(now))?;
         let before = self.set_state(id, State::Dormant);
         let session = self.sessions.get_mut(&id)?;
@@ -110,7 +111,14 @@ impl Residents {
         if session.running_turns == 0 {
             session.before_turns = before;
         }
-        if session.last_answer.is_some() {
+        let conversation = std::mem::replace(&mut session.conversation, pick.prompt.conversation);
+        let has_answer = session.last_answer.is_some();
+        if has_answer && !is_known_by_prompt && conversation != pick.prompt.conversation {
+            // Another prompt under the same key makes no use of the cache that was kept.
+            if session.second_turn == SecondTurn::Awaited {
+                self.return_rate.add(0.0, 1.0);
+            }
+        } else if has_answer {
             match std::mem::replace(&mut session.second_turn, SecondTurn::Came) {
                 SecondTurn::Awaited => self.return_rate.add(1.0, 1.0),
                 SecondTurn::Overdue => self.return_rate.add(1.0, 0.0),
@@ -224,13 +232,15 @@ impl Residents {
     }
 
     fn find(&self, pick: &Pick) -> Option<SessionId> {
-        let named = |name| self.by_name.get(&name).copied();
         // A whole application may share one key. A rewritten prompt comes between turns, and another client's at any time.
         let is_between_turns =
             |id: &SessionId| self.sessions.get(id).is_some_and(|one| one.running_turns == 0);
-        names_by_prompt(pick)
-            .find_map(named)
-            .or_else(|| pick.session.and_then(named).filter(is_between_turns))
+        self.find_by_prompt(pick)
+            .or_else(|| self.by_name.get(&pick.session?).copied().filter(is_between_turns))
+    }
+
+    fn find_by_prompt(&self, pick: &Pick) -> Option<SessionId> {
+        names_by_prompt(pick).find_map(|name| self.by_name.get(&name).copied())
     }
 
     fn open(&mut self, now: Micros) -> Option<SessionId> {
@@ -240,6 +250,7 @@ impl Residents {
         self.last_id += 1;
         let session = Session {
             names: Vec::new(),
+            conversation: None,
             state: State::Dormant,
             rank: 0,
             priority: 0,

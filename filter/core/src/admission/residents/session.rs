@@ -21,6 +21,8 @@ pub enum SecondTurn {
 
 pub struct Session {
     pub names: Vec<u64>,
+    /// The hash of how its latest prompt began.
+    pub conversation: Option<u64>,
     pub state: State,
     /// The identity of its rank.
     pub rank: u64,

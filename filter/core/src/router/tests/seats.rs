@@ -308,3 +308,14 @@ fn every_request_gets_one_outcome_within_the_bound_and_nothing_leaks() {
     }
     assert_eq!(longest_wait, 3 * SECOND);
 }
+
+#[portable_test]
+fn unrelated_prompts_under_one_key_show_no_session_that_is_worth_a_seat() {
+    let mut rig = small_pods(1, ADMISSION);
+    for number in 0..10 {
+        let Pick { prompt, .. } = turn(number, 10);
+        let prompt = Prompt { conversation: Some(number), ..prompt };
+        rig.serve(Pick { session: Some(7), prompt, ..turn(number, 10) });
+    }
+    assert!(!rig.router.pools["p"].residents.are_worth_room());
+}
