@@ -6,7 +6,7 @@ pub mod health;
 mod presence;
 mod rank;
 mod server;
-mod slots;
+pub mod slots;
 pub mod speed;
 mod state;
 

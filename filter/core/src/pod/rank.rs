@@ -146,11 +146,10 @@ impl Rank {
         let is_new = self.gauges.set(reading, load);
         if let Some(load) = load.filter(|_| is_new) {
             // If more requests lack a token than wait, one is in its prefill, and the others may be waiting for that.
-            self.slots.observe_gauges(
-                now,
-                load.running,
-                load.waiting > 0 && self.charged.unstarted <= load.waiting,
-            );
+            let waits_for_prefill = self.charged.unstarted > load.waiting;
+            let waits_for_kv = f64::from(load.kv_usage) >= USABLE_KV;
+            let waits_for_slot = load.waiting > 0 && !waits_for_prefill && !waits_for_kv;
+            self.slots.observe_gauges(now, load.running, waits_for_slot);
         }
         is_new
     }

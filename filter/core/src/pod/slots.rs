@@ -24,8 +24,28 @@ pub struct Slots {
     by_gauges: Peak,
     /// It comes sooner, but is too high where an engine serves out of order.
     by_order: Peak,
-    /// The greatest of the pool.
-    usual: Shown,
+    of_pool: PoolShown,
+}
+
+/// What the engines of a pool have shown.
+#[derive(Clone, Copy, Default)]
+pub struct PoolShown {
+    greatest: Shown,
+    /// The fewest requests with which one of them has left others waiting.
+    least_limit: Option<u32>,
+}
+
+impl PoolShown {
+    pub fn of<'a>(engines: impl Iterator<Item = &'a Slots>) -> Self {
+        let mut pool = Self::default();
+        for shown in engines.map(Slots::own) {
+            pool.greatest = pool.greatest.max(shown);
+            if shown.is_limit && pool.least_limit.is_none_or(|least| shown.most < least) {
+                pool.least_limit = Some(shown.most);
+            }
+        }
+        pool
+    }
 }
 
 impl Peak {
@@ -37,7 +57,7 @@ impl Peak {
 }
 
 impl Slots {
-    /// `makes_others_wait` is false if a prefill could explain the engine's queue.
+    /// `makes_others_wait` is false if a prefill or a full KV cache could explain the engine's queue.
     pub fn observe_gauges(&mut self, now: Micros, running: u32, makes_others_wait: bool) {
         self.by_gauges.observe(now, Shown { most: running, is_limit: makes_others_wait });
     }
@@ -47,23 +67,28 @@ impl Slots {
         self.by_order.observe(now, Shown { most: running, is_limit: false });
     }
 
-    pub fn own(&self) -> Shown {
+    fn own(&self) -> Shown {
         let by_gauges = self.by_gauges.shown;
         if by_gauges.is_limit { by_gauges } else { by_gauges.max(self.by_order.shown) }
     }
 
-    /// Until an engine has shown its own limit, it is taken to be like the pool's best.
+    /// Until an engine has shown its own limit, it is taken to be like the others. Where those differ, it may be like
+    /// the smallest, until it has run more than that.
     pub fn believed(&self) -> Shown {
-        let own = self.own();
-        if own.is_limit { own } else { own.max(self.usual) }
+        let (own, PoolShown { greatest, least_limit }) = (self.own(), self.of_pool);
+        match least_limit {
+            _ if own.is_limit => own,
+            Some(most) if own.most <= most => Shown { most, is_limit: most == greatest.most },
+            _ => own.max(greatest),
+        }
     }
 
-    pub fn refresh(&mut self, now: Micros, usual: Shown) {
+    pub fn refresh(&mut self, now: Micros, of_pool: PoolShown) {
         for peak in [&mut self.by_gauges, &mut self.by_order] {
             if now >= peak.at + MEMORY {
                 *peak = Peak::default();
             }
         }
-        self.usual = usual;
+        self.of_pool = of_pool;
     }
 }

@@ -4,7 +4,9 @@ use super::{Candidate, Policy, Term};
 use crate::pod::adapters::Fit;
 
 /// Recomputing a prefix also delays other requests that come meanwhile, so it costs more than its own length.
-const PREFILL_WEIGHT: f64 = 1.5;
+const PREFILL_WEIGHT: f64 = 1.25;
+/// It also holds up the batch, and a fuller pod has less time to spare. The weight grows by one for this many tokens.
+const RESIDENT_TOKENS_PER_WEIGHT: f64 = 300_000.0;
 /// A prefill that evicts fresh blocks makes some other conversation pay for them again.
 const EVICTION_WEIGHT: f64 = 4.0;
 /// What a conversation's home is let off its prefill weight: enough to agree on a home, and too little to overload it.
@@ -43,6 +45,7 @@ impl Policy for Seconds {
     fn terms(&self, candidate: &Candidate) -> impl IntoIterator<Item = Term> {
         let Candidate { pod, estimate, .. } = candidate;
         let prefill = estimate.nominal_prefill * self.fastest;
+        let weight = PREFILL_WEIGHT + estimate.resident_tokens / RESIDENT_TOKENS_PER_WEIGHT;
         let slowness = estimate.nominal_prefill * (pod.speed.slowdown() - self.fastest);
         let adapter = match candidate.fit {
             Fit::Ready => 0.0,
@@ -55,7 +58,7 @@ impl Policy for Seconds {
         [
             Term { name: "queue", value: estimate.slot_wait * pod.speed.slowdown() / self.fastest },
             Term { name: "backlog", value: estimate.backlog },
-            Term { name: "prefill", value: prefill * PREFILL_WEIGHT },
+            Term { name: "prefill", value: prefill * weight },
             Term { name: "eviction", value: prefill * EVICTION_WEIGHT * candidate.eviction_loss },
             Term { name: "overflow", value: candidate.overflow * SECONDS_TO_FREE_KV * self.fastest },
             Term {

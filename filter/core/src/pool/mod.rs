@@ -25,6 +25,7 @@ use crate::learned::{Fading, MEMORY};
 use crate::ledger::tally::Tally;
 use crate::ledger::waits::Waits;
 use crate::pod::health::{Asker, Evidence, Mark, Moment, Sender, Turns};
+use crate::pod::slots::PoolShown;
 use crate::pod::{Pod, Rank, Ranks, Spec, Typical, speed};
 use crate::{Micros, RELAY, seconds};
 
@@ -288,9 +289,9 @@ impl Pool {
     }
 
     fn refresh_slots(&mut self, now: Micros) {
-        let usual = self.ranks().map(|rank| rank.slots.own()).max().unwrap_or_default();
+        let shown = PoolShown::of(self.ranks().map(|rank| &rank.slots));
         for rank in self.pods.iter_mut().flat_map(|(_, pod)| pod.ranks_mut()) {
-            rank.slots.refresh(now, usual);
+            rank.slots.refresh(now, shown);
         }
     }
 

@@ -35,6 +35,37 @@ fn a_queue_shows_the_slots_of_a_pod_and_of_its_like_until_it_runs_more_or_time_p
 }
 
 #[portable_test]
+fn a_queue_behind_a_full_kv_cache_shows_no_limit_on_slots() {
+    let cost_with = |kv_usage| {
+        let mut rig = Rig::new(1);
+        rig.set_loads(vec![Load { kv_usage, ..fresh(1, 50) }]);
+        rig.set_loads(vec![fresh(0, 50)]);
+        queue_cost(&rig, PODS[0])
+    };
+    assert!(cost_with(0.98) < cost_with(0.2) / 10.0);
+}
+
+#[portable_test]
+fn where_pods_differ_in_slots_an_untried_one_may_be_like_the_smallest() {
+    let mut rig = Rig::new(4);
+    rig.set_loads(vec![fresh(1, 2), fresh(1, 8), fresh(0, 2), fresh(0, 3)]);
+    rig.wait(MILLISECOND);
+    assert_eq!([2, 3].map(|pod| queue_cost(&rig, PODS[pod]) > 0.0), [true, false]);
+}
+
+#[portable_test]
+fn a_cached_prefix_is_worth_more_in_a_busy_pool() {
+    let prefill_cost = |load: Load| {
+        let mut rig = Rig::new(1);
+        rig.set_loads(vec![load]);
+        let terms = rig.router.explain(rig.now, &long(99)).pods.remove(0).terms;
+        terms.into_iter().find(|term| term.name == "prefill").unwrap().value
+    };
+    let busy = Load { kv_usage: 0.6, capacity_tokens: 500_000, ..fresh(0, 100) };
+    assert!(prefill_cost(busy) > 1.5 * prefill_cost(fresh(0, 0)));
+}
+
+#[portable_test]
 fn a_new_pod_is_taken_to_have_the_slots_of_the_others_at_once() {
     let mut rig = Rig::new(2);
     rig.set_loads(vec![fresh(0, 6); 2]);
