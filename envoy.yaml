@@ -35,7 +35,7 @@ static_resources:
         typed_config:
           "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
           stat_prefix: podpick
-          http_protocol_options: {accept_http_10: true, default_host_for_http_10: podpick}
+          http_protocol_options: {accept_http_10: true, default_host_for_http_10: podpick, ignore_http_11_upgrade: [{prefix: TLS/, ignore_case: true}]}
           http2_protocol_options: {max_concurrent_streams: 1024, initial_stream_window_size: 37748736, initial_connection_window_size: 37748736}
           upgrade_configs: [{upgrade_type: websocket}]
           early_header_mutation_extensions:
@@ -73,9 +73,11 @@ static_resources:
                   typed_config: {"@type": type.googleapis.com/envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate}
               routes:
               - match: {prefix: /, headers: [{name: x-podpick-unbuffered, present_match: true}]}
-                route: {cluster: podpick, timeout: 0s}
+                route: {cluster: podpick, timeout: 0s, auto_host_rewrite: true}
                 request_body_buffer_limit: 1048576
-              - {match: {prefix: /}, route: {cluster: podpick, timeout: 0s}, request_body_buffer_limit: 75497472}
+              - match: {prefix: /}
+                route: {cluster: podpick, timeout: 0s, auto_host_rewrite: true}
+                request_body_buffer_limit: 75497472
           http_filters:
           - name: podpick
             typed_config:

@@ -69,8 +69,6 @@ impl Metrics {
 /// What the route to a fallback pool adds to the requests that other pools pass on.
 #[derive(Clone, Debug, PartialEq)]
 pub struct FallbackTarget {
-    /// The `host` header, if all the pool's endpoints have one name.
-    pub host: Option<String>,
     /// The variable in Envoy's environment that has the pool's API key.
     pub key_variable: Option<String>,
 }

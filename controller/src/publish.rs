@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use futures::future::BoxFuture;
 use podpick_core::directory::Directory;
-use podpick_wire::state::{Kind, Loads, PoolLoads, State};
+use podpick_engines::describe_pool;
+use podpick_wire::state::{Kind, Loads, Pool, PoolLoads, State};
 use podpick_wire::stream::KEEPALIVE_MS;
 use prost::Message;
 use tokio::sync::watch;
@@ -178,14 +179,11 @@ impl Publisher {
         let mut state = State { hash_key: xxh3_64(self.hash_key.as_bytes()), pools, ..State::default() };
         state.version = FIRST_VERSION + xxh3_64(&state.encode_to_vec()) % VERSIONS;
         state.unlisted = unlisted.iter().map(|&kind| kind.into()).collect();
-        let mut room = MAX_CATALOG_BYTES;
         for (pool, probes) in state.pools.iter_mut().zip(probes) {
-            let catalogs = scrape::catalogs(probes.iter().map(|probe| probe.seen().models.clone()));
-            if let Some(left) = room.checked_sub(catalogs.iter().map(Message::encoded_len).sum()) {
-                pool.catalogs = catalogs;
-                room = left;
-            }
+            let lists: Vec<_> = probes.iter().map(|probe| probe.seen().models.clone()).collect();
+            describe_pool(pool, &Vec::from_iter(lists.iter().map(Option::as_deref)));
         }
+        limit_model_lists(&mut state.pools);
         state
     }
 
@@ -208,6 +206,22 @@ impl Publisher {
                 loads: Arc::new(loads),
                 made_at: now,
             }));
+        }
+    }
+}
+
+/// Routing needs the catalogs, so the cards get only the room that those leave.
+fn limit_model_lists(pools: &mut [Pool]) {
+    let mut room = MAX_CATALOG_BYTES;
+    let mut fits = |bytes: usize| room.checked_sub(bytes).map(|left| room = left).is_some();
+    for pool in pools.iter_mut() {
+        if !fits(pool.catalogs.iter().map(Message::encoded_len).sum()) {
+            pool.catalogs.clear();
+        }
+    }
+    for pool in pools {
+        if !fits(pool.cards.iter().map(|(name, card)| name.len() + card.encoded_len()).sum()) {
+            pool.cards.clear();
         }
     }
 }

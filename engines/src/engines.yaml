@@ -9,6 +9,7 @@ engines:
     capacityTokens: ["vllm:cache_config_info@kv_cache_size_tokens"]
     blockSize: ["vllm:cache_config_info@block_size"]
     totalBlocks: ["vllm:cache_config_info@num_gpu_blocks"]
+    offloadTokens: ["vllm:kv_offload_config_info@cpu_kv_cache_size_tokens"]
     offloadBlocks: ["vllm:simple_kv_offload_info@capacity_blocks"]
     ranks: ["vllm:num_requests_running@engine"]
     prefixCaching: ["vllm:cache_config_info@enable_prefix_caching"]
@@ -19,10 +20,18 @@ engines:
     healthPath: /health
   - name: sglang
     # With priority scheduling on, the series without a priority is the total.
-    waiting: ["sglang:num_queue_reqs{priority=}", "sglang_num_queue_reqs{priority=}", sglang_num_waiting_reqs]
+    # The last of these includes requests that wait for a KV transfer, so its parts come first.
+    waiting:
+      - "sglang:num_queue_reqs{priority=}"
+      - "sglang_num_queue_reqs{priority=}"
+      - sglang_queues_waiting
+      - sglang_num_waiting_reqs
     alsoWaiting:
       - "sglang:num_decode_prealloc_queue_reqs{priority=}"
       - "sglang:num_prefill_bootstrap_queue_reqs{priority=}"
+      - sglang_disagg_decode_prealloc_queue_reqs
+      - sglang_disagg_decode_retracted_queue_reqs
+      - sglang_disagg_prefill_bootstrap_queue_reqs
     running: ["sglang:num_running_reqs{priority=}", "sglang_num_running_reqs{priority=}"]
     kvUsage: ["sglang:token_usage", "sglang_token_usage"]
     capacityTokens: ["sglang:max_total_num_tokens", "sglang_max_total_num_tokens"]
@@ -31,8 +40,13 @@ engines:
     offloadTokens: ["sglang:hicache_host_total_tokens", "sglang_hicache_host_total_tokens"]
     # Only /v1/loads has this name. /metrics lacks the ranks on other nodes, which would then get no requests.
     ranks: ["sglang_num_waiting_reqs@dp_rank"]
-    generatedTokens: ["sglang:generation_tokens_total"]
-    # It has no healthPath, because its /health may generate a token.
+    # The second moves only when a request ends. /v1/loads has no count of output, but one of prefill.
+    generatedTokens:
+      - "sglang:realtime_tokens_total{mode=decode}"
+      - "sglang:generation_tokens_total"
+      - sglang_total_prefill_uncached_tokens
+    # Its /health may generate a token.
+    healthPath: /ready
     loadPath: /v1/loads?format=prometheus
     holdsGauges: true
     needsPrefillPod: true
@@ -60,3 +74,12 @@ engines:
     generatedTokens: ["llamacpp:tokens_predicted_total"]
     defaultCapacityTokens: 32768
     healthPath: /health
+  - name: ollama
+    # It has no metrics, and is known by this list.
+    tagsPath: /api/tags
+    loadedPath: /api/ps
+    defaultTag: latest
+    # On /v1/responses it always says 0.
+    lacksCachedCount: true
+    defaultCapacityTokens: 32768
+    healthPath: /api/version

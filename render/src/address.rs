@@ -4,6 +4,19 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 
+/// The ends of URLs that people paste in place of a base URL.
+const API_PATHS: [&str; 9] = [
+    "/completions",
+    "/v1/chat",
+    "/v1/embeddings",
+    "/v1/messages",
+    "/v1/models",
+    "/v1/responses",
+    "/api/chat",
+    "/api/generate",
+    "/api/tags",
+];
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Address {
     Ip(SocketAddr),
@@ -18,7 +31,8 @@ impl FromStr for Address {
             Server { scheme: Some(Scheme::Https), .. } => {
                 Err(format!("bad address {text:?}: this port has no TLS"))
             }
-            Server { address, .. } => Ok(address),
+            Server { address, base_path, .. } if base_path.is_empty() => Ok(address),
+            _ => Err(format!("bad address {text:?}: it cannot have a path")),
         }
     }
 }
@@ -51,6 +65,8 @@ pub enum Scheme {
 pub struct Server {
     pub address: Address,
     pub scheme: Option<Scheme>,
+    /// What comes before `/v1` in its paths. It is empty, or starts with a slash.
+    pub base_path: String,
 }
 
 impl Server {
@@ -62,7 +78,9 @@ impl Server {
 /// `http://` says no more than an address alone.
 impl PartialEq for Server {
     fn eq(&self, other: &Self) -> bool {
-        self.address == other.address && self.is_https() == other.is_https()
+        self.address == other.address
+            && self.is_https() == other.is_https()
+            && self.base_path == other.base_path
     }
 }
 
@@ -81,16 +99,32 @@ impl FromStr for Server {
             Some(_) => return Err(bad("only http:// and https:// URLs can be used")),
             None => (None, text.trim(), None),
         };
-        Ok(Self { address: parse(rest, default_port).map_err(bad)?, scheme })
+        let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+        let address = parse(authority, default_port).map_err(bad)?;
+        Ok(Self { address, scheme, base_path: base_path(path).map_err(bad)?.to_owned() })
     }
 }
 
-fn parse(rest: &str, default_port: Option<&str>) -> Result<Address, &'static str> {
-    // `/v1` is how OpenAI clients want a base URL, so that is what people have at hand.
-    let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
-    if !["", "v1"].contains(&path.trim_end_matches('/')) {
-        return Err("it cannot have a path, because requests keep their own");
+/// OpenAI's clients want a base URL that ends in `/v1`, so that is what people have at hand.
+fn base_path(path: &str) -> Result<&str, &'static str> {
+    let path = path.trim_end_matches('/');
+    let base = path.strip_suffix("/v1").unwrap_or(path);
+    let is_plain = |segment: &str| {
+        !matches!(segment, "" | "." | "..")
+            && segment.chars().all(|c| c.is_ascii_alphanumeric() || "-._~:@+=".contains(c))
+    };
+    if !base.split('/').skip(1).all(is_plain) {
+        return Err(
+            "each part of its path must be letters, digits and `-._~:@+=`, and it cannot have a query",
+        );
     }
+    if API_PATHS.iter().any(|api| base.ends_with(api)) {
+        return Err("that is the URL of one API. Give the base URL, up to and including /v1");
+    }
+    Ok(base)
+}
+
+fn parse(authority: &str, default_port: Option<&str>) -> Result<Address, &'static str> {
     let (host, port) = match authority.rsplit_once(':') {
         Some(parts) if !authority.ends_with(']') => parts,
         _ => (authority, default_port.ok_or("it needs a port, as in HOST:8000")?),
@@ -130,10 +164,12 @@ impl fmt::Display for Address {
 
 impl serde::Serialize for Server {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let version = if self.base_path.is_empty() { "" } else { "/v1" };
         serializer.collect_str(&format_args!(
-            "{}{}",
+            "{}{}{}{version}",
             if self.is_https() { "https://" } else { "" },
-            self.address
+            self.address,
+            self.base_path
         ))
     }
 }
@@ -176,9 +212,23 @@ mod tests {
             ("::1:80", "brackets"),
             ("https://a:443", "no TLS"),
             ("grpc://a:443", "http:// and https://"),
-            ("http://a:80/v1/chat", "path"),
+            ("http://a:80/small/v1", "path"),
+            ("http://a:80/v1/chat/completions", "the base URL"),
+            ("http://a:80/x/../v1", "each part of its path"),
+            ("http://a:80/v1?key=1", "query"),
         ] {
             assert!(written.parse::<Address>().unwrap_err().contains(cause), "{written}");
+        }
+    }
+
+    #[test]
+    fn a_base_url_has_the_same_path_with_or_without_its_version() {
+        for written in
+            ["http://a/llm/small", "http://a/llm/small/", "http://a/llm/small/v1", "a:80/llm/small/v1/"]
+        {
+            let server: Server = written.parse().unwrap();
+            assert_eq!(server.base_path, "/llm/small");
+            assert_eq!(serde_json::from_value::<Server>(serde_json::json!(server)).unwrap(), server);
         }
     }
 }

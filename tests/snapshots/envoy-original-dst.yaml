@@ -35,7 +35,7 @@ static_resources:
         typed_config:
           "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
           stat_prefix: podpick
-          http_protocol_options: {accept_http_10: true, default_host_for_http_10: podpick}
+          http_protocol_options: {accept_http_10: true, default_host_for_http_10: podpick, ignore_http_11_upgrade: [{prefix: TLS/, ignore_case: true}]}
           http2_protocol_options: {max_concurrent_streams: 1024, initial_stream_window_size: 37748736, initial_connection_window_size: 37748736}
           upgrade_configs: [{upgrade_type: websocket}]
           early_header_mutation_extensions:

@@ -148,6 +148,8 @@ fn endpoint(pool_id: &str, endpoint: &Endpoint, seen: &Observations, gateways: &
         totals: gateways.totals.get(&key).into(),
         state,
         reason,
+        engine: seen.engine.clone(),
+        context_tokens: (load.context_tokens > 0).then_some(load.context_tokens),
         failing: matches!(state, EndpointState::Failing | EndpointState::Refusing),
         cordoned: endpoint.cordoned,
         silent: state == EndpointState::Silent,

@@ -118,6 +118,10 @@ pub struct EndpointStatus {
     pub scrape_interval_ms: u64,
     /// `None` without a fresh scrape.
     pub load: Option<LoadStatus>,
+    /// `None` until it has been recognised.
+    pub engine: Option<String>,
+    /// `None` if its model list does not tell.
+    pub context_tokens: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scrape_error: Option<String>,
     /// For `/metrics`.

@@ -2,7 +2,6 @@
 
 use std::error::Error;
 use std::io;
-use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::pin::pin;
 use std::time::Duration;
@@ -17,10 +16,12 @@ use hyper_util::rt::TokioExecutor;
 use nix::errno::Errno;
 use tokio::time::timeout;
 
-use super::{models, tls};
+use super::origin::Origin;
+use super::tls;
 use podpick_common::document;
 use podpick_common::reach::Metrics;
 
+pub const MODELS_PATH: &str = "/v1/models";
 /// A hundred times the page of a vLLM.
 const MAX_BODY_BYTES: usize = 8 << 20;
 /// Pages are read as they arrive, so this is all the buffer that a connection costs.
@@ -79,12 +80,12 @@ enum Way {
 /// One way, with the token and the certificates as they were when it was made.
 struct Link {
     http: legacy::Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
-    origin: String,
+    scheme: &'static str,
     authorization: Option<HeaderValue>,
 }
 
 pub struct Client {
-    address: SocketAddr,
+    origin: Origin,
     /// For TLS and the token.
     settings: Metrics,
     /// The ways that may work, starting with the one that last did.
@@ -94,8 +95,8 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(
-        address: SocketAddr,
+    pub(super) fn new(
+        origin: Origin,
         settings: Metrics,
         h2c: bool,
         mesh_certificates: Option<PathBuf>,
@@ -106,7 +107,7 @@ impl Client {
             ways.extend(h2c.then_some(Way::Http2));
             ways.extend(mesh_certificates.map(Way::Mesh));
         }
-        Self { address, settings, ways, link: None }
+        Self { origin, settings, ways, link: None }
     }
 
     /// Gives `take` the body as it arrives.
@@ -117,7 +118,16 @@ impl Client {
         take: impl FnMut(&[u8]),
     ) -> Result<StatusCode, Failure> {
         let late = || Failure::NoAnswer(format!("no response within {patience:?}"));
-        let (link, response) = within(patience, self.find_way(path)).await.ok_or_else(late)??;
+        let path = format!("{}{path}", self.origin.base_path);
+        let (link, mut response) = within(patience, self.find_way(&path)).await.ok_or_else(late)??;
+        // Starlette sends /metrics on to /metrics/.
+        if let Some(path) = self.origin.redirect_of(&response) {
+            let again = async {
+                read(response, |_| {}).await?;
+                self.send(&link, get_request(&path)?).await
+            };
+            response = within(patience, again).await.ok_or_else(late)??;
+        }
         let slow = || Failure::Unusable(format!("the page took more than {patience:?}"));
         let status = within(patience, read(response, take)).await.ok_or_else(slow)??;
         if status.is_success() || link.authorization.is_none() {
@@ -129,23 +139,21 @@ impl Client {
     /// Sends a request that may change the pod, and so must not be repeated. `take` gets the body as it arrives.
     pub async fn send_once(
         mut self,
-        request: Request<Bytes>,
+        mut request: Request<Bytes>,
         take: impl FnMut(&[u8]),
     ) -> Result<StatusCode, Failure> {
         if self.ways.len() > 1 {
             // A harmless request finds the way that works.
-            self.find_way(models::PATH).await?;
+            self.find_way(&format!("{}{MODELS_PATH}", self.origin.base_path)).await?;
         }
+        *request.uri_mut() =
+            format!("{}{}", self.origin.base_path, request.uri()).parse().map_err(Failure::unusable)?;
         read(self.send(&self.new_link()?, request).await?, take).await
     }
 
     /// Asks for `path` on the link that is kept, and else on a new one for each way in turn.
     async fn find_way(&mut self, path: &str) -> Result<(Link, Response<Incoming>), Failure> {
-        let request = Request::get(path)
-            .header(header::ACCEPT, "text/plain, */*;q=0.1")
-            .header(header::USER_AGENT, "podpick")
-            .body(Bytes::new())
-            .map_err(Failure::unusable)?;
+        let request = get_request(path)?;
         if let Some(link) = self.link.take()
             && let Ok(response) = self.send(&link, request.clone()).await
         {
@@ -186,7 +194,7 @@ impl Client {
                 .http2_only(self.ways[0] == Way::Http2)
                 .http1_max_buf_size(READ_BUFFER_BYTES)
                 .build(connector),
-            origin: format!("{scheme}://{}", self.address),
+            scheme,
             authorization: authorization.transpose().map_err(Failure::unusable)?,
         })
     }
@@ -194,13 +202,28 @@ impl Client {
     /// Adds the token, unless the request has a key of its own.
     async fn send(&self, link: &Link, request: Request<Bytes>) -> Result<Response<Incoming>, Failure> {
         let mut request = request.map(Full::new);
-        *request.uri_mut() =
-            format!("{}{}", link.origin, request.uri()).parse().map_err(Failure::unusable)?;
+        let url = format!("{}://{}{}", link.scheme, self.origin.address, request.uri());
+        *request.uri_mut() = url.parse().map_err(Failure::unusable)?;
+        // HTTP/2 has the address as its authority, and forbids a header that differs from that.
+        if let Some(authority) = self.origin.authority.as_ref().filter(|_| self.ways[0] != Way::Http2) {
+            request
+                .headers_mut()
+                .entry(header::HOST)
+                .or_insert(authority.parse().map_err(Failure::unusable)?);
+        }
         if let Some(authorization) = &link.authorization {
             request.headers_mut().entry(header::AUTHORIZATION).or_insert(authorization.clone());
         }
         link.http.request(request).await.map_err(|error| Failure::of(&error, &self.ways[0]))
     }
+}
+
+fn get_request(path: &str) -> Result<Request<Bytes>, Failure> {
+    Request::get(path)
+        .header(header::ACCEPT, "text/plain, */*;q=0.1")
+        .header(header::USER_AGENT, "podpick")
+        .body(Bytes::new())
+        .map_err(Failure::unusable)
 }
 
 /// A timeout that holds none of the controller's own delays against a pod.

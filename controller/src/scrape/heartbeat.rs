@@ -1,6 +1,5 @@
 //! Asks a pod something cheap, often enough to notice its death, and now and then which models it serves.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use http::StatusCode;
@@ -9,18 +8,13 @@ use podpick_wire::state::Absence;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use super::Scraper;
 use super::client::{Client, Failure};
-use super::observations::Observations;
-use super::pacing::{self, Cost, HEARTBEAT_TIMEOUT};
+use super::models::ModelReader;
+use super::observations::{Observations, is_unavailable};
+use super::pacing::{self, HEARTBEAT_TIMEOUT};
 use super::target::Target;
-use super::{Scraper, models};
 
-/// An adapter that has been loaded is known within this time, unless the list is dear to make.
-const MODELS_EVERY: Duration = Duration::from_secs(2);
-/// The pause is this many times what the list costs, so asking takes a third of a percent of the pod's core.
-const MODELS_TIMES_COST: u32 = 300;
-/// Even a list that is dear is read this often.
-const MODELS_AT_LEAST_EVERY: Duration = Duration::from_secs(30);
 /// A serving port that is closed to the controller is tried again after this long.
 const RETRY_SERVING_PORT: Duration = Duration::from_secs(30);
 
@@ -33,8 +27,7 @@ pub struct Heartbeat<'a> {
     /// has answered.
     stand_in: Option<Client>,
     use_stand_in_until: Instant,
-    models_due: Instant,
-    models_cost: Cost,
+    models: ModelReader<'a>,
 }
 
 impl<'a> Heartbeat<'a> {
@@ -46,8 +39,7 @@ impl<'a> Heartbeat<'a> {
             serving: target.serving_client(),
             stand_in: target.has_metrics_port().then(|| target.metrics_client()),
             use_stand_in_until: Instant::now(),
-            models_due: Instant::now(),
-            models_cost: Cost::default(),
+            models: ModelReader::new(scraper, seen, target.hints.engine.as_deref()),
         }
     }
 
@@ -60,8 +52,7 @@ impl<'a> Heartbeat<'a> {
             let (absence, is_answering) = self.record(result);
             answers.send_if_modified(|before| std::mem::replace(before, is_answering) != is_answering);
             if absence.is_some() {
-                // What comes back at this address may serve another model.
-                self.models_due = start;
+                self.models.start_again();
             }
             pacing::rest(start, pacing::heartbeat_pause(self.scraper.options.interval)).await;
             if !is_answering {
@@ -103,36 +94,22 @@ impl<'a> Heartbeat<'a> {
         client.get("/health", HEARTBEAT_TIMEOUT, |_| {}).await.map(Some)
     }
 
+    /// Either path can say that the pod is not ready: llm-d's sidecar answers `/health` itself, and a draining SGLang
+    /// still lists its models. A pod that is absent is asked both, so it returns only once they agree.
     async fn ask_serving_port(&mut self) -> Result<Option<StatusCode>, Failure> {
-        let (start, health_path) = (Instant::now(), self.seen.lock().health_path.clone());
-        if start < self.models_due
-            && let Some(path) = &health_path
-        {
-            return self.serving.get(path, HEARTBEAT_TIMEOUT, |_| {}).await.map(Some);
+        let health_path = self.seen.lock().health_path.clone();
+        let Some(health_path) = health_path else {
+            return self.models.read(&mut self.serving).await.map(Some);
+        };
+        if self.models.is_due() {
+            let status = self.models.read(&mut self.serving).await?;
+            if is_unavailable(status) {
+                return Ok(Some(status));
+            }
+            if self.seen.lock().absence.is_none() {
+                return Ok(None);
+            }
         }
-        let mut body = Vec::new();
-        let result = self.serving.get(models::PATH, HEARTBEAT_TIMEOUT, |bytes| body.extend(bytes)).await;
-        self.models_cost.add(start.elapsed());
-        let pause = self.models_cost.estimate() * MODELS_TIMES_COST;
-        self.models_due = start + pause.clamp(MODELS_EVERY, MODELS_AT_LEAST_EVERY);
-        let status = result?;
-        if !status.is_server_error() {
-            self.set_models(if status.is_success() { models::parse(&body) } else { None });
-        }
-        // Only one path may say that the pod is not ready, or two that disagree would make it come and go.
-        let is_absent = self.seen.lock().absence.is_some();
-        match health_path {
-            None => Ok(Some(status)),
-            Some(path) if is_absent => self.serving.get(&path, HEARTBEAT_TIMEOUT, |_| {}).await.map(Some),
-            Some(_) => Ok(None),
-        }
-    }
-
-    fn set_models(&self, list: Option<models::ModelList>) {
-        let mut seen = self.seen.lock();
-        if seen.models.as_deref() != list.as_ref() {
-            seen.models = list.map(Arc::new);
-            self.scraper.models_changed.notify_one();
-        }
+        self.serving.get(&health_path, HEARTBEAT_TIMEOUT, |_| {}).await.map(Some)
     }
 }

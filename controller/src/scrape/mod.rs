@@ -4,6 +4,7 @@ mod client;
 mod heartbeat;
 mod models;
 mod observations;
+mod origin;
 mod pacing;
 mod pages;
 mod probe;
@@ -19,7 +20,6 @@ use podpick_engines::Engines;
 use tokio::sync::Notify;
 
 pub use self::client::HUNG_UP;
-pub(crate) use self::models::catalogs;
 pub use self::observations::Observations;
 use self::pacing::Pacer;
 pub use self::pacing::shortest_pause;

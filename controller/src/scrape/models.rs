@@ -1,64 +1,113 @@
-//! Reads a pod's answer to `GET /v1/models`, and groups a pool's endpoints by their answers.
+//! Reads one pod's lists of its models, as often as their cost allows.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
-use podpick_wire::state::Catalog;
-use serde::Deserialize;
+use http::StatusCode;
+use parking_lot::Mutex;
+use podpick_engines::{Engine, ModelList};
+use tokio::time::Instant;
 
-pub const PATH: &str = "/v1/models";
-/// A pod that lists more than this is taken to serve anything.
-const MAX_NAME_BYTES: usize = 256 << 10;
+use super::Scraper;
+use super::client::{Client, Failure, MODELS_PATH};
+use super::observations::Observations;
+use super::pacing::{Cost, HEARTBEAT_TIMEOUT, RETRY_OTHER_PATHS};
 
-#[derive(Debug, Default, PartialEq)]
-pub struct ModelList {
-    /// The names of the base model.
-    pub models: BTreeSet<String>,
-    pub adapters: BTreeSet<String>,
-    /// The most tokens that a request may have, or 0 if the pod does not tell.
-    pub context_tokens: u32,
+/// An adapter that has been loaded is known within this time, unless the list is dear to make.
+const EVERY: Duration = Duration::from_secs(2);
+/// The pause is this many times what the list costs, so asking takes a third of a percent of the pod's core.
+const TIMES_COST: u32 = 300;
+/// Even a list that is dear is read this often.
+const AT_LEAST_EVERY: Duration = Duration::from_secs(30);
+
+pub struct ModelReader<'a> {
+    scraper: &'a Scraper,
+    seen: &'a Mutex<Observations>,
+    /// The engines that the pod may be.
+    candidates: &'a [Engine],
+    /// The one whose `tagsPath` it has answered.
+    engine: Option<&'a Engine>,
+    due: Instant,
+    try_tags_at: Instant,
+    cost: Cost,
 }
 
-/// `None` unless `body` is a model list with something in it.
-pub fn parse(body: &[u8]) -> Option<ModelList> {
-    #[derive(Deserialize)]
-    struct Answer {
-        data: Vec<Card>,
-    }
-    #[derive(Deserialize)]
-    struct Card {
-        id: String,
-        /// vLLM and SGLang give an adapter's base model here.
-        parent: Option<String>,
-        #[serde(default)]
-        max_model_len: serde_json::Value,
+impl<'a> ModelReader<'a> {
+    pub fn new(scraper: &'a Scraper, seen: &'a Mutex<Observations>, label: Option<&str>) -> Self {
+        let (now, candidates) = (Instant::now(), scraper.options.engines.candidates(label));
+        Self { scraper, seen, candidates, engine: None, due: now, try_tags_at: now, cost: Cost::default() }
     }
 
-    let cards = serde_json::from_slice::<Answer>(body).ok()?.data;
-    if cards.is_empty() || cards.iter().map(|card| card.id.len() + 1).sum::<usize>() > MAX_NAME_BYTES {
-        return None;
+    pub fn is_due(&self) -> bool {
+        Instant::now() >= self.due || self.should_try_tags()
     }
-    let mut list = ModelList::default();
-    for card in cards {
-        let names = if card.parent.is_some() { &mut list.adapters } else { &mut list.models };
-        names.insert(card.id);
-        let limit = card.max_model_len.as_u64().and_then(|limit| limit.try_into().ok());
-        list.context_tokens = list.context_tokens.max(limit.unwrap_or(0));
+
+    /// What comes back at the pod's address may be another server.
+    pub fn start_again(&mut self) {
+        (self.due, self.try_tags_at) = (Instant::now(), Instant::now());
     }
-    Some(list)
+
+    /// Returns the status of `/v1/models`.
+    pub async fn read(&mut self, client: &mut Client) -> Result<StatusCode, Failure> {
+        let (start, tries_tags) = (Instant::now(), self.should_try_tags());
+        if tries_tags {
+            self.try_tags_at = start + RETRY_OTHER_PATHS;
+        }
+        let result = fetch(client, MODELS_PATH).await;
+        self.cost.add(start.elapsed());
+        self.due = start + (self.cost.estimate() * TIMES_COST).clamp(EVERY, AT_LEAST_EVERY);
+        let (status, body) = result?;
+        if status.is_server_error() {
+            return Ok(status);
+        }
+        let before = self.seen.lock().models.clone();
+        let mut list = ModelList::parse(&body, before.as_deref()).filter(|_| status.is_success());
+        if let Some(list) = &mut list {
+            // The last lists stay in force if a pod that has such lists is slow over them.
+            if self.add_own_lists(client, list, tries_tags).await.is_err() && self.engine.is_some() {
+                return Ok(status);
+            }
+        }
+        if before.as_deref() != list.as_ref() {
+            self.seen.lock().models = list.map(Arc::new);
+            self.scraper.models_changed.notify_one();
+        }
+        Ok(status)
+    }
+
+    fn should_try_tags(&self) -> bool {
+        self.engine.is_none() && Instant::now() >= self.try_tags_at && self.seen.lock().lacks_metrics()
+    }
+
+    async fn add_own_lists(
+        &mut self,
+        client: &mut Client,
+        list: &mut ModelList,
+        tries_all: bool,
+    ) -> Result<(), Failure> {
+        let engines =
+            if tries_all { self.candidates } else { self.engine.map_or(&[][..], std::slice::from_ref) };
+        for engine in engines {
+            let Some(path) = &engine.tags_path else { continue };
+            if list.add_tags(&fetch(client, path).await?.1, engine.default_tag.as_deref()) {
+                self.engine = Some(engine);
+                let loaded = match &engine.loaded_path {
+                    Some(path) => list.loaded(&fetch(client, path).await?.1),
+                    None => None,
+                };
+                self.seen.lock().handle_tags(engine, loaded);
+                return Ok(());
+            }
+        }
+        if self.engine.take().is_some() {
+            self.seen.lock().forget_tags();
+        }
+        Ok(())
+    }
 }
 
-/// `lists` are those of a pool's endpoints, in their order.
-pub fn catalogs(lists: impl Iterator<Item = Option<Arc<ModelList>>>) -> Vec<Catalog> {
-    let (lists, mut places) = (Vec::from_iter(lists), BTreeMap::<_, Vec<u32>>::new());
-    for (list, place) in lists.iter().zip(0..).filter_map(|(list, place)| Some((list.as_ref()?, place))) {
-        places.entry((&list.models, &list.adapters)).or_default().push(place);
-    }
-    let names = |names: &BTreeSet<String>| names.iter().cloned().collect();
-    let catalog = |((models, adapters), endpoints)| Catalog {
-        endpoints,
-        models: names(models),
-        adapters: names(adapters),
-    };
-    places.into_iter().map(catalog).collect()
+async fn fetch(client: &mut Client, path: &str) -> Result<(StatusCode, Vec<u8>), Failure> {
+    let mut body = Vec::new();
+    let status = client.get(path, HEARTBEAT_TIMEOUT, |bytes| body.extend(bytes)).await?;
+    Ok((status, body))
 }

@@ -14,6 +14,8 @@ struct Budget {
     shortest: Duration,
 }
 
+/// A path that the server did not have is tried again after this long. Each try is a line in its log.
+pub const RETRY_OTHER_PATHS: Duration = Duration::from_secs(60);
 /// About 3% of a core. Gateways count their own requests in between, so fresher gauges would not route better.
 const WHILE_BUSY: Budget = Budget { times_cost: 30, shortest: Duration::from_millis(250) };
 /// 1% of a core.

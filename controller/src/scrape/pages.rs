@@ -10,13 +10,26 @@ use tokio::time::Instant;
 use super::Scraper;
 use super::client::{Client, Failure};
 use super::observations::Observations;
-use super::pacing::{self, Cost};
+use super::pacing::{self, Cost, RETRY_OTHER_PATHS};
 use super::target::Target;
 
 /// Prometheus's own default. A busy server can take seconds over its page.
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// A path that the server did not have is tried again after this long. Each try is a line in its log.
-const RETRY_OTHER_PATHS: Duration = Duration::from_secs(60);
+/// The first pause before the usual page is read again for the sizes that it did not have yet. It then doubles.
+const RETRY_SIZES: Duration = Duration::from_secs(2);
+
+/// What only the usual page tells. SGLang has it there once it has warmed up, and never on its other page.
+#[derive(Clone, Copy)]
+enum Sizes {
+    Known { offload_tokens: u64, block_tokens: u32 },
+    Unknown { try_at: Instant, pause: Duration },
+}
+
+impl Sizes {
+    fn unknown(pause: Duration) -> Self {
+        Self::Unknown { try_at: Instant::now() + pause, pause }
+    }
+}
 
 pub struct PageReader<'a> {
     target: &'a Target,
@@ -27,8 +40,7 @@ pub struct PageReader<'a> {
     lora: LoraHistory,
     cost: Cost,
     try_other_paths_at: Instant,
-    /// As the usual page last gave it. SGLang's other page lacks it.
-    offload_tokens: u64,
+    sizes: Sizes,
     /// The pod's count at the last reading.
     restarts: u32,
 }
@@ -44,7 +56,7 @@ impl<'a> PageReader<'a> {
             lora: LoraHistory::default(),
             cost: Cost::default(),
             try_other_paths_at: Instant::now(),
-            offload_tokens: 0,
+            sizes: Sizes::unknown(RETRY_SIZES),
             restarts: 0,
         }
     }
@@ -65,6 +77,15 @@ impl<'a> PageReader<'a> {
     /// Returns the pause before the next reading.
     async fn read(&mut self) -> Duration {
         let usual_path = self.target.metrics.path();
+        if let Sizes::Unknown { try_at, pause } = self.sizes
+            && self.path != usual_path
+            && Instant::now() >= try_at
+        {
+            self.sizes = Sizes::unknown(2 * pause);
+            let own_cost = std::mem::take(&mut self.cost);
+            self.fetch(&usual_path).await.ok();
+            self.cost = own_cost;
+        }
         let mut result = self.fetch(&self.path.clone()).await;
         if self.path != usual_path {
             if matches!(result, Err(Failure::Unusable(_))) {
@@ -84,9 +105,10 @@ impl<'a> PageReader<'a> {
             // The new process may be a different server.
             self.cost = Cost::default();
             self.try_other_paths_at = now;
+            self.sizes = Sizes::unknown(RETRY_SIZES);
         }
         seen.pause = self.cost.pause(self.scraper.options.interval, seen.is_busy(now));
-        seen.pause
+        if seen.is_known_by_tags() { RETRY_OTHER_PATHS } else { seen.pause }
     }
 
     /// Tries the `loadPath` of the engine that gave the usual page, or of each engine if that page was of no use.
@@ -98,7 +120,7 @@ impl<'a> PageReader<'a> {
             }
             Err(_) => return None,
         };
-        let is_set = self.target.metrics.path.is_some() || self.target.has_metrics_port();
+        let is_set = self.target.has_own_metrics_place();
         if is_set || Instant::now() < self.try_other_paths_at || self.seen.lock().absence.is_some() {
             return None;
         }
@@ -140,10 +162,15 @@ impl<'a> PageReader<'a> {
             .engines
             .read(&page, &self.target.hints, &mut self.lora)
             .map_err(Failure::Unusable)?;
+        gauges.may_be_held &= gauges.engine.load_path.as_deref() != Some(path);
+        let load = &mut gauges.load;
         if path == self.target.metrics.path() {
-            self.offload_tokens = gauges.load.offload_tokens;
+            self.sizes =
+                Sizes::Known { offload_tokens: load.offload_tokens, block_tokens: load.block_tokens };
+        } else if let Sizes::Known { offload_tokens, block_tokens } = self.sizes {
+            load.offload_tokens = load.offload_tokens.max(offload_tokens);
+            load.block_tokens = load.block_tokens.max(block_tokens);
         }
-        gauges.load.offload_tokens = gauges.load.offload_tokens.max(self.offload_tokens);
         Ok(gauges)
     }
 }

@@ -9,6 +9,7 @@ use podpick_wire::state::Endpoint;
 
 use super::Options;
 use super::client::Client;
+use super::origin::Origin;
 use crate::model::PoolSpec;
 use podpick_common::reach::Metrics;
 
@@ -20,6 +21,8 @@ pub struct Target {
     /// Where requests go.
     pub address: SocketAddr,
     metrics_address: SocketAddr,
+    authority: Option<String>,
+    base_path: String,
     h2c: bool,
     /// For the serving port, where that is not the metrics port.
     serving: Metrics,
@@ -55,6 +58,8 @@ impl Target {
         Self {
             address,
             metrics_address: SocketAddr::new(address.ip(), port.unwrap_or(address.port())),
+            authority: spec.authority(address),
+            base_path: spec.pool.base_path.clone(),
             h2c: spec.is_h2c(),
             serving,
             metrics,
@@ -68,13 +73,28 @@ impl Target {
         self.metrics_address != self.address
     }
 
+    /// Whether the user has said where the metrics are, so that no other path is tried.
+    pub fn has_own_metrics_place(&self) -> bool {
+        self.metrics.path.is_some() || self.has_metrics_port()
+    }
+
     pub fn metrics_client(&self) -> Client {
-        Client::new(self.metrics_address, self.metrics.clone(), self.h2c, self.mesh_certificates.clone())
+        let origin = Origin {
+            address: self.metrics_address,
+            authority: self.authority.clone().filter(|_| !self.has_metrics_port()),
+            base_path: if self.has_own_metrics_place() { String::new() } else { self.base_path.clone() },
+        };
+        Client::new(origin, self.metrics.clone(), self.h2c, self.mesh_certificates.clone())
     }
 
     /// A token that is meant for another port stays away from this one.
     pub fn serving_client(&self) -> Client {
         let settings = if self.has_metrics_port() { self.serving.clone() } else { self.metrics.clone() };
-        Client::new(self.address, settings, self.h2c, self.mesh_certificates.clone())
+        let origin = Origin {
+            address: self.address,
+            authority: self.authority.clone(),
+            base_path: self.base_path.clone(),
+        };
+        Client::new(origin, settings, self.h2c, self.mesh_certificates.clone())
     }
 }

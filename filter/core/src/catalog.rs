@@ -50,7 +50,7 @@ impl Catalogs {
                 }
             }
             catalogs.push(Catalog {
-                models: catalog.models.iter().cloned().collect(),
+                models: catalog.models.iter().chain(catalog.aliases.keys()).cloned().collect(),
                 adapters: catalog.adapters.iter().cloned().collect(),
             });
         }

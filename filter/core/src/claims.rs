@@ -18,6 +18,8 @@ pub enum Claim {
     Named,
     /// The pool's pods say that they serve it.
     Learned,
+    /// They answer to it as another name of a model that the pool claims.
+    Alias,
 }
 
 /// A pool that lists its models keeps its pods' own names for them private, but not their adapters.
@@ -32,6 +34,11 @@ pub fn claims_of(pool: &Pool) -> Vec<(String, Claim)> {
     for catalog in &pool.catalogs {
         let models = if lists_models { &[] } else { catalog.models.as_slice() };
         claims.extend(models.iter().chain(&catalog.adapters).map(|name| (name.clone(), Claim::Learned)));
+    }
+    for (alias, model) in pool.catalogs.iter().flat_map(|catalog| &catalog.aliases) {
+        if !lists_models || pool.models.contains(model) {
+            claims.push((alias.clone(), Claim::Alias));
+        }
     }
     claims.retain(|(name, _)| name != UNCLAIMED);
     claims.dedup();
@@ -69,8 +76,11 @@ impl ModelTable {
             // A pool with no known model goes by its own name.
             let shows_name = pool.models.is_empty() && pool.catalogs.is_empty();
             for (name, claim) in claims_of(pool) {
-                let is_shown =
-                    if claim == Claim::Named { shows_name && name == pool.name } else { name != UNCLAIMED };
+                let is_shown = match claim {
+                    Claim::Named => shows_name && name == pool.name,
+                    Claim::Alias => false,
+                    Claim::Listed | Claim::Learned => name != UNCLAIMED,
+                };
                 let entry = by_name.entry(name).or_insert(new(place, claim));
                 entry.is_shown |= is_shown;
                 entry.is_contested |=

@@ -203,10 +203,13 @@ impl Directory {
     }
 }
 
-/// Ids and addresses go into headers as they are, so they must be fit for that.
+/// Ids, paths and addresses go into headers as they are, so they must be fit for that.
 pub fn check(pool: &Pool) -> Result<(), String> {
     if pool.name.is_empty() || !pool.id().bytes().all(|byte| byte.is_ascii_graphic()) {
         return Err("its name must be printable ASCII without spaces".to_owned());
+    }
+    if !pool.base_path.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return Err("its base path must be printable ASCII without spaces".to_owned());
     }
     let mut seen = BTreeSet::new();
     for address in pool.endpoints.iter().map(|endpoint| &endpoint.address) {

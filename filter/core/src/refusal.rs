@@ -57,7 +57,7 @@ pub enum Refusal {
         "the model cannot be read: the body is not valid UTF-8 JSON, nor a form or message of its declared type"
     )]
     UnreadableBody,
-    #[error("the model cannot be read: content-encoding `{0}` is neither gzip nor deflate")]
+    #[error("the model cannot be read: content-encoding `{0}` is not gzip, deflate or zstd")]
     UnknownEncoding(String),
     #[error("the pool depends on the model, and bodies are not read (headersOnly)")]
     HeadersOnly,

@@ -13,6 +13,7 @@ use crate::routing::{
 use crate::state::Pool;
 
 pub const MIB: usize = 1 << 20;
+pub const DEFAULT_MAX_BODY_BYTES: usize = 32 * MIB;
 
 /// The filter's settings. Every key is optional.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -38,7 +39,7 @@ pub struct PluginConfig {
     pub expose_served: bool,
     /// What a pool route does without state for its pool: answer 503, or let Envoy choose a pod.
     pub failure_mode: FailureMode,
-    /// A larger body that the filter would have read gets 413. At most 1 GiB.
+    /// A larger body that the filter would have read gets 413. With the default, it is passed on unread if nothing depends on it. At most 1 GiB.
     #[serde(with = "Whole::<1, { 1 << 30 }>")]
     pub max_body_bytes: usize,
     /// What one Envoy may hold of bodies over 1 MiB. Past it, the client that holds the most has a body go unread, or gets 503.
@@ -106,10 +107,10 @@ impl Default for PluginConfig {
             spare_attempts: 0,
             allow_paths: Vec::new(),
             trust_clients: false,
-            parsers: vec![ParserName::Openai, ParserName::Anthropic],
+            parsers: vec![ParserName::Openai, ParserName::Anthropic, ParserName::Ollama],
             expose_served: false,
             failure_mode: FailureMode::FailClose,
-            max_body_bytes: 32 * MIB,
+            max_body_bytes: DEFAULT_MAX_BODY_BYTES,
             body_budget_bytes: 256 * MIB as u64,
             upload_timeout_ms: 20_000,
             pick_timeout_ms: 100,
@@ -150,6 +151,7 @@ impl Default for PluginConfig {
 pub enum ParserName {
     Openai,
     Anthropic,
+    Ollama,
     Sglang,
     VllmGrpc,
     // It claims no path. Stored files may list it.
@@ -170,7 +172,7 @@ impl ParserName {
     /// The values of `appProtocol` that it works with. `None` for all.
     pub fn protocols(self) -> Option<&'static [&'static str]> {
         match self {
-            Self::Openai | Self::Anthropic | Self::Sglang => Some(&[HTTP, H2C]),
+            Self::Openai | Self::Anthropic | Self::Ollama | Self::Sglang => Some(&[HTTP, H2C]),
             Self::VllmGrpc => Some(&[H2C]),
             Self::Passthrough => None,
         }

@@ -50,7 +50,12 @@ fn manager(bootstrap: &Bootstrap, routes: Routes, filter: Value, gate: Option<Va
     let mut manager = json!({
         "@type": MANAGER_TYPE,
         "stat_prefix": NAME,
-        "http_protocol_options": {"accept_http_10": true, "default_host_for_http_10": NAME},
+        "http_protocol_options": {
+            "accept_http_10": true,
+            "default_host_for_http_10": NAME,
+            // Apache HttpClient offers this on each GET, and Envoy would answer 403.
+            "ignore_http_11_upgrade": [{"prefix": "TLS/", "ignore_case": true}],
+        },
         "http2_protocol_options": {
             "max_concurrent_streams": 1024,
             "initial_stream_window_size": connection_buffer_limit(&bootstrap.config, bootstrap.envoy_version),

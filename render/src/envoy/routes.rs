@@ -1,6 +1,5 @@
 //! The routes that take a request to the cluster of the pool that the filter chose.
 
-use podpick_common::reach::FallbackTarget;
 use podpick_wire::names::{ANY_POOL_CLUSTER, FALLBACK_HEADER, POOL_HEADER, ROUTE_HEADERS, UNBUFFERED_HEADER};
 use serde_json::{Value, json};
 
@@ -15,22 +14,21 @@ pub fn configuration(bootstrap: &Bootstrap) -> Value {
             let is_this_pool = json!({"name": header, "string_match": {"exact": pool.id}});
             routes_to(&pool.cluster_name(), vec![is_this_pool], retry_buffer)
         };
-        let mut own_routes = routes_by(POOL_HEADER);
-        if let Some(target) = &pool.as_fallback {
-            for route in &mut own_routes {
-                set_host(route, target);
-            }
-            // Only a request that has fallen back gets the key, whatever the pools file says by now.
-            if let Some(variable) = &target.key_variable {
-                let [_, mut route] = routes_by(FALLBACK_HEADER);
-                set_host(&mut route, target);
-                add_key(&mut route, variable);
-                routes.push(route);
-            }
+        // Only a request that has fallen back gets the key, whatever the pools file says by now.
+        if let Some(variable) = pool.as_fallback.as_ref().and_then(|target| target.key_variable.as_ref()) {
+            let [_, mut route] = routes_by(FALLBACK_HEADER);
+            add_key(&mut route, variable);
+            routes.push(route);
         }
-        routes.extend(own_routes);
+        routes.extend(routes_by(POOL_HEADER));
     }
     routes.extend(routes_to(ANY_POOL_CLUSTER, Vec::new(), retry_buffer));
+    // The hosts of an original-destination cluster have names that Envoy has made up.
+    let has_host_names =
+        |route: &Value| !bootstrap.original_dst || route["route"]["cluster"] != ANY_POOL_CLUSTER;
+    for route in routes.iter_mut().filter(|route| has_host_names(route)) {
+        route["route"]["auto_host_rewrite"] = json!(true);
+    }
     json!({
         "name": NAME,
         "request_headers_to_remove": ROUTE_HEADERS,
@@ -41,12 +39,6 @@ pub fn configuration(bootstrap: &Bootstrap) -> Value {
             "routes": routes,
         }],
     })
-}
-
-fn set_host(route: &mut Value, target: &FallbackTarget) {
-    if let Some(host) = &target.host {
-        route["route"]["host_rewrite_literal"] = json!(host);
-    }
 }
 
 /// OpenAI's API reads the first of these headers, and Anthropic's the second.

@@ -15,7 +15,7 @@ use serde_saphyr::Spanned;
 use podpick_common::document;
 use podpick_common::reach::{FallbackTarget, Metrics, Tls};
 use podpick_controller::model::rewrite::Rule;
-use podpick_render::address::{Address, Scheme, Server};
+use podpick_render::address::{Scheme, Server};
 use podpick_render::transport::Transport;
 
 /// The pools that `--pools` reads.
@@ -92,7 +92,7 @@ pub enum AppProtocol {
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct EndpointEntry {
-    /// `HOST:PORT`, or an `http://` or `https://` URL. A host name stands for all of its addresses.
+    /// `HOST:PORT`, or an `http://` or `https://` base URL. A host name stands for all of its addresses.
     #[schemars(with = "String")]
     pub address: Server,
     /// Shown in status and metrics. The default is the address.
@@ -130,16 +130,8 @@ impl PoolEntry {
     pub fn as_fallback(&self, pools: &[Self]) -> Option<FallbackTarget> {
         let is_named =
             pools.iter().filter_map(|pool| pool.fallback.as_ref()).any(|fallback| fallback.pool == self.name);
-        let host = match self.endpoints.as_slice() {
-            [only] => match &only.address.address {
-                Address::Name(name, 80 | 443) => Some(name.clone()),
-                address @ Address::Name(..) => Some(address.to_string()),
-                Address::Ip(_) => None,
-            },
-            _ => None,
-        };
         (is_named && self.models.is_empty())
-            .then(|| FallbackTarget { host, key_variable: self.api_key_env.clone() })
+            .then(|| FallbackTarget { key_variable: self.api_key_env.clone() })
     }
 
     fn check_fallback(&self, pools: &[Self]) -> anyhow::Result<()> {
@@ -163,8 +155,23 @@ impl PoolEntry {
         Ok(())
     }
 
-    /// A pool is one cluster to Envoy, and has TLS or not.
-    pub fn check_schemes(&self) -> anyhow::Result<()> {
+    pub fn base_path(&self) -> &str {
+        self.endpoints.first().map_or("", |endpoint| &endpoint.address.base_path)
+    }
+
+    /// A pool is one cluster to Envoy, which has TLS or not, and sends each of its pods the same path.
+    pub fn check_urls(&self) -> anyhow::Result<()> {
+        if let Some(odd) =
+            self.endpoints.iter().find(|endpoint| endpoint.address.base_path != self.base_path())
+        {
+            bail!(
+                "the endpoints of the pool {:?} must have the same path, but one has {:?} and {} has {:?}",
+                self.name,
+                self.base_path(),
+                odd.address.address,
+                odd.address.base_path
+            );
+        }
         if self.has_scheme(Scheme::Http) && self.tls(None).is_some() {
             bail!("the pool {:?} has TLS, so none of its endpoints can be http://", self.name);
         }
@@ -216,7 +223,7 @@ pub fn parse(text: &str) -> anyhow::Result<Vec<PoolEntry>> {
         if !names.insert(name) {
             bail!("line {line}: there is already a pool named {name:?}");
         }
-        pool.check_schemes().with_context(|| format!("line {line}"))?;
+        pool.check_urls().with_context(|| format!("line {line}"))?;
     }
     let (mut pools, lines): (Vec<_>, Vec<_>) =
         file.pools.into_iter().map(|pool| (pool.value, pool.referenced.line())).unzip();

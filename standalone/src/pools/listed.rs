@@ -49,7 +49,7 @@ impl Listed {
     pub fn of_servers(servers: Vec<Server>, tls: Option<Tls>) -> anyhow::Result<Self> {
         let endpoints = servers.into_iter().map(Into::into).collect();
         let pool = PoolEntry { name: "default".into(), endpoints, ..PoolEntry::default() };
-        pool.check_schemes()?;
+        pool.check_urls()?;
         Ok(Self { pools: vec![pool], file: None, tls })
     }
 
@@ -149,7 +149,12 @@ fn spec(
         if let Some(error) = names.get(written).and_then(|resolved| resolved.error.as_ref()) {
             warnings.push(format!("cannot resolve {written}: {error}"));
         }
-        hosts.extend(addresses.iter().map(|address| (address.to_string(), written.host())));
+        for address in addresses {
+            let host = hosts.entry(address.to_string()).or_insert_with(|| written.host());
+            if *host != written.host() {
+                warnings.push(format!("{written} and {host} are both at {address}, so only {host} is used"));
+            }
+        }
         metrics_ports.extend(
             addresses.iter().filter_map(|address| Some((address.to_string(), endpoint.metrics_port?))),
         );
@@ -170,6 +175,7 @@ fn spec(
         endpoints,
         models: entry.models.clone(),
         app_protocol,
+        base_path: entry.base_path().to_owned(),
         rewrites: entry.rewrites.iter().map(Into::into).collect(),
         objectives: entry.objectives.iter().map(|(name, priority)| (name.clone(), priority.0)).collect(),
         ..Pool::default()

@@ -1,6 +1,6 @@
 //! Serves each pool's endpoints to Envoy, since `override_host` only takes addresses that its cluster has.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -202,9 +202,12 @@ fn pools_of<'a>(published: &'a Published, cluster: &str) -> Vec<&'a PoolSpec> {
 
 /// A cluster without a pool is sent too, so that Envoy does not wait for it.
 fn assignment(name: &str, specs: &[&PoolSpec]) -> Any {
-    let endpoints = specs.iter().flat_map(|spec| &spec.pool.endpoints);
-    let addresses: BTreeSet<_> = endpoints.filter_map(|endpoint| endpoint.address.parse().ok()).collect();
-    let lb_endpoints = addresses.into_iter().map(lb_endpoint).collect();
+    let mut authorities = BTreeMap::new();
+    for spec in specs {
+        let addresses = spec.pool.endpoints.iter().filter_map(|endpoint| endpoint.address.parse().ok());
+        authorities.extend(addresses.map(|address| (address, spec.authority(address))));
+    }
+    let lb_endpoints = authorities.into_iter().map(|(address, name)| lb_endpoint(address, name)).collect();
     let assignment = ClusterLoadAssignment {
         cluster_name: name.to_owned(),
         endpoints: vec![LocalityLbEndpoints { lb_endpoints, ..LocalityLbEndpoints::default() }],
@@ -213,14 +216,15 @@ fn assignment(name: &str, specs: &[&PoolSpec]) -> Any {
     Any { type_url: TYPE_URL.to_owned(), value: assignment.encode_to_vec() }
 }
 
-fn lb_endpoint(address: SocketAddr) -> LbEndpoint {
+/// Routes with `auto_host_rewrite` send `authority` as the `host` header.
+fn lb_endpoint(address: SocketAddr, authority: Option<String>) -> LbEndpoint {
     let socket = SocketAddress {
         address: address.ip().to_string(),
         port_specifier: Some(socket_address::PortSpecifier::PortValue(address.port().into())),
         ..SocketAddress::default()
     };
     let address = Some(Address { address: Some(address::Address::SocketAddress(socket)) });
-    let endpoint = Endpoint { address, ..Endpoint::default() };
+    let endpoint = Endpoint { address, hostname: authority.unwrap_or_default(), ..Endpoint::default() };
     LbEndpoint {
         host_identifier: Some(lb_endpoint::HostIdentifier::Endpoint(endpoint)),
         ..LbEndpoint::default()

@@ -67,6 +67,7 @@ impl<'a> Gateways<'a> {
         for (names, endpoints) in places {
             if let Some((model, adapters)) = names.split_first() {
                 pool.catalogs.push(Catalog {
+                    aliases: Default::default(),
                     endpoints,
                     models: vec![model.clone()],
                     adapters: adapters.into(),
@@ -200,7 +201,7 @@ impl<'a> Gateways<'a> {
             }),
             first_token: begins.then_some(elapsed),
             is_flowing: self.streams(call) && !begins,
-            usage: token.last.then_some(Usage { prompt, output, cached, estimated_output: 0 }),
+            usage: token.last.then_some(Usage { prompt, output, cached, ..Usage::default() }),
             outcome: token.last.then(|| OutcomeKind::Delivered.into()),
             finished: token.last,
             ..Progress::default()

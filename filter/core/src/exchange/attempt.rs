@@ -41,8 +41,8 @@ pub(super) struct Attempt {
     /// The list is a search for a stored response, so a pod that is passed over has not failed.
     is_search: bool,
     reader: Option<Box<Reader>>,
-    /// For a response that is not read, and must still get the client's model back.
-    renamer: Option<Box<Reader>>,
+    /// For a response that is not judged, but must get the client's model back, or has the id of a job.
+    skimmer: Option<Box<Reader>>,
     /// What the reader had counted when it ended.
     final_usage: Option<Usage>,
     /// The outcome is known.
@@ -77,6 +77,10 @@ impl Attempt {
         if let Some(rank) = choice.rank {
             stream.set_request_header(RANK_HEADER, Some(&rank.to_string()));
         }
+        if let Some(rank) = choice.rank.or(intake.head.rank) {
+            intake.put_rank_in_body(stream, rank);
+        }
+        put_base_path(worker, &intake.pick.pool, stream);
         self.endpoints = choice.endpoints;
         self.prefill = choice.prefill;
         self.rank = choice.rank;
@@ -108,8 +112,8 @@ impl Attempt {
         let model = intake.client_model.as_deref();
         if let Some(api) = readable {
             self.reader = Some(Box::new(Reader::new(api.response(), model)));
-        } else if model.is_some() && outcome.is_none() && is_json(stream) {
-            self.renamer = Some(Box::new(Reader::new(Format::Json { stored: false }, model)));
+        } else if (model.is_some() || intake.makes_job()) && outcome.is_none() && is_json(stream) {
+            self.skimmer = Some(Box::new(Reader::new(Format::Json { stored: intake.makes_job() }, model)));
         }
         if model.is_some() && self.wants_body() {
             stream.set_response_header("content-length", None);
@@ -118,7 +122,7 @@ impl Attempt {
     }
 
     pub fn wants_body(&self) -> bool {
-        self.reader.is_some() || self.renamer.is_some()
+        self.reader.is_some() || self.skimmer.is_some()
     }
 
     /// Returns what to send in place of `chunk`, if it must change.
@@ -129,10 +133,14 @@ impl Attempt {
         end: bool,
         now: impl FnOnce() -> Micros,
     ) -> Option<Vec<u8>> {
-        let Some(reader) = &mut self.reader else { return self.renamer.as_mut()?.feed(chunk) };
+        let is_judged = self.reader.is_some();
+        let reader = self.reader.as_mut().or(self.skimmer.as_mut())?;
         let changed = reader.feed(chunk);
         if let Some(id) = reader.take_id() {
             self.progress.stored = Some(mix(hash_key, id));
+        }
+        if !is_judged {
+            return changed;
         }
         let outcome = if end { Some(reader.outcome_at_end()) } else { reader.error() };
         let is_delivered = outcome.is_some_and(|outcome| outcome.kind() == OutcomeKind::Delivered);
@@ -294,6 +302,19 @@ impl Attempt {
             self.progress.outcome = Some(outcome);
         }
     }
+}
+
+/// Puts the path of the pool's base URL before the request's own.
+fn put_base_path(worker: &WorkerContext, pool_id: &str, stream: &mut dyn Stream) {
+    let pool = worker.directory.and_then(|directory| directory.pool(pool_id));
+    let Some((_, pool)) = pool.filter(|(_, pool)| !pool.base_path.is_empty()) else { return };
+    let mut path = pool.base_path.clone();
+    stream.request_headers(&mut |name, value| {
+        if name == ":path" {
+            path.push_str(&String::from_utf8_lossy(value));
+        }
+    });
+    stream.set_request_header(":path", Some(&path));
 }
 
 /// A pod that still waits for the body is not late.

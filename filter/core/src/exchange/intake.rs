@@ -63,6 +63,8 @@ pub(super) struct Intake {
     /// The model to ask the fallback pool for.
     fallback_model: Option<String>,
     pub hash_key: u64,
+    /// How far before the end of the body a member that names a rank can go, if the server needs one.
+    pub rank_place_from_end: Option<usize>,
 }
 
 impl Intake {
@@ -81,6 +83,9 @@ impl Intake {
         };
         // A body in which we cannot set the model would let its client choose one in the fallback pool.
         let has_model_place = read.request.model_place.is_some();
+        let rank_place = read.request.rank_place.filter(|_| read.decompressed.is_none());
+        self.rank_place_from_end = rank_place.and_then(|place| self.upload.received.checked_sub(place));
+        self.pick.rank = self.head.rank.or(read.request.rank.filter(|_| worker.config.trust_clients));
         self.hash_key = directory.state().hash_key;
         // Servers read the body's model, if it has one.
         let in_body = read.request.model.clone().filter(|name| !name.is_empty());
@@ -125,7 +130,6 @@ impl Intake {
             worker.config.prompt_order_of(&self.pick.pool, directory.owners_settings(&self.pick.pool));
         self.note_prompt(read.request, model, order);
         self.pick.may_split = self.head.is_post() && self.head.url.is_split_by_sidecar();
-        self.pick.rank = self.head.rank;
         let can_wait = content == Content::Whole || worker.config.headers_only;
         if can_wait && self.api.is_some() && !self.pick.pool.is_empty() {
             self.pick.may_wait = true;
@@ -161,6 +165,21 @@ impl Intake {
         self.fallback_model = fallback.model.clone().or(clients_model);
         self.left_pools.push(std::mem::replace(&mut self.pick.pool, id.clone()));
         self.make_pick(worker, stream, Content::Whole)
+    }
+
+    /// Names the rank in the body, if that is where the server looks. The last of two members with one key counts.
+    pub fn put_rank_in_body(&mut self, stream: &mut dyn Stream, rank: u32) {
+        let size = self.upload.received;
+        let Some(place) = self.rank_place_from_end.and_then(|bytes| size.checked_sub(bytes)) else { return };
+        let member = format!(",\"routed_dp_rank\":{rank}");
+        stream.splice_request_body(size, place..place, member.as_bytes());
+        self.upload.received += member.len();
+        self.declare_length(stream);
+    }
+
+    /// Whether its response names something that clients will ask the same pod for.
+    pub fn makes_job(&self) -> bool {
+        self.head.is_post() && self.head.url.makes_job()
     }
 
     pub fn has_fallen_back(&self) -> bool {
@@ -260,9 +279,7 @@ impl Intake {
         if let Some(place) = read.request.model_place.take() {
             rewrite_body(&mut self.upload, worker, stream, &place, read.decompressed.take(), target)?;
             self.head.encoding = None;
-            if self.head.length.is_some() {
-                stream.set_request_header("content-length", Some(&self.upload.received.to_string()));
-            }
+            self.declare_length(stream);
         } else if read.request.model.is_some() {
             return Err(Refusal::CannotRewrite);
         }
@@ -272,6 +289,12 @@ impl Intake {
             self.head.url = Url::new(path.as_bytes());
         }
         Ok(())
+    }
+
+    fn declare_length(&self, stream: &mut dyn Stream) {
+        if self.head.length.is_some() {
+            stream.set_request_header("content-length", Some(&self.upload.received.to_string()));
+        }
     }
 
     /// A health check or a browser's preflight needs neither a model nor a key.
@@ -324,7 +347,9 @@ impl Intake {
 
     /// A compressed response could be neither read nor given the client's model back.
     fn ask_for_plain_response(&self, stream: &mut dyn Stream) {
-        if self.head.accepts_compression && (self.api.is_some() || self.client_model.is_some()) {
+        if self.head.accepts_compression
+            && (self.api.is_some() || self.client_model.is_some() || self.makes_job())
+        {
             let name = if self.head.is_grpc { "grpc-accept-encoding" } else { "accept-encoding" };
             stream.set_request_header(name, None);
         }

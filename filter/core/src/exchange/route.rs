@@ -1,7 +1,6 @@
 //! What a request's head settles, before any of its body has come. `pool_id` is empty while that depends on the model.
 
 use podpick_wire::config::{ControlHeader, PluginConfig};
-use serde_json::{Value, json};
 
 use super::head::Head;
 use crate::directory::Directory;
@@ -65,23 +64,6 @@ pub(super) fn body_use(
     } else {
         BodyUse::Nothing
     }
-}
-
-/// The answer to `GET /v1/models`, where no one pod knows all the models.
-pub(super) fn model_list(head: &Head, pool_id: &str, directory: &Directory) -> Option<Value> {
-    if !head.is_get() || !head.url.is_model_list() {
-        return None;
-    }
-    let models = match directory.pool(pool_id) {
-        None => directory.models(),
-        Some((id, pool)) if pool.catalogs.len() > 1 => {
-            let names = pool.catalogs.iter().flat_map(|own| own.models.iter().chain(&own.adapters));
-            names.map(|name| (name.as_str(), id)).collect()
-        }
-        Some(_) => return None,
-    };
-    let entry = |(model, pool)| json!({"id": model, "object": "model", "created": 0, "owned_by": pool});
-    Some(json!({"object": "list", "data": models.into_iter().map(entry).collect::<Vec<_>>()}))
 }
 
 pub(super) fn choose_api(

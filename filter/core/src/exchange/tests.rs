@@ -277,7 +277,7 @@ fn in_namespaces(rig: Rig, namespaces: [&str; 2]) -> Rig {
 fn a_request_without_a_model_enters_no_namespace_on_a_guess_unless_it_has_nothing_to_give_away() {
     for (method, path, body, is_harmless) in [
         ("POST", "/generate", r#"{"text": "hello"}"#, false),
-        ("GET", "/v1/videos/video_1", "", false),
+        ("GET", "/v1/audio/voices", "", false),
         ("GET", "/health", "", true),
         ("POST", "/grpc.health.v1.Health/Check", "", true),
         ("OPTIONS", "/v1/chat/completions", "", true),

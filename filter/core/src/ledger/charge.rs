@@ -2,11 +2,14 @@
 
 use std::cmp::Reverse;
 
+use xxhash_rust::xxh3::xxh3_64;
+
 use crate::admission::residents::SessionId;
 use crate::admission::seats::is_session_turn;
 use crate::cache::{Hit, Pins};
 use crate::event::{Live, Pick};
 use crate::pod::health::Asker;
+use crate::pod::loaded::LOAD_MODEL_SECONDS;
 use crate::pod::{Place, Pod, Rank, Work};
 use crate::policy::estimate::{Cached, Estimate};
 use crate::pool::Pool;
@@ -79,8 +82,13 @@ impl Charge {
             streams: pick.stream,
             is_auxiliary: pick.is_auxiliary,
         };
-        let prefill = (seconds * SECOND as f64) as Micros;
         let pod = pool.pods.get_mut(slot)?;
+        let loaded = &mut pod.server.loaded;
+        let loads_model = loaded.is_on_demand()
+            && !pick.is_auxiliary
+            && loaded.handle_request(xxh3_64(pick.model.as_bytes()));
+        let loading = if loads_model { LOAD_MODEL_SECONDS } else { 0.0 };
+        let prefill = ((loading + seconds) * SECOND as f64) as Micros;
         pod.handle_dispatch(moment);
         // If all gateways went by the same turns, they would all send a burst to the same pods.
         if is_own {
@@ -95,7 +103,7 @@ impl Charge {
             cached_tokens: (tokens - uncached) as u64,
             prefill: Some(prefill),
             first_token_due: pod.rank_mut(rank)?.admit(now, work, prefill, turn),
-            nominal_seconds: is_known_work.then_some(nominal_wait),
+            nominal_seconds: (is_known_work && !loads_model).then_some(nominal_wait),
             place,
             pins,
             output_tokens: 0,

@@ -5,13 +5,15 @@ use podpick_wire::state::Lora;
 /// No GPU runs more at once, and each pick looks through them.
 const MAX_ADAPTERS: usize = 256;
 
-/// How a pod stands with a request's LoRA adapter. Best first.
+/// How a pod stands with a request's model or LoRA adapter. Best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fit {
     /// It has the adapter, or none is needed.
     Ready,
     Room,
     Full,
+    /// The whole model is not in memory.
+    Unloaded,
 }
 
 #[derive(Default)]

@@ -3,6 +3,7 @@
 pub mod adapters;
 pub mod gauges;
 pub mod health;
+pub mod loaded;
 mod presence;
 mod rank;
 mod server;

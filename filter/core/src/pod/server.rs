@@ -3,6 +3,7 @@
 use podpick_wire::state::Load;
 
 use super::adapters::Adapters;
+use super::loaded::Loaded;
 use crate::{MILLISECOND, Micros};
 
 /// Assumed for a pod that does not report the size of its KV cache.
@@ -30,9 +31,12 @@ pub struct Server {
     /// The most tokens that a request may have, with its output.
     pub context_tokens: u32,
     pub keeps_prefixes: bool,
+    /// A count of cached tokens in its responses means nothing.
+    pub lacks_cached_count: bool,
     /// As a decode pod, it refuses a request that names no prefill pod.
     pub needs_prefill_pod: bool,
     pub adapters: Adapters,
+    pub loaded: Loaded,
     /// When its metrics last showed that it had done some work.
     pub last_progress: Option<Micros>,
     /// Up to this time, its metrics would have shown every token. `None` if they count only whole requests.
@@ -49,8 +53,10 @@ impl Default for Server {
             block_tokens: DEFAULT_BLOCK_TOKENS,
             context_tokens: u32::MAX,
             keeps_prefixes: true,
+            lacks_cached_count: false,
             needs_prefill_pod: false,
             adapters: Adapters::default(),
+            loaded: Loaded::default(),
             last_progress: None,
             watched_until: None,
             last_reading: Reading::default(),
@@ -66,6 +72,8 @@ impl Server {
             self.capacity_tokens = load.capacity_tokens.min(MAX_CAPACITY_TOKENS);
         }
         self.context_tokens = if load.context_tokens > 0 { load.context_tokens } else { u32::MAX };
+        self.lacks_cached_count = load.lacks_cached_count;
+        self.loaded.set(load.loaded.as_ref());
         // A new controller counts from zero again, which is no restart.
         self.restarts.replace(load.restarts).is_some_and(|before| load.restarts > before)
     }

@@ -2,6 +2,7 @@
 
 use super::{Candidate, Policy, Term};
 use crate::pod::adapters::Fit;
+use crate::pod::loaded::LOAD_MODEL_SECONDS;
 
 /// Recomputing a prefix also delays other requests that come meanwhile, so it costs more than its own length.
 const PREFILL_WEIGHT: f64 = 1.25;
@@ -48,11 +49,13 @@ impl Policy for Seconds {
         let weight = PREFILL_WEIGHT + estimate.resident_tokens / RESIDENT_TOKENS_PER_WEIGHT;
         let slowness = estimate.nominal_prefill * (pod.speed.slowdown() - self.fastest);
         let adapter = match candidate.fit {
-            Fit::Ready => 0.0,
+            Fit::Ready | Fit::Unloaded => 0.0,
             Fit::Room => LOAD_ADAPTER_SECONDS * self.fastest,
             // There is room only once every request for another adapter has ended.
             Fit::Full => LOAD_ADAPTER_SECONDS * self.fastest + estimate.hold,
         };
+        // Later requests gain by a model that has been loaded, so it is worth that as soon as a queue builds up elsewhere.
+        let model = if candidate.fit == Fit::Unloaded { LOAD_MODEL_SECONDS.min(estimate.hold) } else { 0.0 };
         let session = if candidate.has_unseen_prefix { UNSEEN_PREFILL_SECONDS * self.fastest } else { 0.0 };
         let home = if candidate.is_home { prefill * HOME_DISCOUNT + HOME_SECONDS } else { 0.0 };
         [
@@ -67,6 +70,7 @@ impl Policy for Seconds {
             },
             Term { name: "slowness", value: slowness * SLOWNESS_WEIGHT },
             Term { name: "adapter", value: adapter },
+            Term { name: "model", value: model },
             Term { name: "session", value: -session },
             Term { name: "home", value: -home },
         ]

@@ -233,7 +233,9 @@ impl<'a> Ranking<'a> {
     fn fit(&self, pod: &Pod, model: u64) -> Fit {
         let (pool, name) = (self.view.pool, &self.pick.model);
         let is_base = || pod.spec.catalog.is_some_and(|catalog| pool.catalogs.is_base_model(catalog, name));
-        if !pool.has_lora() || name.is_empty() || is_base() {
+        if pod.server.loaded.lacks(model) && !name.is_empty() {
+            Fit::Unloaded
+        } else if !pool.has_lora() || name.is_empty() || is_base() {
             Fit::Ready
         } else {
             pod.server.adapters.fit(model)

@@ -39,7 +39,7 @@ impl Policy for Weighted<'_> {
         let lora = match candidate.fit {
             Fit::Ready => 1.0,
             Fit::Room => ROOM_FOR_ADAPTER,
-            Fit::Full => 0.0,
+            Fit::Full | Fit::Unloaded => 0.0,
         };
         let term = |name, weight: f64, score: f64| Term { name, value: weight * (1.0 - score) };
         [

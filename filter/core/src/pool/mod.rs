@@ -50,6 +50,8 @@ pub struct Pool {
     pub is_only_fallback: bool,
     /// Its last request passed no gate.
     pub lacks_gate: bool,
+    /// A response on Anthropic's API has counted cached tokens, so one that does not has had none.
+    pub tells_hits_on_messages: bool,
     /// Tells this pool from an earlier one of the same id.
     serial: u64,
     /// Keeps its sessions apart from those of other pools.

@@ -203,7 +203,13 @@ mod tests {
 
     #[portable_test]
     fn every_path_that_has_a_parser_passes() {
-        for name in [ParserName::Openai, ParserName::Anthropic, ParserName::Sglang, ParserName::VllmGrpc] {
+        for name in [
+            ParserName::Openai,
+            ParserName::Anthropic,
+            ParserName::Ollama,
+            ParserName::Sglang,
+            ParserName::VllmGrpc,
+        ] {
             for suffix in parser::apis(name).iter().flat_map(|api| api.suffixes()) {
                 check(&format!("POST {suffix}"), &[], true);
             }

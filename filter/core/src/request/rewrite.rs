@@ -3,10 +3,15 @@
 use fastrand::Rng;
 use podpick_wire::state::Rewrite;
 
+/// The one of `rules` that applies to a request for `model`.
+pub(crate) fn rule<'a>(rules: &'a [Rewrite], model: Option<&str>) -> Option<&'a Rewrite> {
+    let exact = rules.iter().find(|rule| rule.models.iter().any(|name| Some(name.as_str()) == model));
+    exact.or_else(|| rules.iter().find(|rule| rule.models.is_empty()))
+}
+
 /// The name that `rules` give to a request for `model`, if any of them applies.
 pub(crate) fn target<'a>(rules: &'a [Rewrite], model: Option<&str>, rng: &mut Rng) -> Option<&'a str> {
-    let exact = rules.iter().find(|rule| rule.models.iter().any(|name| Some(name.as_str()) == model));
-    let targets = &exact.or_else(|| rules.iter().find(|rule| rule.models.is_empty()))?.targets;
+    let targets = &rule(rules, model)?.targets;
     // If no target has a weight, all have the same.
     let total: u64 = targets.iter().map(|target| u64::from(target.weight)).sum();
     let weight = |weight: u32| if total == 0 { 1 } else { u64::from(weight) };

@@ -9,6 +9,12 @@ const MODELS_PATH: &str = "/v1/models";
 /// The paths on which llm-d's sidecar uses a prefill pod. It passes all others straight to its own engine.
 const SPLIT_PATHS: [&str; 5] =
     ["/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses", "/inference/v1/generate"];
+/// A POST to one of these can make something that only its pod has, and that clients then ask for by its id.
+const JOB_PATHS: [&str; 3] = ["/v1/videos", "/v1/images/generations", "/v1/images/edits"];
+/// In a path, such an id follows one of these.
+const STORES: [&str; 3] = ["/responses/", "/v1/videos/", "/v1/images/"];
+/// These are APIs of their own, in the place of an id.
+const NOT_IDS: [&str; 5] = ["input_tokens", "compact", "sync", "generations", "edits"];
 /// What must be escaped in a model's name. Names often have a slash, which is safe in both places.
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.');
 
@@ -44,11 +50,18 @@ impl Url {
         SPLIT_PATHS.iter().any(|path| self.path.ends_with(path))
     }
 
-    /// The id in `/responses/ID`, `/responses/ID/cancel` and the like.
+    pub fn is_tag_list(&self) -> bool {
+        self.path.ends_with("/api/tags")
+    }
+
+    pub fn makes_job(&self) -> bool {
+        JOB_PATHS.iter().any(|path| self.path.ends_with(path))
+    }
+
+    /// The id in `/responses/ID/cancel`, `/v1/videos/ID` and the like.
     pub fn stored_response(&self) -> Option<&str> {
-        let id = self.path.split_once("/responses/")?.1.split('/').next()?;
-        // These two are APIs of their own.
-        (!matches!(id, "input_tokens" | "compact")).then_some(id)
+        let (_, rest) = STORES.iter().find_map(|store| self.path.split_once(store))?;
+        rest.split('/').next().filter(|id| !NOT_IDS.contains(id))
     }
 
     /// The model of `/v1/models/NAME` or of `?model=NAME`.

@@ -28,10 +28,12 @@ pub enum Number {
 #[derive(Default)]
 pub(super) struct Findings {
     pub numbers: [Option<u32>; 8],
+    /// The sums over the items so far, in a response that is a list.
+    sums: [Option<u32>; 8],
     /// The parts of the prompt's count in the usage object being read. Anthropic's API gives it in three.
+    stated_parts: [Option<u32>; 3],
+    /// The same, as the usage objects before it have left them.
     prompt_parts: [u32; 3],
-    /// The largest sum of those parts in any one usage object.
-    pub whole_prompt: u32,
     /// A JSON object has come whole, with output or without.
     pub has_object: bool,
     /// The length of the output's text, as JSON spells it.
@@ -65,11 +67,11 @@ impl Findings {
             if matches!(number, Number::Output | Number::Predicted) {
                 self.events_when_counted = self.events;
             }
-            let [input, read, written] = &mut self.prompt_parts;
+            let [input, read, written] = &mut self.stated_parts;
             match number {
-                Number::Prompt => *input = value as u32,
-                Number::CacheRead => *read = value as u32,
-                Number::CacheWritten => *written = value as u32,
+                Number::Prompt => *input = Some(value as u32),
+                Number::CacheRead => *read = Some(value as u32),
+                Number::CacheWritten => *written = Some(value as u32),
                 _ => {}
             }
         }
@@ -82,10 +84,38 @@ impl Findings {
         self.output_bytes += text_bytes.unwrap_or(0);
     }
 
-    /// vLLM gives the whole prompt as `input_tokens` at the start of a stream, and in three parts at its end.
+    /// A later count of the prompt corrects an earlier one. A stream on Anthropic's API starts with an estimate under
+    /// Ollama, and under vLLM with the whole prompt in the place of one part.
     pub fn end_usage(&mut self) {
-        let sum = std::mem::take(&mut self.prompt_parts).iter().sum();
-        self.whole_prompt = self.whole_prompt.max(sum);
+        let stated = std::mem::take(&mut self.stated_parts);
+        if stated.iter().flatten().any(|&tokens| tokens > 0) {
+            for (part, stated) in self.prompt_parts.iter_mut().zip(stated) {
+                *part = stated.unwrap_or(*part);
+            }
+        }
+    }
+
+    pub fn prompt(&self) -> Option<u32> {
+        let in_parts: u32 = self.prompt_parts.iter().sum();
+        self.get(Number::Prompt).map(|outside_usage| if in_parts > 0 { in_parts } else { outside_usage })
+    }
+
+    pub fn end_item(&mut self) {
+        if let (Some(whole), Some(number)) = (self.prompt(), self.numbers.get_mut(Number::Prompt as usize)) {
+            *number = Some(whole);
+        }
+        for (sum, number) in self.sums.iter_mut().zip(std::mem::take(&mut self.numbers)) {
+            if let Some(number) = number {
+                *sum = Some((sum.unwrap_or(0) + number).min(MAX_TOKENS as u32));
+            }
+        }
+        self.prompt_parts = [0; 3];
+    }
+
+    pub fn end_list(&mut self) {
+        self.numbers = self.sums;
+        self.events_when_counted = self.events;
+        self.has_object = true;
     }
 
     pub fn get(&self, number: Number) -> Option<u32> {

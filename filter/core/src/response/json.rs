@@ -78,6 +78,10 @@ impl Scanner {
         }
     }
 
+    pub fn expect_list(&mut self) {
+        self.next = Next::Value(Meaning::Object(Scope::List));
+    }
+
     /// A new event begins, whatever state the last one was in.
     pub fn reset(&mut self) {
         self.within = Within::Structure;
@@ -143,6 +147,9 @@ impl Scanner {
                 (Within::Structure, b'{' | b'[') => self.open(byte, found),
                 (Within::Structure, b'}' | b']') => self.close(found),
                 (Within::Structure, b',') if self.skipping == 0 => self.next = self.first_in_scope(),
+                (Within::Structure, b't') if self.next == Next::Value(Meaning::Done) => {
+                    found.has_ended = true
+                }
                 (Within::Structure, _) => {}
             }
             at += 1;
@@ -152,6 +159,7 @@ impl Scanner {
     fn first_in_scope(&self) -> Next {
         match self.scopes.last() {
             Some(Scope::Choices) => Next::Value(Meaning::Object(Scope::Choice)),
+            Some(Scope::List) => Next::Value(Meaning::Object(Scope::Root)),
             _ => Next::Key,
         }
     }
@@ -164,7 +172,7 @@ impl Scanner {
                 found.has_ended = true;
                 None
             }
-            Next::Value(Meaning::Object(Scope::Choices)) if !is_object => Some(Scope::Choices),
+            Next::Value(Meaning::Object(list @ (Scope::Choices | Scope::List))) if !is_object => Some(list),
             Next::Value(Meaning::ToolCall) => {
                 self.event.has_more_than_text = true;
                 None
@@ -200,14 +208,21 @@ impl Scanner {
                 self.event.has_counts = true;
                 found.end_usage();
             }
-            Some(Scope::Root) => self.end_event(found),
+            Some(Scope::Root) if self.scopes.last() == Some(&Scope::List) => {
+                self.end_event(found);
+                found.end_item();
+            }
+            Some(Scope::Root) => {
+                self.end_event(found);
+                found.has_object = true;
+            }
+            Some(Scope::List) => found.end_list(),
             _ => {}
         }
     }
 
     fn end_event(&mut self, found: &mut Findings) {
         let event = std::mem::take(&mut self.event);
-        found.has_object = true;
         found.has_ended |= event.is_abort;
         if event.is_error || (event.is_abort && event.error_status.is_some()) {
             found.error_status.get_or_insert(event.error_status.unwrap_or(500));

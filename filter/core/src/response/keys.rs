@@ -6,9 +6,11 @@ use super::Number;
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Scope {
     Root,
+    /// A whole response that is a list, with an object for each prompt.
+    List,
     /// The response or message that an event carries.
     Carried,
-    /// The list of choices. It is the only array that we look into.
+    /// The list of choices.
     Choices,
     Choice,
     /// What one event adds to the output.
@@ -41,12 +43,14 @@ pub(super) enum Meaning {
     ToolCall,
     /// llama.cpp's reports on its prefill look like output, but for this key.
     PromptProgress,
+    /// Whether this is the last of Ollama's lines.
+    Done,
     Other,
 }
 
 /// Whether an event with this key at its top has output.
 pub(super) fn carries_output(key: &[u8]) -> bool {
-    matches!(key, b"choices" | b"delta" | b"text" | b"content" | b"output" | b"output_ids")
+    matches!(key, b"choices" | b"delta" | b"text" | b"content" | b"output" | b"output_ids" | b"done")
 }
 
 pub(super) fn meaning(scope: Scope, key: &[u8]) -> Meaning {
@@ -77,6 +81,9 @@ pub(super) fn meaning(scope: Scope, key: &[u8]) -> Meaning {
         (Usage, b"cache_read_input_tokens") => Meaning::Number(Number::CacheRead),
         (Usage, b"cache_creation_input_tokens") => Meaning::Number(Number::CacheWritten),
         (Usage | Details, b"cached_tokens") | (Timings, b"cache_n") => Meaning::Number(Number::Cached),
+        (Root, b"done") => Meaning::Done,
+        (Root, b"prompt_eval_count") => Meaning::Number(Number::Prompt),
+        (Root, b"eval_count") => Meaning::Number(Number::Output),
         (Timings, b"prompt_n") => Meaning::Number(Number::Computed),
         (Timings, b"predicted_n") => Meaning::Number(Number::Predicted),
         _ => Meaning::Other,

@@ -16,17 +16,23 @@ const MOST_BYTES_PER_TOKEN: u64 = 8;
 
 #[derive(Clone, Copy)]
 pub enum Format {
-    /// One JSON object, or server-sent events. If `stored`, later requests can name its id.
+    /// One JSON object, a list of them, or server-sent events. If `stored`, later requests can name its id.
     Json {
         stored: bool,
     },
+    /// The same, on Anthropic's API.
+    Messages,
+    /// One JSON object on each line, as Ollama streams.
+    Lines,
     Grpc(ProtoTable),
 }
 
 enum Framing {
     /// Nothing but whitespace has come. The first other byte tells JSON from events.
     Unknown,
+    /// One object, or a list of them.
     Object,
+    Lines,
     Events(sse::Lines),
     Grpc(grpc::Frames),
 }
@@ -36,6 +42,7 @@ pub struct Reader {
     json: json::Scanner,
     found: Findings,
     bytes: u64,
+    may_omit_miss: bool,
     /// The name to put in place of the response's model, escaped for JSON.
     model: Option<String>,
 }
@@ -45,6 +52,8 @@ impl Reader {
     pub fn new(format: Format, model: Option<&str>) -> Self {
         let (framing, stored) = match format {
             Format::Json { stored } => (Framing::Unknown, stored),
+            Format::Messages => (Framing::Unknown, false),
+            Format::Lines => (Framing::Lines, false),
             Format::Grpc(table) => (Framing::Grpc(grpc::Frames::new(table)), false),
         };
         let quoted = model.map(|model| serde_json::Value::from(model).to_string());
@@ -54,6 +63,7 @@ impl Reader {
             json: json::Scanner::new(stored, model.is_some()),
             found: Findings::default(),
             bytes: 0,
+            may_omit_miss: matches!(format, Format::Messages),
             model,
         }
     }
@@ -64,14 +74,25 @@ impl Reader {
         let mut start = 0;
         if let Framing::Unknown = self.framing {
             start = chunk.iter().position(|byte| !byte.is_ascii_whitespace())?;
-            self.framing = if chunk.get(start) == Some(&b'{') {
-                Framing::Object
-            } else {
-                Framing::Events(sse::Lines::default())
+            self.framing = match chunk.get(start) {
+                Some(b'{') => Framing::Object,
+                Some(b'[') => {
+                    self.json.expect_list();
+                    Framing::Object
+                }
+                _ => Framing::Events(sse::Lines::default()),
             };
         }
         match &mut self.framing {
             Framing::Unknown | Framing::Object => self.json.feed(chunk, start, &mut self.found),
+            Framing::Lines => {
+                for end in memchr::memchr_iter(b'\n', chunk) {
+                    self.json.feed(chunk.get(..end)?, start, &mut self.found);
+                    self.json.reset();
+                    start = end + 1;
+                }
+                self.json.feed(chunk, start, &mut self.found);
+            }
             Framing::Events(lines) => lines.feed(chunk, start, &mut self.json, &mut self.found),
             Framing::Grpc(frames) => frames.feed(chunk, &mut self.found),
         }
@@ -117,7 +138,7 @@ impl Reader {
         let found = &self.found;
         let is_whole = match &self.framing {
             Framing::Unknown => false,
-            Framing::Object => self.has_ended(),
+            Framing::Object | Framing::Lines => self.has_ended(),
             // The trailers judge a gRPC call.
             Framing::Grpc(_) => true,
             // It is in some format that we do not know.
@@ -142,7 +163,8 @@ impl Reader {
         let is_current = found.events - found.events_when_counted <= TRAILING_EVENTS;
         let output = if is_current { get(Number::Output).or(get(Number::Predicted)) } else { None };
         let cached = get(Number::Cached).unwrap_or(0);
-        let prompt = (get(Number::Prompt).map(|prompt| prompt.max(found.whole_prompt)))
+        let prompt = found
+            .prompt()
             .or_else(|| get(Number::Total)?.checked_sub(output.unwrap_or(0)))
             .or_else(|| Some(get(Number::Computed)? + cached));
         let estimated_output = match self.framing {
@@ -156,6 +178,7 @@ impl Reader {
             }
             _ => found.events - found.empty_events,
         };
-        Usage { prompt, output, cached: get(Number::Cached).or(get(Number::CacheRead)), estimated_output }
+        let cached = get(Number::Cached).or(get(Number::CacheRead));
+        Usage { prompt, output, cached, estimated_output, may_omit_miss: self.may_omit_miss }
     }
 }

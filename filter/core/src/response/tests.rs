@@ -26,7 +26,7 @@ struct Findings {
 fn read<'a>(format: Format, model: Option<&str>, chunks: impl IntoIterator<Item = &'a [u8]>) -> Findings {
     let mut reader = Reader::new(format, model);
     let output = chunks.into_iter().flat_map(|chunk| reader.feed(chunk).unwrap_or(chunk.to_vec())).collect();
-    let Usage { prompt, output: counted, cached, estimated_output } = reader.usage();
+    let Usage { prompt, output: counted, cached, estimated_output, .. } = reader.usage();
     Findings {
         output,
         usage: (prompt, counted, cached, estimated_output),

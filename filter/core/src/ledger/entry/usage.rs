@@ -9,7 +9,8 @@ use crate::event::Usage;
 use crate::pool::Pool;
 
 impl Entry {
-    pub fn handle_usage(&mut self, now: Micros, pool: &mut Pool, usage: Usage) {
+    pub fn handle_usage(&mut self, now: Micros, pool: &mut Pool, mut usage: Usage) {
+        usage.cached = self.cached_tokens(pool, usage);
         let pick = &self.live.pick;
         let [prompt, output, cached] =
             [usage.prompt, usage.output, usage.cached].map(|count| u64::from(count.unwrap_or(0)));
@@ -57,6 +58,23 @@ impl Entry {
         if let Some(charge) = &mut self.charge {
             charge.output_tokens = output;
         }
+    }
+
+    /// What the response tells of the cache, which is not always what it says.
+    fn cached_tokens(&self, pool: &mut Pool, usage: Usage) -> Option<u32> {
+        if self
+            .charge
+            .as_ref()
+            .and_then(|charge| charge.pod(pool))
+            .is_some_and(|pod| pod.server.lacks_cached_count)
+        {
+            return None;
+        }
+        if !usage.may_omit_miss || usage.prompt.is_none() {
+            return usage.cached;
+        }
+        pool.tells_hits_on_messages |= usage.cached.is_some();
+        usage.cached.or(pool.tells_hits_on_messages.then_some(0))
     }
 
     fn check_index(&self, pool: &mut Pool, prompt_tokens: u32, cached_tokens: u32) {

@@ -5,7 +5,8 @@ use super::grpc_api::{Field as Proto, GrpcApi};
 use super::json_api::Field::{
     Adapter, Batch, Continues, Embeddings, Media, Model, Salt, Session, System, Tools, Turns, UserInput,
 };
-use super::json_api::JsonApi;
+use super::json_api::{JsonApi, USUAL};
+use crate::response::Format;
 use crate::response::Number::{Cached, Output, Prompt};
 
 pub(super) static OPENAI: &[&dyn Api] = &[
@@ -20,9 +21,11 @@ pub(super) static OPENAI: &[&dyn Api] = &[
             ("documents", System),
             ("messages", Turns),
         ],
+        ..USUAL
     },
     &JsonApi {
-        suffixes: &["/completions"],
+        // The second is llama.cpp's own.
+        suffixes: &["/completions", "/completion"],
         fields: &[
             ("model", Model),
             ("cache_salt", Salt),
@@ -31,10 +34,12 @@ pub(super) static OPENAI: &[&dyn Api] = &[
             ("prompt", Batch),
             ("prompt_embeds", Embeddings),
         ],
+        ..USUAL
     },
     &JsonApi {
         suffixes: &["/inference/v1/generate"],
         fields: &[("model", Model), ("cache_salt", Salt), ("token_ids", Batch), ("features", Media)],
+        ..USUAL
     },
     &JsonApi {
         suffixes: &["/responses"],
@@ -47,14 +52,18 @@ pub(super) static OPENAI: &[&dyn Api] = &[
             ("previous_response_id", Continues),
             ("conversation", Session),
         ],
+        response: Format::Json { stored: true },
+        ..USUAL
     },
     &JsonApi {
         suffixes: &["/embeddings"],
         fields: &[("model", Model), ("cache_salt", Salt), ("input", Batch), ("messages", Turns)],
+        ..USUAL
     },
     &JsonApi {
         suffixes: &["/rerank"],
         fields: &[("model", Model), ("cache_salt", Salt), ("query", System), ("documents", Batch)],
+        ..USUAL
     },
     &JsonApi {
         suffixes: &["/score"],
@@ -70,6 +79,7 @@ pub(super) static OPENAI: &[&dyn Api] = &[
             ("query", System),
             ("items", Batch),
         ],
+        ..USUAL
     },
 ];
 
@@ -82,7 +92,27 @@ pub(super) static ANTHROPIC: &[&dyn Api] = &[&JsonApi {
         ("system", System),
         ("messages", Turns),
     ],
+    response: Format::Messages,
+    ..USUAL
 }];
+
+pub(super) static OLLAMA: &[&dyn Api] = &[
+    &JsonApi {
+        suffixes: &["/api/chat"],
+        fields: &[("model", Model), ("tools", Tools), ("messages", Turns)],
+        streams_by_default: true,
+        response: Format::Lines,
+        ..USUAL
+    },
+    &JsonApi {
+        suffixes: &["/api/generate"],
+        fields: &[("model", Model), ("system", System), ("prompt", UserInput), ("images", Media)],
+        streams_by_default: true,
+        response: Format::Lines,
+        ..USUAL
+    },
+    &JsonApi { suffixes: &["/api/embed"], fields: &[("model", Model), ("input", Batch)], ..USUAL },
+];
 
 pub(super) static SGLANG: &[&dyn Api] = &[&JsonApi {
     suffixes: &["/generate"],
@@ -100,6 +130,8 @@ pub(super) static SGLANG: &[&dyn Api] = &[&JsonApi {
         ("input_ids", Batch),
         ("token_ids", Batch),
     ],
+    has_rank_in_body: true,
+    ..USUAL
 }];
 
 pub(super) static VLLM_GRPC: &[&dyn Api] = &[

@@ -36,11 +36,25 @@ pub(super) enum Field {
     Continues,
 }
 
-/// `stream`, `n`, the limits on output and the keys that name a session mean the same in every API, and are not listed in `fields`.
+/// `stream`, `n`, the limits on output and the keys that name a session or a rank mean the same in every API, and are not
+/// listed in `fields`.
 pub(super) struct JsonApi {
     pub suffixes: &'static [&'static str],
     pub fields: &'static [(&'static str, Field)],
+    pub streams_by_default: bool,
+    /// The server looks for a data-parallel rank in the body alone.
+    pub has_rank_in_body: bool,
+    pub response: Format,
 }
+
+/// What most APIs have.
+pub(super) const USUAL: JsonApi = JsonApi {
+    suffixes: &[],
+    fields: &[],
+    streams_by_default: false,
+    has_rank_in_body: false,
+    response: Format::Json { stored: false },
+};
 
 impl Api for JsonApi {
     fn suffixes(&self) -> &'static [&'static str] {
@@ -49,14 +63,22 @@ impl Api for JsonApi {
 
     fn read(&self, body: &dyn Body) -> Result<Request, Unreadable> {
         let (mut request, mut reader) = (Request::default(), Reader::new(body));
+        request.stream = self.streams_by_default;
         reader.kind()?;
         let (first_member, mut has_members, mut has_model) = (reader.offset() + 1, false, false);
         reader.object(|reader, key| {
             has_members = true;
             has_model |= key == b"model";
             match (key, reader.kind()?, self.fields.iter().find(|(name, _)| name.as_bytes() == key)) {
-                (b"stream", Kind::Scalar, _) => {
-                    reader.scalar().map(|value| request.stream = value.as_bytes() == b"true")
+                (b"stream", Kind::Scalar, _) => reader.scalar().map(|value| {
+                    request.stream = if value.as_bytes() == b"null" {
+                        self.streams_by_default
+                    } else {
+                        value.as_bytes() == b"true"
+                    }
+                }),
+                (b"routed_dp_rank", Kind::Scalar, _) => {
+                    reader.scalar().map(|value| request.rank = number(value.as_bytes()))
                 }
                 (b"n", Kind::Scalar, _) => {
                     reader.scalar().map(|value| request.choices = count(value.as_bytes()))
@@ -74,25 +96,26 @@ impl Api for JsonApi {
                 _ => reader.skip(),
             }
         })?;
-        if has_members && !has_model && self.has(|field| matches!(field, Field::Model)) {
+        if has_members && !has_model && self.fields.iter().any(|(_, field)| matches!(field, Field::Model)) {
             request.model_place = Some(ModelPlace::Missing(first_member));
+        }
+        if has_members && self.has_rank_in_body {
+            request.rank_place = reader.offset().checked_sub(1);
         }
         Ok(request)
     }
 
     fn response(&self) -> Format {
-        Format::Json { stored: self.has(|field| matches!(field, Field::Continues)) }
+        self.response
     }
 }
 
-impl JsonApi {
-    fn has(&self, wanted: impl Fn(Field) -> bool) -> bool {
-        self.fields.iter().any(|&(_, field)| wanted(field))
-    }
+fn number(digits: &[u8]) -> Option<u32> {
+    str::from_utf8(digits).ok()?.parse().ok()
 }
 
 fn count(digits: &[u8]) -> u32 {
-    str::from_utf8(digits).ok().and_then(|text| text.parse().ok()).unwrap_or(0)
+    number(digits).unwrap_or(0)
 }
 
 /// `None` if the next value is no string.

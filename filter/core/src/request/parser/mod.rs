@@ -48,6 +48,10 @@ pub struct Request {
     pub choices: u32,
     /// The most output that it asks for, if it says.
     pub max_output_tokens: u32,
+    /// The data-parallel rank that it asks for.
+    pub rank: Option<u32>,
+    /// Where a member that names a rank can go, on an API that ignores the header for that.
+    pub rank_place: Option<usize>,
     /// Settings that keep otherwise equal prompts apart in the engine's cache.
     salt: Digest,
     tools: Pieces,
@@ -99,6 +103,7 @@ pub(super) fn apis(parser: ParserName) -> &'static [&'static dyn Api] {
     match parser {
         ParserName::Openai => apis::OPENAI,
         ParserName::Anthropic => apis::ANTHROPIC,
+        ParserName::Ollama => apis::OLLAMA,
         ParserName::Sglang => apis::SGLANG,
         ParserName::VllmGrpc => apis::VLLM_GRPC,
         ParserName::Passthrough => &[],

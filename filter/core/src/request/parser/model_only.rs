@@ -1,12 +1,12 @@
 //! Reads a body that no parser claims, for its model alone.
 
 use super::json_api::Field::Model;
-use super::json_api::JsonApi;
+use super::json_api::{JsonApi, USUAL};
 use super::{Api, ModelPlace, Request, multipart};
 use crate::request::body::{self, Body, Unreadable};
 use crate::request::url;
 
-const JSON: JsonApi = JsonApi { suffixes: &[], fields: &[("model", Model)] };
+const JSON: JsonApi = JsonApi { fields: &[("model", Model)], ..USUAL };
 
 /// A kind of body in which a server may look for a model.
 #[derive(Clone, Copy, PartialEq)]

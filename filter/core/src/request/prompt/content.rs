@@ -95,7 +95,7 @@ fn item(reader: &mut Reader, pieces: &mut Pieces, depth: u32) -> Result<(), Unre
             (b"type" | b"cache_control", _) => reader.skip()?,
             (
                 b"image_url" | b"image_embeds" | b"input_audio" | b"audio_url" | b"audio_embeds"
-                | b"video_url" | b"video_embeds" | b"source" | b"file" | b"file_data" | b"data",
+                | b"video_url" | b"video_embeds" | b"source" | b"file" | b"file_data" | b"data" | b"images",
                 _,
             ) => media.add_member(key, read_media(reader, depth)?),
             (b"uuid", Kind::String) => uuid = read_media(reader, depth)?,

@@ -1,5 +1,8 @@
 //! The wait for a slot, what a key is worth beside it, and which pods a prompt fits.
 
+use podpick_wire::state::LoadedModels;
+use xxhash_rust::xxh3::xxh3_64;
+
 use super::*;
 
 fn queue_cost(rig: &Rig, address: &str) -> f64 {
@@ -144,4 +147,29 @@ fn a_cordoned_pod_keeps_its_conversations_but_gets_none_for_a_shared_start_or_ke
     rig.router.handle_state(rig.now, &Directory::new(state).unwrap());
     let firsts = [going_on(1, &[5]), going_on(2, &[99]), going_on(3, &[])].map(|pick| rig.serve(pick));
     assert_eq!(firsts, [PODS[0], PODS[1], PODS[1]]);
+}
+
+#[portable_test]
+fn a_model_that_no_pod_has_in_memory_is_loaded_on_one_and_is_given_time_for_that() {
+    let mut rig = Rig::new(3);
+    rig.set_loads(vec![Load { loaded: Some(Default::default()), ..Load::default() }; 3]);
+    let ask = |number| Pick { model: "mini".into(), ..conversation(number) };
+    let first = rig.serve(ask(0));
+    assert!((1..6).all(|number| rig.serve(ask(number)) == first));
+    let other_model = Pick { model: "large".into(), ..conversation(9) };
+    rig.start(other_model);
+    let pool = &rig.router.pools["p"];
+    assert!(pool.ranks().any(|rank| rank.backlog(rig.now, pool.typical()) >= 10.0));
+}
+
+#[portable_test]
+fn a_second_pod_loads_the_model_once_requests_queue_on_the_first() {
+    let mut rig = Rig::new(2);
+    let with = |names| Load { loaded: Some(LoadedModels { names }), ..Load::default() };
+    rig.set_loads(vec![with(vec![xxh3_64(b"mini")]), with(Vec::new())]);
+    let in_flight = [0, 1, 2, 3].map(|number| {
+        rig.start(Pick { model: "mini".into(), ..conversation(number) });
+        rig.in_flight()
+    });
+    assert_eq!((&in_flight[0][..], &in_flight[3][..]), (&[1, 0][..], &[3, 1][..]));
 }

@@ -460,6 +460,7 @@ fn nothing_leaks_whatever_the_order_of_events() {
                         attribution,
                         first_token: rng.bool().then(|| rng.u64(..)),
                         usage: rng.bool().then(|| Usage {
+                            may_omit_miss: false,
                             prompt: Some(rng.u32(..2000)),
                             output: Some(rng.u32(..)),
                             cached: Some(rng.u32(..2000)),

@@ -25,8 +25,12 @@ fn a_request_waits_for_the_pods_that_can_take_it_and_holds_up_no_other() {
     let by_subset = Pick { subset: Some(Subset::new(&[PODS[0].into()])), ..request(0) };
     for picky in [by_adapter, by_subset, Pick { max_output_tokens: 50_000, ..request(0) }] {
         let (mut rig, mut state) = (Rig::with_config(2, ONE_AT_A_TIME), test_state(&[("p", &PODS[..2])]));
-        let catalog =
-            |place, adapters| Catalog { endpoints: vec![place], models: vec!["m".into()], adapters };
+        let catalog = |place, adapters| Catalog {
+            endpoints: vec![place],
+            models: vec!["m".into()],
+            adapters,
+            ..Catalog::default()
+        };
         state.pools[0].catalogs = vec![catalog(0, vec!["sql".into()]), catalog(1, Vec::new())];
         rig.router.handle_state(rig.now, &Directory::new(state).unwrap());
         rig.set_loads([65_536, 8192].map(|context_tokens| Load { context_tokens, ..fresh(0, 0) }).into());
@@ -44,7 +48,12 @@ fn a_request_waits_for_the_pods_that_can_take_it_and_holds_up_no_other() {
 fn a_pod_whose_adapters_compete_takes_more_only_of_the_requests_that_have_no_other_pod() {
     let mut rig = Rig::with_config(2, r#"{"flowControl": {}}"#);
     let mut state = test_state(&[("p", &PODS[..2])]);
-    let catalog = |place, adapters| Catalog { endpoints: vec![place], models: vec!["m".into()], adapters };
+    let catalog = |place, adapters| Catalog {
+        endpoints: vec![place],
+        models: vec!["m".into()],
+        adapters,
+        ..Catalog::default()
+    };
     state.pools[0].catalogs = vec![catalog(0, vec!["sql".into(), "go".into()]), catalog(1, Vec::new())];
     rig.router.handle_state(rig.now, &Directory::new(state).unwrap());
     let lora = Lora { slots: 1, active: vec![1], base_model: 2 };

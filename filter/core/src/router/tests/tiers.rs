@@ -64,3 +64,24 @@ fn output_fills_the_cache_and_is_not_counted_again_when_the_next_turn_repeats_it
     rig.serve(pick(50..57));
     assert_eq!(rig.believed(long(0)), 2000);
 }
+
+#[portable_test]
+fn a_count_that_is_left_out_is_a_miss_once_that_api_has_counted_a_hit() {
+    let mut rig = Rig::new(1);
+    let mut predicted_after = |cached| {
+        rig.serve_with_usage(pick(0..10), |_| Usage { cached, may_omit_miss: true, ..Usage::default() });
+        rig.router.pools.get_mut("p").unwrap().tally.counters().get(Count::PredictedCachedTokens)
+    };
+    let predicted = [None, None, Some(2400), None].map(&mut predicted_after);
+    assert!(predicted[1] == 0 && predicted[2] > 0 && predicted[3] > predicted[2], "{predicted:?}");
+}
+
+#[portable_test]
+fn the_zeros_of_a_server_that_does_not_count_cached_tokens_are_no_misses() {
+    let mut rig = Rig::new(1);
+    rig.set_loads(vec![Load { lacks_cached_count: true, ..Load::default() }]);
+    for _ in 0..2 {
+        rig.serve_with_usage(pick(0..10), |_| Usage { cached: Some(0), ..Usage::default() });
+    }
+    assert_eq!(rig.router.pools.get_mut("p").unwrap().tally.counters().get(Count::PredictedCachedTokens), 0);
+}

@@ -1,15 +1,17 @@
 //! What one pod's pages and heartbeats add up to. It is told the time, and does no I/O.
 
+#[cfg(test)]
+mod tests;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::StatusCode;
-use podpick_engines::Gauges;
-use podpick_wire::state::{Absence, Load, RankLoad, Scrape};
+use podpick_engines::{Engine, Gauges, ModelList};
+use podpick_wire::state::{Absence, Load, LoadedModels, RankLoad, Scrape};
 use tokio::time::Instant;
 
 use super::client::Failure;
-use super::models::ModelList;
 use super::pacing::shortest_pause;
 
 /// A pod that has not answered for this long is silent. One lost connection is not enough.
@@ -27,7 +29,7 @@ struct LastPage {
     read_at: Instant,
     /// When its gauges last differed from those of the page before.
     moved_at: Instant,
-    holds_gauges: bool,
+    may_be_held: bool,
     is_asleep: bool,
     started_at: Option<f64>,
 }
@@ -44,6 +46,8 @@ pub struct Observations {
     pub blocked_until: Option<Instant>,
     pub engine: Option<String>,
     page: Option<LastPage>,
+    /// What is known of an engine that has no metrics, and was recognised by its tags.
+    by_tags: Option<Load>,
     /// Why the latest page could not be read.
     page_problem: Option<String>,
     /// What the heartbeats have found, and the cause in words.
@@ -58,10 +62,15 @@ pub struct Observations {
     pub published: Load,
 }
 
+/// A server answers 503 while it is not ready, and a sidecar answers any of these for an engine that is not there.
+pub fn is_unavailable(status: StatusCode) -> bool {
+    matches!(status.as_u16(), 502..=504)
+}
+
 impl LastPage {
     /// Its gauges have stopped moving, as those of this engine do when it is idle.
     fn is_held(&self) -> bool {
-        self.holds_gauges && self.read_at - self.moved_at >= HELD_GAUGE_LIFETIME
+        self.may_be_held && self.read_at - self.moved_at >= HELD_GAUGE_LIFETIME
     }
 }
 
@@ -75,6 +84,7 @@ impl Observations {
             blocked_until: None,
             engine: None,
             page: None,
+            by_tags: None,
             page_problem: None,
             absence: None,
             last_answer: now,
@@ -87,7 +97,7 @@ impl Observations {
     }
 
     pub fn handle_page(&mut self, now: Instant, gauges: Gauges) {
-        let Gauges { engine, mut load, is_asleep, started_at } = gauges;
+        let Gauges { engine, mut load, is_asleep, may_be_held, started_at } = gauges;
         let before = self.page.take();
         let levels = |load: &Load| (load.waiting, load.running, load.kv_usage);
         let mut moved_at = now;
@@ -109,10 +119,33 @@ impl Observations {
         }
         self.engine = Some(engine.name.clone());
         self.health_path.clone_from(&engine.health_path);
-        let holds_gauges = engine.holds_gauges;
-        self.page = Some(LastPage { load, read_at: now, moved_at, holds_gauges, is_asleep, started_at });
+        self.page = Some(LastPage { load, read_at: now, moved_at, may_be_held, is_asleep, started_at });
         self.page_problem = None;
+        self.by_tags = None;
         self.handle_answer(now);
+    }
+
+    pub fn handle_tags(&mut self, engine: &Engine, loaded: Option<LoadedModels>) {
+        self.engine = Some(engine.name.clone());
+        self.health_path.clone_from(&engine.health_path);
+        self.page = None;
+        self.by_tags = Some(Load { loaded, ..engine.without_page() });
+    }
+
+    pub fn forget_tags(&mut self) {
+        if self.by_tags.take().is_some() {
+            (self.engine, self.health_path) = (None, None);
+        }
+    }
+
+    /// Whether it is there, and its page is of no use.
+    pub fn lacks_metrics(&self) -> bool {
+        self.page_problem.is_some() && self.absence.is_none()
+    }
+
+    /// Whether it is of a kind that has no page.
+    pub fn is_known_by_tags(&self) -> bool {
+        self.by_tags.is_some()
     }
 
     /// The next page comes from another path, whose counters cannot be compared with those of the last.
@@ -136,8 +169,7 @@ impl Observations {
     /// The status is `None` for an answer that shows no more than that the pod is alive.
     pub fn handle_heartbeat(&mut self, now: Instant, result: Result<Option<StatusCode>, Failure>) {
         match result {
-            // A sidecar answers 502 or 504 for an engine that is not there.
-            Ok(Some(status)) if matches!(status.as_u16(), 502..=504) => {
+            Ok(Some(status)) if is_unavailable(status) => {
                 self.handle_answer(now);
                 self.absence = Some((Absence::NotReady, format!("it answers {status}")));
             }
@@ -173,11 +205,13 @@ impl Observations {
     fn load(&self, now: Instant) -> Load {
         let last = self.page.as_ref();
         let mut blank = Load {
-            capacity_tokens: last.map_or(0, |page| page.load.capacity_tokens),
             restarts: self.restarts,
             is_untried: !self.ever_answered,
-            ..Load::default()
+            ..self.by_tags.clone().unwrap_or_default()
         };
+        if let Some(page) = last {
+            blank.capacity_tokens = page.load.capacity_tokens;
+        }
         let is_asleep = self.page_problem.is_none() && last.is_some_and(|page| page.is_asleep);
         let absence = self.absence.as_ref().map(|&(absence, _)| absence);
         if let Some(absence) = absence.or(is_asleep.then_some(Absence::Asleep)) {
@@ -202,7 +236,8 @@ impl Observations {
     /// Why the load is not fresh.
     pub fn problem(&self, now: Instant) -> Option<String> {
         let absence = self.absence.as_ref().map(|(_, cause)| cause.as_str());
-        absence.or(self.page_problem.as_deref()).or(self.why_outdated(now)).map(Into::into)
+        let of_page = self.page_problem.as_deref().filter(|_| !self.is_known_by_tags());
+        absence.or(of_page).or(self.why_outdated(now)).map(Into::into)
     }
 
     /// Why the last page's gauges no longer count. Those of an idle pod can mislead nobody, and stay.
@@ -224,94 +259,5 @@ impl Observations {
         }
         self.ever_answered = true;
         self.last_answer = now;
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use podpick_engines::Engines;
-
-    enum Event {
-        Page { running: u32, generated: u64 },
-        SlowPage,
-        Heartbeat(u16),
-        Timeout,
-        Refusal,
-    }
-    use Event::*;
-
-    /// Checks the scrape and the number of restarts after each event, at its time in milliseconds.
-    fn check(engine: &str, events: Vec<(u64, Event, Scrape, u32)>) {
-        let (start, engines) = (Instant::now(), Engines::new(Vec::new()));
-        let mut seen = Observations::new(start, None);
-        for (millis, event, scrape, restarts) in events {
-            let now = start + Duration::from_millis(millis);
-            match event {
-                Page { running, generated } => {
-                    let load = Load { scrape: 1, running, generated_tokens: generated, ..Load::default() };
-                    let engine = &engines.candidates(Some(engine))[0];
-                    seen.handle_page(now, Gauges { engine, load, is_asleep: false, started_at: None });
-                }
-                SlowPage => seen.handle_page_failure(now, Failure::NoAnswer(String::new())),
-                Heartbeat(status) => seen.handle_heartbeat(now, Ok(StatusCode::from_u16(status).ok())),
-                Timeout => seen.handle_heartbeat(now, Err(Failure::NoAnswer(String::new()))),
-                Refusal => seen.handle_heartbeat(now, Err(Failure::Refused(String::new()))),
-            }
-            let load = seen.load(now);
-            assert_eq!((load.scrape(), load.restarts), (scrape, restarts), "at {millis} ms");
-        }
-    }
-
-    #[test]
-    fn heartbeats_say_whether_a_pod_is_there_and_a_refusal_or_a_fallen_counter_means_a_restart() {
-        use Scrape::{Fresh, Silent, Unknown};
-        check(
-            "vllm",
-            vec![
-                (0, Refusal, Silent, 0),
-                (100, Heartbeat(503), Silent, 0),
-                (200, Heartbeat(401), Unknown, 0),
-                (300, Page { running: 1, generated: 9 }, Fresh, 0),
-                (500, Timeout, Fresh, 0),
-                (1400, Timeout, Silent, 0),
-                (1500, Heartbeat(200), Fresh, 0),
-                (1600, SlowPage, Fresh, 0),
-                (1700, Refusal, Silent, 0),
-                (1800, Heartbeat(200), Unknown, 1),
-                (1900, Page { running: 1, generated: 9 }, Fresh, 1),
-                (2000, Page { running: 1, generated: 2 }, Fresh, 2),
-                (7100, Heartbeat(200), Unknown, 2),
-                (7200, Page { running: 0, generated: 2 }, Fresh, 2),
-                (12_100, SlowPage, Fresh, 2),
-                (12_200, SlowPage, Unknown, 2),
-            ],
-        );
-    }
-
-    #[test]
-    fn status_has_a_load_only_once_gateways_have_been_told() {
-        let now = Instant::now();
-        let mut seen = Observations::new(now, None);
-        seen.handle_heartbeat(now, Err(Failure::Refused("refused".to_owned())));
-        assert_eq!(seen.published.scrape(), Scrape::Unknown);
-        assert_eq!(seen.publish(now).scrape(), Scrape::Silent);
-        assert_eq!(seen.published.scrape(), Scrape::Silent);
-        assert_eq!(seen.problem(now).as_deref(), Some("refused"));
-    }
-
-    #[test]
-    fn gauges_that_stand_still_are_dropped_only_for_an_engine_that_holds_them() {
-        let (start, engines) = (Instant::now(), Engines::new(Vec::new()));
-        for (name, expected) in [("vllm", [2, 2, 2, 3]), ("sglang", [2, 2, 0, 3])] {
-            let (engine, mut seen) = (&engines.candidates(Some(name))[0], Observations::new(start, None));
-            let believed = [(0, 2), (2000, 2), (3000, 2), (3500, 3)].map(|(millis, running)| {
-                let (now, load) =
-                    (start + Duration::from_millis(millis), Load { running, ..Load::default() });
-                seen.handle_page(now, Gauges { engine, load, is_asleep: false, started_at: None });
-                seen.load(now).running
-            });
-            assert_eq!(believed, expected, "{name}");
-        }
     }
 }

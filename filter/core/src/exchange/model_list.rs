@@ -1,0 +1,71 @@
+//! Answers `GET /v1/models` and Ollama's `GET /api/tags`, where no one pod knows all that a client can ask for.
+
+use std::collections::BTreeMap;
+
+use podpick_wire::state::{ModelCard, Pool};
+use serde_json::{Map, Value, json};
+
+use super::head::Head;
+use crate::directory::Directory;
+use crate::request::rewrite;
+
+/// `None` if the request is for something else, or a pod can answer it. `pool_id` is empty where there are several pools.
+pub(super) fn answer(head: &Head, pool_id: &str, directory: &Directory) -> Option<Value> {
+    if !head.is_get() || !(head.url.is_model_list() || head.url.is_tag_list()) {
+        return None;
+    }
+    let names = match directory.pool(pool_id) {
+        None => directory.models(),
+        Some((id, pool)) => names_in(id, pool)?,
+    };
+    let models = names.into_iter().filter_map(|(name, id)| Some((name, id, directory.pool(id)?.1)));
+    if head.url.is_model_list() {
+        let cards: Vec<_> = models.map(|(name, id, pool)| openai_card(name, id, pool)).collect();
+        return Some(json!({"object": "list", "data": cards}));
+    }
+    let cards: Vec<_> = models.filter_map(|(name, _, pool)| ollama_card(name, pool)).collect();
+    (!cards.is_empty()).then(|| json!({"models": cards}))
+}
+
+/// Each name with `id`. `None` if the pods' lists are not known, or if any one of them is the whole truth.
+fn names_in<'a>(id: &'a str, pool: &'a Pool) -> Option<BTreeMap<&'a str, &'a str>> {
+    let mut rewritten = pool.rewrites.iter().flat_map(|rule| &rule.models).peekable();
+    let is_plain = pool.catalogs.len() == 1 && !pool.has_mixed_limits && rewritten.peek().is_none();
+    if is_plain || pool.catalogs.is_empty() {
+        return None;
+    }
+    let served = pool.catalogs.iter().flat_map(|own| own.models.iter().chain(&own.adapters));
+    Some(served.chain(rewritten).map(|name| (name.as_str(), id)).collect())
+}
+
+fn openai_card(name: &str, pool_id: &str, pool: &Pool) -> Map<String, Value> {
+    let mut card = card(name, pool, |card| &card.openai).unwrap_or_default();
+    card.insert("id".to_owned(), name.into());
+    for (key, value) in [("object", json!("model")), ("created", json!(0)), ("owned_by", json!(pool_id))] {
+        card.entry(key).or_insert(value);
+    }
+    card
+}
+
+fn ollama_card(name: &str, pool: &Pool) -> Option<Map<String, Value>> {
+    let mut card = card(name, pool, |card| &card.ollama)?;
+    card.extend(["name", "model"].map(|key| (key.to_owned(), name.into())));
+    Some(card)
+}
+
+/// What the servers say of the model that a request for `name` ends up with. Of a rewrite's targets, a client can count
+/// only on the smallest.
+fn card(name: &str, pool: &Pool, text: fn(&ModelCard) -> &String) -> Option<Map<String, Value>> {
+    let of_model = |model: &str| {
+        let in_full = pool.catalogs.iter().find_map(|catalog| catalog.aliases.get(model));
+        let card = pool.cards.get(model).or_else(|| pool.cards.get(in_full?))?;
+        serde_json::from_str::<Map<String, Value>>(text(card)).ok()
+    };
+    let Some(rule) = rewrite::rule(&pool.rewrites, Some(name)) else { return of_model(name) };
+    let cards = rule.targets.iter().filter_map(|target| of_model(&target.model));
+    let mut card =
+        cards.min_by_key(|card| card.get("max_model_len").and_then(Value::as_u64).unwrap_or(u64::MAX))?;
+    // A rewrite keeps its targets' names from clients.
+    card.retain(|key, _| !matches!(key.as_str(), "root" | "parent" | "aliases"));
+    Some(card)
+}
