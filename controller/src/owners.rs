@@ -45,7 +45,7 @@ impl Owners {
             let kept = owner.and_then(|owner| best_in(&owner.namespace, &claimants, pools));
             // A pool whose pods are all away has not stopped serving what they listed.
             let remembered = owner
-                .filter(|owner| owner.claim == Claim::Learned)
+                .filter(|owner| matches!(owner.claim, Claim::Learned | Claim::Alias))
                 .and_then(|owner| places.get(&(&owner.namespace, &owner.pool)))
                 .filter(|&&place| pools[place].catalogs.is_empty())
                 .map(|&place| (Claim::Learned, place));

@@ -213,15 +213,16 @@ impl Publisher {
 /// Routing needs the catalogs, so the cards get only the room that those leave.
 fn limit_model_lists(pools: &mut [Pool]) {
     let mut room = MAX_CATALOG_BYTES;
-    let mut fits = |bytes: usize| room.checked_sub(bytes).map(|left| room = left).is_some();
     for pool in pools.iter_mut() {
-        if !fits(pool.catalogs.iter().map(Message::encoded_len).sum()) {
-            pool.catalogs.clear();
+        match room.checked_sub(pool.catalogs.iter().map(Message::encoded_len).sum()) {
+            Some(left) => room = left,
+            None => pool.catalogs.clear(),
         }
     }
     for pool in pools {
-        if !fits(pool.cards.iter().map(|(name, card)| name.len() + card.encoded_len()).sum()) {
-            pool.cards.clear();
+        match room.checked_sub(pool.cards.iter().map(|(name, card)| name.len() + card.encoded_len()).sum()) {
+            Some(left) => room = left,
+            None => pool.cards.clear(),
         }
     }
 }

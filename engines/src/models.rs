@@ -30,10 +30,20 @@ pub struct ModelList {
 impl ModelList {
     /// `None` unless `body` is an answer to `GET /v1/models` with something in it.
     pub fn parse(body: &[u8], before: Option<&Self>) -> Option<Self> {
-        let mut list = Self::default();
+        let (mut list, mut name_bytes) = (Self::default(), 0);
         for (name, mut card) in entries(body, "data", "id")? {
-            // vLLM makes this up anew for each answer.
-            card.remove("permission");
+            name_bytes +=
+                name.len() + 1 + aliases_in(&card).map(|alias| alias.len() + name.len()).sum::<usize>();
+            if name_bytes > MAX_NAME_BYTES {
+                return None;
+            }
+            list.aliases.extend(
+                aliases_in(&card)
+                    .filter(|&alias| alias != name)
+                    .map(|alias| (alias.to_owned(), name.clone())),
+            );
+            // vLLM makes up the first for each answer. The second is a path on the server, and gateways ask for no key.
+            card.retain(|key, _| key != "permission" && key != "root");
             let first_seen = before.and_then(|before| before.created.get(&name));
             let created = first_seen
                 .or(card.get("created"))
@@ -44,8 +54,7 @@ impl ModelList {
             list.created.insert(name.clone(), created);
             list.add(name, &Value::Object(card));
         }
-        let names = list.cards.keys().chain(list.aliases.keys()).chain(list.aliases.values());
-        (1..=MAX_NAME_BYTES).contains(&names.map(|name| name.len() + 1).sum()).then_some(list)
+        (name_bytes > 0).then_some(list)
     }
 
     /// Takes in a list in the shape of Ollama's `/api/tags`. Returns whether `body` is one.
@@ -74,10 +83,6 @@ impl ModelList {
     fn add(&mut self, name: String, card: &Value) {
         let limit = CONTEXT_LIMITS.iter().find_map(|place| card.pointer(place)?.as_u64()?.try_into().ok());
         self.context_tokens = self.context_tokens.max(limit.unwrap_or(0));
-        // llama.cpp has these.
-        let aliases = card["aliases"].as_array().into_iter().flatten().filter_map(Value::as_str);
-        self.aliases
-            .extend(aliases.filter(|&alias| alias != name).map(|alias| (alias.to_owned(), name.clone())));
         // vLLM and SGLang give an adapter's base model here.
         let names = if card["parent"].is_string() { &mut self.adapters } else { &mut self.models };
         names.insert(name.clone());
@@ -114,6 +119,11 @@ fn entries(body: &[u8], key: &str, name_key: &str) -> Option<Vec<(String, Map<St
     let list = serde_json::from_slice::<Map<String, Value>>(body).ok()?.remove(key)?;
     let objects: Vec<Map<String, Value>> = serde_json::from_value(list).ok()?;
     objects.into_iter().map(|object| Some((object.get(name_key)?.as_str()?.to_owned(), object))).collect()
+}
+
+/// llama.cpp lists these.
+fn aliases_in(card: &Map<String, Value>) -> impl Iterator<Item = &str> {
+    card.get("aliases").and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str)
 }
 
 fn bounded(card: &Value) -> String {
@@ -156,6 +166,13 @@ mod tests {
         assert_eq!(list.aliases, BTreeMap::from([("a".to_owned(), "a:latest".to_owned())]));
         let loaded = list.loaded(br#"{"models": [{"name": "a:latest"}]}"#).unwrap();
         assert_eq!(loaded.names, [xxh3_64(b"a:latest"), xxh3_64(b"a")]);
+    }
+
+    #[test]
+    fn each_alias_counts_its_models_name_against_the_limit() {
+        let aliases = Vec::from_iter((0..1000).map(|number| number.to_string()));
+        let body = json!({"data": [{"id": "m".repeat(1000), "aliases": aliases}]});
+        assert_eq!(ModelList::parse(body.to_string().as_bytes(), None), None);
     }
 
     #[test]

@@ -1,14 +1,18 @@
 //! How a pool's pods are reached: by HTTP/1.1 or HTTP/2, with TLS or without.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 
 use podpick_common::reach::Tls;
+
+/// In an endpoint's metadata: its host, as the user wrote it.
+pub const TLS_HOST_KEY: &str = "host";
 
 #[derive(Clone, Default, PartialEq)]
 pub struct Transport {
     pub h2c: bool,
     pub tls: Option<Tls>,
-    /// Under TLS, a certificate must have one of these. If there are none, it must only be trusted.
+    /// The names for TLS handshakes. A certificate that is checked must have one of them, unless there are none.
     pub names: BTreeSet<String>,
 }
 
@@ -18,7 +22,8 @@ impl Transport {
         let names = match &tls {
             Some(Tls { server_name: Some(name), .. }) => [name.clone()].into(),
             Some(Tls { insecure_skip_verify: false, .. }) => hosts.collect(),
-            _ => BTreeSet::new(),
+            Some(_) => hosts.filter(|host| host.parse::<IpAddr>().is_err()).collect(),
+            None => BTreeSet::new(),
         };
         Self { h2c, tls, names }
     }

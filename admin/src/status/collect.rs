@@ -54,7 +54,7 @@ pub fn collect(admin: &Admin) -> Status {
         if gateway.protocol < PROTOCOL {
             status.warnings.push(format!(
                 "{id} is too old: it speaks protocol {}, and this controller {PROTOCOL}. It routes and is counted, but \
-                 its view of the pods' states is not shown. Upgrade its module",
+                 its view of the pods' states is not shown, and it ignores the path of a base URL. Upgrade its module",
                 gateway.protocol
             ));
         }

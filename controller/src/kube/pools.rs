@@ -44,6 +44,7 @@ pub fn spec(index: &Index, key @ (namespace, name): &Key, object: &InferencePool
             let address = SocketAddr::new(ip, *port);
             if pod.active_ports.as_ref().is_none_or(|active| active.contains(port)) && seen.insert(address) {
                 result.pool.endpoints.push(Endpoint {
+                    authority: String::new(),
                     cordoned: false,
                     address: address.to_string(),
                     name: if spec.ports.len() == 1 { name.to_owned() } else { format!("{name}-rank-{rank}") },

@@ -3,7 +3,6 @@
 pub mod rewrite;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
 
 use anyhow::ensure;
 use podpick_wire::config::PoolConfig;
@@ -44,7 +43,7 @@ pub struct PoolSpec {
     pub metrics_ports: BTreeMap<String, u16>,
     /// `None` if its pods are reached without TLS.
     pub tls: Option<Tls>,
-    /// The host of each endpoint as the user wrote it, by address. Requests and certificates have that name.
+    /// The host of each endpoint as the user wrote it, by address, for certificates to be checked against.
     pub hosts: BTreeMap<String, String>,
     /// It is a Service that is a pool only by its annotation, which any tenant can set.
     pub is_annotated: bool,
@@ -61,14 +60,6 @@ pub struct PoolSpec {
 impl PoolSpec {
     pub fn is_h2c(&self) -> bool {
         self.pool.app_protocol() == H2C
-    }
-
-    /// The `host` header for a listed endpoint. A pod of a cluster has no name of its own.
-    pub fn authority(&self, address: SocketAddr) -> Option<String> {
-        let host = self.hosts.get(&address.to_string())?;
-        let host = if host.contains(':') { format!("[{host}]") } else { host.clone() };
-        let usual_port = if self.tls.is_some() { 443 } else { 80 };
-        Some(if address.port() == usual_port { host } else { format!("{host}:{}", address.port()) })
     }
 
     /// Takes the routing that the pool's owner has set, as YAML or JSON. Bad settings are that pool's problem alone.

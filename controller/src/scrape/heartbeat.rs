@@ -104,6 +104,7 @@ impl<'a> Heartbeat<'a> {
         if self.models.is_due() {
             let status = self.models.read(&mut self.serving).await?;
             if is_unavailable(status) {
+                self.seen.lock().handle_lost_engine();
                 return Ok(Some(status));
             }
             if self.seen.lock().absence.is_none() {

@@ -25,8 +25,6 @@ pub struct ModelReader<'a> {
     seen: &'a Mutex<Observations>,
     /// The engines that the pod may be.
     candidates: &'a [Engine],
-    /// The one whose `tagsPath` it has answered.
-    engine: Option<&'a Engine>,
     due: Instant,
     try_tags_at: Instant,
     cost: Cost,
@@ -35,7 +33,7 @@ pub struct ModelReader<'a> {
 impl<'a> ModelReader<'a> {
     pub fn new(scraper: &'a Scraper, seen: &'a Mutex<Observations>, label: Option<&str>) -> Self {
         let (now, candidates) = (Instant::now(), scraper.options.engines.candidates(label));
-        Self { scraper, seen, candidates, engine: None, due: now, try_tags_at: now, cost: Cost::default() }
+        Self { scraper, seen, candidates, due: now, try_tags_at: now, cost: Cost::default() }
     }
 
     pub fn is_due(&self) -> bool {
@@ -62,11 +60,15 @@ impl<'a> ModelReader<'a> {
         }
         let before = self.seen.lock().models.clone();
         let mut list = ModelList::parse(&body, before.as_deref()).filter(|_| status.is_success());
-        if let Some(list) = &mut list {
-            // The last lists stay in force if a pod that has such lists is slow over them.
-            if self.add_own_lists(client, list, tries_tags).await.is_err() && self.engine.is_some() {
-                return Ok(status);
-            }
+        let known =
+            self.seen.lock().engine_by_tags().map(|name| self.scraper.options.engines.candidates(Some(name)));
+        if let Some(list) = &mut list
+            && let Some(engines) = known.or(tries_tags.then_some(self.candidates))
+            && self.add_tags(client, list, engines).await.is_err()
+            && known.is_some()
+        {
+            // The last lists stay in force while the pod is slow over its tags.
+            return Ok(status);
         }
         if before.as_deref() != list.as_ref() {
             self.seen.lock().models = list.map(Arc::new);
@@ -76,32 +78,28 @@ impl<'a> ModelReader<'a> {
     }
 
     fn should_try_tags(&self) -> bool {
-        self.engine.is_none() && Instant::now() >= self.try_tags_at && self.seen.lock().lacks_metrics()
+        let now = Instant::now();
+        now >= self.try_tags_at && self.seen.lock().is_unrecognised(now)
     }
 
-    async fn add_own_lists(
-        &mut self,
+    async fn add_tags(
+        &self,
         client: &mut Client,
         list: &mut ModelList,
-        tries_all: bool,
+        engines: &[Engine],
     ) -> Result<(), Failure> {
-        let engines =
-            if tries_all { self.candidates } else { self.engine.map_or(&[][..], std::slice::from_ref) };
         for engine in engines {
             let Some(path) = &engine.tags_path else { continue };
             if list.add_tags(&fetch(client, path).await?.1, engine.default_tag.as_deref()) {
-                self.engine = Some(engine);
                 let loaded = match &engine.loaded_path {
                     Some(path) => list.loaded(&fetch(client, path).await?.1),
                     None => None,
                 };
-                self.seen.lock().handle_tags(engine, loaded);
+                self.seen.lock().handle_tags(Instant::now(), engine, loaded);
                 return Ok(());
             }
         }
-        if self.engine.take().is_some() {
-            self.seen.lock().forget_tags();
-        }
+        self.seen.lock().forget_tags();
         Ok(())
     }
 }

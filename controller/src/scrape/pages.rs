@@ -77,14 +77,8 @@ impl<'a> PageReader<'a> {
     /// Returns the pause before the next reading.
     async fn read(&mut self) -> Duration {
         let usual_path = self.target.metrics.path();
-        if let Sizes::Unknown { try_at, pause } = self.sizes
-            && self.path != usual_path
-            && Instant::now() >= try_at
-        {
-            self.sizes = Sizes::unknown(2 * pause);
-            let own_cost = std::mem::take(&mut self.cost);
-            self.fetch(&usual_path).await.ok();
-            self.cost = own_cost;
+        if self.path != usual_path {
+            self.look_for_sizes(&usual_path).await;
         }
         let mut result = self.fetch(&self.path.clone()).await;
         if self.path != usual_path {
@@ -108,7 +102,19 @@ impl<'a> PageReader<'a> {
             self.sizes = Sizes::unknown(RETRY_SIZES);
         }
         seen.pause = self.cost.pause(self.scraper.options.interval, seen.is_busy(now));
-        if seen.is_known_by_tags() { RETRY_OTHER_PATHS } else { seen.pause }
+        if seen.engine_by_tags().is_some() { RETRY_OTHER_PATHS } else { seen.pause }
+    }
+
+    async fn look_for_sizes(&mut self, usual_path: &str) {
+        let Sizes::Unknown { try_at, pause } = self.sizes else { return };
+        if Instant::now() >= try_at {
+            let own_cost = std::mem::take(&mut self.cost);
+            // A page that can be read leaves its sizes behind.
+            if self.fetch(usual_path).await.is_err() {
+                self.sizes = Sizes::unknown(2 * pause);
+            }
+            self.cost = own_cost;
+        }
     }
 
     /// Tries the `loadPath` of the engine that gave the usual page, or of each engine if that page was of no use.

@@ -58,7 +58,7 @@ impl Target {
         Self {
             address,
             metrics_address: SocketAddr::new(address.ip(), port.unwrap_or(address.port())),
-            authority: spec.authority(address),
+            authority: Some(endpoint.authority.clone()).filter(|name| !name.is_empty()),
             base_path: spec.pool.base_path.clone(),
             h2c: spec.is_h2c(),
             serving,

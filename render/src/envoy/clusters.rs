@@ -77,6 +77,10 @@ fn with_connections(mut cluster: Value, transport: &Transport) -> Value {
     if let Some(socket) = tls::towards_pods(transport) {
         cluster["transport_socket"] = socket;
     }
+    let by_name = tls::towards_each_name(transport);
+    if !by_name.is_empty() {
+        cluster["transport_socket_matches"] = by_name.into();
+    }
     cluster["connect_timeout"] = json!("3s");
     cluster["upstream_connection_options"] = tcp_keepalive();
     cluster["circuit_breakers"] = no_breakers();

@@ -4,13 +4,15 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::transport::Transport;
+use crate::transport::{TLS_HOST_KEY, Transport};
 use anyhow::Context;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use serde_json::{Value, json};
 use tokio_rustls::TlsAcceptor;
 
+/// Envoy keeps a copy of the trusted certificates for each name, so a pool with more sends none.
+const MOST_NAMES: usize = 64;
 const TYPES: &str = "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3";
 /// Where Debian, and so Envoy's own images, keep the trusted certificates. `SSL_CERT_FILE` replaces it.
 const SYSTEM_CERTIFICATES: &str = "/etc/ssl/certs/ca-certificates.crt";
@@ -86,6 +88,20 @@ pub fn towards_pods(transport: &Transport) -> Option<Value> {
         config["sni"] = json!(name);
     }
     Some(socket(config))
+}
+
+/// Where a pool's endpoints have different names, each needs its own in the handshake.
+pub fn towards_each_name(transport: &Transport) -> Vec<Value> {
+    let Some(socket) = towards_pods(transport).filter(|_| (2..=MOST_NAMES).contains(&transport.names.len()))
+    else {
+        return Vec::new();
+    };
+    let for_name = |name: &String| {
+        let mut socket = socket.clone();
+        socket["typed_config"]["sni"] = json!(name);
+        json!({"name": name, "match": {TLS_HOST_KEY: name}, "transport_socket": socket})
+    };
+    transport.names.iter().filter(|name| !is_ip(name)).map(for_name).collect()
 }
 
 fn is_ip(name: &str) -> bool {

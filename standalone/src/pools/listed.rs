@@ -131,6 +131,15 @@ pub fn bad_routing(pools: &[PoolEntry]) -> Option<String> {
     })
 }
 
+/// The `host` header for an endpoint. One that is listed by its address goes by the name in its certificate, if that is set.
+fn authority(written: &Address, tls: Option<&Tls>) -> String {
+    let full = match (written, tls.and_then(|tls| tls.server_name.as_ref())) {
+        (Address::Ip(address), Some(name)) => format!("{name}:{}", address.port()),
+        _ => written.to_string(),
+    };
+    full.strip_suffix(if tls.is_some() { ":443" } else { ":80" }).unwrap_or(&full).to_owned()
+}
+
 /// `pools` are all those of the file.
 fn spec(
     entry: &PoolEntry,
@@ -139,7 +148,7 @@ fn spec(
     names: &HashMap<Address, Resolved>,
 ) -> PoolSpec {
     let (mut endpoints, mut warnings, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
-    let (mut metrics_ports, mut hosts) = (BTreeMap::new(), BTreeMap::new());
+    let (mut metrics_ports, mut hosts, tls) = (BTreeMap::new(), BTreeMap::new(), entry.tls(tls));
     for endpoint in &entry.endpoints {
         let written = &endpoint.address.address;
         let addresses = match (written, names.get(written)) {
@@ -164,6 +173,7 @@ fn spec(
             labels: endpoint.labels.clone(),
             instance: 0,
             cordoned: endpoint.cordoned,
+            authority: authority(written, tls.as_ref()),
         }));
     }
     let app_protocol = if entry.app_protocol == AppProtocol::H2c { H2C.to_owned() } else { String::new() };
@@ -185,7 +195,7 @@ fn spec(
         warnings,
         metrics: entry.metrics.clone(),
         metrics_ports,
-        tls: entry.tls(tls),
+        tls,
         hosts,
         as_fallback,
         ..PoolSpec::default()

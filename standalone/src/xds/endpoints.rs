@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use envoy_types::pb::envoy::config::core::v3::{Address, SocketAddress, address, socket_address};
+use envoy_types::pb::envoy::config::core::v3::{Address, Metadata, SocketAddress, address, socket_address};
 use envoy_types::pb::envoy::config::endpoint::v3::{
     ClusterLoadAssignment, Endpoint, LbEndpoint, LocalityLbEndpoints, lb_endpoint,
 };
@@ -14,7 +14,8 @@ use envoy_types::pb::envoy::service::discovery::v3::{
 use envoy_types::pb::envoy::service::endpoint::v3::endpoint_discovery_service_server::{
     EndpointDiscoveryService, EndpointDiscoveryServiceServer,
 };
-use envoy_types::pb::google::protobuf::Any;
+use envoy_types::pb::google::protobuf::value::Kind;
+use envoy_types::pb::google::protobuf::{Any, Struct, Value};
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use podpick_core::directory::Route;
@@ -30,8 +31,10 @@ use podpick_common::text::one_line;
 use podpick_controller::Controller;
 use podpick_controller::model::PoolSpec;
 use podpick_controller::publish::Published;
+use podpick_render::transport::TLS_HOST_KEY;
 
 const TYPE_URL: &str = "type.googleapis.com/envoy.config.endpoint.v3.ClusterLoadAssignment";
+const SOCKET_MATCH: &str = "envoy.transport_socket_match";
 
 pub struct Endpoints {
     controller: Arc<Controller>,
@@ -202,12 +205,15 @@ fn pools_of<'a>(published: &'a Published, cluster: &str) -> Vec<&'a PoolSpec> {
 
 /// A cluster without a pool is sent too, so that Envoy does not wait for it.
 fn assignment(name: &str, specs: &[&PoolSpec]) -> Any {
-    let mut authorities = BTreeMap::new();
+    let mut by_address = BTreeMap::new();
     for spec in specs {
-        let addresses = spec.pool.endpoints.iter().filter_map(|endpoint| endpoint.address.parse().ok());
-        authorities.extend(addresses.map(|address| (address, spec.authority(address))));
+        for endpoint in &spec.pool.endpoints {
+            let Ok(address) = endpoint.address.parse() else { continue };
+            let tls_host = spec.hosts.get(&endpoint.address).filter(|_| spec.tls.is_some());
+            by_address.insert(address, lb_endpoint(address, &endpoint.authority, tls_host));
+        }
     }
-    let lb_endpoints = authorities.into_iter().map(|(address, name)| lb_endpoint(address, name)).collect();
+    let lb_endpoints = by_address.into_values().collect();
     let assignment = ClusterLoadAssignment {
         cluster_name: name.to_owned(),
         endpoints: vec![LocalityLbEndpoints { lb_endpoints, ..LocalityLbEndpoints::default() }],
@@ -216,16 +222,25 @@ fn assignment(name: &str, specs: &[&PoolSpec]) -> Any {
     Any { type_url: TYPE_URL.to_owned(), value: assignment.encode_to_vec() }
 }
 
-/// Routes with `auto_host_rewrite` send `authority` as the `host` header.
-fn lb_endpoint(address: SocketAddr, authority: Option<String>) -> LbEndpoint {
+/// Routes with `auto_host_rewrite` send `authority` as the `host` header. `tls_host` chooses the name in the handshake.
+fn lb_endpoint(address: SocketAddr, authority: &str, tls_host: Option<&String>) -> LbEndpoint {
     let socket = SocketAddress {
         address: address.ip().to_string(),
         port_specifier: Some(socket_address::PortSpecifier::PortValue(address.port().into())),
         ..SocketAddress::default()
     };
     let address = Some(Address { address: Some(address::Address::SocketAddress(socket)) });
-    let endpoint = Endpoint { address, hostname: authority.unwrap_or_default(), ..Endpoint::default() };
+    let endpoint = Endpoint { address, hostname: authority.to_owned(), ..Endpoint::default() };
+    let metadata = tls_host.map(|host| {
+        let fields =
+            [(TLS_HOST_KEY.to_owned(), Value { kind: Some(Kind::StringValue(host.clone())) })].into();
+        Metadata {
+            filter_metadata: [(SOCKET_MATCH.to_owned(), Struct { fields })].into(),
+            ..Metadata::default()
+        }
+    });
     LbEndpoint {
+        metadata,
         host_identifier: Some(lb_endpoint::HostIdentifier::Endpoint(endpoint)),
         ..LbEndpoint::default()
     }

@@ -12,7 +12,7 @@ use podpick_wire::state::{Absence, Load, LoadedModels, RankLoad, Scrape};
 use tokio::time::Instant;
 
 use super::client::Failure;
-use super::pacing::shortest_pause;
+use super::pacing::{RETRY_OTHER_PATHS, shortest_pause};
 
 /// A pod that has not answered for this long is silent. One lost connection is not enough.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -125,7 +125,10 @@ impl Observations {
         self.handle_answer(now);
     }
 
-    pub fn handle_tags(&mut self, engine: &Engine, loaded: Option<LoadedModels>) {
+    pub fn handle_tags(&mut self, now: Instant, engine: &Engine, loaded: Option<LoadedModels>) {
+        if self.has_had_page_lately(now) {
+            return;
+        }
         self.engine = Some(engine.name.clone());
         self.health_path.clone_from(&engine.health_path);
         self.page = None;
@@ -138,14 +141,22 @@ impl Observations {
         }
     }
 
-    /// Whether it is there, and its page is of no use.
-    pub fn lacks_metrics(&self) -> bool {
-        self.page_problem.is_some() && self.absence.is_none()
+    /// Whether it is there, and has long had no page of any use. SGLang has tags too, so one failed page is not enough.
+    pub fn is_unrecognised(&self, now: Instant) -> bool {
+        self.page_problem.is_some()
+            && self.absence.is_none()
+            && self.by_tags.is_none()
+            && !self.has_had_page_lately(now)
     }
 
-    /// Whether it is of a kind that has no page.
-    pub fn is_known_by_tags(&self) -> bool {
-        self.by_tags.is_some()
+    /// Its engine, if that is of a kind that has no page.
+    pub fn engine_by_tags(&self) -> Option<&str> {
+        self.engine.as_deref().filter(|_| self.by_tags.is_some())
+    }
+
+    /// The process behind a sidecar cannot be reached, so what comes back is another.
+    pub fn handle_lost_engine(&mut self) {
+        self.was_refused |= self.absence.is_none();
     }
 
     /// The next page comes from another path, whose counters cannot be compared with those of the last.
@@ -236,7 +247,7 @@ impl Observations {
     /// Why the load is not fresh.
     pub fn problem(&self, now: Instant) -> Option<String> {
         let absence = self.absence.as_ref().map(|(_, cause)| cause.as_str());
-        let of_page = self.page_problem.as_deref().filter(|_| !self.is_known_by_tags());
+        let of_page = self.page_problem.as_deref().filter(|_| self.by_tags.is_none());
         absence.or(of_page).or(self.why_outdated(now)).map(Into::into)
     }
 
@@ -251,6 +262,10 @@ impl Observations {
         } else {
             None
         }
+    }
+
+    fn has_had_page_lately(&self, now: Instant) -> bool {
+        self.page.as_ref().is_some_and(|page| now - page.read_at < RETRY_OTHER_PATHS)
     }
 
     fn handle_answer(&mut self, now: Instant) {

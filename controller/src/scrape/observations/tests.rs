@@ -86,3 +86,33 @@ fn gauges_that_stand_still_are_dropped_only_for_an_engine_that_holds_them() {
         assert_eq!(believed, expected, "{name}");
     }
 }
+
+#[test]
+fn a_pod_with_a_page_is_not_known_by_its_tags_though_one_reading_fails() {
+    let (now, engines) = (Instant::now(), Engines::new(Vec::new()));
+    let [sglang, ollama] = ["sglang", "ollama"].map(|name| &engines.candidates(Some(name))[0]);
+    let mut seen = Observations::new(now, None);
+    let fail = |seen: &mut Observations| seen.handle_page_failure(now, Failure::Unusable(String::new()));
+    fail(&mut seen);
+    assert!(seen.is_unrecognised(now));
+    seen.handle_tags(now, ollama, None);
+    seen.handle_page(now, gauges(sglang, Load::default()));
+    fail(&mut seen);
+    seen.handle_tags(now, ollama, None);
+    assert_eq!(
+        (seen.is_unrecognised(now), seen.engine_by_tags(), seen.engine.as_deref()),
+        (false, None, Some("sglang"))
+    );
+}
+
+#[test]
+fn an_engine_that_its_sidecar_has_lost_has_restarted_once() {
+    let now = Instant::now();
+    let mut seen = Observations::new(now, None);
+    seen.handle_heartbeat(now, Ok(None));
+    for _ in 0..3 {
+        seen.handle_lost_engine();
+        seen.handle_heartbeat(now, Ok(Some(StatusCode::SERVICE_UNAVAILABLE)));
+    }
+    assert_eq!(seen.restarts, 1);
+}

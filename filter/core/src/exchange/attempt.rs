@@ -10,7 +10,7 @@ use podpick_wire::names::{
 use super::gate::Gate;
 use super::intake::Intake;
 use super::status::{GRPC_STATUS, outcome_of_headers};
-use super::{number, retries};
+use super::{base_url, number, retries};
 use crate::event::{Attribution, Choice, Live, Pick, Progress, Usage};
 use crate::host::{GateSupport, Stream, WorkerContext};
 use crate::request::prompt::mix;
@@ -80,7 +80,9 @@ impl Attempt {
         if let Some(rank) = choice.rank.or(intake.head.rank) {
             intake.put_rank_in_body(stream, rank);
         }
-        put_base_path(worker, &intake.pick.pool, stream);
+        if let Some(directory) = worker.directory {
+            base_url::add_to_request(directory, intake, choice.endpoints.first(), stream);
+        }
         self.endpoints = choice.endpoints;
         self.prefill = choice.prefill;
         self.rank = choice.rank;
@@ -90,10 +92,10 @@ impl Attempt {
     /// Returns whether a pod has answered, with a body to come.
     pub fn handle_headers(
         &mut self,
+        worker: &WorkerContext,
         intake: &Intake,
         stream: &mut dyn Stream,
         end: bool,
-        exposes_pod: bool,
     ) -> bool {
         let outcome = self.outcome_at_headers(intake, stream, end);
         let readable = if outcome.is_none() && !end { intake.api } else { None };
@@ -104,7 +106,11 @@ impl Attempt {
         if intake.has_fallen_back() {
             stream.set_response_header(FALLBACK_HEADER, Some(&intake.pick.pool));
         }
-        if exposes_pod {
+        let is_redirect = outcome.is_some_and(|outcome| matches!(outcome.status, Some(300..400)));
+        if let (true, Some(directory), Some(address)) = (is_redirect, worker.directory, &served) {
+            base_url::remove_from_redirect(directory, &intake.pick.pool, address, stream);
+        }
+        if worker.config.expose_served {
             stream.set_response_header(SERVED_HEADER, served.as_deref());
         }
         let (Some(served), false) = (served, end) else { return false };
@@ -302,19 +308,6 @@ impl Attempt {
             self.progress.outcome = Some(outcome);
         }
     }
-}
-
-/// Puts the path of the pool's base URL before the request's own.
-fn put_base_path(worker: &WorkerContext, pool_id: &str, stream: &mut dyn Stream) {
-    let pool = worker.directory.and_then(|directory| directory.pool(pool_id));
-    let Some((_, pool)) = pool.filter(|(_, pool)| !pool.base_path.is_empty()) else { return };
-    let mut path = pool.base_path.clone();
-    stream.request_headers(&mut |name, value| {
-        if name == ":path" {
-            path.push_str(&String::from_utf8_lossy(value));
-        }
-    });
-    stream.set_request_header(":path", Some(&path));
 }
 
 /// A pod that still waits for the body is not late.

@@ -63,6 +63,8 @@ pub(super) struct Intake {
     /// The model to ask the fallback pool for.
     fallback_model: Option<String>,
     pub hash_key: u64,
+    /// The `:path` that a rewrite has set. The picker's gateway shows only the client's.
+    pub rewritten_path: Option<String>,
     /// How far before the end of the body a member that names a rank can go, if the server needs one.
     pub rank_place_from_end: Option<usize>,
 }
@@ -287,6 +289,7 @@ impl Intake {
             let path = self.head.url.with_model(target);
             stream.set_request_header(":path", Some(&path));
             self.head.url = Url::new(path.as_bytes());
+            self.rewritten_path = Some(path);
         }
         Ok(())
     }

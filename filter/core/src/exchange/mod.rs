@@ -5,6 +5,7 @@
 
 mod annotations;
 mod attempt;
+mod base_url;
 mod body;
 mod gate;
 mod head;
@@ -194,8 +195,7 @@ impl Exchange {
         let was_sent = matches!(self.phase, Phase::Sent);
         // Envoy has made no retry after an attempt that the gate gave up, and is passing on what is left of that.
         let given_up = self.attempt.gate.as_ref().and_then(Gate::given_up);
-        let is_served =
-            was_sent && self.attempt.handle_headers(&self.intake, stream, end, worker.config.expose_served);
+        let is_served = was_sent && self.attempt.handle_headers(worker, &self.intake, stream, end);
         if !is_served || given_up.is_some() {
             if let Some(outcome) = given_up.filter(|_| was_sent && self.refusal.is_none()) {
                 let refusal = Refusal::NoPodAnswered(outcome);

@@ -1,7 +1,5 @@
 //! Answers `GET /v1/models` and Ollama's `GET /api/tags`, where no one pod knows all that a client can ask for.
 
-use std::collections::BTreeMap;
-
 use podpick_wire::state::{ModelCard, Pool};
 use serde_json::{Map, Value, json};
 
@@ -16,26 +14,32 @@ pub(super) fn answer(head: &Head, pool_id: &str, directory: &Directory) -> Optio
     }
     let names = match directory.pool(pool_id) {
         None => directory.models(),
-        Some((id, pool)) => names_in(id, pool)?,
+        Some((_, pool)) if is_for_a_pod_to_answer(pool) => return None,
+        Some((id, pool)) => names_in(pool).map(|name| (name.as_str(), id)).collect(),
     };
-    let models = names.into_iter().filter_map(|(name, id)| Some((name, id, directory.pool(id)?.1)));
+    let models = names.iter().filter_map(|(&name, &id)| Some((name, id, directory.pool(id)?.1)));
     if head.url.is_model_list() {
-        let cards: Vec<_> = models.map(|(name, id, pool)| openai_card(name, id, pool)).collect();
+        let mut cards: Vec<_> = models.map(|(name, id, pool)| openai_card(name, id, pool)).collect();
+        // A pool that lists its models keeps its pods' own names for them private.
+        let is_shown = |parent: &Value| parent.as_str().is_none_or(|name| names.contains_key(name));
+        for card in &mut cards {
+            card.retain(|key, value| key != "parent" || is_shown(value));
+        }
         return Some(json!({"object": "list", "data": cards}));
     }
     let cards: Vec<_> = models.filter_map(|(name, _, pool)| ollama_card(name, pool)).collect();
     (!cards.is_empty()).then(|| json!({"models": cards}))
 }
 
-/// Each name with `id`. `None` if the pods' lists are not known, or if any one of them is the whole truth.
-fn names_in<'a>(id: &'a str, pool: &'a Pool) -> Option<BTreeMap<&'a str, &'a str>> {
-    let mut rewritten = pool.rewrites.iter().flat_map(|rule| &rule.models).peekable();
-    let is_plain = pool.catalogs.len() == 1 && !pool.has_mixed_limits && rewritten.peek().is_none();
-    if is_plain || pool.catalogs.is_empty() {
-        return None;
-    }
+/// Either any pod's list is the whole truth, or we know none.
+fn is_for_a_pod_to_answer(pool: &Pool) -> bool {
+    let has_own_names = pool.rewrites.iter().any(|rule| !rule.models.is_empty());
+    pool.catalogs.is_empty() || (pool.catalogs.len() == 1 && !pool.has_mixed_limits && !has_own_names)
+}
+
+fn names_in(pool: &Pool) -> impl Iterator<Item = &String> {
     let served = pool.catalogs.iter().flat_map(|own| own.models.iter().chain(&own.adapters));
-    Some(served.chain(rewritten).map(|name| (name.as_str(), id)).collect())
+    served.chain(pool.rewrites.iter().flat_map(|rule| &rule.models))
 }
 
 fn openai_card(name: &str, pool_id: &str, pool: &Pool) -> Map<String, Value> {
@@ -66,6 +70,6 @@ fn card(name: &str, pool: &Pool, text: fn(&ModelCard) -> &String) -> Option<Map<
     let mut card =
         cards.min_by_key(|card| card.get("max_model_len").and_then(Value::as_u64).unwrap_or(u64::MAX))?;
     // A rewrite keeps its targets' names from clients.
-    card.retain(|key, _| !matches!(key.as_str(), "root" | "parent" | "aliases"));
+    card.retain(|key, _| key != "parent" && key != "aliases");
     Some(card)
 }

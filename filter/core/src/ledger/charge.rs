@@ -44,6 +44,7 @@ pub struct Charge {
     /// The session that it is a turn of.
     session: Option<SessionId>,
     is_computed: bool,
+    loads_model: bool,
 }
 
 impl Charge {
@@ -109,6 +110,7 @@ impl Charge {
             output_tokens: 0,
             session: None,
             is_computed: false,
+            loads_model,
         })
     }
 
@@ -159,6 +161,9 @@ impl Charge {
         self.end_prefill(now, pool);
         if let Some(rank) = self.rank(pool) {
             rank.dismiss(self.work);
+        }
+        if let Some(pod) = self.pod(pool).filter(|_| self.loads_model && !self.is_computed) {
+            pod.server.loaded.handle_failure();
         }
         let output_bytes =
             u32::try_from(pool.calibration.bytes(self.output_tokens.into())).unwrap_or(u32::MAX);

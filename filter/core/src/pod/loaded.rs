@@ -33,6 +33,11 @@ impl Loaded {
         must_load
     }
 
+    /// The request that was to load a model has ended without a token.
+    pub fn handle_failure(&mut self) {
+        self.coming = None;
+    }
+
     pub fn set(&mut self, scraped: Option<&LoadedModels>) {
         if self.scraped.as_ref() != scraped {
             self.scraped = scraped.cloned();

@@ -25,15 +25,23 @@ const SLOWNESS_WEIGHT: f64 = 1.0 / 3.0;
 const LOAD_ADAPTER_SECONDS: f64 = 0.05;
 /// A session stands in for a prompt that we could not read. That is taken to be as long as a coding agent's first.
 const UNSEEN_PREFILL_SECONDS: f64 = 1.0;
+/// Later requests gain by a model that has been loaded. So another pod loads it for free once each that has it has this
+/// many requests. Ollama runs one at a time, unless it is told otherwise.
+const REQUESTS_TO_SPREAD_MODEL: u32 = 2;
 
 pub struct Seconds {
     /// The slowdown of the fastest candidate. It scales the weights to the pool's hardware.
     fastest: f64,
+    /// What it costs to have a pod load the model.
+    model_load: f64,
 }
 
 impl Seconds {
     pub fn new(candidates: &[Candidate]) -> Self {
+        let can_take_it_now =
+            |one: &Candidate| one.fit != Fit::Unloaded && one.rank.requests() < REQUESTS_TO_SPREAD_MODEL;
         Self {
+            model_load: if candidates.iter().any(can_take_it_now) { LOAD_MODEL_SECONDS } else { 0.0 },
             fastest: candidates
                 .iter()
                 .map(|candidate| candidate.pod.speed.slowdown())
@@ -54,8 +62,7 @@ impl Policy for Seconds {
             // There is room only once every request for another adapter has ended.
             Fit::Full => LOAD_ADAPTER_SECONDS * self.fastest + estimate.hold,
         };
-        // Later requests gain by a model that has been loaded, so it is worth that as soon as a queue builds up elsewhere.
-        let model = if candidate.fit == Fit::Unloaded { LOAD_MODEL_SECONDS.min(estimate.hold) } else { 0.0 };
+        let model = if candidate.fit == Fit::Unloaded { self.model_load } else { 0.0 };
         let session = if candidate.has_unseen_prefix { UNSEEN_PREFILL_SECONDS * self.fastest } else { 0.0 };
         let home = if candidate.is_home { prefill * HOME_DISCOUNT + HOME_SECONDS } else { 0.0 };
         [

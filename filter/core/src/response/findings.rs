@@ -30,6 +30,7 @@ pub(super) struct Findings {
     pub numbers: [Option<u32>; 8],
     /// The sums over the items so far, in a response that is a list.
     sums: [Option<u32>; 8],
+    pub items: u32,
     /// The parts of the prompt's count in the usage object being read. Anthropic's API gives it in three.
     stated_parts: [Option<u32>; 3],
     /// The same, as the usage objects before it have left them.
@@ -110,6 +111,7 @@ impl Findings {
             }
         }
         self.prompt_parts = [0; 3];
+        self.items = self.items.saturating_add(1);
     }
 
     pub fn end_list(&mut self) {

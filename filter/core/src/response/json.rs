@@ -42,6 +42,7 @@ struct Event {
     has_more_than_text: bool,
     /// The engine has dropped the request. That is an error only if it comes with a status.
     is_abort: bool,
+    is_last: bool,
     is_error: bool,
     error_status: Option<u16>,
 }
@@ -148,7 +149,7 @@ impl Scanner {
                 (Within::Structure, b'}' | b']') => self.close(found),
                 (Within::Structure, b',') if self.skipping == 0 => self.next = self.first_in_scope(),
                 (Within::Structure, b't') if self.next == Next::Value(Meaning::Done) => {
-                    found.has_ended = true
+                    self.event.is_last = true
                 }
                 (Within::Structure, _) => {}
             }
@@ -223,7 +224,7 @@ impl Scanner {
 
     fn end_event(&mut self, found: &mut Findings) {
         let event = std::mem::take(&mut self.event);
-        found.has_ended |= event.is_abort;
+        found.has_ended |= event.is_abort || event.is_last;
         if event.is_error || (event.is_abort && event.error_status.is_some()) {
             found.error_status.get_or_insert(event.error_status.unwrap_or(500));
         } else if event.has_output && !event.is_progress {

@@ -179,6 +179,13 @@ impl Reader {
             _ => found.events - found.empty_events,
         };
         let cached = get(Number::Cached).or(get(Number::CacheRead));
-        Usage { prompt, output, cached, estimated_output, may_omit_miss: self.may_omit_miss }
+        Usage {
+            prompt,
+            output,
+            cached,
+            estimated_output,
+            may_omit_miss: self.may_omit_miss,
+            items: found.items,
+        }
     }
 }

@@ -33,8 +33,11 @@ impl Entry {
             counters.add(Count::PredictedCachedTokens, predicted);
         });
 
-        // The count for a continued response includes what was stored, which we did not read.
-        if let (Some(tokens), None) = (usage.prompt, pick.continues) {
+        // The count for a continued response includes what was stored, which we did not read. A list with several answers
+        // to one prompt counts that prompt each time.
+        if let (Some(tokens), None) = (usage.prompt, pick.continues)
+            && usage.items <= pick.batch.max(1)
+        {
             pool.calibration.observe(&pick.prompt, tokens);
             if let Some(cached) = usage.cached {
                 self.check_index(pool, tokens, cached);

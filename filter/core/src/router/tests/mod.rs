@@ -461,6 +461,7 @@ fn nothing_leaks_whatever_the_order_of_events() {
                         first_token: rng.bool().then(|| rng.u64(..)),
                         usage: rng.bool().then(|| Usage {
                             may_omit_miss: false,
+                            items: 0,
                             prompt: Some(rng.u32(..2000)),
                             output: Some(rng.u32(..)),
                             cached: Some(rng.u32(..2000)),

@@ -85,3 +85,16 @@ fn the_zeros_of_a_server_that_does_not_count_cached_tokens_are_no_misses() {
     }
     assert_eq!(rig.router.pools.get_mut("p").unwrap().tally.counters().get(Count::PredictedCachedTokens), 0);
 }
+
+#[portable_test]
+fn a_list_of_answers_to_one_prompt_teaches_nothing_of_its_tokens() {
+    let tokens_after = |items| {
+        let mut rig = Rig::new(1);
+        let (id, list) = rig.start(pick(0..10));
+        let usage = Some(Usage { prompt: Some(7500), items, ..Usage::default() });
+        let attribution = Some(served_by(&list[0], &[]));
+        rig.tell(id, Progress { attribution, usage, finished: true, ..Progress::default() });
+        rig.router.pools["p"].calibration.tokens(10_000)
+    };
+    assert!(tokens_after(3) == 2500.0 && tokens_after(1) > 2500.0);
+}
