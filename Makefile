@@ -14,7 +14,7 @@ NOT_FOR_EXT_PROC := $(shell awk '/^[a-z]/ {print "--skip=" $$1}' tests/e2e/not_f
 RUN_BENCH := ulimit -n 8192; target/release/podpick-bench $(if $(EPP),--epp $(abspath $(EPP)))
 
 .PHONY: build demo dist tools test-tools test test-kube test-oldest test-import test-istio test-upgrade test-envoy-gateway
-.PHONY: test-agentgateway test-monitoring test-llama test-vllm test-recordings test-install lint bench-tools bench bench-routing search generate faulty chaos soak fuzz
+.PHONY: test-agentgateway test-monitoring test-engine test-recordings test-install lint bench-tools bench bench-routing search generate faulty chaos soak fuzz
 
 build:
 	@$(TOOLS) wasm-target
@@ -71,11 +71,9 @@ test-envoy-gateway: test-tools
 test-agentgateway: test-tools
 	AGENTGATEWAY="$(abspath $(AGENTGATEWAY))" $(E2E) agentgateway:: -- --ignored
 
-test-llama: test-tools
-	LLAMA_SERVER="$(abspath $(LLAMA_SERVER))" MODEL="$(abspath $(MODEL))" $(E2E) llama_cpp -- --ignored --nocapture
-
-test-vllm: test-tools
-	VLLM="$(abspath $(VLLM))" $(E2E) vllm:: -- --ignored --nocapture --test-threads 1
+test-engine: test-tools
+	ENGINE="$(ENGINE)" SERVER="$(abspath $(SERVER))" MODEL="$(abspath $(MODEL))" RECORD="$(RECORD)" \
+	  $(E2E) engines::$(or $(TESTS),suite) -- --ignored --nocapture --test-threads 1
 
 test-recordings: test-tools
 	VLLM_RECORDINGS="$(abspath $(VLLM_RECORDINGS))" $(E2E) recordings:: -- --ignored

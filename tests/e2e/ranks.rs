@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use podpick_harness::client::{Body, chat, with_header};
+use podpick_harness::client::{Body, chat, post, with_header};
 use podpick_harness::pods_with;
 use podpick_sim::{Fault, Flavor, Options};
 use serde_json::{Value, json};
@@ -91,5 +91,27 @@ async fn one_full_rank_does_not_make_its_pod_full_unless_the_engine_chooses_the_
 
     for topic in 0..12 {
         assert!(matches!(place_of(&by_rank, &pods, batch(topic)).await.1, Some(1..4)));
+    }
+}
+
+#[tokio::test]
+async fn sglangs_generate_gets_its_rank_in_the_body_and_only_a_trusted_client_chooses_it() {
+    let pods = [pod_with(4, Flavor::Sglang { loads: true })];
+    for is_trusted in [false, true] {
+        let podpick =
+            run_with_ranks(&pods, json!({"parsers": ["openai", "sglang"], "trustClients": is_trusted})).await;
+        let generate = async |topic: usize, rank: Value| {
+            let body = json!({"text": format!("{is_trusted} {topic} ").repeat(400), "routed_dp_rank": rank});
+            let reply = podpick.send(post("/generate", format!("{body}\n"))).await.ok().json();
+            let seen: Value = serde_json::from_slice(&pods[0].last_request().unwrap().body).unwrap();
+            (seen["routed_dp_rank"].as_u64().unwrap(), reply["meta_info"]["cached_tokens"].as_u64().unwrap())
+        };
+        for topic in 0..6 {
+            let (home, _) = generate(topic, json!(null)).await;
+            let (rank, cached) = generate(topic, json!(null)).await;
+            assert!(rank == home && cached > 0);
+            let other = (home + 1) % 4;
+            assert_eq!(generate(topic, json!(other)).await.0, if is_trusted { other } else { home });
+        }
     }
 }

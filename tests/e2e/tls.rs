@@ -1,7 +1,7 @@
 //! TLS towards pods and from clients. One podpick with a TLS listener is the other's `https://` pod.
 
 use podpick_harness::client::chat;
-use podpick_harness::pods;
+use podpick_harness::{free_address, pods};
 use serde_json::json;
 
 use crate::*;
@@ -52,4 +52,31 @@ async fn pods_are_reached_over_tls_only_with_a_certificate_that_fits() {
     let mixed =
         podpick().output(["controller", "--admin=0", "--grpc=0", "--endpoint", &by_ip, "http://127.0.0.1:1"]);
     assert!(mixed.error().contains("none of its endpoints can be http://"));
+}
+
+#[tokio::test]
+async fn each_endpoint_of_a_pool_is_asked_for_under_its_own_name_in_the_handshake() {
+    let identity = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
+    let key = identity.signing_key.serialize_der().try_into().unwrap();
+    #[expect(deprecated, reason = "it takes ring, as the controller does")]
+    let config = rustls::ServerConfig::builder()
+        .with_no_client_auth()
+        .with_single_cert(vec![identity.cert.der().clone()], key);
+    let (acceptor, pods) = (tokio_rustls::TlsAcceptor::from(std::sync::Arc::new(config.unwrap())), pods(1));
+    let listener = tokio::net::TcpListener::bind(free_address()).await.unwrap();
+    let (port, pod) = (listener.local_addr().unwrap().port(), pods[0].address());
+    tokio::spawn(async move {
+        while let Ok((stream, _)) = listener.accept().await {
+            let Ok(mut stream) = acceptor.accept(stream).await else { continue };
+            if stream.get_ref().1.server_name() == Some("localhost") {
+                let mut to_pod = tokio::net::TcpStream::connect(pod).await.unwrap();
+                tokio::spawn(async move { tokio::io::copy_bidirectional(&mut stream, &mut to_pod).await });
+            }
+        }
+    });
+    let endpoints = [format!("https://localhost:{port}"), format!("https://{}", free_address())];
+    let pools = json!({"pools": [{"name": "p", "endpoints": endpoints, "tls": {"caFile": "ca.pem"}}]});
+    let podpick = podpick().file("ca.pem", identity.cert.pem()).pools(pools).run(1).await;
+    podpick.send(chat("otters", 1)).await.ok();
+    assert_eq!(pods[0].last_request().unwrap().headers["host"], format!("localhost:{port}"));
 }

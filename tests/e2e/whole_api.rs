@@ -45,6 +45,11 @@ fn encoded(path: &str, encoding: &str, body: &str) -> http::Request<Body> {
     match encoding {
         "gzip" => GzEncoder::new(&mut bytes, Compression::fast()).write_all(body.as_bytes()).unwrap(),
         "deflate" => ZlibEncoder::new(&mut bytes, Compression::fast()).write_all(body.as_bytes()).unwrap(),
+        "zstd" => ruzstd::encoding::compress(
+            body.as_bytes(),
+            &mut bytes,
+            ruzstd::encoding::CompressionLevel::Fastest,
+        ),
         _ => bytes.extend(body.as_bytes()),
     }
     with_header(post(path, bytes), "content-encoding", encoding)
@@ -71,6 +76,7 @@ async fn a_model_in_any_kind_of_body_chooses_the_pool_and_is_rewritten() {
             "a=b&model=alias",
         ),
         (encoded(CHAT, "gzip", json), json),
+        (encoded(CHAT, "zstd", json), json),
         (encoded("/pooling", "deflate", json), json),
     ];
     let paths =
@@ -199,7 +205,7 @@ async fn http_1_0_works_and_a_client_that_expects_100_continue_gets_it() {
 async fn a_pod_is_not_asked_to_compress_what_we_read_and_token_ids_keep_their_pod() {
     let pods = pods(4);
     let podpick = run(&pods).await;
-    for (request, is_kept) in [(chat("otters", 1), false), (get("/v1/videos/1/content"), true)] {
+    for (request, is_kept) in [(chat("otters", 1), false), (get("/v1/audio/voices"), true)] {
         let pod = podpick.send(with_header(request, "accept-encoding", "gzip")).await.ok().pod();
         assert_eq!(
             pod_at(&pods, pod).last_request().unwrap().headers.contains_key("accept-encoding"),

@@ -156,12 +156,11 @@ fn users_filters() -> [Value; 2] {
     ]
 }
 
-/// A filter that came after podpick would not see its refusal of a body that is too large.
+/// A filter that came after podpick would not see its refusal of an admin path.
 async fn check_users_filters(gateway: SocketAddr) {
-    let reply =
-        send(gateway, with_header(post(&format!("/a{CHAT}"), ""), "content-length", "99999999999")).await;
+    let reply = send(gateway, post("/a/sleep", "")).await;
     // Istio orders the two by the second in which each was made.
     let mut passed: Vec<_> = reply.headers.get_all("x-passed").iter().collect();
     passed.sort();
-    assert!(reply.text().contains("body_too_large") && passed == ["body-router", "guard"], "{reply:?}");
+    assert!(reply.text().contains("path_not_allowed") && passed == ["body-router", "guard"], "{reply:?}");
 }

@@ -28,6 +28,10 @@ pub enum Fault {
     ApiKey(String),
     /// Answers 503 on every path, like llama.cpp while it loads its model.
     Loading,
+    /// Answers 503 on every path but `/health`, like llm-d's sidecar while its engine is down.
+    EngineDown,
+    /// Answers 503 on `/ready` alone, and holds requests, like an SGLang that is paused.
+    Paused,
     /// Takes requests and never answers. Its metrics still work.
     Hang,
     /// Sends a stream's headers and never a token, like vLLM's API server in front of a frozen engine.

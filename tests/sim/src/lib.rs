@@ -10,11 +10,13 @@ pub mod engine;
 mod fault;
 pub mod lru;
 mod metrics;
+mod pages;
 mod pod;
+mod responses;
 mod routes;
 mod sidecar;
 pub mod timing;
 
 pub use api::grpc;
 pub use fault::{FAULTS_HEADER, Fault, POISON};
-pub use pod::{Flavor, Options, Pod, Seen};
+pub use pod::{Flavor, Options, Pod, Seen, Site};

@@ -1,4 +1,4 @@
-//! Metrics pages with vLLM's names and about its size, or with SGLang's names.
+//! Metrics pages with vLLM's names and about its size, or with SGLang's or llama.cpp's names.
 
 use std::fmt::Write;
 use std::sync::LazyLock;
@@ -55,15 +55,24 @@ pub fn page(server: &Server) -> String {
     if server.options.flavor == Flavor::Vllm {
         return vllm_page(shape, &ranks, &record);
     }
+    if server.options.flavor == Flavor::LlamaCpp {
+        let (Gauges { waiting, running, .. }, tokens) = (ranks[0], record.generated_tokens);
+        return format!(
+            "llamacpp:requests_deferred {waiting}\nllamacpp:requests_processing {running}\nllamacpp:tokens_predicted_total {tokens}\n"
+        );
+    }
     if ranks[0].running > 0 {
         record.held_gauges = Some((ranks[0], Instant::now()));
     }
     let held = record.held_gauges.filter(|(_, at)| at.elapsed() < SGLANG_HOLDS_FOR);
     let Gauges { waiting, running, kv_usage, .. } = held.map_or(ranks[0], |(gauges, _)| gauges);
     let [on_gpu, on_host] = [shape.blocks, shape.host_blocks].map(|blocks| blocks * shape.block_tokens);
+    let host_tier =
+        if on_host > 0 { format!("sglang:hicache_host_total_tokens {on_host}\n") } else { String::new() };
     format!(
         "sglang:num_queue_reqs {waiting}\nsglang:num_running_reqs {running}\nsglang:token_usage {kv_usage}\n\
-         sglang:max_total_num_tokens {on_gpu}\nsglang:hicache_host_total_tokens {on_host}\n"
+         sglang:max_total_num_tokens {on_gpu}\nsglang:page_size {}\n{host_tier}",
+        shape.block_tokens
     )
 }
 
@@ -98,10 +107,13 @@ fn vllm_page(shape: Shape, ranks: &[Gauges], record: &Record) -> String {
 /// SGLang's `/v1/loads?format=prometheus`.
 pub fn loads_page(server: &Server) -> String {
     let (mut page, shape) = (String::new(), server.options.shape);
+    let computed = server.record().computed_tokens;
     for (rank, gauges) in gauges(server).into_iter().enumerate() {
         for (name, value) in [
             ("num_waiting_reqs", gauges.waiting as f64),
+            ("queues_waiting", gauges.waiting as f64),
             ("num_running_reqs", gauges.running as f64),
+            ("total_prefill_uncached_tokens", if rank == 0 { computed as f64 } else { 0.0 }),
             ("token_usage", gauges.kv_usage),
             ("max_total_num_tokens", (shape.blocks * shape.block_tokens) as f64),
         ] {

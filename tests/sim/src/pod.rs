@@ -1,6 +1,6 @@
 //! One simulated pod: its socket, its faults, and its record of what it was sent.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -44,6 +44,20 @@ pub struct Options {
     pub model: Option<String>,
     /// Its `max_model_len`. Without one, only the size of its cache limits a request.
     pub context_tokens: Option<usize>,
+    /// The proxy that it is behind.
+    pub site: Option<Site>,
+    /// As Starlette can, it redirects `/metrics` to `/metrics/`, and a path of its API to that without a final slash.
+    pub redirects: bool,
+    /// Statuses and bodies by path and query, which the controller gets in place of the pod's own.
+    pub recorded_pages: BTreeMap<String, (u16, String)>,
+}
+
+/// A proxy that routes by name, and removes a prefix from each path. It answers 404 to all else.
+#[derive(Clone)]
+pub struct Site {
+    /// Without the port.
+    pub host: &'static str,
+    pub base_path: &'static str,
 }
 
 impl Default for Options {
@@ -62,11 +76,14 @@ impl Default for Options {
             flavor: Flavor::Vllm,
             model: None,
             context_tokens: None,
+            site: None,
+            redirects: false,
+            recorded_pages: BTreeMap::new(),
         }
     }
 }
 
-/// The engine whose metrics a pod has.
+/// The engine that a pod imitates. A test compares each with the recordings of the real one.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Flavor {
     Vllm,
@@ -74,6 +91,9 @@ pub enum Flavor {
     Sglang {
         loads: bool,
     },
+    LlamaCpp,
+    /// It has no metrics, and loads a model at its first request.
+    Ollama,
 }
 
 /// A request as the pod received it.
@@ -99,7 +119,11 @@ pub(crate) struct Record {
     pub cached_tokens: u64,
     /// Since it last started.
     pub generated_tokens: u64,
+    /// The prompt tokens that were not cached, over the same time.
+    pub computed_tokens: u64,
     pub adapters: Vec<String>,
+    /// The models that it has in memory, if it loads them on demand.
+    pub loaded: BTreeSet<String>,
     /// The path of each request from the controller.
     pub probes: HashMap<String, u64>,
     /// The gauges of the last page that showed work, and when that was.
@@ -114,10 +138,15 @@ pub(crate) struct Server {
 
 impl Server {
     /// The rank that a request asks for, or else the least busy. `None` if there is no such rank.
-    pub fn rank_for(&self, headers: &HeaderMap) -> Option<&Driver> {
-        match headers.get("x-data-parallel-rank").and_then(|value| value.to_str().ok()?.parse::<usize>().ok())
-        {
-            Some(number) => self.ranks.get(number),
+    pub fn rank_for(&self, path: &str, headers: &HeaderMap, body: &[u8]) -> Option<&Driver> {
+        let asked = if path == "/generate" && matches!(self.options.flavor, Flavor::Sglang { .. }) {
+            let body: serde_json::Value = serde_json::from_slice(body).unwrap_or_default();
+            body["routed_dp_rank"].as_u64()
+        } else {
+            headers.get("x-data-parallel-rank").and_then(|value| value.to_str().ok()?.parse().ok())
+        };
+        match asked {
+            Some(number) => self.ranks.get(number as usize),
             None => self.ranks.iter().min_by_key(|rank| rank.requests()),
         }
     }
@@ -161,6 +190,7 @@ impl Pod {
         let listener = socket.listen(4096)?;
         self.options.listen = listener.local_addr()?;
         self.record().generated_tokens = 0;
+        self.record().computed_tokens = 0;
         let server = Server {
             options: self.options.clone(),
             ranks: (0..self.options.ranks).map(|_| Driver::new(self.options.shape)).collect(),

@@ -7,27 +7,25 @@ use std::time::Duration;
 
 use anyhow::{anyhow, bail};
 use bytes::Bytes;
-use futures::{FutureExt, Stream, StreamExt, stream};
-use http::{Request, Response, StatusCode, header};
-use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Full, StreamBody};
+use futures::{FutureExt, StreamExt, stream};
+use http::{Request, Response, header};
+use http_body_util::BodyExt;
 use hyper::body::{Frame, Incoming};
 use serde_json::json;
 
 use crate::api::Call;
 use crate::engine::Token;
 use crate::fault::{FAULTS_HEADER, Fault, POISON};
-use crate::pod::{Flavor, Seen, Server};
-use crate::{metrics, sidecar};
+use crate::pod::{Flavor, Options, Seen, Server};
+use crate::responses::{Body, JSON, error, redirect, streamed, whole};
+use crate::{pages, sidecar};
 
-type Body = UnsyncBoxBody<Bytes, anyhow::Error>;
-
-const JSON: &str = "application/json";
 const GRPC: &str = "application/grpc";
+const LINES: &str = "application/x-ndjson";
 const EVENTS: &str = "text/event-stream; charset=utf-8";
 
 /// An error drops the connection.
-pub async fn handle(server: Arc<Server>, request: Request<Incoming>) -> anyhow::Result<Response<Body>> {
+pub async fn handle(server: Arc<Server>, mut request: Request<Incoming>) -> anyhow::Result<Response<Body>> {
     if request.uri().path() == "/sim/fault" {
         let fault = serde_json::from_slice(&request.into_body().collect().await?.to_bytes());
         return Ok(match fault {
@@ -41,10 +39,27 @@ pub async fn handle(server: Arc<Server>, request: Request<Incoming>) -> anyhow::
     while server.record().fault == Fault::Freeze {
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
+    if let Some(site) = &server.options.site {
+        let host = request.headers().get(header::HOST).and_then(|host| host.to_str().ok()?.split(':').next());
+        match request.uri().to_string().strip_prefix(site.base_path) {
+            Some(path) if host == Some(site.host) => *request.uri_mut() = path.parse()?,
+            _ => return Ok(error(404, "no such site")),
+        }
+    }
+    if let Some(path) = request
+        .uri()
+        .path()
+        .strip_suffix('/')
+        .filter(|path| server.options.redirects && path.starts_with("/v1"))
+    {
+        let host =
+            request.headers().get(header::HOST).and_then(|host| host.to_str().ok()).unwrap_or_default();
+        return Ok(redirect(&format!("http://{host}{path}")));
+    }
     let is_controller = request.headers().get(header::USER_AGENT).is_some_and(|agent| agent == "podpick");
     let mut response = match request.uri().path() {
         path if is_controller || ["/metrics", "/health", "/v1/loads"].contains(&path) => {
-            observe(&server, request.uri()).await
+            pages::observe(&server, request.uri()).await
         }
         path if path.ends_with("/render") => render(request).await?,
         "/v1/models" if server.options.hollow => other(&server, "/v1/models"),
@@ -53,41 +68,6 @@ pub async fn handle(server: Arc<Server>, request: Request<Incoming>) -> anyhow::
     };
     response.headers_mut().insert("x-sim-pod", server.options.listen.to_string().parse()?);
     Ok(response)
-}
-
-/// The paths that show the pod's state. They do not count as requests.
-async fn observe(server: &Server, uri: &http::Uri) -> Response<Body> {
-    let fault = server.record().fault.clone();
-    *server.record().probes.entry(uri.path().to_owned()).or_default() += 1;
-    if let (Fault::SlowMetrics(millis), "/metrics") = (&fault, uri.path()) {
-        tokio::time::sleep(Duration::from_millis(*millis)).await;
-    }
-    let text = "text/plain; version=0.0.4";
-    match (uri.path(), uri.query(), server.options.flavor) {
-        _ if fault == Fault::Loading => error(503, "Loading model"),
-        (path, ..) if fault == Fault::WrongKey && path.starts_with("/v1") => error(401, "Unauthorized"),
-        ("/metrics", ..) => whole(200, text, metrics::page(server)),
-        ("/health", ..) => whole(200, JSON, "{}"),
-        ("/v1/models", ..) => whole(200, JSON, model_list(server).to_string()),
-        ("/v1/loads", None, _) => whole(200, JSON, metrics::loads(server).to_string()),
-        ("/v1/loads", _, Flavor::Sglang { loads: true }) => whole(200, text, metrics::loads_page(server)),
-        ("/v1/loads", _, Flavor::Sglang { loads: false }) => error(401, "Unauthorized"),
-        ("/v1/loads", Some(query), _) if !query.contains("prometheus") => {
-            whole(200, JSON, metrics::loads(server).to_string())
-        }
-        _ => error(404, "Not Found"),
-    }
-}
-
-fn model_list(server: &Server) -> serde_json::Value {
-    let base = server.options.model.as_deref().unwrap_or("sim");
-    let card = |id: &str, parent: Option<&str>| {
-        let limit = server.options.context_tokens.filter(|_| parent.is_none());
-        json!({"id": id, "object": "model", "owned_by": "vllm", "parent": parent, "max_model_len": limit})
-    };
-    let mut cards = vec![card(base, None)];
-    cards.extend(server.record().adapters.iter().map(|name| card(name, Some(base))));
-    json!({"object": "list", "data": cards})
 }
 
 async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Result<Response<Body>> {
@@ -109,7 +89,7 @@ async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Resu
         (record.received, record.fault.clone())
     };
     let fault = if fault == Fault::AsAsked { fault_asked_of(server, &head.headers) } else { fault };
-    let Some(rank) = server.rank_for(&head.headers) else {
+    let Some(rank) = server.rank_for(&path, &head.headers, &body) else {
         return Ok(error(400, "data_parallel_rank is out of range"));
     };
     if server.options.has_sidecar
@@ -119,7 +99,7 @@ async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Resu
     }
     match fault.clone() {
         Fault::Status(status) => return Ok(error(status, "a simulated fault")),
-        Fault::Loading => return Ok(error(503, "Loading model")),
+        Fault::Loading | Fault::EngineDown => return Ok(error(503, "Loading model")),
         Fault::WrongKey => return Ok(error(401, "Unauthorized")),
         Fault::ApiKey(key) if path.starts_with("/v1") && !has_key(&head.headers, &key) => {
             return Ok(error(401, "Unauthorized"));
@@ -129,27 +109,36 @@ async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Resu
         }
         Fault::QueueLimit(limit) if rank.requests() >= limit => return Ok(error(503, "the queue is full")),
         Fault::WebPage => return Ok(whole(200, "text/html", "<h1>It works</h1>")),
-        Fault::Hang => std::future::pending().await,
+        Fault::Hang | Fault::Paused => std::future::pending().await,
         Fault::Reset => bail!("a simulated reset"),
         _ => {}
     }
     if lacks_stored_response(server, &path, &body) {
         return Ok(error(404, "Response not found."));
     }
-    let call = match Call::parse(
-        &path,
-        &body,
-        format!("{}_{id}", server.options.listen.port()),
-        server.options.system_first,
-    ) {
+    let id_text = format!("{}_{id}", server.options.listen.port());
+    if let Some(job) = video_job(server, &path, &id_text) {
+        return Ok(job);
+    }
+    let call = match Call::parse(&path, &body, id_text, &server.options) {
         None => return Ok(other(server, &path)),
         Some(Err(cause)) => return Ok(error(400, &cause)),
         Some(Ok(call)) => call,
     };
-    let is_served = |base: &String| *base == call.model || server.record().adapters.contains(&call.model);
+    let is_ollama = server.options.flavor == Flavor::Ollama;
+    let model = if is_ollama && !call.model.contains(':') {
+        format!("{}:latest", call.model)
+    } else {
+        call.model.clone()
+    };
+    let is_served = |base: &String| *base == model || server.record().adapters.contains(&model);
     if !server.options.model.as_ref().is_none_or(is_served) {
         return Ok(error(404, "The model does not exist."));
     }
+    if is_ollama {
+        server.record().loaded.insert(model);
+    }
+    let stream_type = if path.starts_with("/api/") { LINES } else { EVENTS };
     if server.options.context_tokens.is_some_and(|limit| call.all_tokens() > limit) {
         return Ok(error(400, "The request is longer than this model's maximum context length."));
     }
@@ -162,18 +151,18 @@ async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Resu
         }
         (Fault::ErrorEvent(code), true) => {
             let events = stream::iter([Ok(Frame::data(call.error_events(*code).into()))]);
-            return Ok(streamed(EVENTS, opening.chain(events)));
+            return Ok(streamed(stream_type, opening.chain(events)));
         }
         (Fault::ErrorEvent(code), false) => return Ok(error(*code, "a simulated fault")),
-        (Fault::EmptyStream, _) => return Ok(streamed(EVENTS, opening)),
+        (Fault::EmptyStream, _) => return Ok(streamed(stream_type, opening)),
         (Fault::ResetAfterHeaders, _) => {
             // The pause lets what comes before it reach the socket.
             let crash =
                 tokio::time::sleep(Duration::from_millis(5)).map(|()| Err(anyhow!("a simulated crash")));
-            return Ok(streamed(EVENTS, opening.chain(stream::once(crash))));
+            return Ok(streamed(stream_type, opening.chain(stream::once(crash))));
         }
         (Fault::NoTokens | Fault::Asleep, true) => {
-            return Ok(streamed(EVENTS, opening.chain(stream::pending())));
+            return Ok(streamed(stream_type, opening.chain(stream::pending())));
         }
         (Fault::NoTokens | Fault::Asleep, false) => std::future::pending().await,
         _ => {}
@@ -189,6 +178,7 @@ async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Resu
         if token.index == 0 {
             record.served += 1;
             record.prompt_tokens += prompt_tokens;
+            record.computed_tokens += prompt_tokens.saturating_sub(token.cached_tokens as u64);
             record.cached_tokens += token.cached_tokens as u64;
         }
     };
@@ -206,7 +196,7 @@ async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Resu
             Fault::BreakStream if token.index > 0 => Err(anyhow!("a simulated crash")),
             _ => Ok(Frame::data(call.events(token).into())),
         });
-        return Ok(streamed(EVENTS, opening.chain(events)));
+        return Ok(streamed(stream_type, opening.chain(events)));
     }
     while let Some(token) = tokens.next().await {
         if token.last {
@@ -236,12 +226,25 @@ fn lacks_stored_response(server: &Server, path: &str, body: &[u8]) -> bool {
     id.is_some_and(|id| !id.starts_with(&format!("resp_{}_", server.options.listen.port())))
 }
 
+/// A video job lives on the pod that took it, as a stored response does. `None` for any other path.
+fn video_job(server: &Server, path: &str, new_id: &str) -> Option<Response<Body>> {
+    let own_prefix = format!("/video_{}_", server.options.listen.port());
+    Some(match path.strip_prefix("/v1/videos")? {
+        "" => whole(200, JSON, json!({"id": format!("video_{new_id}"), "status": "queued"}).to_string()),
+        id if id.starts_with(&own_prefix) => whole(200, JSON, json!({"status": "completed"}).to_string()),
+        _ => error(404, "Video not found."),
+    })
+}
+
 /// vLLM's way of tokenizing a request without running it, which `vllm-router` needs.
 async fn render(request: Request<Incoming>) -> anyhow::Result<Response<Body>> {
     let path = request.uri().path().trim_end_matches("/render").to_owned();
-    let Some(Ok(call)) =
-        Call::parse(&path, &request.into_body().collect().await?.to_bytes(), String::new(), false)
-    else {
+    let Some(Ok(call)) = Call::parse(
+        &path,
+        &request.into_body().collect().await?.to_bytes(),
+        String::new(),
+        &Options::default(),
+    ) else {
         return Ok(error(400, "this cannot be rendered"));
     };
     let rendered = format!("{{\"token_ids\":{}}}", serde_json::to_string(&call.token_ids())?);
@@ -251,7 +254,7 @@ async fn render(request: Request<Incoming>) -> anyhow::Result<Response<Body>> {
 /// What is not an inference call: the model list, and any upload.
 fn other(server: &Server, path: &str) -> Response<Body> {
     server.record().served += 1;
-    whole(200, JSON, if path == "/v1/models" { model_list(server).to_string() } else { "{}".to_owned() })
+    whole(200, JSON, pages::list_at(server, path).unwrap_or(json!({})).to_string())
 }
 
 /// Reads small bodies only. If one asks for a stream, its tokens come a millisecond apart, each a chunk of its own.
@@ -285,28 +288,4 @@ async fn hollow(server: &Server, request: Request<Incoming>) -> anyhow::Result<R
 
 fn grpc_trailers(status: u16) -> Frame<Bytes> {
     Frame::trailers([(header::HeaderName::from_static("grpc-status"), status.into())].into_iter().collect())
-}
-
-fn error(status: u16, message: &str) -> Response<Body> {
-    whole(status, JSON, json!({"error": {"message": message, "code": status}}).to_string())
-}
-
-fn whole(status: u16, content_type: &'static str, body: impl Into<Bytes>) -> Response<Body> {
-    let mut response =
-        typed(content_type, Full::new(body.into()).map_err(|never| match never {}).boxed_unsync());
-    *response.status_mut() = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-    response
-}
-
-fn streamed(
-    content_type: &'static str,
-    frames: impl Stream<Item = anyhow::Result<Frame<Bytes>>> + Send + 'static,
-) -> Response<Body> {
-    typed(content_type, StreamBody::new(frames).boxed_unsync())
-}
-
-fn typed(content_type: &'static str, body: Body) -> Response<Body> {
-    let mut response = Response::new(body);
-    response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static(content_type));
-    response
 }

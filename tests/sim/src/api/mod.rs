@@ -1,12 +1,14 @@
 //! The inference APIs: what a request asks for. `replies` has what the answers look like.
 
 pub mod grpc;
+mod ollama;
 mod replies;
 
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::engine::Job;
+use crate::pod::{Flavor, Options};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Api {
@@ -17,10 +19,17 @@ enum Api {
     Rerank,
     Messages,
     Generate,
+    /// llama.cpp's own.
+    Completion,
+    Ollama(ollama::Api),
 }
 
 /// Each API's path, and the keys that make up its prompt, in order.
-const APIS: [(&str, Api, &[&str]); 8] = [
+const APIS: [(&str, Api, &[&str]); 12] = [
+    ("/api/chat", Api::Ollama(ollama::Api::Chat), &["tools", "messages"]),
+    ("/api/generate", Api::Ollama(ollama::Api::Generate), &["system", "prompt"]),
+    ("/api/embed", Api::Ollama(ollama::Api::Embed), &["input"]),
+    ("/completion", Api::Completion, &["prompt"]),
     ("/chat/completions", Api::Chat, &["tools", "messages"]),
     ("/completions", Api::Completions, &["prompt"]),
     ("/responses", Api::Responses, &["tools", "instructions", "input"]),
@@ -33,6 +42,7 @@ const APIS: [(&str, Api, &[&str]); 8] = [
 
 pub struct Call {
     api: Api,
+    flavor: Flavor,
     id: String,
     pub model: String,
     salt: String,
@@ -46,7 +56,7 @@ pub struct Call {
 
 impl Call {
     /// `None` for a path that is no inference API.
-    pub fn parse(path: &str, body: &[u8], id: String, system_first: bool) -> Option<Result<Self, String>> {
+    pub fn parse(path: &str, body: &[u8], id: String, options: &Options) -> Option<Result<Self, String>> {
         if [grpc::ENGINE, grpc::INFERENCE].contains(&path) {
             return Some(Self::parse_grpc(path, body).map_err(|error| error.to_string()));
         }
@@ -57,7 +67,7 @@ impl Call {
             Err(error) => return Some(Err(format!("the body is not JSON: {error}"))),
         };
         let mut text = Vec::new();
-        if system_first {
+        if options.system_first {
             lay_out(&take_system_prompt(&mut body), &mut text);
         }
         for key in keys {
@@ -68,21 +78,26 @@ impl Call {
             "/max_completion_tokens",
             "/max_output_tokens",
             "/sampling_params/max_new_tokens",
+            "/options/num_predict",
+            "/n_predict",
         ];
         let limit = limits.iter().find_map(|pointer| body.pointer(pointer)?.as_u64()).unwrap_or(4);
         Some(Ok(Self {
             api,
+            flavor: options.flavor,
             id,
             model: body["model"].as_str().unwrap_or("sim").to_owned(),
             salt: body["cache_salt"].to_string(),
             prompt_tokens: text.len().div_ceil(4).max(1),
             text,
-            output_tokens: if matches!(api, Api::Embeddings | Api::Rerank) {
+            output_tokens: if matches!(api, Api::Embeddings | Api::Rerank | Api::Ollama(ollama::Api::Embed)) {
                 1
             } else {
                 limit.max(1) as usize
             },
-            stream: body["stream"] == true,
+            stream: body["stream"]
+                .as_bool()
+                .unwrap_or(matches!(api, Api::Ollama(ollama::Api::Chat | ollama::Api::Generate))),
             include_usage: body["stream_options"]["include_usage"] == true,
         }))
     }
@@ -92,6 +107,7 @@ impl Call {
         let (id, model, salt) = ("0123456789abcdef0123456789abcdef".into(), "sim".into(), String::new());
         Self {
             api: Api::Chat,
+            flavor: Flavor::Vllm,
             id,
             model,
             salt,

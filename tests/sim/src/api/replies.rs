@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::{Api, Call};
 use crate::engine::Token;
+use crate::pod::Flavor;
 
 const WORD: &str = " sim";
 const DONE: &str = "data: [DONE]\n\n";
@@ -16,7 +17,7 @@ fn event(data: &Value) -> String {
 impl Call {
     pub fn response(&self, cached: usize) -> Value {
         let (text, usage) = (WORD.repeat(self.output_tokens), self.usage(cached));
-        match self.api {
+        self.in_own_dialect(match self.api {
             Api::Chat => {
                 let choice = json!({"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": "length"});
                 self.openai("chat.completion", json!([choice]), Some(usage))
@@ -38,7 +39,9 @@ impl Call {
                 self.message(json!([{"type": "text", "text": text}]), json!("max_tokens"), usage)
             }
             Api::Generate => json!({"text": text, "meta_info": usage}),
-        }
+            Api::Completion => json!({"content": text, "stop": true, "model": self.model, "timings": usage}),
+            Api::Ollama(api) => api.end(self, &text),
+        })
     }
 
     /// What a stream sends before its prompt has been run.
@@ -55,6 +58,7 @@ impl Call {
         match self.api {
             Api::Messages => event(&json!({"type": "error", "error": error})),
             Api::Responses => event(&json!({"error": error})),
+            Api::Ollama(_) => format!("{}\n", json!({"error": error["message"]})),
             _ => event(&json!({"error": error})) + DONE,
         }
     }
@@ -78,17 +82,35 @@ impl Call {
                 ));
             }
             Api::Messages => {
+                let counts_at_start = matches!(self.flavor, Flavor::Sglang { .. } | Flavor::LlamaCpp);
                 if first {
-                    let usage = json!({"input_tokens": self.prompt_tokens, "output_tokens": 0});
+                    let mut usage = if counts_at_start {
+                        usage.clone()
+                    } else {
+                        json!({"input_tokens": self.prompt_tokens})
+                    };
+                    usage["output_tokens"] = json!(0);
                     events.push(json!({"type": "message_start", "message": self.message(json!([]), json!(null), usage)}));
                     events.push(json!({"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}}));
                 }
                 events.push(json!({"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": WORD}}));
                 if last {
+                    let usage =
+                        if counts_at_start { json!({"output_tokens": self.output_tokens}) } else { usage };
                     events.push(json!({"type": "content_block_stop", "index": 0}));
                     events.push(json!({"type": "message_delta", "delta": {"stop_reason": "max_tokens"}, "usage": usage}));
                     events.push(json!({"type": "message_stop"}));
                 }
+            }
+            Api::Ollama(api) => {
+                let lines = [api.part(self, WORD)].into_iter().chain(last.then(|| api.end(self, "")));
+                return lines.map(|line| format!("{line}\n")).collect();
+            }
+            Api::Completion => {
+                events.push(json!({"content": WORD, "stop": false}));
+                events.extend(
+                    last.then(|| json!({"content": "", "stop": true, "model": self.model, "timings": usage})),
+                );
             }
             Api::Generate => {
                 let mut meta = usage;
@@ -116,13 +138,51 @@ impl Call {
                 );
             }
         }
-        let done = if last && !matches!(self.api, Api::Responses | Api::Messages) { DONE } else { "" };
-        events.iter().map(event).collect::<String>() + done
+        let done = if last && !matches!(self.api, Api::Responses | Api::Messages | Api::Completion) {
+            DONE
+        } else {
+            ""
+        };
+        events.into_iter().map(|data| event(&self.in_own_dialect(data))).collect::<String>() + done
+    }
+
+    /// Removes the keys that vLLM has and this engine lacks.
+    fn in_own_dialect(&self, mut reply: Value) -> Value {
+        let lacking: &[(&str, &str)] = match self.flavor {
+            Flavor::Vllm => &[],
+            Flavor::Sglang { .. } => &[("/message", "stop_reason")],
+            Flavor::LlamaCpp => &[
+                ("/choices/0", "logprobs"),
+                ("/usage", "output_tokens_details"),
+                ("", "content_index"),
+                ("", "output_index"),
+            ],
+            Flavor::Ollama => &[("/choices/0", "logprobs"), ("/message", "stop_reason")],
+        };
+        for (place, key) in lacking {
+            if let Some(object) = reply.pointer_mut(place).and_then(Value::as_object_mut) {
+                object.remove(*key);
+            }
+        }
+        reply
     }
 
     fn usage(&self, cached: usize) -> Value {
         let (prompt, output) = (self.prompt_tokens, self.output_tokens);
+        let is_sglang = matches!(self.flavor, Flavor::Sglang { .. });
+        let cached = if self.flavor == Flavor::Ollama { 0 } else { cached };
         match self.api {
+            Api::Chat | Api::Completions if self.flavor == Flavor::Ollama => {
+                json!({"prompt_tokens": prompt, "total_tokens": prompt + output, "completion_tokens": output})
+            }
+            Api::Messages if self.flavor == Flavor::Ollama || (is_sglang && cached == 0) => {
+                json!({"input_tokens": prompt, "output_tokens": output})
+            }
+            Api::Messages if self.flavor != Flavor::Vllm => {
+                json!({"input_tokens": prompt - cached, "cache_read_input_tokens": cached, "output_tokens": output})
+            }
+            Api::Completion => json!({"cache_n": cached, "prompt_n": prompt - cached, "predicted_n": output}),
+            Api::Ollama(_) => Value::Null,
             Api::Chat | Api::Completions => json!({
                 "prompt_tokens": prompt, "total_tokens": prompt + output, "completion_tokens": output,
                 "prompt_tokens_details": {"cached_tokens": cached},
