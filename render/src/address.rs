@@ -88,6 +88,9 @@ impl FromStr for Server {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        if text.split('/').take(3).any(|part| part.contains('@') && part.contains(':')) {
+            return Err("an address cannot have a user name and a password".to_owned());
+        }
         let bad = |problem| format!("bad address {text:?}: {problem}");
         let (scheme, rest, default_port) = match text.trim().split_once("://") {
             Some((scheme, rest)) if scheme.eq_ignore_ascii_case("http") => {
@@ -97,6 +100,12 @@ impl FromStr for Server {
                 (Some(Scheme::Https), rest, Some("443"))
             }
             Some(_) => return Err(bad("only http:// and https:// URLs can be used")),
+            None if ["http:/", "https:/", "http//", "https//"]
+                .iter()
+                .any(|typo| text.trim().starts_with(typo)) =>
+            {
+                return Err(bad("a URL starts with http:// or https://"));
+            }
             None => (None, text.trim(), None),
         };
         let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
@@ -119,7 +128,7 @@ fn base_path(path: &str) -> Result<&str, &'static str> {
         );
     }
     if API_PATHS.iter().any(|api| base.ends_with(api)) {
-        return Err("that is the URL of one API. Give the base URL, up to and including /v1");
+        return Err("that is the URL of one API. Give the base URL, which ends before /v1 or /api");
     }
     Ok(base)
 }
@@ -216,6 +225,8 @@ mod tests {
             ("http://a:80/v1/chat/completions", "the base URL"),
             ("http://a:80/x/../v1", "each part of its path"),
             ("http://a:80/v1?key=1", "query"),
+            ("http://user:secret@a:80", "password"),
+            ("http:/a:80", "starts with http://"),
         ] {
             assert!(written.parse::<Address>().unwrap_err().contains(cause), "{written}");
         }

@@ -67,11 +67,16 @@ async fn all_servers_models_are_listed_and_found_without_their_default_tag_in_on
         for topic in 0..6 {
             assert_eq!(podpick.send(native_chat("mini", topic, 1)).await.ok().pod(), minis[0].address());
         }
+        for show in
+            [r#"{"model": "", "name": "mini"}"#, r#"{"model": "mini", "name": ""}"#, r#"{"name": "mini"}"#]
+        {
+            assert_eq!(podpick.send(post("/api/show", show)).await.ok().pod(), minis[0].address());
+        }
         assert_eq!(podpick.send(get("/v1/models")).await.ok().json()["data"].as_array().unwrap().len(), 2);
     }
     assert!(chats.iter().all(|pod| pod.prompt_tokens().0 == 0));
-    let status = run_until_known(pool_of(chats.iter().chain(&minis))).await.status().await;
-    assert!(!status.pool("llama")["warnings"].to_string().contains("metrics"), "{status:?}");
+    let podpick = run_until_known(pool_of(chats.iter().chain(&minis))).await;
+    podpick.until(|status| status.pool("llama")["warnings"] == json!([])).await;
 }
 
 #[tokio::test]

@@ -51,6 +51,16 @@ async fn a_request_that_falls_back_has_the_path_of_the_fallback_pool_alone() {
     assert_eq!(podpick.send(chat(0, 1)).await.ok().pod(), pod.address());
 }
 
+#[tokio::test]
+async fn status_names_the_url_of_a_server_that_is_listed_under_the_wrong_path() {
+    let pod = pod_behind("localhost", "/llm");
+    let url = format!("http://localhost:{}/lm/v1", pod.address().port());
+    let controller = podpick().args(["--endpoint", &url]).controller().await;
+    controller
+        .until(|status| status.pool("default")["warnings"].to_string().contains(&format!("{url}/models")))
+        .await;
+}
+
 #[test]
 fn endpoints_of_one_pool_with_different_paths_are_refused_with_both() {
     let pools =

@@ -149,6 +149,7 @@ fn endpoint(pool_id: &str, endpoint: &Endpoint, seen: &Observations, gateways: &
         state,
         reason,
         engine: seen.engine.clone(),
+        loads_on_demand: load.loaded.is_some(),
         context_tokens: (load.context_tokens > 0).then_some(load.context_tokens),
         failing: matches!(state, EndpointState::Failing | EndpointState::Refusing),
         cordoned: endpoint.cordoned,

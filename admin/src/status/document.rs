@@ -120,6 +120,9 @@ pub struct EndpointStatus {
     pub load: Option<LoadStatus>,
     /// `None` until it has been recognised.
     pub engine: Option<String>,
+    /// It loads models as they are asked for, so its like often have different ones.
+    #[serde(skip)]
+    pub loads_on_demand: bool,
     /// `None` if its model list does not tell.
     pub context_tokens: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -50,6 +50,16 @@ pub fn on_scrapes(spec: &PoolSpec, probes: &[Arc<Probe>]) -> Option<String> {
         if !spec.declared_ports.is_empty() {
             warning += &format!(" Their containers declare {:?}", Vec::from_iter(&spec.declared_ports));
         }
+    } else if let Some(listed) = spec.pool.endpoints.first().filter(|pod| !pod.authority.is_empty())
+        && probes.iter().all(|probe| probe.seen().models.is_none())
+    {
+        let url = format!(
+            "{}://{}{}",
+            if spec.tls.is_some() { "https" } else { "http" },
+            listed.authority,
+            spec.pool.base_path
+        );
+        warning += &format!(". Nor could {url}/v1/models be read, so check that URL and the API key");
     }
     Some(warning)
 }
@@ -67,7 +77,8 @@ pub fn on_endpoints(endpoints: &[EndpointStatus]) -> Vec<String> {
         warnings
             .push(format!("every endpoint is resting after a failed request ({} {example})", first.address));
     }
-    let models: BTreeSet<_> = endpoints.iter().filter_map(|endpoint| endpoint.models.first()).collect();
+    let models: BTreeSet<_> =
+        endpoints.iter().filter(|pod| !pod.loads_on_demand).filter_map(|pod| pod.models.first()).collect();
     if let [first, second, ..] = Vec::from_iter(models)[..] {
         warnings.push(format!(
             "its endpoints serve different models, such as {first} and {second}. Requests go to those that \

@@ -165,7 +165,7 @@ impl PoolEntry {
             self.endpoints.iter().find(|endpoint| endpoint.address.base_path != self.base_path())
         {
             bail!(
-                "the endpoints of the pool {:?} must have the same path, but one has {:?} and {} has {:?}",
+                "the endpoints of the pool {:?} must have the same path, but one has {:?} and {} has {:?}. Give each path a pool of its own",
                 self.name,
                 self.base_path(),
                 odd.address.address,

@@ -204,6 +204,7 @@ impl Intake {
         let parse = |body: &dyn Body| {
             let request = match self.api {
                 Some(api) => api.read(body),
+                None if self.head.url.is_model_show() => parser::read_shown_model(body),
                 None => parser::read_model(body, &self.head.content_type),
             };
             request.map_err(|_| Refusal::UnreadableBody)

@@ -69,6 +69,9 @@ fn note(ranking: &Ranking, candidate: &Candidate) -> String {
         (Standing::Cordoned, _) => "is cordoned",
         _ if ranking.state(pod) != PodState::Ok => return ranking.state(pod).to_string(),
         _ if candidate.has_session => "has the session",
+        (_, Fit::Unloaded) if !ranking.view.pool.catalogs.lists(&ranking.pick.model) => {
+            "does not list the model"
+        }
         (_, Fit::Unloaded) => "would have to load the model",
         (_, Fit::Full) => "has no room for the adapter",
         (_, Fit::Room) => "would have to load the adapter",

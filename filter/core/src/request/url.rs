@@ -54,6 +54,10 @@ impl Url {
         self.path.ends_with("/api/tags")
     }
 
+    pub fn is_model_show(&self) -> bool {
+        self.path.ends_with("/api/show")
+    }
+
     pub fn makes_job(&self) -> bool {
         JOB_PATHS.iter().any(|path| self.path.ends_with(path))
     }

@@ -13,7 +13,7 @@ use std::ops::Range;
 use podpick_wire::config::ParserName;
 use podpick_wire::routing::PromptOrder;
 
-pub use self::model_only::{may_name_model, read_model};
+pub use self::model_only::{may_name_model, read_model, read_shown_model};
 use crate::request::body::{Body, Unreadable};
 use crate::request::prompt::{Digest, Pieces, Prompt, chain, mix};
 use crate::request::url;

@@ -48,6 +48,17 @@ pub fn read_model(body: &dyn Body, content_type: &str) -> Result<Request, Unread
     Ok(request)
 }
 
+/// Ollama's own command leaves `model` empty on `/api/show`, and has the model in `name`.
+pub fn read_shown_model(body: &dyn Body) -> Result<Request, Unreadable> {
+    const BY_NAME: JsonApi = JsonApi { fields: &[("name", Model)], ..USUAL };
+    let request = JSON.read(body)?;
+    if request.model.as_ref().is_some_and(|model| !model.is_empty()) {
+        Ok(request)
+    } else {
+        BY_NAME.read(body)
+    }
+}
+
 fn read_form(body: &dyn Body) -> Request {
     let (fields, mut request) = (body::to_vec(body), Request::default());
     if let Some((model, place)) = url::model_field(&fields) {
