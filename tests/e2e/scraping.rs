@@ -1,26 +1,18 @@
 //! Metrics pages that are elsewhere, guarded, unknown or broken.
 
-use std::sync::Arc;
-
 use podpick_harness::client::chat;
 use podpick_harness::{free_address, pods};
 use podpick_sim::Fault;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio_rustls::TlsAcceptor;
 
+use crate::tls::self_signed_acceptor;
 use crate::*;
 
 /// Serves one gauge at `/stats` over TLS, to the bearer of `secret`. Returns its certificate.
 async fn guarded_page(address: SocketAddr) -> String {
-    let identity = rcgen::generate_simple_self_signed(["model.test".to_owned()]).unwrap();
-    let key = identity.signing_key.serialize_der().try_into().unwrap();
-    #[expect(deprecated, reason = "it takes ring, as the controller does")]
-    let config = rustls::ServerConfig::builder()
-        .with_no_client_auth()
-        .with_single_cert(vec![identity.cert.der().clone()], key);
-    let (acceptor, listener) =
-        (TlsAcceptor::from(Arc::new(config.unwrap())), tokio::net::TcpListener::bind(address).await.unwrap());
+    let (acceptor, certificate) = self_signed_acceptor("model.test");
+    let listener = tokio::net::TcpListener::bind(address).await.unwrap();
     tokio::spawn(async move {
         while let Ok((stream, _)) = listener.accept().await {
             let Ok(mut stream) = acceptor.accept(stream).await else { continue };
@@ -40,7 +32,7 @@ async fn guarded_page(address: SocketAddr) -> String {
             let _ = stream.shutdown().await;
         }
     });
-    identity.cert.pem()
+    certificate
 }
 
 #[tokio::test]

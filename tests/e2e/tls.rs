@@ -1,10 +1,24 @@
 //! TLS towards pods and from clients. One podpick with a TLS listener is the other's `https://` pod.
 
+use std::sync::Arc;
+
 use podpick_harness::client::chat;
 use podpick_harness::{free_address, pods};
 use serde_json::json;
+use tokio_rustls::TlsAcceptor;
 
 use crate::*;
+
+/// The server's side of TLS under this name, and its certificate as PEM.
+pub fn self_signed_acceptor(name: &str) -> (TlsAcceptor, String) {
+    let identity = rcgen::generate_simple_self_signed([name.to_owned()]).unwrap();
+    let key = identity.signing_key.serialize_der().try_into().unwrap();
+    #[expect(deprecated, reason = "it takes ring, as the controller does")]
+    let config = rustls::ServerConfig::builder()
+        .with_no_client_auth()
+        .with_single_cert(vec![identity.cert.der().clone()], key);
+    (TlsAcceptor::from(Arc::new(config.unwrap())), identity.cert.pem())
+}
 
 #[tokio::test]
 async fn pods_are_reached_over_tls_only_with_a_certificate_that_fits() {
@@ -56,13 +70,7 @@ async fn pods_are_reached_over_tls_only_with_a_certificate_that_fits() {
 
 #[tokio::test]
 async fn each_endpoint_of_a_pool_is_asked_for_under_its_own_name_in_the_handshake() {
-    let identity = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
-    let key = identity.signing_key.serialize_der().try_into().unwrap();
-    #[expect(deprecated, reason = "it takes ring, as the controller does")]
-    let config = rustls::ServerConfig::builder()
-        .with_no_client_auth()
-        .with_single_cert(vec![identity.cert.der().clone()], key);
-    let (acceptor, pods) = (tokio_rustls::TlsAcceptor::from(std::sync::Arc::new(config.unwrap())), pods(1));
+    let ((acceptor, certificate), pods) = (self_signed_acceptor("localhost"), pods(1));
     let listener = tokio::net::TcpListener::bind(free_address()).await.unwrap();
     let (port, pod) = (listener.local_addr().unwrap().port(), pods[0].address());
     tokio::spawn(async move {
@@ -76,7 +84,7 @@ async fn each_endpoint_of_a_pool_is_asked_for_under_its_own_name_in_the_handshak
     });
     let endpoints = [format!("https://localhost:{port}"), format!("https://{}", free_address())];
     let pools = json!({"pools": [{"name": "p", "endpoints": endpoints, "tls": {"caFile": "ca.pem"}}]});
-    let podpick = podpick().file("ca.pem", identity.cert.pem()).pools(pools).run(1).await;
+    let podpick = podpick().file("ca.pem", certificate).pools(pools).run(1).await;
     podpick.send(chat("otters", 1)).await.ok();
     assert_eq!(pods[0].last_request().unwrap().headers["host"], format!("localhost:{port}"));
 }
