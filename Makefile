@@ -11,6 +11,8 @@ export RUST_TEST_THREADS ?= 6
 export GOGC ?= 400
 ON_EVERY_BUILD := $(shell awk '/^[a-z]/ {print $$1}' tests/e2e/on_every_build.txt)
 NOT_FOR_EXT_PROC := $(shell awk '/^[a-z]/ {print "--skip=" $$1}' tests/e2e/not_for_ext_proc.txt)
+# This test keeps two cores busy copying 3.2 GB. Beside others, its deadline would measure their load and not a hang.
+ALONE := a_hundred_large_uploads
 RUN_BENCH := ulimit -n 8192; target/release/podpick-bench $(if $(EPP),--epp $(abspath $(EPP)))
 
 .PHONY: build demo dist tools test-tools test test-kube test-oldest test-import test-istio test-upgrade test-envoy-gateway
@@ -41,10 +43,11 @@ test-tools: tools
 test: test-tools faulty
 	@$(TOOLS) wasm-runner
 	PATH="$(CURDIR)/.tools/bin:$$PATH" cargo test --locked --package podpick-core --lib $(WASM)
-	PODPICK_TEST_MODULE=native cargo test --locked --workspace
-	PODPICK_TEST_MODULE=wasm $(E2E) -- $(ON_EVERY_BUILD)
+	PODPICK_TEST_MODULE=native cargo test --locked --workspace -- --skip=$(ALONE)
+	PODPICK_TEST_MODULE=wasm $(E2E) -- $(ON_EVERY_BUILD) --skip=$(ALONE)
 	@sed -n 's/^[a-z]/skipped behind the picker: &/p' tests/e2e/not_for_ext_proc.txt
-	PODPICK_TEST_MODULE=ext-proc $(E2E) -- $(ON_EVERY_BUILD) $(NOT_FOR_EXT_PROC)
+	PODPICK_TEST_MODULE=ext-proc $(E2E) -- $(ON_EVERY_BUILD) $(NOT_FOR_EXT_PROC) --skip=$(ALONE)
+	for module in native wasm ext-proc; do PODPICK_TEST_MODULE=$$module $(E2E) -- $(ALONE) || exit; done
 	cargo build --locked --workspace --all-targets
 	target/debug/podpick-chaos --podpick target/debug/podpick --short
 

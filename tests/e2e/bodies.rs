@@ -155,7 +155,9 @@ async fn a_hundred_large_uploads_at_once_stay_within_the_memory_budget() {
     let pods = pods_with(2, Options { hollow: true, ..Options::default() });
     let podpick = run(&pods).await;
     let pid = envoy::real_pid(podpick.status().await.envoy().unwrap().1);
-    let (idle, body) = (memory_mib(pid, "VmRSS"), padded_chat(32 * MIB));
+    // Under ext-proc, the picker holds the bodies, and it runs in podpick's own process.
+    let processes = [("Envoy", pid), ("podpick", podpick.process.pid())];
+    let (idle, body) = (processes.map(|(_, pid)| memory_mib(pid, "VmRSS")), padded_chat(32 * MIB));
     // No upload ends until all have sent nearly everything, so holding them all would take 3,200 MiB.
     let nearly_sent = std::sync::Arc::new(tokio::sync::Barrier::new(100));
     let uploads = (0..100).map(|index| {
@@ -173,9 +175,11 @@ async fn a_hundred_large_uploads_at_once_stay_within_the_memory_budget() {
     while let Some(upload) = uploads.next().await {
         upload.unwrap().unwrap().ok();
     }
-    let growth = memory_mib(pid, "VmHWM") - idle;
-    println!("Envoy grew by {growth:.0} MiB");
-    assert!(growth < 2.0 * 256.0 + 100.0 * 8.0, "Envoy grew by {growth} MiB");
+    for ((name, pid), idle) in processes.into_iter().zip(idle) {
+        let growth = memory_mib(pid, "VmHWM") - idle;
+        println!("{name} grew by {growth:.0} MiB");
+        assert!(growth < 2.0 * 256.0 + 100.0 * 8.0, "{name} grew by {growth} MiB");
+    }
 }
 
 #[tokio::test]
