@@ -16,7 +16,7 @@ ALONE := a_hundred_large_uploads
 RUN_BENCH := ulimit -n 8192; target/release/podpick-bench $(if $(EPP),--epp $(abspath $(EPP)))
 
 .PHONY: build demo dist tools test-tools test test-kube test-oldest test-import test-istio test-upgrade test-envoy-gateway
-.PHONY: test-agentgateway test-monitoring test-engine test-recordings test-install lint bench-tools bench bench-routing search generate faulty chaos soak fuzz
+.PHONY: test-agentgateway test-monitoring test-engine test-recordings test-packages test-install lint bench-tools bench bench-routing search generate faulty chaos soak fuzz
 
 build:
 	@$(TOOLS) wasm-target
@@ -33,6 +33,10 @@ dist: build
 	@$(TOOLS) $(if $(shell command -v helm),wasm-target,kubernetes)
 	scripts/dist.sh target/release/podpick dist
 	scripts/dist_deploy.sh target/release/podpick dist
+ifeq ($(shell uname -s),Linux)
+	@$(TOOLS) packagers
+	scripts/dist_packages.sh target/release/podpick dist
+endif
 
 tools:
 	@$(TOOLS) envoy oldest-envoy kubernetes
@@ -85,7 +89,11 @@ CHROMIUM ?= chromium
 PROMTOOL ?= promtool
 PROMETHEUS ?= $(subst promtool,prometheus,$(PROMTOOL))
 test-monitoring: test-tools
-	CHROMIUM="$(CHROMIUM)" PROMTOOL="$(PROMTOOL)" PROMETHEUS="$(PROMETHEUS)" $(E2E) -- monitoring:: prometheus:: --ignored
+	CHROMIUM="$(CHROMIUM)" PROMTOOL="$(PROMTOOL)" PROMETHEUS="$(PROMETHEUS)" $(E2E) -- monitoring:: page:: prometheus:: --ignored
+
+test-packages: test-tools
+	@$(TOOLS) packagers
+	$(E2E) packages:: -- --ignored
 
 test-install: test-tools
 	$(E2E) cargo_install -- --ignored

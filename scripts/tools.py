@@ -28,6 +28,10 @@ OPENAI = "3.76.1"
 ANTHROPIC = "2.25.0"
 OTLP = "1.46.2"
 GRPCIO = "1.86.1"
+HATCHLING = "1.27.0"
+WHEEL = "0.45.1"
+AUDITWHEEL = "6.4.2"
+PATCHELF = "0.17.2.4"
 RUFF = "0.14.10"
 MYPY = "1.19.1"
 
@@ -136,6 +140,13 @@ def clients() -> None:
     link("grpcio-package", wheel("grpcio", GRPCIO))
 
 
+def packagers() -> None:
+    link("hatchling-package", wheel("hatchling", HATCHLING))
+    link("wheel-package", wheel("wheel", WHEEL))
+    link("auditwheel-package", wheel("auditwheel", AUDITWHEEL))
+    link("patchelf", wheel("patchelf", PATCHELF) / "bin/patchelf")
+
+
 def peers() -> None:
     link("smg-package", wheel("smg", SMG))
     link("vllm-router-package", wheel("vllm-router", VLLM_ROUTER))
@@ -153,6 +164,7 @@ INSTALLERS: dict[str, Callable[[], None]] = {
     "wasm-target": wasm_target,
     "wasm-runner": wasm_runner,
     "clients": clients,
+    "packagers": packagers,
     "peers": peers,
     "linters": linters,
 }

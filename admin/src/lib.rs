@@ -8,16 +8,29 @@ pub mod status;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use podpick_common::grpc_health::Judge;
+use podpick_common::watched::Progress;
 use podpick_controller::Controller;
+use podpick_standalone::handover::RestartRequest;
 use podpick_standalone::supervisor::EnvoyStatus;
 use podpick_standalone::xds::Acks;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 
 use self::status::history::{self, History};
 use self::status::{MissingGateway, Status, StatusCache, readiness, warnings};
+
+/// What the controller itself does not know of. `podpick run` has all of it.
+#[derive(Default)]
+pub struct Surroundings {
+    pub acks: Acks,
+    pub envoys: watch::Sender<Vec<EnvoyStatus>>,
+    /// One for each file that is followed.
+    pub files: Vec<Progress>,
+    pub restarts: Option<mpsc::Sender<RestartRequest>>,
+}
 
 pub struct Admin {
     pub controller: Arc<Controller>,
@@ -26,19 +39,38 @@ pub struct Admin {
     pub envoys: watch::Sender<Vec<EnvoyStatus>>,
     /// The pods of Istio's Gateways that lack the module.
     pub missing_gateways: watch::Sender<Vec<MissingGateway>>,
+    files: Vec<Progress>,
+    restarts: Option<mpsc::Sender<RestartRequest>>,
     cache: StatusCache,
     history: History,
     started: Instant,
+    started_at: SystemTime,
 }
 
 impl Admin {
     pub fn new(
         controller: Arc<Controller>,
-        acks: Acks,
-        envoys: watch::Sender<Vec<EnvoyStatus>>,
+        Surroundings { acks, envoys, files, restarts }: Surroundings,
     ) -> Arc<Self> {
         let (missing_gateways, cache, history) = Default::default();
-        Arc::new(Self { controller, acks, envoys, missing_gateways, cache, history, started: Instant::now() })
+        let (started, started_at) = (Instant::now(), SystemTime::now());
+        Arc::new(Self {
+            controller,
+            acks,
+            envoys,
+            missing_gateways,
+            files,
+            restarts,
+            cache,
+            history,
+            started,
+            started_at,
+        })
+    }
+
+    /// Whether each Envoy of `podpick run` listens, and has the pools.
+    pub async fn envoys_can_route(&self) -> bool {
+        readiness::of_envoys(&*self.status().await).is_empty()
     }
 
     /// A status that is no older than this call.
@@ -51,7 +83,7 @@ impl Admin {
         let mut warned = BTreeSet::new();
         loop {
             if let Some(published) = self.controller.state() {
-                self.history.add_samples(&self.controller, &published);
+                self.history.add_samples(&self.controller, &published, self.started.elapsed());
                 warnings::log_new(&published, &mut warned);
             }
             tokio::time::sleep(history::PERIOD).await;
@@ -64,6 +96,7 @@ impl Judge for Admin {
         match service {
             "liveness" => Some(Vec::new()),
             "" | "readiness" => Some(readiness::of_everything(&*self.status().await)),
+            "usable" => Some(readiness::of_servers(&*self.status().await)),
             "controller" => Some(readiness::of_controller(&*self.status().await)),
             _ => readiness::of_pool(&*self.status().await, service.strip_prefix("pools/").unwrap_or(service)),
         }

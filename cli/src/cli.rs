@@ -27,6 +27,12 @@ pub enum Command {
     Render(render::What),
     /// Show the pools, pods and gateways of a running controller
     Status(commands::status::Args),
+    /// List the latest requests: whose they were, where they went and why
+    Requests(commands::requests::Args),
+    /// Make a client key for a team, and add its hash to a pools file
+    Key(commands::key::Args),
+    /// Have a running `podpick run` replace itself, with no request lost
+    Restart(commands::restart::Args),
     /// Wait until every gateway holds a version of the pool state, or until a pod is idle
     Wait(commands::wait::Args),
     /// Send the pool state again to gateways that are behind
@@ -45,6 +51,12 @@ pub enum Command {
     #[command(hide = true)]
     Tethered {
         parent: i32,
+        #[arg(last = true, required = true)]
+        command: Vec<OsString>,
+    },
+    /// Start COMMAND, and leave it running
+    #[command(hide = true)]
+    Detached {
         #[arg(last = true, required = true)]
         command: Vec<OsString>,
     },

@@ -46,6 +46,9 @@ fn execute(command: Command) -> anyhow::Result<()> {
         Command::Controller(args) => block_on(commands::controller::run(args)),
         Command::Picker(args) => block_on_one_thread(commands::picker::run(args)),
         Command::Status(args) => block_on(commands::status::run(args)),
+        Command::Requests(args) => block_on(commands::requests::run(args)),
+        Command::Key(args) => commands::key::run(args),
+        Command::Restart(args) => block_on(commands::restart::run(args)),
         Command::Wait(args) => block_on(commands::wait::run(args)),
         Command::Resync(args) => block_on(commands::resync::run(args)),
         Command::Send(args) => block_on(commands::send::run(args)),
@@ -57,6 +60,7 @@ fn execute(command: Command) -> anyhow::Result<()> {
         Command::Tethered { parent, command } => {
             podpick_standalone::supervisor::exec_tethered(parent, &command)
         }
+        Command::Detached { command } => podpick_standalone::handover::spawn_detached(&command),
     }
 }
 

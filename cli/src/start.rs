@@ -1,88 +1,87 @@
-//! Starts a controller with its source, its xDS server and its two ports.
+//! Starts a controller with its source, its xDS server and its ports.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::Context;
 use futures::FutureExt;
-use podpick_admin::{Admin, routes};
+use podpick_admin::{Admin, Surroundings, routes};
 use podpick_common::grpc_health;
-use podpick_common::net::bind;
+use podpick_common::port::Port;
 use podpick_controller::kube::{self, Cluster};
 use podpick_controller::leader::Candidate;
 use podpick_controller::model::Sink;
 use podpick_controller::publish::Publisher;
 use podpick_controller::{Controller, stream};
 use podpick_standalone::own_address;
-use podpick_standalone::supervisor::EnvoyStatus;
-use podpick_standalone::xds::{Acks, Endpoints};
-use tokio::sync::watch;
+use podpick_standalone::xds::Endpoints;
+use podpick_standalone::xds::rest::Rest;
 use tokio::task::JoinSet;
 use tonic::service::Routes;
 
 use crate::flags::{ControllerFlags, Source};
 
-/// What `run` and `controller` do not have in common.
-#[derive(Default)]
-pub struct Extras {
-    pub acks: Acks,
+/// What `run` and `controller` each prepare in their own way.
+pub struct Parts {
+    pub controller: Arc<Controller>,
+    pub source: Source,
+    pub admin_port: Port,
+    /// The ports that gateways connect to.
+    pub grpc_ports: Vec<Port>,
+    pub surroundings: Surroundings,
     /// With several replicas: the Lease that elects one, as `[NAMESPACE/]NAME`.
     pub lease: Option<String>,
-    /// The Envoys that the caller supervises.
-    pub envoys: watch::Sender<Vec<EnvoyStatus>>,
-    /// Further routes for the port that gateways connect to.
-    pub routes: axum::Router,
+    /// The xDS server for the Envoys of `run`.
+    pub rest: Option<Arc<Rest>>,
 }
 
 /// Dropping it stops its tasks.
 pub struct Running {
     pub admin: Arc<Admin>,
-    /// The address that gateways connect to, with its real port.
-    pub grpc: SocketAddr,
     candidate: Option<Candidate>,
     tasks: JoinSet<anyhow::Result<()>>,
 }
 
-pub async fn start(flags: ControllerFlags, grpc: SocketAddr, extras: Extras) -> anyhow::Result<Running> {
-    let controller = Controller::new(flags.access(grpc)?, flags.scraper()?);
-    let (admin_listener, grpc_listener) = (bind(flags.admin, "--admin").await?, bind(grpc, "--grpc").await?);
-    let (admin_address, grpc) = (admin_listener.local_addr()?, grpc_listener.local_addr()?);
-    let admin = Admin::new(controller.clone(), extras.acks, extras.envoys);
+pub async fn start(flags: &ControllerFlags, parts: Parts) -> anyhow::Result<Running> {
+    let Parts { controller, source, admin_port, grpc_ports, mut surroundings, lease, rest } = parts;
     let mut tasks = JoinSet::new();
-
-    let (sender, specs) = watch::channel(Default::default());
-    let listeners: Vec<_> = admin.envoys.borrow().iter().map(|envoy| envoy.listen).collect();
+    let listeners: Vec<_> = surroundings.envoys.borrow().iter().map(|envoy| envoy.listen).collect();
+    let receiver = controller.clone();
     let sink: Sink = Box::new(move |mut specs| {
         for spec in &mut specs.pools {
             own_address::leave_out(spec, &listeners);
         }
-        sender.send_replace(specs);
+        receiver.set_specs(specs);
     });
-    match flags.source()? {
+    match source {
         Source::Kube(options) => tasks.spawn(Cluster::new(controller.clone(), options).await?.follow(sink)),
-        Source::Listed(listed) => tasks.spawn(listed.follow(controller.clone(), sink)),
+        Source::Listed(listed) => {
+            surroundings.files.extend(listed.progress());
+            tasks.spawn(listed.follow(controller.clone(), sink))
+        }
     };
+    let admin = Admin::new(controller.clone(), surroundings);
     let acks = admin.acks.clone();
     let publisher = Publisher {
         controller: controller.clone(),
-        hash_key: flags.hash_key,
+        hash_key: flags.hash_key.clone(),
         allows_pool_routing: !flags.no_pool_routing,
         until_reachable: Box::new(move |revision| acks.clone().until_reached(revision).boxed()),
     };
-    tasks.spawn(publisher.run(specs));
+    tasks.spawn(publisher.run());
 
     let mut candidate = None;
-    if let Some(lease) = &extras.lease {
-        let new = Candidate::new(controller.clone(), kube::client().await?, lease, admin_address);
+    if let Some(lease) = &lease {
+        let new = Candidate::new(controller.clone(), kube::client().await?, lease, admin_port.address());
         tasks.spawn(candidate.insert(new).clone().run());
     }
-    let more_routes = Routes::from(extras.routes)
+    let for_own_envoys =
+        rest.map(|rest| rest.routes(&controller).merge(routes::for_load_balancers(admin.clone())));
+    let more_routes = Routes::from(for_own_envoys.unwrap_or_default())
         .add_service(Endpoints::server(controller.clone(), admin.acks.clone()))
         .add_service(grpc_health::server(admin.clone()));
-    tasks.spawn(stream::serve(controller, grpc_listener, more_routes));
-    tracing::info!("admin on http://{admin_address}");
-    tasks.spawn(routes::serve(admin.clone(), admin_listener));
-    Ok(Running { admin, grpc, candidate, tasks })
+    tasks.spawn(stream::serve(controller, grpc_ports, more_routes));
+    tasks.spawn(routes::serve(admin.clone(), admin_port));
+    Ok(Running { admin, candidate, tasks })
 }
 
 impl Running {

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::ensure;
+use anyhow::{anyhow, ensure};
 use http::{HeaderMap, header};
 use parking_lot::Mutex;
 use podpick_wire::names::{TOKEN_HEADER, TOKEN_VARIABLE};
@@ -15,9 +15,11 @@ use crate::document;
 /// A refusal shows in status for this long, and is logged no more often.
 const REFUSAL_SHOWN: Duration = Duration::from_secs(30);
 
-#[derive(Default)]
 pub struct Access {
     pub token: Option<String>,
+    /// The token, or else one that only the Envoys of `run` are told. It guards what other users of the machine must not
+    /// read, such as the servers' keys.
+    pub secret: String,
     last_refusal: Mutex<Option<Instant>>,
 }
 
@@ -35,6 +37,13 @@ pub fn read_token(file: Option<&Path>) -> anyhow::Result<Option<String>> {
     Ok(token)
 }
 
+/// 192 random bits, in hexadecimal.
+pub fn new_secret() -> anyhow::Result<String> {
+    let mut bytes = [0; 24];
+    getrandom::fill(&mut bytes).map_err(|error| anyhow!("the system gives no random numbers: {error}"))?;
+    Ok(hex::encode(bytes))
+}
+
 impl Access {
     /// Fails if one of the `listeners`, each with its flag, would be open to anyone, unless that `is_allowed`.
     pub fn new(
@@ -49,15 +58,19 @@ impl Access {
                  or pass --allow-unauthenticated if something else guards it"
             );
         }
-        Ok(Self { token, ..Self::default() })
+        let secret = token.clone().map_or_else(new_secret, Ok)?;
+        Ok(Self { token, secret, last_refusal: Mutex::default() })
     }
 
     pub fn allows(&self, headers: &HeaderMap) -> bool {
-        let Some(token) = &self.token else { return true };
+        self.token.is_none() || self.has_secret(headers)
+    }
+
+    pub fn has_secret(&self, headers: &HeaderMap) -> bool {
         let bearer =
             headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().strip_prefix(b"Bearer "));
         let own = headers.get(TOKEN_HEADER).map(|value| value.as_bytes());
-        bearer.into_iter().chain(own).any(|given| given.trim_ascii().ct_eq(token.as_bytes()).into())
+        bearer.into_iter().chain(own).any(|given| given.trim_ascii().ct_eq(self.secret.as_bytes()).into())
     }
 
     pub fn log_refusal(&self) {

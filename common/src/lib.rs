@@ -5,6 +5,7 @@ pub mod document;
 pub mod grpc_health;
 pub mod http;
 pub mod net;
+pub mod port;
 pub mod reach;
 pub mod text;
 pub mod watched;

@@ -72,3 +72,16 @@ pub struct FallbackTarget {
     /// The variable in Envoy's environment that has the pool's API key.
     pub key_variable: Option<String>,
 }
+
+/// The key that a server asks of its callers.
+#[derive(Clone, PartialEq)]
+pub struct ServerKey {
+    pub file: PathBuf,
+    pub text: String,
+}
+
+impl std::fmt::Debug for ServerKey {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "the key in {}", self.file.display())
+    }
+}

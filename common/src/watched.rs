@@ -1,28 +1,81 @@
-//! Follows a file that users write.
+//! Follows a file that users write, and the files that it names.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::document::read;
 use anyhow::{Context, anyhow, bail};
+use parking_lot::Mutex;
+
+use crate::document::read;
 
 /// A change takes effect after two looks, and so within a quarter of a second.
 const POLL: Duration = Duration::from_millis(100);
 
+/// The files that one reading has drawn on, each with its text or with why it had none.
+#[derive(Clone, Default, PartialEq)]
+pub struct Sources(BTreeMap<PathBuf, Result<String, String>>);
+
+impl Sources {
+    /// A change to this file will then count as a change.
+    pub fn read(&mut self, path: &Path) -> anyhow::Result<String> {
+        let text = self.0.entry(path.to_owned()).or_insert_with(|| text_of(path));
+        text.clone().map_err(|error| anyhow!(error))
+    }
+
+    fn read_again(&self) -> Self {
+        Self(self.0.keys().map(|path| (path.clone(), text_of(path))).collect())
+    }
+}
+
+fn text_of(path: &Path) -> Result<String, String> {
+    read(path).map_err(|error| format!("{error:#}"))
+}
+
+/// How far a [`Watched`] has got with its file.
+#[derive(Clone, Default)]
+pub struct Progress(Arc<Mutex<State>>);
+
+#[derive(Default)]
+struct State {
+    sources: Sources,
+    /// Its caller has yet to come back for the next change.
+    is_being_applied: bool,
+    rejection: Option<String>,
+}
+
+impl Progress {
+    /// Whether what is on the disk now has been neither passed on nor rejected.
+    pub fn is_behind(&self) -> bool {
+        let state = self.0.lock();
+        state.is_being_applied || state.sources.read_again() != state.sources
+    }
+
+    pub fn rejection(&self) -> Option<String> {
+        self.0.lock().rejection.clone()
+    }
+}
+
 /// Polls a file by its content, which works through editors' renames and a ConfigMap's symlinks alike.
 pub struct Watched {
     path: PathBuf,
-    current: Result<String, String>,
+    progress: Progress,
     /// Where the last text that was accepted stopped short, if it did.
     accepted_ending: Option<String>,
 }
 
 impl Watched {
     /// Also returns what `parse` makes of the file. An error starts with the file's name.
-    pub fn open<T>(path: &Path, parse: impl FnOnce(&str) -> anyhow::Result<T>) -> anyhow::Result<(Self, T)> {
-        let text = read(path)?;
-        let parsed = parse(&text).with_context(|| path.display().to_string())?;
-        Ok((Self { path: path.to_owned(), accepted_ending: open_ending(&text), current: Ok(text) }, parsed))
+    pub fn open<T>(
+        path: &Path,
+        parse: impl FnOnce(&str, &mut Sources) -> anyhow::Result<T>,
+    ) -> anyhow::Result<(Self, T)> {
+        let mut sources = Sources::default();
+        let text = sources.read(path)?;
+        let parsed = parse(&text, &mut sources).with_context(|| path.display().to_string())?;
+        let progress = Progress(Arc::new(Mutex::new(State { sources, ..State::default() })));
+        Ok((Self { path: path.to_owned(), progress, accepted_ending: open_ending(&text) }, parsed))
     }
 
     /// Like [`Self::open`], for a file that need not be named. Without one, `parse` gets an empty object.
@@ -31,33 +84,55 @@ impl Watched {
         parse: impl FnOnce(&str) -> anyhow::Result<T>,
     ) -> anyhow::Result<(Option<Self>, T)> {
         let Some(path) = path else { return Ok((None, parse("{}")?)) };
-        Self::open(path, parse).map(|(file, parsed)| (Some(file), parsed))
+        Self::open(path, |text, _| parse(text)).map(|(file, parsed)| (Some(file), parsed))
+    }
+
+    pub fn progress(&self) -> Progress {
+        self.progress.clone()
     }
 
     /// Waits for new content, and returns what `parse` makes of it. An error starts with the file's name.
-    pub async fn changed<T>(&mut self, parse: impl FnOnce(&str) -> anyhow::Result<T>) -> anyhow::Result<T> {
+    pub async fn changed<T>(
+        &mut self,
+        parse: impl FnOnce(&str, &mut Sources) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        self.progress.0.lock().is_being_applied = false;
+        let text = self.next_text().await;
+        let mut sources = Sources([(self.path.clone(), text)].into());
+        let parsed = self.parse(&mut sources, parse);
+        let rejection = parsed.as_ref().err().map(|error| format!("{error:#}"));
+        *self.progress.0.lock() = State { sources, is_being_applied: true, rejection };
+        parsed
+    }
+
+    async fn next_text(&self) -> Result<String, String> {
+        let current = self.progress.0.lock().sources.clone();
         // Half of a file can be valid too, so the content must be the same twice in a row.
         let mut candidate = None;
         loop {
             tokio::time::sleep(POLL).await;
-            let seen = read(&self.path).map_err(|error| format!("{error:#}"));
-            if seen != self.current && candidate.as_ref() == Some(&seen) {
-                self.current = seen;
-                let text = self.current.as_ref().map_err(|error| anyhow!("{error}"))?;
-                let (name, ending) = (self.path.display(), open_ending(text));
-                if let Some(ending) =
-                    ending.as_ref().filter(|&ending| Some(ending) != self.accepted_ending.as_ref())
-                {
-                    bail!(
-                        "{name}: the file {ending}, as if half written. For no value, write `{{}}` or `[]`"
-                    );
-                }
-                let parsed = parse(text).with_context(|| name.to_string())?;
-                self.accepted_ending = ending;
-                return Ok(parsed);
+            let seen = current.read_again();
+            if seen != current && candidate.as_ref() == Some(&seen) {
+                return seen.0[&self.path].clone();
             }
             candidate = Some(seen);
         }
+    }
+
+    fn parse<T>(
+        &mut self,
+        sources: &mut Sources,
+        parse: impl FnOnce(&str, &mut Sources) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        let text = sources.read(&self.path)?;
+        let (name, ending) = (self.path.display(), open_ending(&text));
+        if let Some(ending) = ending.as_ref().filter(|&ending| Some(ending) != self.accepted_ending.as_ref())
+        {
+            bail!("{name}: the file {ending}, as if half written. For no value, write `{{}}` or `[]`");
+        }
+        let parsed = parse(&text, sources).with_context(|| name.to_string())?;
+        self.accepted_ending = ending;
+        Ok(parsed)
     }
 }
 

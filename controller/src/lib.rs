@@ -26,9 +26,10 @@ use tokio::sync::watch;
 
 use self::diagnostics::Diagnostics;
 use self::leader::Leadership;
+use self::model::Specs;
 use self::publish::{Offer, Published};
 use self::scrape::Scraper;
-use self::stream::Gateways;
+use self::stream::{Gateways, Relay};
 use podpick_common::access::Access;
 
 pub struct Controller {
@@ -37,6 +38,10 @@ pub struct Controller {
     pub diagnostics: Diagnostics,
     pub leadership: Leadership,
     pub gateways: Mutex<Gateways>,
+    pub relay: Relay,
+    /// What the source has said last, and the last that the publisher is done with.
+    specs: watch::Sender<Option<Arc<Specs>>>,
+    handled_specs: Mutex<Option<Arc<Specs>>>,
     /// The newest state.
     published: watch::Sender<Option<Arc<Published>>>,
     /// What gateways are to have now. Its state may be the one before.
@@ -51,9 +56,21 @@ impl Controller {
             diagnostics: Diagnostics::default(),
             leadership: Leadership::default(),
             gateways: Mutex::default(),
+            relay: Relay::default(),
+            specs: watch::Sender::default(),
+            handled_specs: Mutex::default(),
             published: watch::Sender::default(),
             offer: watch::Sender::default(),
         })
+    }
+
+    pub fn set_specs(&self, specs: Specs) {
+        self.specs.send_replace(Some(Arc::new(specs)));
+    }
+
+    /// Whether the state is older than what the source has said.
+    pub fn has_unhandled_specs(&self) -> bool {
+        self.specs.borrow().as_ref().map(Arc::as_ptr) != self.handled_specs.lock().as_ref().map(Arc::as_ptr)
     }
 
     /// `None` until the source has its first complete picture.

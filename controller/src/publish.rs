@@ -6,10 +6,9 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use podpick_core::directory::Directory;
 use podpick_engines::describe_pool;
-use podpick_wire::state::{Kind, Loads, Pool, PoolLoads, State};
+use podpick_wire::state::{Loads, Pool, PoolLoads, State};
 use podpick_wire::stream::KEEPALIVE_MS;
 use prost::Message;
-use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -68,7 +67,7 @@ pub struct Publisher {
 }
 
 impl Publisher {
-    pub async fn run(self, specs: watch::Receiver<Specs>) -> anyhow::Result<()> {
+    pub async fn run(self) -> anyhow::Result<()> {
         let offer_loads = async {
             loop {
                 scrape::until_most_have_answered().await;
@@ -81,27 +80,29 @@ impl Publisher {
             }
         };
         tokio::select! {
-            ended = self.follow(specs) => ended,
+            ended = self.follow() => ended,
             never = offer_loads => never,
         }
     }
 
     /// No gateway gets a state before its Envoy can reach the pods, whenever that gateway has connected. The next
     /// change waits meanwhile, so Envoy never skips a state that gateways get.
-    async fn follow(&self, mut source: watch::Receiver<Specs>) -> anyhow::Result<()> {
+    async fn follow(&self) -> anyhow::Result<()> {
         let (controller, mut owners, mut next_models) = (&self.controller, Owners::default(), Instant::now());
+        let mut source = controller.specs.subscribe();
+        source.mark_changed();
         loop {
             let has_new_models = async {
                 sleep_until(next_models).await;
                 controller.scraper.models_changed.notified().await;
             };
             tokio::select! {
-                // A source goes only when its task has failed, and that task has the cause.
                 Ok(()) = source.changed() => {}
                 () = has_new_models => next_models = Instant::now() + GATHER_MODELS,
             }
-            let specs = source.borrow_and_update().clone();
-            let outcome = self.publish(specs, &mut owners).await;
+            let Some(specs) = source.borrow_and_update().clone() else { continue };
+            let outcome = self.publish(Specs::clone(&specs), &mut owners).await;
+            *controller.handled_specs.lock() = Some(specs);
             let error = outcome.as_ref().err().map(|cause| format!("keeping the last good state: {cause}"));
             controller.diagnostics.set_error("state", error);
             let Ok(Some(published)) = outcome else { continue };
@@ -119,7 +120,7 @@ impl Publisher {
     /// Replaces all pools, apart from those that gateways would reject. Returns `None` if nothing has changed.
     async fn publish(&self, specs: Specs, owners: &mut Owners) -> Result<Option<Arc<Published>>, String> {
         let (controller, before) = (&self.controller, self.controller.state());
-        let Specs { mut pools, unlisted } = specs;
+        let Specs { mut pools, unlisted, client_keys } = specs;
         for spec in &mut pools {
             self.settle_routing(spec, before.as_deref());
         }
@@ -129,25 +130,33 @@ impl Publisher {
 
         let running = before.iter().flat_map(|before| before.probes.iter().flatten());
         let probes = controller.scraper.probes_for(&specs, running, &controller.diagnostics);
-        let mut state = self.state_of(&specs, &probes, &unlisted);
+        let hash_key = xxh3_64(self.hash_key.as_bytes());
+        let without_pools = State { hash_key, client_keys, ..State::default() };
+        let mut state = state_of(&without_pools, &specs, &probes);
         let deadline = Instant::now() + FIRST_MODEL_LISTS;
         while before.is_none()
             && owners::are_in_doubt(&state.pools)
             && timeout_at(deadline, controller.scraper.models_changed.notified()).await.is_ok()
         {
-            state = self.state_of(&specs, &probes, &unlisted);
+            state = state_of(&without_pools, &specs, &probes);
         }
+        state.unlisted = unlisted.into_iter().map(Into::into).collect();
         owners.settle(&mut state.pools, &specs);
 
         let same_state = before.as_ref().filter(|before| *before.directory.state() == state);
         if same_state.is_some_and(|before| before.specs == specs) {
             return Ok(None);
         }
+        // Envoy must acknowledge a server's new key, although gateways' filters never see that.
+        let has_same_keys = |before: &&Arc<Published>| {
+            before.specs.iter().map(|spec| &spec.server_keys).eq(specs.iter().map(|spec| &spec.server_keys))
+        };
+        let is_news = same_state.filter(has_same_keys).is_none();
         let same_version = before.as_ref().filter(|before| before.version() == state.version);
         let published = Arc::new(Published {
             specs,
             probes,
-            revision: before.as_ref().map_or(0, |before| before.revision) + u64::from(same_state.is_none()),
+            revision: before.as_ref().map_or(0, |before| before.revision) + u64::from(is_news),
             since: same_version.map_or_else(Instant::now, |before| before.since),
             directory: Directory::new(state)?,
         });
@@ -174,19 +183,6 @@ impl Publisher {
         }
     }
 
-    fn state_of(&self, specs: &[PoolSpec], probes: &[Vec<Arc<Probe>>], unlisted: &[Kind]) -> State {
-        let pools = specs.iter().map(|spec| spec.pool.clone()).collect();
-        let mut state = State { hash_key: xxh3_64(self.hash_key.as_bytes()), pools, ..State::default() };
-        state.version = FIRST_VERSION + xxh3_64(&state.encode_to_vec()) % VERSIONS;
-        state.unlisted = unlisted.iter().map(|&kind| kind.into()).collect();
-        for (pool, probes) in state.pools.iter_mut().zip(probes) {
-            let lists: Vec<_> = probes.iter().map(|probe| probe.seen().models.clone()).collect();
-            describe_pool(pool, &Vec::from_iter(lists.iter().map(Option::as_deref)));
-        }
-        limit_model_lists(&mut state.pools);
-        state
-    }
-
     /// Gateways hear of it if it is news, and otherwise as their streams' keepalive.
     fn offer(&self, published: Arc<Published>) {
         let now = Instant::now();
@@ -210,6 +206,18 @@ impl Publisher {
     }
 }
 
+fn state_of(without_pools: &State, specs: &[PoolSpec], probes: &[Vec<Arc<Probe>>]) -> State {
+    let pools = specs.iter().map(|spec| spec.pool.clone()).collect();
+    let mut state = State { pools, ..without_pools.clone() };
+    state.version = FIRST_VERSION + xxh3_64(&state.encode_to_vec()) % VERSIONS;
+    for (pool, probes) in state.pools.iter_mut().zip(probes) {
+        let lists: Vec<_> = probes.iter().map(|probe| probe.seen().models.clone()).collect();
+        describe_pool(pool, &Vec::from_iter(lists.iter().map(Option::as_deref)));
+    }
+    limit_model_lists(&mut state.pools);
+    state
+}
+
 /// Routing needs the catalogs, so the cards get only the room that those leave.
 fn limit_model_lists(pools: &mut [Pool]) {
     let mut room = MAX_CATALOG_BYTES;
@@ -228,6 +236,13 @@ fn limit_model_lists(pools: &mut [Pool]) {
 }
 
 fn log_changes(before: Option<&Published>, after: &Published) {
+    let keys = &after.directory.state().client_keys;
+    if before.and_then(|before| before.directory.state().client_keys.as_ref()) != keys.as_ref() {
+        match keys {
+            Some(listed) => tracing::info!("{} client keys are in force", listed.keys.len()),
+            None => tracing::info!("clients need no key"),
+        }
+    }
     for spec in &after.specs {
         let id = spec.pool.id();
         let old = before.and_then(|before| before.specs.get(before.directory.position(&id)?));

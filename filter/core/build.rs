@@ -25,6 +25,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     }
     Ok(prost_build::Config::new()
         .btree_map(["."])
+        // It is rare, and would double the size of each `Progress`.
+        .boxed(".podpick.shared.Progress.refusal")
         .extern_path(".podpick.v1", "::podpick_wire::proto")
         .compile_fds(files)?)
 }

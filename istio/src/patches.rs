@@ -63,7 +63,7 @@ impl Patches {
         patches.push(at_filter(EXT_PROC, "REPLACE", filter::header_removal(EXT_PROC, &OWNED_HEADERS)));
         patches.push(at_filter(EXT_PROC, "INSERT_AFTER", podpick));
         patches.push(at_filter("podpick", "INSERT_AFTER", after));
-        patches.push(at_filter(ROUTER, "MERGE", filter::router(Some(gate))));
+        patches.push(at_filter(ROUTER, "MERGE", filter::router([gate])));
         let strip = [filter::early_header_removal(&[FALLBACK_HEADER])];
         patches.push(merge(
             "NETWORK_FILTER",

@@ -8,6 +8,11 @@ use podpick_common::reach::Tls;
 /// In an endpoint's metadata: its host, as the user wrote it.
 pub const TLS_HOST_KEY: &str = "host";
 
+/// The namespace of an endpoint's metadata that has its API key, as the value of each header that carries that.
+pub const KEY_NAMESPACE: &str = "podpick";
+/// OpenAI's API reads the first of these headers, and Anthropic's the second. Each comes with its scheme.
+pub const KEY_HEADERS: [(&str, &str); 2] = [("authorization", "Bearer "), ("x-api-key", "")];
+
 #[derive(Clone, Default, PartialEq)]
 pub struct Transport {
     pub h2c: bool,

@@ -8,7 +8,7 @@ use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 
 use self::page::{Page, Times, labels};
-use crate::status::{EndpointStatus, MissingGateway, PoolStatus, Status};
+use crate::status::{EndpointStatus, MissingGateway, PoolStatus, Status, TeamStatus};
 
 const FIRST_TOKEN_HELP: &str = "Time to first token, or to a response that does not stream";
 const POD_COUNTS: [(&str, &str, Count); 11] = [
@@ -29,6 +29,15 @@ const MODEL_COUNTS: [(&str, &str, Count); 3] = [
     ("podpick_model_output_tokens", "Output tokens, by the pods' count", Count::OutputTokens),
     ("podpick_model_cached_tokens", "Cached prompt tokens, by the pods' count", Count::CachedTokens),
 ];
+const TEAM_COUNTS: [(&str, &str, Count); 7] = [
+    ("podpick_team_served", "The team's requests that pods served", Count::Served),
+    ("podpick_team_errors", "Those that no pod accepted", Count::Errors),
+    ("podpick_team_prompt_tokens", "Prompt tokens, by the pods' count", Count::PromptTokens),
+    ("podpick_team_output_tokens", "Output tokens, by the pods' count", Count::OutputTokens),
+    ("podpick_team_cached_tokens", "Cached prompt tokens, by the pods' count", Count::CachedTokens),
+    ("podpick_team_estimated_prompt_tokens", "Prompt tokens without a count", Count::EstimatedPromptTokens),
+    ("podpick_team_estimated_output_tokens", "Output tokens without a count", Count::EstimatedOutputTokens),
+];
 const RESPONSE_CLASSES: [(&str, Count); 4] = [
     ("2xx", Count::Responses2xx),
     ("3xx", Count::Responses3xx),
@@ -40,6 +49,9 @@ pub fn text(status: &Status) -> String {
     let mut page = Page::default();
     add_controller(&mut page.registry, status);
     add_gateways(&mut page, status);
+    for (name, team) in status.teams.iter().flatten().filter(|_| status.leader) {
+        add_team(&mut page, name, team);
+    }
     // A standby knows the pools too, and its series would double every sum.
     for pool in status.pools.iter().filter(|_| status.leader) {
         add_pool(&mut page, pool);
@@ -74,12 +86,28 @@ fn add_gateways(page: &mut Page, status: &Status) {
         page.fraction("podpick_gateway_lag_seconds", "How long it has been behind", &labels, Some(lag));
     }
     for (code, &count) in &status.refused {
-        let help = "Requests that gateways refused for their path or body";
+        let help = "Requests that gateways refused before they asked for a pod";
         page.count("podpick_gateway_refused", help, &vec![("reason", code.clone())], count);
     }
     for MissingGateway { namespace, gateway, pod, .. } in status.missing_gateways.iter().cloned() {
         let labels = vec![("namespace", namespace), ("gateway", gateway), ("pod", pod)];
         page.level("podpick_gateway_missing", "1 for a gateway pod without the current module", &labels, 1);
+    }
+}
+
+fn add_team(page: &mut Page, name: &str, team: &TeamStatus) {
+    let own = vec![("team", name.to_owned())];
+    for (name, help, count) in TEAM_COUNTS {
+        page.count(name, help, &own, team.totals.counters.get(count));
+    }
+    for (code, &count) in &team.refused {
+        let with_reason = [own.clone(), vec![("reason", code.clone())]].concat();
+        page.count(
+            "podpick_team_refused",
+            "Requests that were refused at a key's limit",
+            &with_reason,
+            count,
+        );
     }
 }
 

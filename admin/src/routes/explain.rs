@@ -81,7 +81,7 @@ pub(super) async fn handle(
     let (gateway, config) = one.ok_or_else(|| {
         unavailable("no gateway is connected, and only gateways know what pods have cached")
     })?;
-    let pick = read(&config, &published.directory, question, body.into())?;
+    let pick = read(&config, &published.directory.clone().without_keys(), question, body.into())?;
     let answer = ask(&admin, &gateway, &pick).await;
     let answer = answer.ok_or_else(|| unavailable("the gateway did not answer"))?;
     let endpoints = published.directory.pool(&pick.pool).map_or(&[][..], |(_, pool)| &pool.endpoints);

@@ -3,21 +3,26 @@
 mod connections;
 pub mod explain;
 mod guard;
+mod page;
+pub mod requests;
+mod restart;
 pub mod send;
 mod standby;
 pub mod versions;
 
 use std::sync::Arc;
 
-use axum::extract::{DefaultBodyLimit, Path, State};
+use axum::extract::{DefaultBodyLimit, Path, Query, State};
 use axum::http::{StatusCode, header};
 use axum::middleware::from_fn_with_state;
-use axum::response::{Html, IntoResponse, Response};
+use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use podpick_common::grpc_health::Judge;
+use podpick_common::port::Port;
 use podpick_render::module::{WASM, wasm_sha256};
-use tokio::net::TcpListener;
+use podpick_standalone::supervisor::READY_PATH;
+use serde::Deserialize;
 
 use crate::{Admin, metrics};
 
@@ -26,7 +31,7 @@ const MAX_BODY_BYTES: usize = 64 << 20;
 
 type Failure = (StatusCode, String);
 
-pub async fn serve(admin: Arc<Admin>, listener: TcpListener) -> anyhow::Result<()> {
+pub async fn serve(admin: Arc<Admin>, port: Port) -> anyhow::Result<()> {
     // A layer wraps the routes above it, so the guard runs before a standby passes anything on.
     let private = Router::new()
         .route("/resync", post(versions::resync))
@@ -34,20 +39,31 @@ pub async fn serve(admin: Arc<Admin>, listener: TcpListener) -> anyhow::Result<(
         .route("/behind", get(versions::behind))
         .route("/status", get(status))
         .route("/history", get(history))
+        .route("/requests", get(requests::handle))
         .route_layer(from_fn_with_state(admin.clone(), standby::pass_on))
         .route("/send", post(send::handle))
+        .route("/restart", post(restart::handle))
         .route_layer(from_fn_with_state(admin.clone(), guard::private));
     let for_monitors = Router::new()
         .route("/readyz", get(readiness))
         .route("/readyz/{*service}", get(readiness))
         .route("/metrics", get(metrics_page))
         .route_layer(from_fn_with_state(admin.clone(), guard::for_monitors));
-    let public = module_routes().route("/", get(page)).route("/healthz", get(async || "ok\n"));
+    let public = module_routes().merge(page::routes()).route("/healthz", get(async || "ok\n"));
     let router = private.merge(for_monitors).with_state(admin.clone()).merge(public);
     tokio::select! {
-        ended = connections::serve(listener, router) => ended,
+        ended = connections::serve(port, router) => ended,
         ended = admin.keep_records() => ended,
     }
+}
+
+/// What the Envoys of `run` pass on from their own port. Anyone can ask that, so it gives no reasons.
+pub fn for_load_balancers(admin: Arc<Admin>) -> Router {
+    let answer = async move || match admin.reasons("usable").await {
+        Some(reasons) if reasons.is_empty() => (StatusCode::OK, "ok\n"),
+        _ => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),
+    };
+    Router::new().route(READY_PATH, get(answer))
 }
 
 fn module_routes() -> Router {
@@ -68,18 +84,18 @@ fn module_routes() -> Router {
         .route("/podpick.wasm.sha256", get(sha256_line))
 }
 
-async fn page() -> impl IntoResponse {
-    let policy =
-        "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'";
-    ([(header::CONTENT_SECURITY_POLICY, policy)], Html(include_str!("page.html")))
-}
-
 async fn status(State(admin): State<Arc<Admin>>) -> Response {
     Json(&*admin.status().await).into_response()
 }
 
-async fn history(State(admin): State<Arc<Admin>>) -> Response {
-    Json(&*admin.history.0.lock()).into_response()
+#[derive(Deserialize)]
+struct HistoryQuery {
+    #[serde(default)]
+    since: u64,
+}
+
+async fn history(State(admin): State<Arc<Admin>>, Query(query): Query<HistoryQuery>) -> Response {
+    Json(admin.history.since(query.since)).into_response()
 }
 
 /// 200, or 503 with each reason on a line. What follows `/readyz/` is the name of a service of gRPC health.

@@ -53,10 +53,7 @@ pub(super) async fn handle(
     Extension(caller): Extension<Caller>,
     Json(order): Json<Order>,
 ) -> Result<Json<Vec<PodAnswer>>, Failure> {
-    // `--allow-unauthenticated` must not open the paths that the gateways keep closed.
-    if admin.controller.access.token.is_none() && !caller.ip.to_canonical().is_loopback() {
-        return Err((StatusCode::FORBIDDEN, "without a token, this is served on loopback only\n".to_owned()));
-    }
+    caller.check_is_trusted(&admin.controller.access)?;
     let invalid = |cause: String| (StatusCode::UNPROCESSABLE_ENTITY, cause + "\n");
     let request = request_of(&order).map_err(invalid)?;
     let published =

@@ -7,6 +7,7 @@ use std::time::Duration;
 use axum::Json;
 use axum::extract::{Query, State};
 use axum::http::StatusCode;
+use podpick_common::watched::Progress;
 use podpick_controller::stream::Command;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep_until;
@@ -23,7 +24,8 @@ pub struct BehindQuery {
     version: Option<u64>,
 }
 
-#[derive(Deserialize, Serialize)]
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Behind {
     /// The version asked about. `None` if that was the current one, and there is none yet.
     pub version: Option<String>,
@@ -33,6 +35,10 @@ pub struct Behind {
     pub behind: Vec<GatewayStatus>,
     /// The Envoys that have not acknowledged the current endpoints, in words.
     pub unacknowledged: BTreeSet<String>,
+    /// A file has changed, and the current version does not show that yet.
+    pub is_reading: bool,
+    /// What is wrong with the files, where their last good versions are in force.
+    pub rejected: Vec<String>,
 }
 
 pub(super) async fn behind(
@@ -40,7 +46,14 @@ pub(super) async fn behind(
     Query(query): Query<BehindQuery>,
 ) -> Json<Behind> {
     sleep_until(admin.started + XDS_RETRY).await;
+    // A change passes through these in this order.
+    let is_reading = admin.files.iter().any(Progress::is_behind) || admin.controller.has_unhandled_specs();
     let (published, gateways) = (admin.controller.state(), admin.controller.gateways.lock());
+    let listed =
+        published.iter().flat_map(|published| &published.specs).filter(|spec| spec.pool.namespace.is_empty());
+    let bad_routing =
+        listed.filter_map(|spec| Some(format!("pool {}: {}", spec.pool.name, spec.routing_error.as_ref()?)));
+    let rejected = admin.files.iter().filter_map(Progress::rejection).chain(bad_routing).collect();
     let current = published.as_ref().map(|published| published.version());
     let version = query.version.or(current);
     let behind = gateways
@@ -51,6 +64,8 @@ pub(super) async fn behind(
         gateways: gateways.present().count(),
         behind: behind.map(|(id, gateway)| gateway_status(id, gateway, current)).collect(),
         unacknowledged: published.map(|published| admin.acks.behind(published.revision)).unwrap_or_default(),
+        is_reading,
+        rejected,
     })
 }
 

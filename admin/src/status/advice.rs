@@ -2,13 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use podpick_common::document;
+use podpick_controller::model::Specs;
 use podpick_core::claims::{Claim, UNCLAIMED, claims_of};
 use podpick_core::directory::{Directory, Route};
 use podpick_core::eligibility::Role;
 use podpick_wire::config::{ParserName, PluginConfig};
 use podpick_wire::names::ANY_POOL_CLUSTER;
 use podpick_wire::routing::{PolicyName, check_fallbacks};
-use podpick_wire::state::Pool;
+use podpick_wire::state::{Pool, State};
 
 /// A pool's warnings name this many of the models that it has lost to others.
 const MOST_CONFLICTS: usize = 3;
@@ -52,7 +54,44 @@ pub fn on_gateways(directory: &Directory, configs: &[&PluginConfig]) -> BTreeSet
     let unknown = unknown.map(|name| format!("pools.{name} names no pool"));
     let fallbacks = configs.iter().flat_map(|config| on_fallbacks(directory, config));
     let all = configs.iter().flat_map(|config| on_config(config)).chain(unknown).chain(fallbacks);
-    all.map(|advice| format!("plugin_config: {advice}")).collect()
+    all.map(|advice| format!("plugin_config: {advice}")).chain(on_keys(directory)).collect()
+}
+
+/// What status would warn of once these pools are served, as far as that shows without asking their servers.
+pub fn before_start(specs: &Specs, config: &PluginConfig) -> Vec<String> {
+    let pools = specs.pools.iter().map(|spec| spec.pool.clone()).collect();
+    let directory =
+        match Directory::new(State { pools, client_keys: specs.client_keys.clone(), ..State::default() }) {
+            Ok(directory) => directory,
+            Err(cause) => return vec![cause],
+        };
+    let mut advice = Vec::from_iter(on_gateways(&directory, &[config]));
+    for spec in &specs.pools {
+        let files = [&spec.metrics.token_file, &spec.metrics.ca_file]
+            .into_iter()
+            .chain(spec.tls.as_ref().map(|tls| &tls.ca_file));
+        let unreadable =
+            files.flatten().filter_map(|file| document::read(file).err()).map(|error| format!("{error:#}"));
+        let own = spec.warnings.iter().cloned().chain(unreadable).chain(on_pool(
+            &directory,
+            &spec.pool,
+            &[config],
+            &BTreeSet::new(),
+        ));
+        advice.extend(own.map(|text| format!("pool {}: {text}", spec.pool.name)));
+        advice.extend(mismatches(&spec.pool, &[config]));
+    }
+    advice
+}
+
+/// A key's model that leads to no pool is most likely misspelt.
+fn on_keys(directory: &Directory) -> impl Iterator<Item = String> {
+    let keys = directory.state().client_keys.iter().flat_map(|listed| &listed.keys);
+    keys.flat_map(move |key| {
+        let unknown = key.models.iter().filter(|model| directory.serving(Some(model)).is_err());
+        unknown
+            .map(|model| format!("a key of the team {} lists the model {model}, which no pool has", key.team))
+    })
 }
 
 /// A cycle can run through both the pools file and plugin_config, where `check` cannot see it.

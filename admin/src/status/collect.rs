@@ -8,24 +8,30 @@ use podpick_controller::leader::Role;
 use podpick_controller::model::PoolSpec;
 use podpick_controller::scrape::{Observations, Probe, shortest_pause};
 use podpick_controller::stream::{Gateway, Gateways};
+use podpick_standalone::settings::check_for_keys;
+use podpick_wire::config::PluginConfig;
 use podpick_wire::counters::Count;
 use podpick_wire::report::{Condition, SessionLevels, Subject, WHOLE_GATEWAY};
-use podpick_wire::state::{Endpoint, Scrape};
+use podpick_wire::state::{ClientKeys, Endpoint, Scrape};
 use podpick_wire::stream::PROTOCOL;
 
 use super::document::{
     EndpointState, EndpointStatus, GatewayStatus, Held, LoadStatus, MissingGateway, PoolStatus, Rejected,
-    SessionsStatus, Status,
+    SessionsStatus, Status, TeamStatus,
 };
 use super::{advice, saturation, warnings};
 use crate::Admin;
 
 /// Each by its `error.code`.
-const GATEWAY_REFUSALS: [(&str, Count); 3] = [
+const GATEWAY_REFUSALS: [(&str, Count); 5] = [
     ("path_not_allowed", Count::RefusedPath),
     ("body_budget_exhausted", Count::RefusedBodyBudget),
     ("loop_detected", Count::RefusedLoop),
+    ("invalid_api_key", Count::RefusedKey),
+    ("model_not_found", Count::RefusedModel),
 ];
+const TEAM_REFUSALS: [(&str, Count); 2] =
+    [("key_request_limit", Count::RefusedKeyRequests), ("key_token_limit", Count::RefusedKeyTokens)];
 const POOL_REFUSALS: [(&str, Count); 4] = [
     ("no_endpoints", Count::RefusedNoEndpoints),
     ("saturated", Count::RefusedSaturated),
@@ -41,6 +47,9 @@ pub fn collect(admin: &Admin) -> Status {
     let mut status = Status {
         version: version.map(|version| version.to_string()),
         leader: controller.leadership.role() == Role::Leader,
+        started_at: humantime::format_rfc3339_millis(admin.started_at).to_string(),
+        uptime_ms: admin.started.elapsed().as_millis() as u64,
+        draining: admin.envoys.borrow().iter().any(|envoy| envoy.draining),
         gateways: gateways.present().map(|(id, held)| gateway(id, held, version)).collect(),
         missing_gateways: admin.missing_gateways.borrow().clone(),
         envoys: admin.envoys.borrow().clone(),
@@ -54,7 +63,8 @@ pub fn collect(admin: &Admin) -> Status {
         if gateway.protocol < PROTOCOL {
             status.warnings.push(format!(
                 "{id} is too old: it speaks protocol {}, and this controller {PROTOCOL}. It routes and is counted, but \
-                 its view of the pods' states is not shown, and it ignores the path of a base URL. Upgrade its module",
+                 its view of the pods' states is not shown, it ignores the path of a base URL, and it gets no pools while there \
+                 are client keys. Upgrade its module",
                 gateway.protocol
             ));
         }
@@ -68,8 +78,21 @@ pub fn collect(admin: &Admin) -> Status {
         (&published.directory, admin.acks.clusters(), Vec::from_iter(gateways.configs()));
     configs.dedup();
     status.warnings.extend(advice::on_gateways(directory, &configs));
+    if let Some(keys) = &directory.state().client_keys {
+        status.teams = Some(teams(keys, gateways));
+        let unfit = configs.iter().filter_map(|config| check_for_keys(config).err());
+        status.errors.extend(unfit.map(|error| format!("a gateway's plugin_config: {error}")));
+    }
+    let model_names = directory.models();
     for (spec, probes) in published.specs.iter().zip(&published.probes) {
         let mut pool = pool(spec, probes, gateways);
+        let id = pool.id();
+        let own_names = model_names.iter().filter(|(_, owner)| **owner == id);
+        pool.model_names = own_names.map(|(name, _)| (*name).to_owned()).collect();
+        let policy = |config: &&PluginConfig| {
+            config.settings_of(&id, directory.owners_settings(&id)).policy.to_string()
+        };
+        pool.policies = configs.iter().map(policy).collect();
         pool.errors = advice::mismatches(&spec.pool, &configs);
         pool.warnings.extend(advice::on_pool(directory, &spec.pool, &configs, &clusters));
         pool.saturation =
@@ -83,6 +106,16 @@ pub fn collect(admin: &Admin) -> Status {
         status.warnings.push(format!("with this many endpoints, each is scraped every {interval:?}"));
     }
     status
+}
+
+fn teams(listed: &ClientKeys, gateways: &Gateways) -> BTreeMap<String, TeamStatus> {
+    let mut teams = BTreeMap::new();
+    for (name, counters) in &gateways.totals.teams {
+        let refused = TEAM_REFUSALS.map(|(code, count)| (code.to_owned(), counters.get(count))).into();
+        let keys = listed.keys.iter().filter(|key| key.team == *name).count();
+        teams.insert(name.clone(), TeamStatus { keys, totals: counters.clone().into(), refused });
+    }
+    teams
 }
 
 fn pool(spec: &PoolSpec, probes: &[Arc<Probe>], gateways: &Gateways) -> PoolStatus {
@@ -113,7 +146,6 @@ fn pool(spec: &PoolSpec, probes: &[Arc<Probe>], gateways: &Gateways) -> PoolStat
         endpoints,
         queued: gateways.levels(&key).map(|levels| u64::from(levels.queued)).sum(),
         saturated: gateways.levels(&key).any(|levels| levels.saturated),
-        saturation: BTreeMap::new(),
         sessions: SessionsStatus {
             live: sessions.live,
             waiting: sessions.waiting,
@@ -129,8 +161,8 @@ fn pool(spec: &PoolSpec, probes: &[Arc<Probe>], gateways: &Gateways) -> PoolStat
             .models(&id)
             .map(|(model, counters)| (model.to_owned(), counters.clone().into()))
             .collect(),
-        errors: Vec::new(),
         warnings,
+        ..PoolStatus::default()
     }
 }
 

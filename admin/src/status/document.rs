@@ -1,6 +1,6 @@
 //! The `/status` document. `/readyz`, `/metrics` and the commands are all views of it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use podpick_standalone::supervisor::EnvoyStatus;
@@ -16,7 +16,14 @@ pub struct Status {
     pub version: Option<String>,
     /// This replica holds the Lease, or there is none.
     pub leader: bool,
+    /// When this process began.
+    pub started_at: String,
+    pub uptime_ms: u64,
+    /// `podpick run` takes no new connection, and will stop once its open requests have ended.
+    pub draining: bool,
     pub pools: Vec<PoolStatus>,
+    /// `None` if clients need no key.
+    pub teams: Option<BTreeMap<String, TeamStatus>>,
     pub gateways: Vec<GatewayStatus>,
     pub missing_gateways: Vec<MissingGateway>,
     pub envoys: Vec<EnvoyStatus>,
@@ -38,7 +45,12 @@ pub struct PoolStatus {
     pub app_protocol: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resource_version: Option<String>,
+    /// The models that it lists.
     pub models: Vec<String>,
+    /// Every name that leads a client to it, whether listed, learned from its pods or an alias.
+    pub model_names: Vec<String>,
+    /// More than one if gateways differ, and none until a gateway has connected.
+    pub policies: BTreeSet<String>,
     /// The endpoints that the source counts as ready, whether they answer or not.
     pub ready: usize,
     /// Those of them that are neither absent nor failing.
@@ -61,6 +73,16 @@ pub struct PoolStatus {
     /// Why it is not healthy.
     pub errors: Vec<String>,
     pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct TeamStatus {
+    pub keys: usize,
+    #[serde(flatten)]
+    pub totals: Totals,
+    /// Requests that were refused at a limit of their key, by `error.code`.
+    pub refused: BTreeMap<String, u64>,
 }
 
 /// Conversations with long prompts, such as those of agents.
@@ -142,6 +164,8 @@ pub struct Totals {
     pub prompt_tokens: u64,
     pub output_tokens: u64,
     pub cached_tokens: u64,
+    /// `None` unless some response has had a count of cached tokens.
+    pub cached_share: Option<f64>,
     pub estimated_prompt_tokens: u64,
     pub estimated_output_tokens: u64,
     pub predicted_cached_tokens: u64,
@@ -157,7 +181,8 @@ pub struct Totals {
 
 impl From<Counters> for Totals {
     fn from(counters: Counters) -> Self {
-        let timed = counters.first_token_count();
+        let (timed, prompt) = (counters.first_token_count(), counters.get(Count::PromptTokens));
+        let is_cache_counted = prompt > counters.get(Count::PromptTokensWithoutCacheCount);
         Self {
             served: counters.get(Count::Served),
             failed: counters.get(Count::Failed),
@@ -165,6 +190,8 @@ impl From<Counters> for Totals {
             prompt_tokens: counters.get(Count::PromptTokens),
             output_tokens: counters.get(Count::OutputTokens),
             cached_tokens: counters.get(Count::CachedTokens),
+            cached_share: is_cache_counted
+                .then(|| (counters.get(Count::CachedTokens) as f64 / prompt as f64).min(1.0)),
             estimated_prompt_tokens: counters.get(Count::EstimatedPromptTokens),
             estimated_output_tokens: counters.get(Count::EstimatedOutputTokens),
             predicted_cached_tokens: counters.get(Count::PredictedCachedTokens),

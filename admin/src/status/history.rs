@@ -1,62 +1,83 @@
-//! The last minutes of each pod's traffic, so that the page opens with its plots drawn.
+//! The last minutes of each pod's traffic, from which the page draws its plots.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use podpick_controller::Controller;
 use podpick_controller::publish::Published;
+use podpick_wire::counters::Count;
 use podpick_wire::report::Subject;
 use serde::Serialize;
 
-use super::document::Totals;
-
 pub const PERIOD: Duration = Duration::from_secs(2);
-/// page.html plots this long a time.
-const SPAN: Duration = Duration::from_secs(180);
+/// The page plots this long a time.
+const SPAN_MS: u64 = 180_000;
 
-/// The names are those of an endpoint in `/status`.
 #[derive(Clone, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Sample {
-    #[serde(rename = "ageMs", serialize_with = "age_ms")]
-    at: Instant,
-    in_flight: u64,
+    /// The controller's uptime when it was taken.
+    at_ms: u64,
     #[serde(flatten)]
-    totals: Totals,
+    figures: Figures,
 }
 
-fn age_ms<S: serde::Serializer>(at: &Instant, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_u64(at.elapsed().as_millis() as u64)
+#[derive(Clone, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Figures {
+    in_flight: u64,
+    prompt_tokens: u64,
+    cached_tokens: u64,
+    streams: u64,
+    /// The sum of the streams' times to their first token.
+    stream_first_token_ms: u64,
 }
 
 /// By a pool's id and an endpoint's address, with a space between them. Only changes are kept.
 #[derive(Default)]
-pub struct History(pub Mutex<BTreeMap<String, VecDeque<Sample>>>);
+pub struct History(Mutex<BTreeMap<String, VecDeque<Sample>>>);
 
 impl History {
-    pub fn add_samples(&self, controller: &Controller, published: &Published) {
-        let mut pods = self.0.lock();
+    pub fn add_samples(&self, controller: &Controller, published: &Published, uptime: Duration) {
+        let (mut pods, at_ms) = (self.0.lock(), uptime.as_millis() as u64);
         let mut before = std::mem::take(&mut *pods);
         for (id, pool) in published.directory.pools() {
             for endpoint in &pool.endpoints {
-                let (key, gateways) = (
-                    (id.to_owned(), Subject::Endpoint(endpoint.address.clone())),
-                    controller.gateways.lock(),
-                );
-                let in_flight = gateways.levels(&key).map(|levels| u64::from(levels.in_flight)).sum();
-                let totals = Totals { counters: Default::default(), ..gateways.totals.get(&key).into() };
+                let figures = figures(controller, id, &endpoint.address);
                 let name = format!("{id} {}", endpoint.address);
                 let mut samples = before.remove(&name).unwrap_or_default();
-                if samples.back().is_none_or(|last| last.in_flight != in_flight || last.totals != totals) {
-                    samples.push_back(Sample { at: Instant::now(), in_flight, totals });
+                if samples.back().is_none_or(|last| last.figures != figures) {
+                    samples.push_back(Sample { at_ms, figures });
                 }
                 // The last change before the span gives the numbers at its start.
-                while samples.get(1).is_some_and(|sample| sample.at.elapsed() > SPAN) {
+                while samples.get(1).is_some_and(|sample| sample.at_ms + SPAN_MS < at_ms) {
                     samples.pop_front();
                 }
                 pods.insert(name, samples);
             }
         }
+    }
+
+    /// The samples from this uptime on.
+    pub fn since(&self, at_ms: u64) -> BTreeMap<String, Vec<Sample>> {
+        let newer = |(name, samples): (&String, &VecDeque<Sample>)| {
+            let newer: Vec<_> = samples.iter().filter(|sample| sample.at_ms >= at_ms).cloned().collect();
+            (!newer.is_empty()).then(|| (name.clone(), newer))
+        };
+        self.0.lock().iter().filter_map(newer).collect()
+    }
+}
+
+fn figures(controller: &Controller, pool_id: &str, address: &str) -> Figures {
+    let (key, gateways) =
+        ((pool_id.to_owned(), Subject::Endpoint(address.to_owned())), controller.gateways.lock());
+    let counters = gateways.totals.get(&key);
+    Figures {
+        in_flight: gateways.levels(&key).map(|levels| u64::from(levels.in_flight)).sum(),
+        prompt_tokens: counters.get(Count::PromptTokens),
+        cached_tokens: counters.get(Count::CachedTokens),
+        streams: counters.get(Count::Streams),
+        stream_first_token_ms: counters.get(Count::StreamFirstTokenMicros) / 1000,
     }
 }

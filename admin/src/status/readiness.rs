@@ -22,6 +22,21 @@ pub fn of_pool(status: &Status, name: &str) -> Option<Vec<String>> {
 pub fn of_everything(status: &Status) -> Vec<String> {
     let mut reasons = of_controller(status);
     reasons.extend(status.pools.iter().flat_map(|pool| pool.errors.clone()));
+    reasons.extend(of_envoys(status));
+    reasons
+}
+
+/// Whether a request for some model could be served now.
+pub fn of_servers(status: &Status) -> Vec<String> {
+    let mut reasons = of_envoys(status);
+    if status.pools.iter().all(|pool| pool.usable == 0) {
+        reasons.push("no server is usable".to_owned());
+    }
+    reasons
+}
+
+pub fn of_envoys(status: &Status) -> Vec<String> {
+    let mut reasons = Vec::new();
     for envoy in &status.envoys {
         // A gateway keeps its state while it changes streams, as on a reload. That of an earlier process does not count.
         let is_its_own = |gateway: &&GatewayStatus| {

@@ -6,8 +6,12 @@ use anyhow::{Context, bail, ensure};
 use podpick_admin::status::advice;
 use podpick_common::document;
 use podpick_common::text::one_line;
+use podpick_common::watched::Sources;
 use podpick_engines::EnginesFile;
+use podpick_standalone::own_address;
+use podpick_standalone::pools::loaded::Loaded;
 use podpick_standalone::pools::{file, listed};
+use podpick_standalone::settings::{Flags, Settings};
 use serde_json::{Value, json};
 
 use crate::output::emit;
@@ -26,7 +30,9 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<()> {
     let mut failed = 0;
     for path in &args.files {
-        match document::read(path).and_then(|text| check(&text).with_context(|| path.display().to_string())) {
+        match document::read(path)
+            .and_then(|text| check(path, &text).with_context(|| path.display().to_string()))
+        {
             Ok(Checked { content: Some(content), .. }) if args.print => emit(format!("{content}\n"))?,
             Ok(checked) => emit(ok(path, &checked.summary))?,
             Err(error) => {
@@ -50,7 +56,7 @@ struct Checked {
     content: Option<Value>,
 }
 
-fn check(text: &str) -> anyhow::Result<Checked> {
+fn check(path: &Path, text: &str) -> anyhow::Result<Checked> {
     let document: Value = document::parse(text)?;
     ensure!(!document.is_null(), "line 1: the file is empty");
     ensure!(
@@ -67,27 +73,50 @@ fn check(text: &str) -> anyhow::Result<Checked> {
     if document["pools"].is_array()
         || lists_objects_with("name")
         || lists_objects_with("endpoints")
-        || document.get("endpoints").is_some()
+        || ["endpoints", "listen", "keys", "settings"].iter().any(|key| document.get(key).is_some())
     {
-        let pools = file::parse(text)?;
-        if let Some(complaint) = listed::surplus(&pools).or_else(|| listed::bad_routing(&pools)) {
-            bail!(complaint);
-        }
-        for name in file::pools_without_a_list(text)? {
-            eprintln!(
-                "warning: `endpoints` of the pool {name:?} has no value. A reload needs `endpoints: []` to empty a pool"
-            );
-        }
-        let endpoints: usize = pools.iter().map(|pool| pool.endpoints.len()).sum();
-        return Ok(Checked {
-            summary: format!("a pools file (pools: {}, endpoints: {endpoints})", pools.len()),
-            content: Some(json!({"pools": pools})),
-        });
+        return check_pools_file(path, text, &document);
     }
     let config = plugin_config::parse(text, &Value::Null)?;
-    let mut warnings = advice::on_config(&config);
-    let scopes =
-        || document["pools"].as_object().into_iter().flat_map(|pools| pools.values()).chain([&document]);
+    warn([advice::on_config(&config), keys_without_a_value(&document)].concat());
+    Ok(Checked { summary: "a plugin_config".to_owned(), content: Some(plugin_config::compact(&config)) })
+}
+
+fn check_pools_file(path: &Path, text: &str, document: &Value) -> anyhow::Result<Checked> {
+    let (loaded, mut settings) = (Loaded::new(path, text, &mut Sources::default())?, Settings::default());
+    Flags::default().apply_file(&loaded, &mut settings)?;
+    settings.check()?;
+    if let Some(complaint) = listed::surplus(&loaded) {
+        bail!(complaint);
+    }
+    let mut specs = listed::unresolved_specs(&loaded);
+    for spec in &mut specs.pools {
+        if let Some(error) = &spec.routing_error {
+            bail!("pool {}: {error}", spec.pool.name);
+        }
+        own_address::leave_out(spec, loaded.file.listen.as_slice());
+    }
+    own_address::refuse(&specs.pools)?;
+    let without_a_list = |name| {
+        format!(
+            "`endpoints` of the pool {name:?} has no value. A reload needs `endpoints: []` to empty a pool"
+        )
+    };
+    warn(file::pools_without_a_list(text)?.into_iter().map(without_a_list));
+    warn(keys_without_a_value(&document["settings"]));
+    warn(advice::before_start(&specs, &settings.config));
+
+    let file = loaded.file;
+    let endpoints: usize = file.pools.iter().map(|pool| pool.endpoints.len()).sum();
+    let keys = file.keys.as_ref().map(|keys| format!(", keys: {}", keys.len())).unwrap_or_default();
+    let summary = format!("a pools file (pools: {}, endpoints: {endpoints}{keys})", file.pools.len());
+    Ok(Checked { summary, content: Some(json!(file)) })
+}
+
+/// `config` is a plugin_config as it is written.
+fn keys_without_a_value(config: &Value) -> Vec<String> {
+    let mut warnings = Vec::new();
+    let scopes = || config["pools"].as_object().into_iter().flat_map(|pools| pools.values()).chain([config]);
     if scopes().any(|scope| scope.get("flowControl").is_some_and(Value::is_null)) {
         warnings.push("flowControl without a value has no effect. `flowControl: {}` turns it on".to_owned());
     }
@@ -96,8 +125,11 @@ fn check(text: &str) -> anyhow::Result<Checked> {
             "flowControl.sessions without a value has no effect. `sessions: {}` turns it on".to_owned(),
         );
     }
-    for warning in &warnings {
-        eprintln!("warning: {}", one_line(warning));
+    warnings
+}
+
+fn warn(warnings: impl IntoIterator<Item = String>) {
+    for warning in warnings {
+        eprintln!("warning: {}", one_line(&warning));
     }
-    Ok(Checked { summary: "a plugin_config".to_owned(), content: Some(plugin_config::compact(&config)) })
 }

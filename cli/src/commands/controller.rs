@@ -4,11 +4,13 @@ use std::net::SocketAddr;
 
 use anyhow::ensure;
 use futures::future::OptionFuture;
+use podpick_common::port::Port;
 use podpick_controller::kube;
+use podpick_standalone::pools::loaded::Loaded;
 
-use crate::flags::{ControllerFlags, DEFAULT_GRPC, listen_address};
+use crate::flags::{ControllerFlags, DEFAULT_GRPC, Source, listen_address};
 use crate::signals::StopSignals;
-use crate::start::{Extras, start};
+use crate::start::{Parts, start};
 use podpick_istio::ObjectName;
 use podpick_istio::keeper::Keeper;
 
@@ -39,9 +41,28 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut signals = StopSignals::catch()?;
     let route_namespace = args.controller.source.namespace.clone();
     let client = if args.controller.source.kube { Some(kube::client().await?) } else { None };
-    let mut controller =
-        start(args.controller, args.grpc, Extras { lease: args.lease, ..Extras::default() }).await?;
-    tracing::info!("state and xDS for Envoys on {}", controller.grpc);
+    let (controller, mut source) = (args.controller.controller(args.grpc)?, args.controller.source()?);
+    if let Source::Listed(listed) = &mut source {
+        let has_token = controller.access.token.is_some();
+        listed.accept = Box::new(move |loaded| check_file(loaded, has_token));
+        check_file(&listed.loaded, has_token)?;
+    }
+    let (admin_port, grpc_port) =
+        (Port::closed(args.controller.admin, "--admin"), Port::closed(args.grpc, "--grpc"));
+    admin_port.open().await?;
+    grpc_port.open().await?;
+    tracing::info!("admin on http://{}", admin_port.address());
+    tracing::info!("state and xDS for Envoys on {}", grpc_port.address());
+    let parts = Parts {
+        controller,
+        source,
+        admin_port,
+        grpc_ports: vec![grpc_port],
+        surroundings: Default::default(),
+        lease: args.lease,
+        rest: None,
+    };
+    let mut controller = start(&args.controller, parts).await?;
     let admin = controller.admin.clone();
     let keeper = client.map(|client| Keeper { client, gateways: args.istio_gateway, route_namespace, admin });
     let outcome = tokio::select! {
@@ -51,4 +72,13 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     };
     controller.stop().await;
     outcome
+}
+
+fn check_file(loaded: &Loaded, has_token: bool) -> anyhow::Result<()> {
+    loaded.file.refuse_keys_of_run()?;
+    ensure!(
+        has_token || loaded.server_keys.is_empty(),
+        "apiKeyFile needs a token, since Envoys get the key from this controller. Set PODPICK_TOKEN for both"
+    );
+    Ok(())
 }

@@ -99,7 +99,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 async fn follow_config(picker: &Picker, file: Option<Watched>, defaults: &Value) -> Infallible {
     let Some(mut file) = file else { return std::future::pending().await };
     loop {
-        match file.changed(|text| plugin_config::parse(text, defaults)).await {
+        match file.changed(|text, _| plugin_config::parse(text, defaults)).await {
             Ok(config) => {
                 tracing::info!("reloading plugin_config");
                 picker.set_config(config);

@@ -4,7 +4,7 @@ use std::io::IsTerminal;
 use std::time::Duration;
 
 use podpick_admin::status::{
-    EndpointState, EndpointStatus, GatewayStatus, PoolStatus, SessionsStatus, Status,
+    EndpointState, EndpointStatus, GatewayStatus, PoolStatus, SessionsStatus, Status, TeamStatus, Totals,
 };
 use podpick_common::text::one_line;
 
@@ -53,6 +53,11 @@ async fn fetch(args: &Args) -> anyhow::Result<String> {
 fn to_text(status: &Status) -> String {
     let mut lines =
         vec![format!("version {}", status.version.as_deref().unwrap_or("none: the pools are not known yet"))];
+    if status.draining {
+        lines.push(
+            "draining: it takes no new connection, and stops when its open requests have ended".to_owned(),
+        );
+    }
     lines.extend(status.errors.iter().map(|error| format!("error: {}", one_line(error))));
     lines.extend(status.warnings.iter().map(|warning| format!("warning: {}", one_line(warning))));
     for (reason, count) in status.refused.iter().filter(|(_, count)| **count > 0) {
@@ -63,6 +68,11 @@ fn to_text(status: &Status) -> String {
         lines.extend(pool_lines(pool));
     }
     lines.push(String::new());
+    if let Some(teams) = &status.teams {
+        let heading = ["TEAM", "KEYS", "SERVED", "AT A LIMIT", "TOKENS IN/OUT", "CACHED"];
+        lines.extend(table("", heading, teams.iter().map(team_row)));
+        lines.push(String::new());
+    }
     if status.gateways.is_empty() {
         lines.push("no gateway is connected".to_owned());
     } else {
@@ -81,9 +91,17 @@ fn pool_lines(pool: &PoolStatus) -> Vec<String> {
         .as_ref()
         .map(|version| format!(", resourceVersion {version}"))
         .unwrap_or_default();
-    let usable = if pool.usable < pool.ready { format!(" ({} usable)", pool.usable) } else { String::new() };
-    let (id, ready, protocol) = (pool.id(), pool.ready, &pool.app_protocol);
-    let mut lines = vec![one_line(&format!("pool {id}: {ready} ready{usable}, {protocol}{origin}"))];
+    let ready = if pool.usable < pool.ready {
+        format!("{} of {}", pool.usable, pool.ready)
+    } else {
+        pool.ready.to_string()
+    };
+    let policies: String = pool.policies.iter().map(|policy| format!(", policy {policy}")).collect();
+    let (id, protocol) = (pool.id(), &pool.app_protocol);
+    let mut lines = vec![one_line(&format!("pool {id}: {ready} ready, {protocol}{policies}{origin}"))];
+    if !pool.model_names.is_empty() {
+        lines.push(one_line(&format!("  models: {}", pool.model_names.join(", "))));
+    }
     if pool.saturated || pool.queued > 0 || pool.refused.values().any(|&count| count > 0) {
         let refused = pool
             .refused
@@ -142,34 +160,45 @@ fn endpoint_row(pod: &EndpointStatus) -> [String; 12] {
     let totals = &pod.totals;
     let [in_flight, served, failed] =
         [pod.in_flight, totals.served, totals.failed].map(|count| count.to_string());
-    // A tilde marks a sum that has estimates in it.
-    let tokens = |counted: u64, estimated: u64| {
-        format!("{}{}", if estimated > 0 { "~" } else { "" }, counted.saturating_add(estimated))
-    };
-    let tokens = format!(
-        "{}/{}",
-        tokens(totals.prompt_tokens, totals.estimated_prompt_tokens),
-        tokens(totals.output_tokens, totals.estimated_output_tokens)
-    );
-    let cached = totals
-        .cached_tokens
-        .saturating_mul(100)
-        .checked_div(totals.prompt_tokens)
-        .map_or("-".to_owned(), |share| format!("{share}%"));
     [
         pod.address.clone(),
         pod.name.clone(),
         in_flight,
         served,
         failed,
-        tokens,
-        cached,
+        tokens(totals),
+        cached(totals),
         waiting,
         running,
         kv,
         format!("{prefill}/{output}"),
         state,
     ]
+}
+
+fn team_row((name, team): (&String, &TeamStatus)) -> [String; 6] {
+    let [served, refused] = [team.totals.served, team.refused.values().sum()].map(|count| count.to_string());
+    [name.clone(), team.keys.to_string(), served, refused, tokens(&team.totals), cached(&team.totals)]
+}
+
+/// A tilde marks a sum that has estimates in it.
+fn tokens(totals: &Totals) -> String {
+    let sum = |counted: u64, estimated: u64| {
+        format!("{}{}", if estimated > 0 { "~" } else { "" }, counted.saturating_add(estimated))
+    };
+    format!(
+        "{}/{}",
+        sum(totals.prompt_tokens, totals.estimated_prompt_tokens),
+        sum(totals.output_tokens, totals.estimated_output_tokens)
+    )
+}
+
+fn cached(totals: &Totals) -> String {
+    match totals.cached_share {
+        Some(share) => format!("{:.0}%", share * 100.0),
+        None if totals.prompt_tokens > 0 => "not reported".to_owned(),
+        None => "-".to_owned(),
+    }
 }
 
 fn gateway_row(gateway: &GatewayStatus) -> [String; 5] {

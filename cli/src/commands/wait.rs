@@ -57,6 +57,13 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             Err(_) => "the controller does not answer".to_owned(),
             Ok(Err(error)) if lacks_token(&error) => return Err(error),
             Ok(Err(error)) => format!("{error:#}"),
+            Ok(Ok(answer)) if answer.is_reading => "the controller has yet to take in a change".to_owned(),
+            Ok(Ok(answer)) if !answer.rejected.is_empty() => {
+                bail!(
+                    "a change was rejected, so gateways do not have it: {}",
+                    one_line(&answer.rejected.join("; "))
+                )
+            }
             Ok(Ok(answer)) => {
                 version.clone_from(&answer.version);
                 match (obstacle(&answer, args.gateways), &args.idle) {

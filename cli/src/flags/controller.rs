@@ -2,19 +2,20 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use podpick_common::access::{Access, read_token};
 use podpick_common::document;
 use podpick_common::reach::{Metrics, Tls};
-use podpick_controller::kube;
 use podpick_controller::scrape::{self, Scraper};
+use podpick_controller::{Controller, kube};
 use podpick_engines::{Engines, EnginesFile};
 use podpick_render::address::Server;
 use podpick_standalone::pools::listed::Listed;
 
-use super::DEFAULT_ADMIN;
-use super::values::{listen_address, scrape_interval};
+use super::values::scrape_interval;
+use super::{DEFAULT_ADMIN, listen_address};
 
 #[derive(clap::Args)]
 pub struct ControllerFlags {
@@ -37,13 +38,19 @@ pub struct ControllerFlags {
 
 pub enum Source {
     Kube(kube::Options),
-    Listed(Listed),
+    Listed(Box<Listed>),
 }
 
 impl ControllerFlags {
-    pub fn access(&self, grpc: SocketAddr) -> anyhow::Result<Access> {
+    /// It does nothing until it is started.
+    pub fn controller(&self, grpc: SocketAddr) -> anyhow::Result<Arc<Controller>> {
         let token = read_token(self.access.token_file.as_deref())?;
-        Access::new(token, [(grpc, "--grpc"), (self.admin, "--admin")], self.access.allow_unauthenticated)
+        let access = Access::new(
+            token,
+            [(grpc, "--grpc"), (self.admin, "--admin")],
+            self.access.allow_unauthenticated,
+        )?;
+        Ok(Controller::new(access, self.scraper()?))
     }
 
     pub fn source(&self) -> anyhow::Result<Source> {
@@ -62,12 +69,12 @@ impl ControllerFlags {
                     .map(|_| flags.metrics_token_namespace.clone()),
                 tls,
             }),
-            Some(path) => Source::Listed(Listed::of_file(path, tls)?),
-            None => Source::Listed(Listed::of_servers(flags.endpoint.clone(), tls)?),
+            Some(path) => Source::Listed(Listed::of_file(path, tls)?.into()),
+            None => Source::Listed(Listed::of_servers(flags.endpoint.clone(), tls)?.into()),
         })
     }
 
-    pub fn scraper(&self) -> anyhow::Result<Scraper> {
+    fn scraper(&self) -> anyhow::Result<Scraper> {
         let flags = self.scrape.clone();
         for file in flags.metrics_ca_file.iter().chain(&flags.metrics_token_file) {
             document::read(file)?;
@@ -97,8 +104,8 @@ pub struct SourceFlags {
     /// A model server, as HOST:PORT or an http:// or https:// URL. Repeat it, or list several, for a pool
     #[arg(long, value_name = "HOST:PORT", num_args = 1.., value_delimiter = ',')]
     endpoint: Vec<Server>,
-    /// A YAML or JSON file of pools, reloaded when it changes
-    #[arg(long, value_name = "FILE")]
+    /// The pools file, which can hold the whole set-up. It is YAML or JSON, and is reloaded when it changes
+    #[arg(long = "file", short = 'f', visible_alias = "pools", value_name = "FILE")]
     pools: Option<PathBuf>,
     /// Follow InferencePools, and Services annotated podpick/pool: "true"
     #[arg(long)]

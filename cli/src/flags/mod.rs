@@ -4,7 +4,8 @@ mod controller;
 mod values;
 
 pub use self::controller::{ControllerFlags, EndpointTls, Source};
-pub use self::values::{duration, listen_address};
+pub use self::values::duration;
+pub use podpick_common::net::listen_address;
 
 pub const DEFAULT_LISTEN: &str = "127.0.0.1:8080";
 pub const DEFAULT_ADMIN: &str = "127.0.0.1:9090";

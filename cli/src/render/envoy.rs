@@ -7,6 +7,7 @@ use anyhow::{Context, ensure};
 use podpick_common::document;
 use podpick_render::address::Address;
 use podpick_standalone::pools::file;
+use podpick_standalone::settings::check_for_keys;
 use serde_json::json;
 
 use crate::flags::{DEFAULT_GRPC, DEFAULT_LISTEN, DEFAULT_PICKER, EndpointTls, listen_address};
@@ -38,7 +39,7 @@ pub struct Args {
     /// plugin_config, as JSON or YAML
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Add a route and a cluster for each pool of this file. Needed for several pools, and for h2c
+    /// Add a route and a cluster for each pool of this file. Needed for several pools, for h2c and for servers' keys
     #[arg(long, value_name = "FILE")]
     pools: Option<PathBuf>,
     #[command(flatten)]
@@ -62,14 +63,18 @@ pub struct Args {
 impl Args {
     pub fn into_bootstrap(self) -> anyhow::Result<Bootstrap> {
         let endpoint_tls = self.endpoint_tls.settings();
-        let mut pools = Vec::new();
+        let (mut pools, mut has_client_keys) = (Vec::new(), false);
         if let Some(path) = &self.pools {
-            let entries = file::parse(&document::read(path)?).with_context(|| path.display().to_string())?;
-            for pool in &entries {
+            let file =
+                file::parse(&document::read(path)?).and_then(|file| file.refuse_keys_of_run().map(|()| file));
+            let file = file.with_context(|| path.display().to_string())?;
+            has_client_keys = file.keys.is_some();
+            for pool in &file.pools {
                 pools.push(PoolCluster {
                     transport: pool.transport(endpoint_tls.as_ref()),
                     id: pool.name.clone(),
-                    as_fallback: pool.as_fallback(&entries),
+                    as_fallback: pool.as_fallback(&file.pools),
+                    has_server_keys: pool.key_files().next().is_some(),
                 });
             }
         }
@@ -80,6 +85,9 @@ impl Args {
             self.telemetry.check(version)?;
         }
         let config = plugin_config::read(self.config.as_deref(), &defaults)?;
+        if has_client_keys {
+            check_for_keys(&config)?;
+        }
         ensure!(
             !self.original_dst || longest_list(&config) == 1,
             "an ORIGINAL_DST cluster cannot read a list: maxEndpoints must be 1"
@@ -103,6 +111,7 @@ impl Args {
             envoy_version: self.envoy_version.unwrap_or_default().max(self.module.oldest_envoy()),
             heap_limit: self.heap.bytes(&config),
             listener_tls: self.listener_tls,
+            certificate: None,
             endpoint_tls,
             config,
             pools,

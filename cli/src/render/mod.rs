@@ -9,7 +9,9 @@ use std::io::IsTerminal;
 use anyhow::bail;
 use podpick_render::envoy_gateway;
 
+use crate::cli::Cli;
 use crate::output::emit;
+use clap::CommandFactory;
 use podpick_render::module::Module;
 
 #[derive(clap::Subcommand)]
@@ -34,6 +36,8 @@ pub enum What {
     /// The Helm chart's template of the EnvoyFilter's patches
     #[command(hide = true)]
     ChartPatches,
+    /// Completions for a shell
+    Completions { shell: clap_complete::Shell },
     /// Every key of every kind of file, as Markdown
     Reference,
 }
@@ -50,6 +54,11 @@ pub fn print(what: What) -> anyhow::Result<()> {
         What::Schema { kind } => emit(format!("{:#}\n", reference::schema(kind).as_value())),
         What::ChartSchema => emit(format!("{:#}\n", chart::values_schema())),
         What::ChartPatches => emit(podpick_istio::chart::patches_template()?),
+        What::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "podpick", &mut script);
+            emit(script)
+        }
         What::Reference => emit(reference::markdown()),
     }
 }

@@ -1,7 +1,7 @@
 //! JSON Schemas of the files that users write, and the reference page made from those.
 
 use podpick_engines::EnginesFile;
-use podpick_standalone::pools::file::PoolsFile;
+use podpick_standalone::pools::file::Written;
 use podpick_wire::config::PluginConfig;
 use schemars::Schema;
 use schemars::generate::SchemaSettings;
@@ -19,7 +19,7 @@ pub fn schema(kind: Kind) -> Schema {
         SchemaSettings::draft2020_12().with(|settings| settings.inline_subschemas = true).into_generator();
     match kind {
         Kind::PluginConfig => generator.into_root_schema_for::<PluginConfig>(),
-        Kind::Pools => generator.into_root_schema_for::<PoolsFile>(),
+        Kind::Pools => generator.into_root_schema_for::<Written>(),
         Kind::Engines => generator.into_root_schema_for::<EnginesFile>(),
     }
 }

@@ -120,7 +120,7 @@ impl Cluster {
                 // Each try at a missing kind brings us here, so this is seen to end within a few seconds.
                 let is_new = first_picture.get_or_insert_with(Instant::now).elapsed() < MISSING_TO_BELIEVE;
                 let unlisted = if is_new { index.missing() } else { Vec::new() };
-                sink(Specs { pools: self.specs(&index), unlisted });
+                sink(Specs { pools: self.specs(&index), unlisted, client_keys: None });
             }
             next_rebuild = Instant::now() + COALESCE;
         }

@@ -7,11 +7,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::ensure;
 use podpick_wire::config::PoolConfig;
 use podpick_wire::names::H2C;
-use podpick_wire::state::{Kind, Pool};
+use podpick_wire::state::{ClientKeys, Kind, Pool};
 use sha2::{Digest, Sha256};
 
 use podpick_common::document;
-use podpick_common::reach::{FallbackTarget, Metrics, Tls};
+use podpick_common::reach::{FallbackTarget, Metrics, ServerKey, Tls};
 
 /// All that a source knows.
 #[derive(Clone, Default)]
@@ -19,6 +19,8 @@ pub struct Specs {
     pub pools: Vec<PoolSpec>,
     /// What it has not been able to list since it began, a short while ago.
     pub unlisted: Vec<Kind>,
+    /// `None` if clients need no key.
+    pub client_keys: Option<ClientKeys>,
 }
 
 /// Takes a source's specs, whenever one changes.
@@ -41,6 +43,8 @@ pub struct PoolSpec {
     pub metrics: Metrics,
     /// For endpoints that have a metrics port of their own, by address.
     pub metrics_ports: BTreeMap<String, u16>,
+    /// For endpoints that have an API key, by address.
+    pub server_keys: BTreeMap<String, ServerKey>,
     /// `None` if its pods are reached without TLS.
     pub tls: Option<Tls>,
     /// The host of each endpoint as the user wrote it, by address, for certificates to be checked against.

@@ -13,6 +13,8 @@ use super::observations::Observations;
 use super::pacing::{self, Cost, RETRY_OTHER_PATHS};
 use super::target::Target;
 
+const KEY_ADVICE: &str =
+    ". Give podpick the server's key, as apiKeyFile in the pools file or by --metrics-token-file";
 /// Prometheus's own default. A busy server can take seconds over its page.
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// The first pause before the usual page is read again for the sizes that it did not have yet. It then doubles.
@@ -159,7 +161,8 @@ impl<'a> PageReader<'a> {
         }
         let status = status?;
         if !status.is_success() {
-            return Err(Failure::Unusable(format!("the metrics page gave {status}")));
+            let advice = if matches!(status.as_u16(), 401 | 403) { KEY_ADVICE } else { "" };
+            return Err(Failure::Unusable(format!("the metrics page gave {status}{advice}")));
         }
         page.feed(b"\n", names);
         let mut gauges = self

@@ -41,14 +41,18 @@ impl Target {
         // No address is published that does not parse.
         let address: SocketAddr = endpoint.address.parse().unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
         let port = spec.metrics_ports.get(&endpoint.address).copied().or(metrics.port);
-        let serving = spec.tls.clone().map_or_else(Metrics::default, |tls| Metrics {
+        let mut serving = spec.tls.clone().map_or_else(Metrics::default, |tls| Metrics {
             tls: Some(true),
             ca_file: tls.ca_file,
             server_name: tls.server_name.or_else(|| spec.hosts.get(&endpoint.address).cloned()),
             insecure_skip_verify: Some(tls.insecure_skip_verify),
             ..Metrics::default()
         });
+        serving.token_file = spec.server_keys.get(&endpoint.address).map(|key| key.file.clone());
         if port.is_none_or(|port| port == address.port()) {
+            // The server's own key goes before `--metrics-token-file`, which is for all servers.
+            metrics.token_file =
+                spec.metrics.token_file.clone().or(serving.token_file.clone()).or(metrics.token_file);
             metrics = metrics.or(serving.clone());
         }
         let hints = Hints {

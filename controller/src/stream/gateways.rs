@@ -12,6 +12,7 @@ use podpick_wire::stream::{Ack, Explanation, Hello, Question, ToController};
 use prost::Message;
 use tokio::sync::{mpsc, oneshot};
 
+use super::requests::Requests;
 use super::totals::{Key, Totals};
 use podpick_common::text::one_line;
 
@@ -100,6 +101,7 @@ pub struct Gateways {
     by_id: BTreeMap<String, Gateway>,
     last_stream: StreamId,
     pub totals: Totals,
+    pub requests: Requests,
     last_question: u64,
     questions: HashMap<u64, oneshot::Sender<Explanation>>,
     versions: VecDeque<u64>,
@@ -195,6 +197,9 @@ impl Gateways {
     }
 
     pub fn handle_message(&mut self, id: &str, stream: StreamId, message: ToController) {
+        for record in message.requests {
+            self.requests.add(record);
+        }
         let reports: Vec<_> = message.reports.into_iter().map(Report::from).collect();
         for report in reports.iter().filter(|report| matches!(report.subject, Subject::Model(_))) {
             if let Some(loser) = self.totals.make_place(&(report.pool.clone(), report.subject.clone())) {

@@ -3,8 +3,10 @@
 mod gateways;
 mod port;
 mod relay;
+mod requests;
 mod service;
 mod totals;
 
 pub use self::gateways::{Command, Gateway, Gateways};
 pub use self::port::serve;
+pub use self::relay::Relay;

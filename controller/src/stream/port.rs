@@ -6,13 +6,13 @@ use std::time::Duration;
 use axum::extract::{Request, State};
 use axum::middleware::{self, Next};
 use axum::response::Response;
-use tokio::net::TcpListener;
+use futures::future::select_all;
 use tonic::service::Routes;
 use tonic::transport::Server;
 
 use super::service::SyncService;
 use crate::Controller;
-use podpick_common::net::accept;
+use podpick_common::port::Port;
 
 /// Pings find a gateway whose node has vanished without closing the connection.
 const PING_EVERY: Duration = Duration::from_secs(5);
@@ -22,20 +22,17 @@ const SHUTDOWN_GRACE: Duration = Duration::from_millis(500);
 
 /// Serves the state stream, and `more_routes`. A standby closes each connection at once. Envoy then tries another,
 /// which a Service sends elsewhere.
-pub async fn serve(
-    controller: Arc<Controller>,
-    listener: TcpListener,
-    more_routes: Routes,
-) -> anyhow::Result<()> {
+pub async fn serve(controller: Arc<Controller>, ports: Vec<Port>, more_routes: Routes) -> anyhow::Result<()> {
     let routes = more_routes
         .add_service(SyncService::server(controller.clone()))
         .into_axum_router()
         .layer(middleware::from_fn_with_state(controller.clone(), guard));
     let leadership = &controller.leadership;
+    let accept = async || select_all(ports.iter().map(|port| Box::pin(port.accept()))).await.0;
     loop {
         let turn_away = async {
             loop {
-                accept(&listener).await;
+                accept().await;
             }
         };
         tokio::select! {
@@ -43,13 +40,13 @@ pub async fn serve(
             () = leadership.until_serving() => {}
             () = turn_away => {}
         }
-        let incoming = futures::stream::repeat(&listener);
+        let incoming = futures::stream::repeat(());
         let server = Server::builder()
             .http2_keepalive_interval(Some(PING_EVERY))
             .http2_keepalive_timeout(Some(PING_TIMEOUT))
             .add_routes(routes.clone().into())
             .serve_with_incoming_shutdown(
-                futures::StreamExt::then(incoming, async |listener| anyhow::Ok(accept(listener).await.0)),
+                futures::StreamExt::then(incoming, async |()| anyhow::Ok(accept().await.0)),
                 leadership.until_not_serving(),
             );
         let overdue = async {

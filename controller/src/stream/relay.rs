@@ -37,7 +37,7 @@ impl Relay {
         }
         let (history, bytes) = &mut *self.history.lock();
         *bytes += events.len() + OVERHEAD_BYTES;
-        let batch = Arc::new(Relayed { origin, events, id: fastrand::u64(1..) });
+        let batch = Arc::new(Relayed { origin, events, id: fastrand::u64(1..), is_past: false });
         history.push_back(batch.clone());
         while let Some(oldest) = history.pop_front_if(|_| *bytes > HISTORY_BYTES) {
             *bytes -= oldest.events.len() + OVERHEAD_BYTES;
@@ -53,14 +53,23 @@ impl Relay {
     pub fn subscribe(&self, origin: u64, last: u64) -> Subscription {
         let (history, _) = &*self.history.lock();
         let first = history.iter().rposition(|batch| batch.id == last).map_or(0, |place| place + 1);
-        let pending = history.range(first..).filter(|batch| batch.origin != origin).cloned().collect();
-        Subscription { origin, pending, live: self.live.subscribe() }
+        let pending: VecDeque<_> =
+            history.range(first..).filter(|batch| batch.origin != origin).cloned().collect();
+        let past = if first == 0 { pending.len() } else { 0 };
+        Subscription { origin, pending, past, live: self.live.subscribe() }
+    }
+
+    /// For another controller to start from. Oldest first.
+    pub fn history(&self) -> Vec<Relayed> {
+        self.history.lock().0.iter().map(|batch| Relayed::clone(batch)).collect()
     }
 }
 
 pub struct Subscription {
     origin: u64,
     pending: VecDeque<Arc<Relayed>>,
+    /// This many of the pending batches may be very old.
+    past: usize,
     live: broadcast::Receiver<Arc<Relayed>>,
 }
 
@@ -77,7 +86,8 @@ impl Subscription {
         let (mut batches, mut bytes) = (Vec::new(), 0);
         while let Some(batch) = self.pending.pop_front_if(|_| bytes < MESSAGE_BYTES) {
             bytes += batch.events.len();
-            batches.push(Arc::unwrap_or_clone(batch));
+            batches.push(Relayed { is_past: self.past > 0, ..Arc::unwrap_or_clone(batch) });
+            self.past = self.past.saturating_sub(1);
         }
         batches
     }
@@ -119,9 +129,10 @@ mod tests {
             relay.publish(1, vec![number]);
         }
         let all = received(&mut relay.subscribe(2, 0));
-        assert_eq!(all.len(), 3);
+        assert!(all.len() == 3 && all.iter().all(|batch| batch.is_past));
         for (place, batch) in all.iter().enumerate() {
-            assert_eq!(received(&mut relay.subscribe(2, batch.id)), all[place + 1..]);
+            let missed = all[place + 1..].iter().map(|batch| Relayed { is_past: false, ..batch.clone() });
+            assert_eq!(received(&mut relay.subscribe(2, batch.id)), Vec::from_iter(missed));
         }
     }
 }

@@ -6,14 +6,14 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use podpick_wire::state::Loads;
-use podpick_wire::stream::{MAX_MESSAGE_BYTES, ToController, ToGateway};
+use podpick_wire::stream::{CHECKS_KEYS_SINCE, MAX_MESSAGE_BYTES, ToController, ToGateway};
 use tokio::sync::{mpsc, watch};
 use tonic::{Request, Response, Status, Streaming};
 use xxhash_rust::xxh3::xxh3_64;
 
 use self::generated::controller_server::{self, ControllerServer};
 use super::gateways::Command;
-use super::relay::{Relay, Subscription};
+use super::relay::Subscription;
 use crate::Controller;
 use crate::publish::Offer;
 use podpick_common::text::one_line;
@@ -29,13 +29,11 @@ const MAX_ID_BYTES: usize = 512;
 
 pub struct SyncService {
     controller: Arc<Controller>,
-    relay: Arc<Relay>,
 }
 
 impl SyncService {
     pub fn server(controller: Arc<Controller>) -> ControllerServer<Self> {
-        ControllerServer::new(Self { controller, relay: Arc::default() })
-            .max_decoding_message_size(MAX_MESSAGE_BYTES)
+        ControllerServer::new(Self { controller }).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 }
 
@@ -47,8 +45,7 @@ impl controller_server::Controller for SyncService {
         &self,
         request: Request<Streaming<ToController>>,
     ) -> Result<Response<Self::SyncStream>, Status> {
-        let (mut inbound, controller, relay) =
-            (request.into_inner(), self.controller.clone(), self.relay.clone());
+        let (mut inbound, controller) = (request.into_inner(), self.controller.clone());
         let first = tokio::time::timeout(HELLO_TIMEOUT, inbound.message()).await.unwrap_or(Ok(None))?;
         let hello = first
             .and_then(|message| message.hello)
@@ -63,15 +60,16 @@ impl controller_server::Controller for SyncService {
         let outbound = Outbound {
             controller: controller.clone(),
             offers: controller.offer.subscribe(),
-            events: relay.subscribe(origin, hello.last_relayed),
+            events: controller.relay.subscribe(origin, hello.last_relayed),
             commands,
             sent: None,
+            checks_keys: hello.protocol >= CHECKS_KEYS_SINCE,
         };
         // This gateway gets the offer at once, and the others hear that they have a peer.
         controller.offer.send_modify(|_| {});
         let receiving = tokio::spawn(async move {
             while let Ok(Some(mut message)) = inbound.message().await {
-                relay.publish(origin, std::mem::take(&mut message.events));
+                controller.relay.publish(origin, std::mem::take(&mut message.events));
                 controller.gateways.lock().handle_message(&hello.gateway, stream, message);
             }
             let is_still_connected = controller.gateways.lock().handle_close(&hello.gateway, stream);
@@ -95,6 +93,7 @@ struct Outbound {
     commands: mpsc::Receiver<Command>,
     /// The revision of the state that was last sent.
     sent: Option<u64>,
+    checks_keys: bool,
 }
 
 impl Outbound {
@@ -117,7 +116,12 @@ impl Outbound {
         if let Some(Offer { published, loads, .. }) = offer {
             message.loads = Some(Loads::clone(&loads));
             if self.sent.replace(published.revision) != Some(published.revision) {
-                message.state = Some(published.directory.state().clone());
+                let mut state = published.directory.state().clone();
+                // Without pools it answers 503, where it would otherwise let anyone in.
+                if state.client_keys.is_some() && !self.checks_keys {
+                    state.pools.clear();
+                }
+                message.state = Some(state);
             }
         }
         Some(message)

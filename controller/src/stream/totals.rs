@@ -15,7 +15,7 @@ const FEWEST_RECENT: f64 = 10.0;
 /// Predictions of fewer cached tokens than this for each request are lost in the size of blocks.
 const FEWEST_PREDICTED_TOKENS: f64 = 128.0;
 
-/// A pool's id, and an endpoint or model of it.
+/// A pool's id, and an endpoint, model or team of it.
 pub type Key = (String, Subject);
 
 #[derive(Default)]
@@ -32,16 +32,23 @@ struct PoolTotals {
     recent_cached: f64,
 }
 
-/// It has the gateways' own counters, and those of the pools and endpoints of the current state.
+/// It has the gateways' own counters, and those of the pools, endpoints and teams of the current state.
 #[derive(Default)]
-pub struct Totals(BTreeMap<String, PoolTotals>);
+pub struct Totals {
+    pools: BTreeMap<String, PoolTotals>,
+    /// Each is the sum over all pools.
+    pub teams: BTreeMap<String, Counters>,
+}
 
 impl Totals {
     pub fn handle_state(&mut self, state: &State) {
-        let mut before = std::mem::take(&mut self.0);
+        let teams = state.client_keys.iter().flat_map(|listed| &listed.keys).map(|key| &key.team);
+        self.teams =
+            teams.map(|team| (team.clone(), self.teams.get(team).cloned().unwrap_or_default())).collect();
+        let mut before = std::mem::take(&mut self.pools);
         let mut of_gateways = before.remove(WHOLE_GATEWAY).unwrap_or_default();
         of_gateways.counters.entry(Subject::Pool).or_default();
-        self.0.insert(WHOLE_GATEWAY.to_owned(), of_gateways);
+        self.pools.insert(WHOLE_GATEWAY.to_owned(), of_gateways);
         for pool in &state.pools {
             let mut totals = before.remove(&pool.id()).unwrap_or_default();
             let mut known = std::mem::take(&mut totals.counters);
@@ -56,22 +63,25 @@ impl Totals {
             let listed =
                 pool.catalogs.iter().flat_map(|catalog| catalog.models.iter().chain(&catalog.adapters));
             totals.listed = listed.cloned().collect();
-            self.0.insert(pool.id(), totals);
+            self.pools.insert(pool.id(), totals);
         }
     }
 
     pub fn has(&self, (pool, subject): &Key) -> bool {
-        self.0.get(pool).is_some_and(|pool| pool.counters.contains_key(subject))
+        self.pools.get(pool).is_some_and(|pool| match subject {
+            Subject::Team(team) => self.teams.contains_key(team),
+            _ => pool.counters.contains_key(subject),
+        })
     }
 
     pub fn get(&self, (pool, subject): &Key) -> Counters {
-        self.0.get(pool).and_then(|pool| pool.counters.get(subject)).cloned().unwrap_or_default()
+        self.pools.get(pool).and_then(|pool| pool.counters.get(subject)).cloned().unwrap_or_default()
     }
 
     /// Gives a model a place, if it has none. Returns the one that has lost its place for that: of the names that no
     /// pod lists, the least used. Clients can make such names up.
     pub fn make_place(&mut self, (id, subject): &Key) -> Option<Key> {
-        let pool = self.0.get_mut(id)?;
+        let pool = self.pools.get_mut(id)?;
         if pool.counters.contains_key(subject) {
             return None;
         }
@@ -92,7 +102,7 @@ impl Totals {
 
     /// Returns false, and adds nothing, if there is no place for this key.
     pub fn add(&mut self, (pool, subject): &Key, more: &Counters) -> bool {
-        let Some(pool) = self.0.get_mut(pool) else { return false };
+        let Some(pool) = self.pools.get_mut(pool) else { return false };
         if *subject == Subject::Pool {
             let [served, unexpected] = [Count::Served, Count::Unexpected].map(|count| more.get(count) as f64);
             let kept = (-served / RECENT).exp();
@@ -102,11 +112,15 @@ impl Totals {
                 pool.recent_predicted * kept + more.get(Count::PredictedCachedTokens) as f64;
             pool.recent_cached = pool.recent_cached * kept + more.get(Count::CachedTokens) as f64;
         }
-        pool.counters.get_mut(subject).map(|total| *total = total.zip(more, u64::saturating_add)).is_some()
+        let total = match subject {
+            Subject::Team(team) => self.teams.get_mut(team),
+            _ => pool.counters.get_mut(subject),
+        };
+        total.map(|total| *total = total.zip(more, u64::saturating_add)).is_some()
     }
 
     pub fn models(&self, pool: &str) -> impl Iterator<Item = (&str, &Counters)> {
-        let all = self.0.get(pool).into_iter().flat_map(|pool| &pool.counters);
+        let all = self.pools.get(pool).into_iter().flat_map(|pool| &pool.counters);
         all.filter_map(|(subject, counters)| {
             if let Subject::Model(name) = subject { Some((name.as_str(), counters)) } else { None }
         })
@@ -114,7 +128,7 @@ impl Totals {
 
     /// The cached tokens that pods have reported of late, as a share of those predicted. `None` if those are few.
     pub fn share_of_predicted_hits(&self, pool: &str) -> Option<f64> {
-        let pool = self.0.get(pool)?;
+        let pool = self.pools.get(pool)?;
         let is_telling = pool.recent_served >= FEWEST_RECENT
             && pool.recent_predicted >= pool.recent_served * FEWEST_PREDICTED_TOKENS;
         is_telling.then(|| pool.recent_cached / pool.recent_predicted)
@@ -122,7 +136,7 @@ impl Totals {
 
     /// The share of recent requests that a pod served which Envoy should not have been at. 0 if there are few.
     pub fn unexpected_share(&self, pool: &str) -> f64 {
-        self.0
+        self.pools
             .get(pool)
             .filter(|pool| pool.recent_served >= FEWEST_RECENT)
             .map_or(0.0, |pool| pool.recent_unexpected / pool.recent_served)

@@ -112,7 +112,7 @@ impl ModelTable {
                 Err(Refusal::AmbiguousModel(model.to_owned()))
             }
             Some(entry) if entry.is_owned || !entry.is_contested => Ok(entry.pool),
-            _ => Err(Refusal::UnknownModel(model.to_owned())),
+            _ => Err(Refusal::unknown_model(model)),
         }
     }
 

@@ -10,6 +10,7 @@ use podpick_wire::state::{MAX_ENDPOINTS, MAX_POOLS, Pool, State};
 
 use crate::catalog::Catalogs;
 use crate::claims::{ModelTable, UNCLAIMED};
+use crate::keys::Keys;
 use crate::refusal::Refusal;
 
 /// Where a route's cluster leads, if it leads to podpick at all.
@@ -61,6 +62,8 @@ pub struct Directory {
     /// What pools' owners have set, by the pool's id.
     owners_settings: BTreeMap<String, PoolConfig>,
     no_settings: PoolConfig,
+    /// `None` if clients need no key.
+    pub(crate) keys: Option<Keys>,
 }
 
 impl Directory {
@@ -89,7 +92,23 @@ impl Directory {
             |(id, pool): (&String, &Pool)| Some((id.clone(), serde_json::from_str(&pool.routing).ok()?));
         let owners_settings = ids.iter().zip(&state.pools).filter_map(settings).collect();
         let no_settings = PoolConfig::default();
-        Ok(Self { state, ids, by_id, by_model, by_istio_service, catalogs, owners_settings, no_settings })
+        let keys = state.client_keys.as_ref().map(Keys::new).transpose()?;
+        Ok(Self {
+            state,
+            ids,
+            by_id,
+            by_model,
+            by_istio_service,
+            catalogs,
+            owners_settings,
+            no_settings,
+            keys,
+        })
+    }
+
+    /// For a request of the operator's own, which has no client key.
+    pub fn without_keys(self) -> Self {
+        Self { keys: None, ..self }
     }
 
     /// For requests that may be meant for any namespace: a model that several of them claim leads nowhere.
@@ -231,7 +250,7 @@ pub(crate) fn test_state(pools: &[(&str, &[&str])]) -> State {
         endpoints: addresses.iter().map(endpoint).collect(),
         ..Default::default()
     };
-    State { version: 1, hash_key: 7, pools: pools.iter().map(pool).collect(), unlisted: Vec::new() }
+    State { version: 1, hash_key: 7, pools: pools.iter().map(pool).collect(), ..State::default() }
 }
 
 #[cfg(test)]
@@ -276,7 +295,7 @@ mod tests {
         );
         state.pools.pop();
         let directory = Directory::new(state).unwrap();
-        assert_eq!(directory.serving(Some("x")), Err(Refusal::UnknownModel("x".into())));
+        assert_eq!(directory.serving(Some("x")), Err(Refusal::unknown_model("x")));
         assert_eq!(directory.serving(None), Ok("a"));
     }
 }

@@ -18,6 +18,7 @@ pub mod exchange;
 #[cfg(feature = "faults")]
 pub mod faults;
 pub mod host;
+mod keys;
 mod learned;
 mod ledger;
 pub mod local;

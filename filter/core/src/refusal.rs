@@ -4,7 +4,7 @@ use podpick_wire::counters::Count;
 use podpick_wire::names::DROPPED_HEADER;
 use serde_json::json;
 
-use crate::event::Rejection;
+use crate::event::{OverQuota, Quota, Rejection};
 use crate::response::outcome::Outcome;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -25,8 +25,19 @@ pub enum Refusal {
     NoPools,
     #[error("the controller knows no pool `{0}`")]
     UnknownPool(String),
-    #[error("no pool serves the model `{0}`")]
-    UnknownModel(String),
+    #[error("this needs an API key, sent as `Authorization: Bearer KEY` or `x-api-key: KEY`")]
+    MissingKey,
+    #[error("the API key is not one that this gateway knows")]
+    WrongKey,
+    #[error("this API key is for certain models only, so the request must name its model, and name it once")]
+    KeyNeedsModel,
+    #[error("this API key is at its limit of {most} requests at once")]
+    KeyRequests { most: u32 },
+    #[error("this API key has used its {per_minute} tokens a minute. Try again in {wait_seconds} s")]
+    KeyTokens { per_minute: u64, wait_seconds: u32 },
+    /// With the models that the client may use.
+    #[error("no pool serves the model `{model}` to this client{}", describe_choices(.choices))]
+    UnknownModel { model: String, choices: Vec<String> },
     #[error(
         "pools in several namespaces serve the model `{0}`, and the gateway's call to the picker names no Service"
     )]
@@ -83,7 +94,7 @@ pub enum ErrorFormat {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reply {
     pub status: u16,
-    pub headers: Vec<(&'static str, &'static str)>,
+    pub headers: Vec<(&'static str, String)>,
     /// JSON, or for gRPC the status message.
     pub body: String,
     /// The status to give in place of `status`, if the client speaks gRPC.
@@ -94,7 +105,7 @@ impl Reply {
     pub fn json(status: u16, body: &serde_json::Value) -> Self {
         Self {
             status,
-            headers: vec![("content-type", "application/json")],
+            headers: vec![("content-type", "application/json".to_owned())],
             body: body.to_string(),
             grpc_code: None,
         }
@@ -102,6 +113,22 @@ impl Reply {
 }
 
 impl Refusal {
+    pub fn unknown_model(model: &str) -> Self {
+        Self::UnknownModel { model: model.to_owned(), choices: Vec::new() }
+    }
+
+    pub fn over_quota(quota: Quota, over: OverQuota) -> Self {
+        match over.seconds_until_tokens {
+            Some(wait_seconds) => Self::KeyTokens { per_minute: quota.tokens_per_minute, wait_seconds },
+            None => Self::KeyRequests { most: quota.max_requests },
+        }
+    }
+
+    /// Whether it belongs in the list of recent requests. A scanner's would push all others out.
+    pub fn is_worth_listing(&self) -> bool {
+        !matches!(self, Self::MissingKey | Self::WrongKey | Self::PathNotAllowed(_) | Self::AmbiguousPath(_))
+    }
+
     /// The reply's `error.code`.
     pub fn code(&self) -> &'static str {
         self.classify().1
@@ -113,6 +140,8 @@ impl Refusal {
             Self::PathNotAllowed(_) | Self::AmbiguousPath(_) => Some(Count::RefusedPath),
             Self::OverBudget => Some(Count::RefusedBodyBudget),
             Self::Loop => Some(Count::RefusedLoop),
+            Self::MissingKey | Self::WrongKey => Some(Count::RefusedKey),
+            Self::UnknownModel { .. } => Some(Count::RefusedModel),
             _ => None,
         }
     }
@@ -124,7 +153,11 @@ impl Refusal {
             Self::Loop => (508, "loop_detected", None),
             Self::NoState => (503, "no_state", None),
             Self::NoPools | Self::UnknownPool(_) => (503, "unknown_pool", None),
-            Self::UnknownModel(_) => (404, "model_not_found", None),
+            Self::MissingKey | Self::WrongKey => (401, "invalid_api_key", None),
+            Self::KeyNeedsModel => (400, "model_required", None),
+            Self::KeyRequests { .. } => (429, "key_request_limit", None),
+            Self::KeyTokens { .. } => (429, "key_token_limit", None),
+            Self::UnknownModel { .. } => (404, "model_not_found", None),
             Self::AmbiguousModel(_) => (503, "ambiguous_model", None),
             Self::NoPodAnswered(_) => (503, "no_pod_answered", None),
             Self::FallbackHasNoRoute(_) => (503, "no_fallback_route", None),
@@ -156,6 +189,7 @@ impl Refusal {
         let (status, code, dropped) = self.classify();
         let (openai_type, anthropic_type, grpc_code) = match status {
             400 | 408 | 415 => ("invalid_request_error", "invalid_request_error", 3),
+            401 => ("invalid_request_error", "authentication_error", 16),
             404 => ("invalid_request_error", "not_found_error", 5),
             413 => ("invalid_request_error", "request_too_large", 8),
             429 => ("rate_limit_error", "rate_limit_error", 8),
@@ -177,13 +211,22 @@ impl Refusal {
             }
         };
         if let Some(reason) = dropped {
-            reply.headers.push((DROPPED_HEADER, reason));
+            reply.headers.push((DROPPED_HEADER, reason.to_owned()));
         }
-        if status == 429 {
-            reply.headers.push(("retry-after", "1"));
+        match (self, status) {
+            (Self::KeyTokens { wait_seconds, .. }, _) => {
+                reply.headers.push(("retry-after", wait_seconds.to_string()))
+            }
+            (_, 429) => reply.headers.push(("retry-after", "1".to_owned())),
+            (_, 401) => reply.headers.push(("www-authenticate", "Bearer".to_owned())),
+            _ => {}
         }
         reply
     }
+}
+
+fn describe_choices(models: &[String]) -> String {
+    if models.is_empty() { String::new() } else { format!(". It may use: {}", models.join(", ")) }
 }
 
 fn describe(rejection: Rejection, pool: &str) -> String {

@@ -50,7 +50,7 @@ pub fn change_header(changes: &mut HeaderMutation, name: &str, value: Option<&st
 pub fn immediate(reply: Reply) -> ImmediateResponse {
     let mut headers = HeaderMutation::default();
     for (name, value) in reply.headers {
-        change_header(&mut headers, name, Some(value));
+        change_header(&mut headers, name, Some(&value));
     }
     ImmediateResponse {
         status: Some(HttpStatus { code: reply.status.into() }),

@@ -57,7 +57,11 @@ impl Candidates {
 impl Pools {
     pub fn new(all: Arc<Directory>) -> Self {
         let mut by_namespace = grouped(&all, |pool| &pool.namespace);
-        let without_namespace = by_namespace.remove("").unwrap_or_else(|| Candidates::new(Arc::default()));
+        let no_pools = || {
+            let state = State { client_keys: all.state().client_keys.clone(), ..State::default() };
+            Candidates::new(Arc::new(Directory::new(state).unwrap_or_default()))
+        };
+        let without_namespace = by_namespace.remove("").unwrap_or_else(no_pools);
         let unambiguous = Directory::clone(&all).refusing_contested_models();
         Self {
             by_picker: grouped(&all, |pool| &pool.picker),
@@ -76,15 +80,15 @@ impl Pools {
 }
 
 fn grouped(all: &Directory, key: fn(&Pool) -> &String) -> BTreeMap<String, Arc<Candidates>> {
-    let State { version, hash_key, pools, .. } = all.state();
+    let State { version, hash_key, pools, client_keys, .. } = all.state();
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for pool in pools {
         groups.entry(key(pool).clone()).or_default().push(pool.clone());
     }
     let candidates = |(key, pools)| {
+        let (version, hash_key, client_keys) = (*version, *hash_key, client_keys.clone());
         let directory =
-            Directory::new(State { version: *version, hash_key: *hash_key, pools, ..State::default() })
-                .ok()?;
+            Directory::new(State { version, hash_key, pools, client_keys, ..State::default() }).ok()?;
         Some((key, Candidates::new(Arc::new(directory))))
     };
     groups.into_iter().filter_map(candidates).collect()

@@ -91,9 +91,12 @@ unsafe fn send_reply(handle: FilterHandle, Reply { status, mut headers, body, gr
     // Envoy makes a gRPC reply of it by itself, but would pick the code by the HTTP status.
     let code = grpc_code.map(|code| code.to_string());
     if code.is_some() {
-        headers.push(("content-type", "application/grpc"));
+        headers.push(("content-type", "application/grpc".to_owned()));
     }
-    let all = headers.into_iter().chain(code.as_deref().map(|code| ("grpc-status", code)));
+    let all = headers
+        .iter()
+        .map(|(name, value)| (*name, value.as_str()))
+        .chain(code.as_deref().map(|code| ("grpc-status", code)));
     let headers: Vec<Header> = all.map(|(name, value)| [name.into(), value.into()]).collect();
     // SAFETY: the pointer and the length are one vector's.
     unsafe {

@@ -10,6 +10,7 @@ pub mod paths;
 pub mod proto {
     include!(concat!(env!("OUT_DIR"), "/podpick.v1.rs"));
 }
+pub mod recent;
 pub mod report;
 pub mod routing;
 pub mod state;

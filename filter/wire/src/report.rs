@@ -1,4 +1,4 @@
-//! What a gateway reports of one pool, endpoint or model, and how that is put on the wire.
+//! What a gateway reports of one pool, endpoint, model or team, and how that is put on the wire.
 
 use crate::counters::Counters;
 use crate::proto;
@@ -25,6 +25,7 @@ pub enum Subject {
     /// An endpoint, by its address.
     Endpoint(String),
     Model(String),
+    Team(String),
 }
 
 /// The parts of a report that are not running totals.
@@ -89,6 +90,7 @@ impl From<Report> for proto::Report {
             Subject::Pool => (None, Some(sessions)),
             Subject::Endpoint(address) => (Some(proto::report::Subject::Endpoint(address)), None),
             Subject::Model(name) => (Some(proto::report::Subject::Model(name)), None),
+            Subject::Team(name) => (Some(proto::report::Subject::Team(name)), None),
         };
         let counters = Some(counters);
         Self {
@@ -116,6 +118,7 @@ impl From<proto::Report> for Report {
             None => Subject::Pool,
             Some(proto::report::Subject::Endpoint(address)) => Subject::Endpoint(address),
             Some(proto::report::Subject::Model(name)) => Subject::Model(name),
+            Some(proto::report::Subject::Team(name)) => Subject::Team(name),
         };
         let sessions = report.sessions.unwrap_or_default();
         let levels = Levels { in_flight, condition, flows, queued, saturated, sessions, lacks_gate };

@@ -1,8 +1,8 @@
 //! Pool state, and its limits. `proto/podpick/v1/state.proto` describes the messages.
 
 pub use crate::proto::{
-    Absence, Catalog, Endpoint, Kind, Load, LoadedModels, Loads, Lora, ModelCard, Pool, PoolLoads, RankLoad,
-    Rewrite, Scrape, State, Target,
+    Absence, Catalog, ClientKey, ClientKeys, Endpoint, Kind, Load, LoadedModels, Loads, Lora, ModelCard,
+    Pool, PoolLoads, RankLoad, Rewrite, Scrape, State, Target,
 };
 
 /// A gateway rejects a state with more pools than this.

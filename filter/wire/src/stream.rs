@@ -5,7 +5,9 @@ pub use crate::proto::{
 };
 
 /// What gateways say in their hello. It grows when the controller can no longer do its whole job with an older gateway.
-pub const PROTOCOL: u32 = 1;
+pub const PROTOCOL: u32 = 2;
+/// An older gateway would let every client in.
+pub const CHECKS_KEYS_SINCE: u32 = 2;
 /// The controller says something at least this often, so that silence means it is gone.
 pub const KEEPALIVE_MS: u64 = 250;
 /// Neither side accepts a larger message.

@@ -46,6 +46,10 @@ pub const ON_KEYS: &[Comment] = &[
         on: "upstream_http_filters",
         text: "The gate holds a pod's headers until the first token. It must have the same module as the filter.",
     },
+    Comment {
+        on: "podpick.server_keys",
+        text: "The controller sends each server's key along with its address.",
+    },
     Comment { on: "tcp_keepalive", text: "Ends the streams of a host that has vanished." },
     Comment { on: "num_retries", text: "Each retry takes the next pod of the list." },
     Comment {

@@ -7,10 +7,13 @@ use serde_json::{Value, json};
 use super::{NAME, PICKER_CLUSTER};
 use crate::module::Module;
 use crate::plugin_config;
+use crate::transport::{KEY_HEADERS, KEY_NAMESPACE};
 
 pub const ROUTER: &str = "envoy.filters.http.router";
 pub const HEADER_MUTATION: &str =
     "type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation";
+
+pub const SERVER_KEYS: &str = "podpick.server_keys";
 
 pub fn type_url(module: Module) -> &'static str {
     match module {
@@ -62,12 +65,29 @@ pub fn upstream_codec() -> Value {
     })
 }
 
-pub fn router(gate: Option<Value>) -> Value {
+/// `upstream_filters` run for each attempt.
+pub fn router(upstream_filters: impl IntoIterator<Item = Value>) -> Value {
     let mut config = json!({"@type": "type.googleapis.com/envoy.extensions.filters.http.router.v3.Router"});
-    if let Some(gate) = gate {
-        config["upstream_http_filters"] = json!([gate, upstream_codec()]);
+    let mut filters = Vec::from_iter(upstream_filters);
+    if !filters.is_empty() {
+        filters.push(upstream_codec());
+        config["upstream_http_filters"] = filters.into();
     }
     json!({"name": ROUTER, "typed_config": config})
+}
+
+/// Gives each attempt its own server's key. It is off, and costs nothing, on routes that do not turn it on.
+pub fn server_keys() -> Value {
+    let mut mutations = Vec::new();
+    for (name, _) in KEY_HEADERS {
+        let value = format!("%UPSTREAM_METADATA({KEY_NAMESPACE}:{name})%");
+        // The header may have the key of the server before.
+        mutations
+            .extend([json!({"remove": name}), json!({"append": {"header": {"key": name, "value": value}}})]);
+    }
+    let mut filter = header_mutation(SERVER_KEYS, mutations.into());
+    filter["disabled"] = json!(true);
+    filter
 }
 
 /// The attributes tell the picker what a filter would know, and that this Envoy has our routes.

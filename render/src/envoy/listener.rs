@@ -27,13 +27,14 @@ pub enum Routes {
     Discovered(Value),
 }
 
-pub fn listener(bootstrap: &Bootstrap, routes: Routes, filter: Value, gate: Option<Value>) -> Value {
+pub fn listener(bootstrap: &Bootstrap, routes: Routes, filters: [Value; 2], tls: Option<Value>) -> Value {
     let mut address = socket_address(bootstrap.listen.ip(), bootstrap.listen.port());
     if bootstrap.listen.ip() == Ipv6Addr::UNSPECIFIED {
         address["socket_address"]["ipv4_compat"] = json!(true);
     }
-    let mut chain = json!({"filters": [{"name": MANAGER_NAME, "typed_config": manager(bootstrap, routes, filter, gate)}]});
-    if let Some(socket) = bootstrap.listener_tls.transport_socket() {
+    let mut chain =
+        json!({"filters": [{"name": MANAGER_NAME, "typed_config": manager(bootstrap, routes, filters)}]});
+    if let Some(socket) = tls {
         chain["transport_socket"] = socket;
     }
     json!({
@@ -44,7 +45,7 @@ pub fn listener(bootstrap: &Bootstrap, routes: Routes, filter: Value, gate: Opti
     })
 }
 
-fn manager(bootstrap: &Bootstrap, routes: Routes, filter: Value, gate: Option<Value>) -> Value {
+fn manager(bootstrap: &Bootstrap, routes: Routes, filters: [Value; 2]) -> Value {
     // Without its picker, an Envoy that fails open would pass on a client's own choice of pod.
     let stripped: &[_] = if bootstrap.module == Module::ExtProc { &OWNED_HEADERS } else { &ROUTE_HEADERS };
     let mut manager = json!({
@@ -81,7 +82,7 @@ fn manager(bootstrap: &Bootstrap, routes: Routes, filter: Value, gate: Option<Va
             manager["rds"] = json!({"route_config_name": NAME, "config_source": source})
         }
     }
-    manager["http_filters"] = json!([filter, super::filter::router(gate)]);
+    manager["http_filters"] = json!(filters);
     manager
 }
 

@@ -23,7 +23,7 @@ use self::filter::{OnTrap, Role};
 use self::listener::Routes;
 use self::retries::Retries;
 use self::telemetry::Telemetry;
-use self::tls::ListenerTls;
+use self::tls::{Certificate, ListenerTls};
 use super::yaml;
 use crate::module::{Module, Version};
 
@@ -38,6 +38,8 @@ pub struct PoolCluster {
     pub transport: Transport,
     /// `None` unless the pool gets only the requests that other pools pass on to it.
     pub as_fallback: Option<FallbackTarget>,
+    /// Some of its endpoints have an API key, which Envoy adds.
+    pub has_server_keys: bool,
 }
 
 impl PoolCluster {
@@ -57,7 +59,10 @@ pub struct Bootstrap {
     pub picker: Address,
     pub envoy_version: Version,
     pub heap_limit: u64,
+    /// A file names the listener's certificate by these paths.
     pub listener_tls: ListenerTls,
+    /// Over xDS, Envoy gets the certificate itself.
+    pub certificate: Option<Certificate>,
     /// For a pool that is not among `pools`.
     pub endpoint_tls: Option<Tls>,
     pub config: PluginConfig,
@@ -71,17 +76,22 @@ impl Bootstrap {
     /// A file that has everything in it.
     pub fn to_yaml(&self) -> anyhow::Result<String> {
         let routes = Routes::Inline(routes::configuration(self));
-        let listener = listener::listener(self, routes, self.filter(), self.gate());
+        let server_keys = self.pools.iter().any(|pool| pool.has_server_keys).then(filter::server_keys);
+        let filters = [self.filter(), filter::router(self.gate().into_iter().chain(server_keys))];
+        let listener = listener::listener(self, routes, filters, self.listener_tls.transport_socket());
         let bootstrap = self.with_resources(listener, clusters::of_pods(self));
         Ok(comments::heading(self.module) + &yaml::document(&bootstrap, comments::ON_KEYS)?)
     }
 
-    /// A bootstrap that gets the clusters of pods, its routes, [`Self::filter`] and [`Self::gate`] from an xDS `source`.
+    /// A bootstrap that gets the clusters of pods, its routes, its certificate, [`Self::filter`] and [`Self::gate`] from an
+    /// xDS `source`.
     pub fn with_discovery(&self, source: &Value) -> Value {
         let discovery = json!({"config_source": source, "type_urls": [filter::type_url(self.module)]});
         let filter = json!({"name": NAME, "config_discovery": discovery});
         let gate = self.gate().map(|gate| json!({"name": gate["name"], "config_discovery": discovery}));
-        let listener = listener::listener(self, Routes::Discovered(source.clone()), filter, gate);
+        let filters = [filter, filter::router(gate.into_iter().chain([filter::server_keys()]))];
+        let tls = self.certificate.as_ref().map(|_| tls::with_discovered_certificate(source));
+        let listener = listener::listener(self, Routes::Discovered(source.clone()), filters, tls);
         let mut bootstrap = self.with_resources(listener, Vec::new());
         bootstrap["dynamic_resources"] = json!({"cds_config": source});
         bootstrap
@@ -132,7 +142,13 @@ impl Bootstrap {
             let mut transport = first.transport.clone();
             let alike = self.open_pools().filter(|pool| pool.transport.tls == first.transport.tls);
             transport.names.extend(alike.flat_map(|pool| pool.transport.names.clone()));
-            clusters.push(PoolCluster { id: ALL_POOLS.to_owned(), transport, as_fallback: None });
+            let has_server_keys = self.open_pools().any(|pool| pool.has_server_keys);
+            clusters.push(PoolCluster {
+                id: ALL_POOLS.to_owned(),
+                transport,
+                as_fallback: None,
+                has_server_keys,
+            });
         }
         clusters
     }

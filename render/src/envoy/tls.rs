@@ -5,9 +5,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::transport::{TLS_HOST_KEY, Transport};
-use anyhow::Context;
+use anyhow::{Context, ensure};
+use podpick_common::watched::Sources;
+use rustls::InconsistentKeys;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::CertifiedKey;
 use serde_json::{Value, json};
 use tokio_rustls::TlsAcceptor;
 
@@ -17,7 +20,9 @@ const TYPES: &str = "type.googleapis.com/envoy.extensions.transport_sockets.tls.
 /// Where Debian, and so Envoy's own images, keep the trusted certificates. `SSL_CERT_FILE` replaces it.
 const SYSTEM_CERTIFICATES: &str = "/etc/ssl/certs/ca-certificates.crt";
 
-#[derive(clap::Args, Clone)]
+const SECRET_NAME: &str = "podpick.certificate";
+
+#[derive(clap::Args, Clone, Default)]
 #[group(skip)]
 pub struct ListenerTls {
     /// Take requests over TLS, with this certificate chain as PEM
@@ -29,22 +34,19 @@ pub struct ListenerTls {
 }
 
 impl ListenerTls {
-    /// Fails with the file's name, where Envoy would only refuse to start.
-    pub fn check(&self) -> anyhow::Result<()> {
-        if let (Some(cert), Some(key)) = (&self.tls_cert, &self.tls_key) {
-            CertificateDer::from_pem_file(cert).with_context(|| format!("--tls-cert {}", cert.display()))?;
-            PrivateKeyDer::from_pem_file(key).with_context(|| format!("--tls-key {}", key.display()))?;
-        }
-        Ok(())
+    /// The paths of the certificate and of its key.
+    pub fn files(&self) -> Option<(&Path, &Path)> {
+        self.tls_cert.as_deref().zip(self.tls_key.as_deref())
     }
 
     /// For the picker. Without files, it has a self-signed certificate, which is what gateways expect of one.
     pub fn acceptor(&self) -> anyhow::Result<TlsAcceptor> {
-        self.check()?;
         let (chain, key) = match (&self.tls_cert, &self.tls_key) {
             (Some(cert), Some(key)) => (
-                CertificateDer::pem_file_iter(cert)?.collect::<Result<_, _>>()?,
-                PrivateKeyDer::from_pem_file(key)?,
+                CertificateDer::pem_file_iter(cert)
+                    .and_then(Iterator::collect)
+                    .with_context(|| format!("--tls-cert {}", cert.display()))?,
+                PrivateKeyDer::from_pem_file(key).with_context(|| format!("--tls-key {}", key.display()))?,
             ),
             _ => {
                 // Envoy offers no larger curve unless it is told to.
@@ -62,9 +64,60 @@ impl ListenerTls {
 
     pub fn transport_socket(&self) -> Option<Value> {
         let certificate = json!({"certificate_chain": file(self.tls_cert.as_ref()?), "private_key": file(self.tls_key.as_ref()?)});
-        let context = json!({"tls_certificates": [certificate], "alpn_protocols": ["h2", "http/1.1"]});
-        Some(socket(json!({"@type": format!("{TYPES}.DownstreamTlsContext"), "common_tls_context": context})))
+        Some(towards_clients(json!({"tls_certificates": [certificate]})))
     }
+}
+
+/// A certificate chain and its private key, as PEM.
+#[derive(Clone, PartialEq)]
+pub struct Certificate {
+    chain: String,
+    key: String,
+}
+
+impl Certificate {
+    /// A renewal writes the two files one after the other, so they may not belong together yet.
+    pub fn read(chain_file: &Path, key_file: &Path, sources: &mut Sources) -> anyhow::Result<Self> {
+        // Both are followed from now on, even if the first cannot be read.
+        let (chain, key) = (sources.read(chain_file), sources.read(key_file));
+        let (chain, key) = (chain?, key?);
+        let certificates = CertificateDer::pem_slice_iter(chain.as_bytes()).collect::<Result<Vec<_>, _>>();
+        let certificates = certificates.ok().filter(|all| !all.is_empty());
+        let certificates =
+            certificates.with_context(|| format!("{} is no certificate in PEM", chain_file.display()))?;
+        // The parser's own error may quote the key.
+        let private = PrivateKeyDer::from_pem_slice(key.as_bytes()).ok();
+        let private = private
+            .with_context(|| format!("{} is no unencrypted private key in PEM", key_file.display()))?;
+        // Envoy knows more kinds of key than we do, and is left to judge those.
+        #[expect(deprecated, reason = "it only compares two keys")]
+        let pair = CertifiedKey::from_der(certificates, private, &rustls::crypto::ring::default_provider());
+        ensure!(
+            pair.err() != Some(InconsistentKeys::KeyMismatch.into()),
+            "the key in {} is not that of the certificate in {}",
+            key_file.display(),
+            chain_file.display()
+        );
+        Ok(Self { chain, key })
+    }
+
+    pub fn as_secret(&self) -> Value {
+        json!({"name": SECRET_NAME, "tls_certificate": {
+            "certificate_chain": {"inline_string": self.chain},
+            "private_key": {"inline_string": self.key},
+        }})
+    }
+}
+
+pub fn with_discovered_certificate(source: &Value) -> Value {
+    towards_clients(
+        json!({"tls_certificate_sds_secret_configs": [{"name": SECRET_NAME, "sds_config": source}]}),
+    )
+}
+
+fn towards_clients(mut context: Value) -> Value {
+    context["alpn_protocols"] = json!(["h2", "http/1.1"]);
+    socket(json!({"@type": format!("{TYPES}.DownstreamTlsContext"), "common_tls_context": context}))
 }
 
 pub fn towards_pods(transport: &Transport) -> Option<Value> {

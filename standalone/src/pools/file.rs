@@ -1,196 +1,158 @@
-//! The pools file.
+//! The pools file, which can hold all of a machine's set-up.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::fmt;
+use std::collections::{BTreeSet, HashSet};
+use std::net::SocketAddr;
+use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
-use podpick_wire::lenient::{Whole, boolean};
-use podpick_wire::routing::{Fallback, check_fallbacks};
+use podpick_common::document;
+use podpick_common::net::listen_address;
+use podpick_wire::config::PluginConfig;
+use podpick_wire::lenient::boolean;
+use podpick_wire::routing::check_fallbacks;
 use schemars::JsonSchema;
-use serde::de::value::MapAccessDeserializer;
-use serde::de::{self, MapAccess, Visitor};
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
+use serde_json::Value;
 use serde_saphyr::Spanned;
 
-use podpick_common::document;
-use podpick_common::reach::{FallbackTarget, Metrics, Tls};
-use podpick_controller::model::rewrite::Rule;
-use podpick_render::address::{Scheme, Server};
-use podpick_render::transport::Transport;
+use super::entry::PoolEntry;
+use super::keys::{self, KeyEntry};
 
-/// The pools that `--pools` reads.
+/// What `--file` reads.
 #[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct PoolsFile {
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+#[schemars(title = "PoolsFile")]
+pub struct Written {
+    /// Where `run` takes requests, as for `--listen`. `:8080` is every interface.
+    #[serde(default, deserialize_with = "address")]
+    #[schemars(with = "Option<String>")]
+    listen: Option<SocketAddr>,
+    /// `run` takes requests over TLS.
+    tls: Option<CertificateFiles>,
+    /// Let `run` listen beyond loopback without `keys`, as when something ahead of it checks clients.
+    #[serde(default, deserialize_with = "boolean")]
+    allow_any_client: bool,
     /// Sets of interchangeable model servers.
     #[schemars(with = "Vec<PoolEntry>")]
     pools: Vec<Spanned<PoolEntry>>,
+    /// With this list, even an empty one, each request needs one of its keys. `podpick key` adds to it.
+    #[serde(default, deserialize_with = "even_if_empty")]
+    #[schemars(with = "Option<Vec<KeyEntry>>")]
+    keys: Option<Vec<Spanned<KeyEntry>>>,
+    /// For `run`: any key of plugin_config, in place of `--config`.
+    #[schemars(with = "Option<serde_json::Map<String, Value>>")]
+    settings: Option<PluginConfig>,
 }
 
-/// A set of interchangeable model servers.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
-pub struct PoolEntry {
-    /// Letters, digits and `-._:`, up to 63 of them.
-    pub name: String,
-    /// What the pods speak.
-    #[serde(default)]
-    pub app_protocol: AppProtocol,
-    /// With several pools: the models whose requests come here. A pool that lists none takes the rest.
-    #[serde(default)]
-    pub models: Vec<String>,
-    /// Each is an address, or an object with one. Repeats count once.
-    #[serde(deserialize_with = "endpoints")]
-    #[schemars(with = "Vec<EndpointForm>")]
-    pub endpoints: Vec<EndpointEntry>,
-    /// Priorities by objective name. Higher goes first, and negative can be shed.
-    #[serde(default)]
-    pub objectives: BTreeMap<String, Priority>,
-    /// The rules of an InferenceModelRewrite.
-    #[serde(default)]
-    pub rewrites: Vec<Rule>,
-    /// Where its pods' metrics are. Each key replaces the `--metrics-*` flag of that name.
-    #[serde(default)]
-    pub metrics: Metrics,
-    /// Reach the pods over TLS, as `https://` addresses do. It replaces the `--endpoint-*` flags.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub tls: Option<Tls>,
-    /// Its policy, scorers, selector, saturation, flow control and prefill settings, as in plugin_config's `pools`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(with = "Option<serde_json::Map<String, serde_json::Value>>")]
-    pub routing: Option<serde_json::Value>,
-    /// The pool that takes this one's requests while it has no usable pod. If that lists no `models`, it gets no others.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub fallback: Option<Fallback>,
-    /// For a fallback pool without `models`: the variable in Envoy's environment that has its API key.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub api_key_env: Option<String>,
-}
-
-/// What [`Written`] takes, for the schema.
-#[derive(JsonSchema)]
-#[serde(untagged)]
-#[expect(dead_code)]
-enum EndpointForm {
-    Address(String),
-    Object(EndpointEntry),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
-pub struct Priority(#[serde(with = "Whole::<{ i32::MIN as i64 }, { i32::MAX as i64 }>")] pub i32);
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
-pub enum AppProtocol {
-    #[default]
-    #[serde(rename = "http")]
-    Http,
-    #[serde(rename = "kubernetes.io/h2c", alias = "h2c")]
-    H2c,
-}
-
-/// One model server.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-pub struct EndpointEntry {
-    /// `HOST:PORT`, or an `http://` or `https://` base URL. A host name stands for all of its addresses.
-    #[schemars(with = "String")]
-    pub address: Server,
-    /// Shown in status and metrics. The default is the address.
-    pub name: Option<String>,
-    /// As on a Kubernetes pod.
-    #[serde(default)]
-    pub labels: BTreeMap<String, String>,
-    /// Replaces the pool's `metrics.port`.
-    #[serde(default, with = "Whole::<1, 65535>", skip_serializing_if = "Option::is_none")]
-    pub metrics_port: Option<u16>,
-    /// It gets no new conversations, and keeps those that it has.
-    #[serde(default, deserialize_with = "boolean", skip_serializing_if = "std::ops::Not::not")]
-    pub cordoned: bool,
+pub struct CertificateFiles {
+    /// The certificate chain, as PEM.
+    pub cert_file: PathBuf,
+    /// Its private key, as PEM.
+    pub key_file: PathBuf,
 }
 
-impl From<Server> for EndpointEntry {
-    fn from(address: Server) -> Self {
-        Self { address, name: None, labels: BTreeMap::new(), metrics_port: None, cordoned: false }
-    }
+/// A file that has been checked.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PoolsFile {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub listen: Option<SocketAddr>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tls: Option<CertificateFiles>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub allow_any_client: bool,
+    pub pools: Vec<PoolEntry>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keys: Option<Vec<KeyEntry>>,
+    /// Only the keys that were written, since `run` has defaults of its own for the others.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub settings: Option<Value>,
 }
 
-impl PoolEntry {
-    /// `flags` are the `--endpoint-*` flags. They do not apply to a pool that is written with `http://`.
-    pub fn tls(&self, flags: Option<&Tls>) -> Option<Tls> {
-        let from_flags = if self.has_scheme(Scheme::Http) { None } else { flags.cloned() };
-        self.tls.clone().or(from_flags).or(self.has_scheme(Scheme::Https).then(Tls::default))
-    }
-
-    pub fn transport(&self, flags: Option<&Tls>) -> Transport {
-        let hosts = self.endpoints.iter().map(|endpoint| endpoint.address.address.host());
-        Transport::new(self.app_protocol == AppProtocol::H2c, self.tls(flags), hosts)
-    }
-
-    /// `None` unless it gets only the requests that others among `pools` pass on to it.
-    pub fn as_fallback(&self, pools: &[Self]) -> Option<FallbackTarget> {
-        let is_named =
-            pools.iter().filter_map(|pool| pool.fallback.as_ref()).any(|fallback| fallback.pool == self.name);
-        (is_named && self.models.is_empty())
-            .then(|| FallbackTarget { key_variable: self.api_key_env.clone() })
-    }
-
-    fn check_fallback(&self, pools: &[Self]) -> anyhow::Result<()> {
-        if let Some(Fallback { pool: name, .. }) = &self.fallback {
-            ensure!(
-                pools.iter().any(|pool| pool.name == *name),
-                "the fallback pool {name:?} is not in this file"
-            );
-        }
-        if let Some(variable) = &self.api_key_env {
-            // It may be a key that was put here by mistake, so the error does not repeat it.
-            ensure!(
-                !variable.is_empty() && variable.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'),
-                "apiKeyEnv must be the name of an environment variable, such as OPENAI_API_KEY"
-            );
-            ensure!(
-                self.as_fallback(pools).is_some(),
-                "apiKeyEnv is only for a pool that is another's fallback and lists no models, since any client could spend the key"
-            );
-        }
+impl PoolsFile {
+    /// For the commands that start no Envoy, and so could only ignore these keys.
+    pub fn refuse_keys_of_run(&self) -> anyhow::Result<()> {
+        ensure!(
+            self.listen.is_none() && self.tls.is_none() && self.settings.is_none(),
+            "`listen`, `tls` and `settings` are for `podpick run`. For your own Envoy, pass them as flags to `podpick render envoy`"
+        );
         Ok(())
     }
+}
 
-    pub fn base_path(&self) -> &str {
-        self.endpoints.first().map_or("", |endpoint| &endpoint.address.base_path)
-    }
+fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<SocketAddr>, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    listen_address(text.trim()).map(Some).map_err(de::Error::custom)
+}
 
-    /// A pool is one cluster to Envoy, which has TLS or not, and sends each of its pods the same path.
-    pub fn check_urls(&self) -> anyhow::Result<()> {
-        if let Some(odd) =
-            self.endpoints.iter().find(|endpoint| endpoint.address.base_path != self.base_path())
+/// Taking the last key out of the list must not let everyone in.
+fn even_if_empty<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Vec<Spanned<KeyEntry>>>, D::Error> {
+    Ok(Some(Option::deserialize(deserializer)?.unwrap_or_default()))
+}
+
+pub fn parse(text: &str) -> anyhow::Result<PoolsFile> {
+    let Some(written) = document::parse::<Option<Written>>(text)? else {
+        bail!("line 1: the file is empty. For no pools at all, write `pools: []`");
+    };
+    let Written { listen, tls, allow_any_client, pools, keys, settings } = written;
+    let settings = match settings {
+        Some(config) => Some(written_settings(text, &config)?),
+        None => None,
+    };
+    let (pools, keys) = (checked_pools(pools)?, keys.map(keys::checked).transpose()?);
+    Ok(PoolsFile { listen, tls, allow_any_client, pools, keys, settings })
+}
+
+fn written_settings(text: &str, config: &PluginConfig) -> anyhow::Result<Value> {
+    let (file, all) = (document::parse::<Value>(text)?, serde_json::json!(config));
+    let names = file["settings"].as_object().into_iter().flat_map(|settings| settings.keys());
+    Ok(Value::Object(names.filter_map(|name| Some((name.clone(), all.get(name)?.clone()))).collect()))
+}
+
+fn checked_pools(written: Vec<Spanned<PoolEntry>>) -> anyhow::Result<Vec<PoolEntry>> {
+    let mut names = BTreeSet::new();
+    for Spanned { value: pool, referenced, .. } in &written {
+        let (line, name) = (referenced.line(), &pool.name);
+        if !(1..=63).contains(&name.len())
+            || !name.chars().all(|c| c.is_ascii_alphanumeric() || "-._:".contains(c))
         {
-            bail!(
-                "the endpoints of the pool {:?} must have the same path, but one has {:?} and {} has {:?}. Give each path a pool of its own",
-                self.name,
-                self.base_path(),
-                odd.address.address,
-                odd.address.base_path
-            );
+            bail!("line {line}: the pool name {name:?} must be 1 to 63 letters, digits and `-._:`");
         }
-        if self.has_scheme(Scheme::Http) && self.tls(None).is_some() {
-            bail!("the pool {:?} has TLS, so none of its endpoints can be http://", self.name);
+        if !names.insert(name) {
+            bail!("line {line}: there is already a pool named {name:?}");
         }
-        Ok(())
+        pool.check_urls().with_context(|| format!("line {line}"))?;
     }
-
-    fn has_scheme(&self, scheme: Scheme) -> bool {
-        self.endpoints.iter().any(|endpoint| endpoint.address.scheme == Some(scheme))
+    let (mut pools, lines): (Vec<_>, Vec<_>) =
+        written.into_iter().map(|pool| (pool.value, pool.referenced.line())).unzip();
+    for (pool, line) in pools.iter().zip(lines) {
+        pool.check_fallback(&pools).with_context(|| format!("line {line}"))?;
     }
+    let fallbacks = pools.iter().filter_map(|pool| Some((&*pool.name, &*pool.fallback.as_ref()?.pool)));
+    check_fallbacks(&fallbacks.collect()).map_err(anyhow::Error::msg)?;
+    for pool in &mut pools {
+        let mut seen = HashSet::new();
+        pool.endpoints.retain(|endpoint| seen.insert(endpoint.address.address.clone()));
+    }
+    Ok(pools)
 }
 
-/// Like [`parse`], for a file that may have been caught half written. `before` are the pools that are in force.
-pub fn parse_reloaded(text: &str, before: &[PoolEntry]) -> anyhow::Result<Vec<PoolEntry>> {
-    let pools = parse(text)?;
-    let had_endpoints = |name: &str| before.iter().any(|old| old.name == name && !old.endpoints.is_empty());
+/// Refuses a text that may have been caught half written. `before` is the file that is in force.
+pub fn check_reload(text: &str, file: &PoolsFile, before: &PoolsFile) -> anyhow::Result<()> {
+    let had_endpoints =
+        |name: &str| before.pools.iter().any(|old| old.name == name && !old.endpoints.is_empty());
     if let Some(name) = pools_without_a_list(text)?.into_iter().find(|name| had_endpoints(name)) {
         bail!("`endpoints` of the pool {name:?} has no value. To empty the pool, write `endpoints: []`");
     }
-    Ok(pools)
+    ensure!(
+        file.keys.is_some() || before.keys.is_none() || file.allow_any_client,
+        "`keys` has gone, which would let every client in. If that is meant, write `allowAnyClient: true`"
+    );
+    Ok(())
 }
 
 /// The names of the pools that have nothing after `endpoints:`.
@@ -208,72 +170,10 @@ pub fn pools_without_a_list(text: &str) -> anyhow::Result<Vec<String>> {
     Ok(pools.into_iter().filter(|pool| pool.endpoints.is_none()).map(|pool| pool.name).collect())
 }
 
-pub fn parse(text: &str) -> anyhow::Result<Vec<PoolEntry>> {
-    let Some(file) = document::parse::<Option<PoolsFile>>(text)? else {
-        bail!("line 1: the file is empty. For no pools at all, write `pools: []`");
-    };
-    let mut names = BTreeSet::new();
-    for Spanned { value: pool, referenced, .. } in &file.pools {
-        let (line, name) = (referenced.line(), &pool.name);
-        if !(1..=63).contains(&name.len())
-            || !name.chars().all(|c| c.is_ascii_alphanumeric() || "-._:".contains(c))
-        {
-            bail!("line {line}: the pool name {name:?} must be 1 to 63 letters, digits and `-._:`");
-        }
-        if !names.insert(name) {
-            bail!("line {line}: there is already a pool named {name:?}");
-        }
-        pool.check_urls().with_context(|| format!("line {line}"))?;
-    }
-    let (mut pools, lines): (Vec<_>, Vec<_>) =
-        file.pools.into_iter().map(|pool| (pool.value, pool.referenced.line())).unzip();
-    for (pool, line) in pools.iter().zip(lines) {
-        pool.check_fallback(&pools).with_context(|| format!("line {line}"))?;
-    }
-    let fallbacks = pools.iter().filter_map(|pool| Some((&*pool.name, &*pool.fallback.as_ref()?.pool)));
-    check_fallbacks(&fallbacks.collect()).map_err(anyhow::Error::msg)?;
-    for pool in &mut pools {
-        let mut seen = HashSet::new();
-        pool.endpoints.retain(|endpoint| seen.insert(endpoint.address.address.clone()));
-    }
-    Ok(pools)
-}
-
-fn endpoints<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<EndpointEntry>, D::Error> {
-    let written = Option::<Vec<Written>>::deserialize(deserializer)?;
-    Ok(written.unwrap_or_default().into_iter().map(|Written(entry)| entry).collect())
-}
-
-/// An endpoint in either form. An untagged enum would hide the cause of an error.
-struct Written(EndpointEntry);
-
-impl<'de> Deserialize<'de> for Written {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Either;
-
-        impl<'de> Visitor<'de> for Either {
-            type Value = EndpointEntry;
-
-            fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-                formatter.write_str("HOST:PORT, or an object with an `address`")
-            }
-
-            fn visit_str<E: de::Error>(self, text: &str) -> Result<EndpointEntry, E> {
-                text.parse::<Server>().map(Into::into).map_err(E::custom)
-            }
-
-            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<EndpointEntry, A::Error> {
-                EndpointEntry::deserialize(MapAccessDeserializer::new(map))
-            }
-        }
-
-        deserializer.deserialize_any(Either).map(Self)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::pools::entry::AppProtocol;
 
     const CLEAN: &str = "pools:
   - name: llama
@@ -289,7 +189,7 @@ mod tests {
     fn yaml_and_json_as_people_save_them_read_the_same() {
         let clean = parse(CLEAN).unwrap();
         assert_eq!(
-            (clean[0].app_protocol, &clean[0].endpoints[1].labels["rank"]),
+            (clean.pools[0].app_protocol, &clean.pools[0].endpoints[1].labels["rank"]),
             (AppProtocol::H2c, &"1".into())
         );
         let json = r#"{"pools": [{"name": "llama", "appProtocol": "kubernetes.io/h2c", "models": ["llama-3-8b"],
@@ -313,9 +213,22 @@ mod tests {
             ("-1}\n", "-1}\n  - {name: llama, endpoints: []}\n", 9, "already a pool"),
             ("      - 127", "\t- 127", 6, "tab"),
             (CLEAN, "", 1, "empty"),
+            ("-1}\n", "-1}\nlisten: 1.2.3.4\n", 9, "IP:PORT"),
+            ("-1}\n", "-1}\nsettings:\n  polcy: weighted\n", 10, "unknown field `polcy`"),
+            ("-1}\n", "-1}\nkeys:\n- {team: a, sha256: pp-secret}\n", 10, "`podpick key`"),
         ] {
             let error = parse(&CLEAN.replace(from, to)).unwrap_err().to_string();
             assert!(error.starts_with(&format!("line {line}")) && error.contains(cause), "{to}: {error}");
+            assert!(!error.contains("pp-secret"), "{error}");
         }
+    }
+
+    #[test]
+    fn a_list_of_keys_that_is_emptied_or_lost_lets_nobody_in() {
+        let with_none = parse(&format!("keys:\n{CLEAN}")).unwrap();
+        assert_eq!((&with_none.keys, parse(CLEAN).unwrap().keys), (&Some(Vec::new()), None));
+        let reload = |text: &str| check_reload(text, &parse(text).unwrap(), &with_none);
+        assert!(reload(CLEAN).unwrap_err().to_string().contains("allowAnyClient"));
+        reload(&format!("allowAnyClient: true\n{CLEAN}")).unwrap();
     }
 }

@@ -1,5 +1,6 @@
 //! Keeps one Envoy running.
 
+use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -24,6 +25,8 @@ const RESTART_PAUSE: Duration = Duration::from_millis(500);
 const STOP_TIMEOUT: Duration = Duration::from_secs(3);
 /// Short, since `run` is not ready until Envoy is.
 const READY_POLL: Duration = Duration::from_millis(20);
+/// A start that takes longer says so this often.
+const PROGRESS_EVERY: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Deserialize, Serialize)]
 pub struct EnvoyStatus {
@@ -78,9 +81,14 @@ impl Child {
             let signal_group = |signal| group.map(|group| killpg(group, signal));
             self.update(|status| (status.pid, status.started) = (process.id(), Some(Instant::now())));
             let watch_start = async {
-                let admin = wait_until_listening(&admin_file, listen).await;
+                let admin = tokio::select! {
+                    admin = wait_until_listening(&admin_file, listen) => admin,
+                    never = self.show_progress() => match never {},
+                };
                 self.update(|status| (status.admin, status.listening) = (Some(admin), true));
-                tracing::info!("taking requests on http://{listen}");
+                let scheme =
+                    if self.setup.lock().template().certificate.is_some() { "https" } else { "http" };
+                tracing::info!("taking requests on {scheme}://{listen}");
                 has_listened = true;
                 std::future::pending().await
             };
@@ -90,6 +98,14 @@ impl Child {
                 never = watch_start => never,
             };
             if exit.is_none() {
+                // Envoy would warn of each xDS request that its own stop cuts short.
+                if let Some(admin) = self.status().admin {
+                    let _ = timeout(
+                        STOP_TIMEOUT,
+                        fetch(&admin.to_string(), Method::POST, "/logging?level=error"),
+                    )
+                    .await;
+                }
                 signal_group(Signal::SIGTERM);
                 let _ = timeout(STOP_TIMEOUT, process.wait()).await;
             }
@@ -118,6 +134,15 @@ impl Child {
         let admin_file = bootstrap.with_extension("admin");
         let _ = std::fs::remove_file(&admin_file);
         Ok((self.launcher.spawn(node, &bootstrap, &admin_file)?, admin_file))
+    }
+
+    async fn show_progress(&self) -> Infallible {
+        let (version, start) = (self.launcher.version, Instant::now());
+        tracing::info!("starting Envoy {version}");
+        loop {
+            sleep(PROGRESS_EVERY).await;
+            tracing::info!("Envoy is still loading the filter, after {} s", start.elapsed().as_secs());
+        }
     }
 
     fn status(&self) -> EnvoyStatus {

@@ -1,14 +1,13 @@
 //! The Envoys of `podpick run`: one child for each address, kept running and up to date.
 
 mod child;
-mod drain;
+pub mod drain;
 mod launcher;
 mod pickers;
 mod setup;
 mod updates;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use podpick_controller::Controller;
@@ -19,10 +18,13 @@ use tokio::task::JoinSet;
 
 use self::child::Child;
 pub use self::child::EnvoyStatus;
+pub(crate) use self::launcher::own_program;
 pub use self::launcher::{Launcher, exec_tethered};
+pub use self::setup::READY_PATH;
 use self::setup::Setup;
-use self::updates::{PoolFollower, follow_config};
-pub use self::updates::{pool_clusters, read_config};
+pub use self::updates::pool_clusters;
+use self::updates::{PoolFollower, follow_certificate, follow_config, follow_settings};
+use crate::settings::Live;
 use crate::xds::Acks;
 use crate::xds::rest::Rest;
 use podpick_common::watched::Watched;
@@ -35,18 +37,31 @@ pub struct Supervisor {
     pub envoys: watch::Sender<Vec<EnvoyStatus>>,
     /// Each Envoy gets its own node, address and picker.
     pub template: Bootstrap,
+    pub settings: Arc<Live>,
     pub config_file: Option<Watched>,
+    pub certificate_file: Option<Watched>,
 }
 
 impl Supervisor {
     /// Runs the Envoys until one cannot start or `until` is over, and then stops them.
     pub async fn run(self, until: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
-        let Self { controller, acks, rest, launcher, envoys, template, config_file } = self;
+        let Self {
+            controller,
+            acks,
+            rest,
+            launcher,
+            envoys,
+            template,
+            settings,
+            config_file,
+            certificate_file,
+        } = self;
+        let (tls_flags, diagnostics) = (template.listener_tls.clone(), &controller.diagnostics);
         let (mut pickers, statuses) = (Vec::new(), envoys.borrow().clone());
         for envoy in statuses.iter().filter(|_| template.module == Module::ExtProc) {
             let link = podpick_extproc::Controller {
                 address: template.controller.to_string(),
-                token: launcher.token.clone(),
+                token: controller.access.token.clone(),
             };
             pickers.push(pickers::start(envoy.node_id(), &template.config, link).await?);
         }
@@ -62,24 +77,13 @@ impl Supervisor {
         let outcome = tokio::select! {
             ended = until => ended,
             Some(failed) = children.join_next() => failed?,
-            never = follow_config(&setup, config_file, &controller.diagnostics) => match never {},
+            never = follow_settings(&setup, &settings, diagnostics) => match never {},
+            never = follow_config(config_file, &settings, diagnostics) => match never {},
+            never = follow_certificate(certificate_file, &tls_flags, &settings, diagnostics) => match never {},
             never = pools.run() => match never {},
         };
         stop.send_replace(true);
         children.join_all().await;
         outcome
-    }
-}
-
-/// Fails readiness and waits for open requests, until `grace` is over.
-pub async fn drain(envoys: &watch::Sender<Vec<EnvoyStatus>>, grace: Duration) {
-    envoys.send_modify(|envoys| {
-        for envoy in envoys {
-            envoy.draining = true;
-        }
-    });
-    let drains: Vec<_> = envoys.borrow().iter().filter_map(|envoy| envoy.admin).map(drain::drain).collect();
-    if tokio::time::timeout(grace, futures::future::join_all(drains)).await.is_err() {
-        tracing::warn!("--grace is over, so the open requests are cut");
     }
 }

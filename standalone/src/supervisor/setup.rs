@@ -11,9 +11,17 @@ use podpick_render::address::Address;
 use serde_json::json;
 use tempfile::TempDir;
 
+use crate::settings::HIDES_SERVER_KEYS_SINCE;
 use crate::xds::rest::{self, Rest};
+use podpick_render::envoy::tls::Certificate;
 use podpick_render::envoy::{Bootstrap, clusters, routes};
 use podpick_render::module::Module;
+
+/// On the clients' port, for a load balancer ahead of podpick. It fails when no server is usable.
+pub const READY_PATH: &str = "/podpick/ready";
+/// Envoy's admin port answers every user of the machine. `/config_dump?include_eds` would show the servers' keys, so this
+/// allows any path but a `/config_dump` with a query.
+const HARMLESS_ADMIN_PATHS: &str = "/([^c].*|c[^o].*|co[^n].*|con[^f].*|config_dump)?";
 
 pub struct Setup {
     template: Bootstrap,
@@ -43,7 +51,12 @@ impl Setup {
             }
         }
         self.xds.set(rest::CLUSTERS, clusters::of_pods(&template));
-        self.xds.set(rest::ROUTES, vec![routes::configuration(&template)]);
+        let mut configuration = routes::configuration(&template);
+        if let Some(all) = configuration["virtual_hosts"][0]["routes"].as_array_mut() {
+            all.insert(0, routes::to_controller(&template, READY_PATH));
+        }
+        self.xds.set(rest::ROUTES, vec![configuration]);
+        self.xds.set(rest::CERTIFICATE, template.certificate.iter().map(Certificate::as_secret).collect());
         self.xds.set(rest::FILTER, vec![template.filter()]);
         self.xds.set(rest::GATE, Vec::from_iter(template.gate()));
         self.template = template;
@@ -63,6 +76,9 @@ impl Setup {
         let mut bootstrap = own.with_discovery(&source);
         bootstrap["admin"] =
             json!({"address": {"socket_address": {"address": "127.0.0.1", "port_value": 0}}});
+        if self.template.envoy_version >= HIDES_SERVER_KEYS_SINCE {
+            bootstrap["admin"]["allow_paths"] = json!([{"safe_regex": {"regex": HARMLESS_ADMIN_PATHS}}]);
+        }
         let path = module.with_file_name(format!("envoy-{index}.json"));
         fs::write(&path, bootstrap.to_string()).with_context(|| path.display().to_string())?;
         Ok(path)

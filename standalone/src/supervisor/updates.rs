@@ -1,28 +1,24 @@
-//! Keeps the Envoys of `run` up to date as the pools and plugin_config change. Nothing that fails here ends `run`.
+//! Keeps the Envoys of `run` up to date as the pools and the settings change. Nothing that fails here ends `run`.
 
 use std::convert::Infallible;
 use std::time::Duration;
 
-use anyhow::ensure;
 use parking_lot::Mutex;
-use podpick_common::watched::Watched;
+use podpick_common::watched::{Sources, Watched};
 use podpick_controller::Controller;
 use podpick_controller::diagnostics::Diagnostics;
 use podpick_controller::model::PoolSpec;
 use podpick_controller::publish::Published;
 use podpick_render::transport::Transport;
-use podpick_wire::config::PluginConfig;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::child::EnvoyStatus;
 use super::setup::Setup;
+use crate::settings::{Live, Settings};
 use crate::xds::{Acks, LINGER};
 use podpick_render::envoy::PoolCluster;
-use podpick_render::envoy::memory::buffer_limit;
-use podpick_render::envoy::retries::Retries;
-use podpick_render::envoy::telemetry::Telemetry;
-use podpick_render::plugin_config;
+use podpick_render::envoy::tls::{Certificate, ListenerTls};
 
 /// How often to look for pools that have lingered long enough.
 const REVIEW: Duration = Duration::from_millis(500);
@@ -32,48 +28,73 @@ const FROZEN_AFTER: Duration = Duration::from_secs(60);
 /// Short, since the filter hears of a new pool only after Envoy has acknowledged it.
 const ACK_POLL: Duration = Duration::from_millis(5);
 
-pub fn read_config(text: &str, retries: Retries, telemetry: &Telemetry) -> anyhow::Result<PluginConfig> {
-    let mut defaults = retries.config_defaults();
-    telemetry.add_config_defaults(&mut defaults);
-    defaults["exposeServed"] = true.into();
-    plugin_config::parse(text, &defaults)
-}
-
 pub fn pool_clusters(published: &Published) -> Vec<PoolCluster> {
     let cluster = |spec: &PoolSpec| PoolCluster {
         id: spec.pool.id(),
         transport: Transport::new(spec.is_h2c(), spec.tls.clone(), spec.hosts.values().cloned()),
         as_fallback: spec.as_fallback.clone(),
+        has_server_keys: !spec.server_keys.is_empty(),
     };
     published.specs.iter().map(cluster).collect()
 }
 
-pub async fn follow_config(
-    setup: &Mutex<Setup>,
+pub async fn follow_settings(setup: &Mutex<Setup>, live: &Live, diagnostics: &Diagnostics) -> Infallible {
+    let mut changes = live.subscribe();
+    loop {
+        let Settings { config, certificate, .. } = changes.borrow_and_update().clone();
+        let outcome = setup.lock().change(|template| {
+            if template.config != config {
+                tracing::info!("reloading plugin_config");
+            }
+            if template.certificate != certificate {
+                tracing::info!("taking the new certificate");
+            }
+            template.config = config;
+            template.certificate = certificate;
+        });
+        let problem = outcome.err().map(|error| format!("cannot give Envoy its new settings: {error:#}"));
+        diagnostics.set_error("Envoy's settings", problem);
+        let _ = changes.changed().await;
+    }
+}
+
+/// Follows the file of `--config`.
+pub async fn follow_config(file: Option<Watched>, live: &Live, diagnostics: &Diagnostics) -> Infallible {
+    let apply = |text: &str, _: &mut Sources, settings: &mut Settings| {
+        settings.config = live.flags.read_config(text)?;
+        Ok(())
+    };
+    follow_file("config", file, live, diagnostics, apply).await
+}
+
+/// Follows the files of `--tls-cert` and `--tls-key`.
+pub async fn follow_certificate(
     file: Option<Watched>,
+    flags: &ListenerTls,
+    live: &Live,
     diagnostics: &Diagnostics,
 ) -> Infallible {
+    let apply = |_: &str, sources: &mut Sources, settings: &mut Settings| {
+        settings.certificate =
+            flags.files().map(|(chain, key)| Certificate::read(chain, key, sources)).transpose()?;
+        Ok(())
+    };
+    follow_file("certificate", file, live, diagnostics, apply).await
+}
+
+async fn follow_file(
+    name: &str,
+    file: Option<Watched>,
+    live: &Live,
+    diagnostics: &Diagnostics,
+    apply: impl Fn(&str, &mut Sources, &mut Settings) -> anyhow::Result<()>,
+) -> Infallible {
     let Some(mut file) = file else { return std::future::pending().await };
-    let started_with = setup.lock().template().clone();
     loop {
-        let apply = |text: &str| {
-            let config = read_config(text, started_with.retries, &started_with.telemetry)?;
-            ensure!(
-                buffer_limit(&config) <= buffer_limit(&started_with.config),
-                "raising maxBodyBytes needs a restart"
-            );
-            ensure!(
-                config.controller == started_with.config.controller,
-                "changing `controller` needs a restart"
-            );
-            Ok(config)
-        };
-        let outcome = file.changed(apply).await.and_then(|config| {
-            tracing::info!("reloading plugin_config");
-            setup.lock().change(|template| template.config = config)
-        });
-        let problem = outcome.err().map(|error| format!("{error:#} (the last good config stays in force)"));
-        diagnostics.set_error("plugin_config", problem);
+        let outcome =
+            file.changed(|text, sources| live.change(|settings| apply(text, sources, settings))).await;
+        let problem = outcome.err().map(|error| format!("{error:#} (the last good {name} stays in force)"));
+        diagnostics.set_error(name, problem);
     }
 }
 

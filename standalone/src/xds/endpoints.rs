@@ -31,7 +31,7 @@ use podpick_common::text::one_line;
 use podpick_controller::Controller;
 use podpick_controller::model::PoolSpec;
 use podpick_controller::publish::Published;
-use podpick_render::transport::TLS_HOST_KEY;
+use podpick_render::transport::{KEY_HEADERS, KEY_NAMESPACE, TLS_HOST_KEY};
 
 const TYPE_URL: &str = "type.googleapis.com/envoy.config.endpoint.v3.ClusterLoadAssignment";
 const SOCKET_MATCH: &str = "envoy.transport_socket_match";
@@ -58,6 +58,7 @@ impl EndpointDiscoveryService for Endpoints {
     ) -> Result<Response<Self::StreamEndpointsStream>, Status> {
         let subscription = Subscription {
             controller: self.controller.clone(),
+            gets_keys: self.controller.access.has_secret(request.metadata().as_ref()),
             requests: request.into_inner(),
             states: self.controller.states(),
             registration: self.acks.register(),
@@ -91,12 +92,14 @@ impl EndpointDiscoveryService for Endpoints {
 
 struct Subscription {
     controller: Arc<Controller>,
+    /// Without a token, any user of the machine can subscribe.
+    gets_keys: bool,
     requests: Streaming<DiscoveryRequest>,
     states: watch::Receiver<Option<Arc<Published>>>,
     registration: Registration,
     names: Vec<String>,
     /// The last response, and whether Envoy has accepted it.
-    sent: Vec<Any>,
+    sent: Vec<ClusterLoadAssignment>,
     nonce: u64,
     is_accepted: bool,
     /// Envoy has taken a response, from us or from an earlier controller.
@@ -130,7 +133,7 @@ impl Subscription {
                 return Some(DiscoveryResponse {
                     nonce: self.nonce.to_string(),
                     version_info: published.version().to_string(),
-                    resources,
+                    resources: resources.iter().map(to_any).collect(),
                     type_url: TYPE_URL.to_owned(),
                     ..DiscoveryResponse::default()
                 });
@@ -167,7 +170,7 @@ impl Subscription {
 
     /// A cluster whose pool has gone keeps its endpoints for a while, since the filter hears of that after Envoy does.
     /// So does one whose pool a new controller cannot list yet.
-    fn changes(&mut self, published: &Published) -> Option<Vec<Any>> {
+    fn changes(&mut self, published: &Published) -> Option<Vec<ClusterLoadAssignment>> {
         let pools: Vec<_> = self.names.iter().map(|name| pools_of(published, name)).collect();
         if pools.iter().any(|specs| !specs.is_empty()) {
             self.orphaned_since = None;
@@ -180,8 +183,12 @@ impl Subscription {
                 return None;
             }
         }
-        let resources: Vec<_> =
-            self.names.iter().zip(pools).map(|(name, specs)| assignment(name, &specs)).collect();
+        let resources: Vec<_> = self
+            .names
+            .iter()
+            .zip(pools)
+            .map(|(name, specs)| assignment(name, &specs, self.gets_keys))
+            .collect();
         (resources != self.sent).then_some(resources)
     }
 }
@@ -204,26 +211,39 @@ fn pools_of<'a>(published: &'a Published, cluster: &str) -> Vec<&'a PoolSpec> {
 }
 
 /// A cluster without a pool is sent too, so that Envoy does not wait for it.
-fn assignment(name: &str, specs: &[&PoolSpec]) -> Any {
+fn assignment(name: &str, specs: &[&PoolSpec], with_keys: bool) -> ClusterLoadAssignment {
     let mut by_address = BTreeMap::new();
     for spec in specs {
         for endpoint in &spec.pool.endpoints {
             let Ok(address) = endpoint.address.parse() else { continue };
-            let tls_host = spec.hosts.get(&endpoint.address).filter(|_| spec.tls.is_some());
-            by_address.insert(address, lb_endpoint(address, &endpoint.authority, tls_host));
+            let mut metadata = Metadata::default();
+            // It chooses the name in the handshake.
+            if let Some(host) = spec.hosts.get(&endpoint.address).filter(|_| spec.tls.is_some()) {
+                metadata
+                    .filter_metadata
+                    .insert(SOCKET_MATCH.to_owned(), texts([(TLS_HOST_KEY, host.clone())]));
+            }
+            if let Some(key) = spec.server_keys.get(&endpoint.address).filter(|_| with_keys) {
+                let headers = KEY_HEADERS.map(|(name, scheme)| (name, format!("{scheme}{}", key.text)));
+                metadata.filter_metadata.insert(KEY_NAMESPACE.to_owned(), texts(headers));
+            }
+            by_address.insert(address, lb_endpoint(address, &endpoint.authority, metadata));
         }
     }
     let lb_endpoints = by_address.into_values().collect();
-    let assignment = ClusterLoadAssignment {
+    ClusterLoadAssignment {
         cluster_name: name.to_owned(),
         endpoints: vec![LocalityLbEndpoints { lb_endpoints, ..LocalityLbEndpoints::default() }],
         ..ClusterLoadAssignment::default()
-    };
+    }
+}
+
+fn to_any(assignment: &ClusterLoadAssignment) -> Any {
     Any { type_url: TYPE_URL.to_owned(), value: assignment.encode_to_vec() }
 }
 
-/// Routes with `auto_host_rewrite` send `authority` as the `host` header. `tls_host` chooses the name in the handshake.
-fn lb_endpoint(address: SocketAddr, authority: &str, tls_host: Option<&String>) -> LbEndpoint {
+/// Routes with `auto_host_rewrite` send `authority` as the `host` header.
+fn lb_endpoint(address: SocketAddr, authority: &str, metadata: Metadata) -> LbEndpoint {
     let socket = SocketAddress {
         address: address.ip().to_string(),
         port_specifier: Some(socket_address::PortSpecifier::PortValue(address.port().into())),
@@ -231,17 +251,14 @@ fn lb_endpoint(address: SocketAddr, authority: &str, tls_host: Option<&String>) 
     };
     let address = Some(Address { address: Some(address::Address::SocketAddress(socket)) });
     let endpoint = Endpoint { address, hostname: authority.to_owned(), ..Endpoint::default() };
-    let metadata = tls_host.map(|host| {
-        let fields =
-            [(TLS_HOST_KEY.to_owned(), Value { kind: Some(Kind::StringValue(host.clone())) })].into();
-        Metadata {
-            filter_metadata: [(SOCKET_MATCH.to_owned(), Struct { fields })].into(),
-            ..Metadata::default()
-        }
-    });
     LbEndpoint {
-        metadata,
+        metadata: (!metadata.filter_metadata.is_empty()).then_some(metadata),
         host_identifier: Some(lb_endpoint::HostIdentifier::Endpoint(endpoint)),
         ..LbEndpoint::default()
     }
+}
+
+fn texts(fields: impl IntoIterator<Item = (&'static str, String)>) -> Struct {
+    let field = |(key, text): (&str, _)| (key.to_owned(), Value { kind: Some(Kind::StringValue(text)) });
+    Struct { fields: fields.into_iter().map(field).collect() }
 }

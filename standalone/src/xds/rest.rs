@@ -1,4 +1,4 @@
-//! Serves the Envoys of `run` their clusters, routes, filter and gate, as JSON over REST xDS.
+//! Serves the Envoys of `run` their clusters, routes, certificate, filter and gate, as JSON over REST xDS.
 //!
 //! Files would do too, but Envoy never sees them again once their folder has been removed.
 
@@ -7,12 +7,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::State;
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
 use axum::{Json, Router};
 use bytes::Bytes;
 use parking_lot::Mutex;
+use podpick_controller::Controller;
 use podpick_render::envoy::filter::Role;
 use serde_json::{Value, json};
 use tokio::sync::watch;
@@ -51,6 +52,11 @@ pub const FILTER: Kind = Kind {
     path: "/v3/discovery:extension_configs",
     type_url: "type.googleapis.com/envoy.config.core.v3.TypedExtensionConfig",
 };
+pub const CERTIFICATE: Kind = Kind {
+    name: "certificate",
+    path: "/v3/discovery:secrets",
+    type_url: "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.Secret",
+};
 /// Envoy asks for it at the filter's path, by its name.
 pub const GATE: Kind = Kind { name: "gate", ..FILTER };
 
@@ -83,11 +89,17 @@ impl Rest {
         Arc::new(Self { acks, responses: watch::Sender::default(), pollers: Mutex::default() })
     }
 
-    pub fn routes(self: &Arc<Self>) -> Router {
+    /// They give out a private key, and so answer only our own Envoys.
+    pub fn routes(self: &Arc<Self>, controller: &Arc<Controller>) -> Router {
         let mut router = Router::new();
-        for kind in [CLUSTERS, ROUTES, FILTER] {
-            let handler =
-                async move |State(rest): State<Arc<Self>>, body: Bytes| rest.answer(kind, &body).await;
+        for kind in [CLUSTERS, ROUTES, CERTIFICATE, FILTER] {
+            let controller = controller.clone();
+            let handler = async move |State(rest): State<Arc<Self>>, headers: HeaderMap, body: Bytes| {
+                if !controller.access.has_secret(&headers) {
+                    return StatusCode::UNAUTHORIZED.into_response();
+                }
+                rest.answer(kind, &body).await
+            };
             router = router.route(kind.path, post(handler));
         }
         router.with_state(self.clone())

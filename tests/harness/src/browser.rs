@@ -49,7 +49,7 @@ impl Tab {
 
     /// The value of a JavaScript expression, or of the promise that it gives. Null if it throws.
     pub async fn evaluate(&mut self, expression: &str) -> Value {
-        let parameters = json!({"expression": expression, "awaitPromise": true});
+        let parameters = json!({"expression": expression, "awaitPromise": true, "returnByValue": true});
         self.call("Runtime.evaluate", parameters).await["result"]["value"].take()
     }
 
@@ -61,7 +61,17 @@ impl Tab {
         .await;
     }
 
-    async fn call(&mut self, method: &str, parameters: Value) -> Value {
+    /// Waits until a JavaScript expression gives a value that satisfies `condition`.
+    pub async fn until(&mut self, expression: &str, condition: impl Fn(&Value) -> bool) -> Value {
+        eventually(async || {
+            let value = self.evaluate(expression).await;
+            if condition(&value) { Ok(value) } else { Err(format!("{expression} is {value}")) }
+        })
+        .await
+    }
+
+    /// Any command of the DevTools protocol.
+    pub async fn call(&mut self, method: &str, parameters: Value) -> Value {
         let mut message = json!({"id": 1, "method": method, "params": parameters});
         if let Some(session) = &self.session {
             message["sessionId"] = session.clone();

@@ -252,6 +252,16 @@ impl Podpick {
         self.until_ok("/healthz").await;
     }
 
+    /// Starts another podpick with the same flags, and these.
+    pub fn start_another(&self, args: &[&str]) -> Process {
+        Process::start(self.setup.command().args(&self.setup.args).args(args))
+    }
+
+    /// Runs a command that needs no controller, in its folder.
+    pub fn output(&self, args: &[&str]) -> Finished {
+        self.setup.output(args)
+    }
+
     pub async fn until_ok(&mut self, path: &str) {
         eventually(async || {
             assert_eq!(self.process.exit_status(), None, "podpick stopped");

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use tokio::task::JoinSet;
 
-use crate::client::{streamed_chat, try_send};
+use crate::client::{streamed_chat, try_send, with_header};
 use crate::eventually;
 
 const CLIENTS: u64 = 4;
@@ -29,9 +29,13 @@ pub struct Traffic {
 impl Traffic {
     /// Each request is a new conversation on a new connection.
     pub fn start(address: SocketAddr) -> Self {
+        Self::with_key(address, None)
+    }
+
+    pub fn with_key(address: SocketAddr, key: Option<&'static str>) -> Self {
         let shared = Arc::new(Shared::default());
         let clients =
-            (0..CLIENTS).map(|client| send_until_stopped(address, client, shared.clone())).collect();
+            (0..CLIENTS).map(|client| send_until_stopped(address, key, client, shared.clone())).collect();
         Self { shared, clients }
     }
 
@@ -53,10 +57,19 @@ impl Traffic {
     }
 }
 
-async fn send_until_stopped(address: SocketAddr, client: u64, shared: Arc<Shared>) -> Vec<String> {
+async fn send_until_stopped(
+    address: SocketAddr,
+    key: Option<&str>,
+    client: u64,
+    shared: Arc<Shared>,
+) -> Vec<String> {
     let (start, mut failures) = (Instant::now(), Vec::new());
     while !shared.stop.load(Relaxed) && start.elapsed() < LONGEST {
-        match try_send(address, streamed_chat(format!("{client}/{:?}", start.elapsed()), 4)).await {
+        let mut request = streamed_chat(format!("{client}/{:?}", start.elapsed()), 4);
+        if let Some(key) = key {
+            request = with_header(request, "x-api-key", key);
+        }
+        match try_send(address, request).await {
             Ok(reply) if reply.status == 200 && reply.body.ends_with(b"data: [DONE]\n\n") => {}
             outcome => failures.push(format!("{outcome:?}")),
         }

@@ -253,7 +253,7 @@ impl<'a> Replay<'a> {
         match decision {
             Decision::Send(choice) => self.send(id, self.gateways.engine_of(choice)),
             Decision::Queued => {}
-            Decision::Refuse(_) | Decision::LeftToEnvoy => self.ended.push_back(id),
+            Decision::Refuse(_) | Decision::OverQuota(_) | Decision::LeftToEnvoy => self.ended.push_back(id),
         }
     }
 

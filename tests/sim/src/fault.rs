@@ -1,5 +1,6 @@
 //! The ways in which a simulated pod can misbehave. Each follows what a real engine does.
 
+use http::{HeaderMap, header};
 use serde::{Deserialize, Serialize};
 
 /// Under [`Fault::Poison`], a request with this word fails.
@@ -60,4 +61,16 @@ pub enum Fault {
     MetricsPage(String),
     /// Takes this many milliseconds over its metrics page.
     SlowMetrics(u64),
+}
+
+impl Fault {
+    /// Whether a request with these headers gets 401 on the paths that a key guards.
+    pub(crate) fn refuses_key(&self, headers: &HeaderMap) -> bool {
+        match self {
+            Self::ApiKey(key) => {
+                headers.get(header::AUTHORIZATION).is_none_or(|sent| *sent != format!("Bearer {key}"))
+            }
+            other => *other == Self::WrongKey,
+        }
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use http::{Response, Uri};
+use http::{HeaderMap, Response, Uri};
 use serde_json::{Value, json};
 
 use crate::fault::Fault;
@@ -12,7 +12,7 @@ use crate::responses::{Body, JSON, error, redirect, whole};
 
 const TEXT: &str = "text/plain; version=0.0.4";
 
-pub async fn observe(server: &Server, uri: &Uri) -> Response<Body> {
+pub async fn observe(server: &Server, uri: &Uri, headers: &HeaderMap) -> Response<Body> {
     let (fault, options) = (server.record().fault.clone(), &server.options);
     *server.record().probes.entry(uri.path().to_owned()).or_default() += 1;
     if let (Fault::SlowMetrics(millis), "/metrics") = (&fault, uri.path()) {
@@ -21,11 +21,12 @@ pub async fn observe(server: &Server, uri: &Uri) -> Response<Body> {
     if let Some((status, body)) = options.recorded_pages.get(&uri.to_string()) {
         return whole(*status, TEXT, body.clone());
     }
+    let lacks_key = fault.refuses_key(headers);
     let wants_text = uri.query().is_some_and(|query| query.contains("prometheus"));
     match (uri.path(), options.flavor) {
         _ if fault == Fault::Loading => error(503, "Loading model"),
         (path, _) if fault == Fault::EngineDown && path != "/health" => error(503, "The engine is down"),
-        (path, _) if fault == Fault::WrongKey && path.starts_with("/v1") => error(401, "Unauthorized"),
+        (path, _) if lacks_key && path.starts_with("/v1") => error(401, "Unauthorized"),
         ("/v1/models" | "/api/tags" | "/api/ps", _) => match list_at(server, uri.path()) {
             Some(list) => whole(200, JSON, list.to_string()),
             None => error(404, "Not Found"),

@@ -59,7 +59,7 @@ pub async fn handle(server: Arc<Server>, mut request: Request<Incoming>) -> anyh
     let is_controller = request.headers().get(header::USER_AGENT).is_some_and(|agent| agent == "podpick");
     let mut response = match request.uri().path() {
         path if is_controller || ["/metrics", "/health", "/v1/loads"].contains(&path) => {
-            pages::observe(&server, request.uri()).await
+            pages::observe(&server, request.uri(), request.headers()).await
         }
         path if path.ends_with("/render") => render(request).await?,
         "/v1/models" if server.options.hollow => other(&server, "/v1/models"),
@@ -101,7 +101,7 @@ async fn infer(server: &Arc<Server>, request: Request<Incoming>) -> anyhow::Resu
         Fault::Status(status) => return Ok(error(status, "a simulated fault")),
         Fault::Loading | Fault::EngineDown => return Ok(error(503, "Loading model")),
         Fault::WrongKey => return Ok(error(401, "Unauthorized")),
-        Fault::ApiKey(key) if path.starts_with("/v1") && !has_key(&head.headers, &key) => {
+        Fault::ApiKey(_) if path.starts_with("/v1") && fault.refuses_key(&head.headers) => {
             return Ok(error(401, "Unauthorized"));
         }
         Fault::Poison if String::from_utf8_lossy(&body).contains(POISON) => {
@@ -212,10 +212,6 @@ fn fault_asked_of(server: &Server, headers: &http::HeaderMap) -> Fault {
     };
     let asked = headers.get(FAULTS_HEADER).and_then(parse);
     asked.and_then(|mut faults| faults.remove(&server.options.listen)).unwrap_or_default()
-}
-
-fn has_key(headers: &http::HeaderMap, key: &str) -> bool {
-    headers.get(header::AUTHORIZATION).is_some_and(|value| *value == format!("Bearer {key}"))
 }
 
 /// A pod has only the responses that it made itself, and their ids name its port.

@@ -163,7 +163,8 @@ impl<Waiter> Coordinator<Waiter> {
         if let Some(scope) = self.link.take_report_scope() {
             let events = self.router.poll_events();
             let reports = self.router.poll_reports(now, scope).into_iter().map(Into::into).collect();
-            self.link.send(ToController { reports, events, ..ToController::default() });
+            let requests = self.router.poll_records();
+            self.link.send(ToController { reports, events, requests, ..ToController::default() });
         } else if self.link.reach() != Reach::Connected {
             // They would be stale by the time that the controller is back.
             drop(self.router.poll_events());

@@ -113,7 +113,7 @@ fn a_limit_on_requests_holds_while_no_pod_answers_the_controller() {
 #[portable_test]
 fn the_next_coordinator_asks_for_the_events_that_came_after_the_last_one_had_any() {
     let mut first = connected("{}");
-    let relayed = vec![Relayed { origin: 5, events: Vec::new(), id: 77 }];
+    let relayed = vec![Relayed { origin: 5, events: Vec::new(), id: 77, is_past: false }];
     first.handle_message(0, Ok(ToGateway { relayed, ..ToGateway::default() }));
     let mut next = TestCoordinator::new(&PluginConfig::default(), Hello::default(), 1);
     next.handle_snapshot(0, first.snapshot(0));

@@ -1,7 +1,7 @@
 //! The Router's answer to a [`Pick`](super::Pick).
 
 use super::pick::MAX_SEARCHED_PODS;
-use super::{Choice, Rejection};
+use super::{Choice, OverQuota, Rejection};
 use crate::shared;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -10,6 +10,7 @@ pub enum Decision {
     /// The request waits in the gateway's queue. Another decision will follow.
     Queued,
     Refuse(Rejection),
+    OverQuota(OverQuota),
     /// The pool has just gone, or had no pods when the controller was last heard. Envoy may know better, and chooses.
     LeftToEnvoy,
 }
@@ -39,6 +40,7 @@ impl Decision {
         match self {
             Self::Send(choice) => choice.reason().as_str_name(),
             Self::Queued => "Queued",
+            Self::OverQuota(_) => "OverQuota",
             Self::LeftToEnvoy => "LeftToEnvoy",
             Self::Refuse(rejection) => rejection.as_str_name(),
         }
@@ -59,6 +61,7 @@ impl From<Decision> for shared::Decision {
         match decision {
             Decision::Send(choice) => Self { choice: Some(choice), ..Self::default() },
             Decision::Refuse(rejection) => Self { rejection: Some(rejection.into()), ..Self::default() },
+            Decision::OverQuota(over) => Self { over_quota: Some(over), ..Self::default() },
             Decision::Queued => Self { is_queued: true, ..Self::default() },
             Decision::LeftToEnvoy => Self::default(),
         }
@@ -72,7 +75,7 @@ impl From<shared::Decision> for Decision {
             Some(choice) => Self::Send(choice),
             None if message.rejection.is_some() => Self::Refuse(message.rejection()),
             None if message.is_queued => Self::Queued,
-            None => Self::LeftToEnvoy,
+            None => message.over_quota.map_or(Self::LeftToEnvoy, Self::OverQuota),
         }
     }
 }
@@ -87,7 +90,11 @@ mod tests {
         let list = Decision::Send(Choice { reason: 99, endpoints: vec!["a".into()], ..Choice::default() });
         assert_eq!(list.name(), "Load");
         let refusals = [Rejection::NoEndpoints, Rejection::Expired].map(Decision::Refuse);
-        for decision in [list, Decision::Queued, Decision::LeftToEnvoy].into_iter().chain(refusals) {
+        for decision in
+            [list, Decision::Queued, Decision::LeftToEnvoy, Decision::OverQuota(OverQuota::default())]
+                .into_iter()
+                .chain(refusals)
+        {
             assert_eq!(Decision::from(shared::Decision::from(decision.clone())), decision);
         }
     }

@@ -8,7 +8,9 @@ pub use self::decision::Decision;
 pub use crate::shared::choice::Reason;
 pub use crate::shared::decision::Rejection;
 pub use crate::shared::pick::FallsBack;
-pub use crate::shared::{Attribution, Choice, Forecast, Live, Move, Pick, Progress, Sender, Usage};
+pub use crate::shared::{
+    Attribution, Choice, Forecast, Live, Move, OverQuota, Pick, Progress, Quota, Sender, Usage,
+};
 
 /// Names a request among all those of one gateway.
 pub type RequestId = u64;

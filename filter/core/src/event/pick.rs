@@ -31,6 +31,11 @@ impl Pick {
         }
     }
 
+    /// The hash of the API key that pods see, or 0. A team's key stops at the gateway.
+    pub fn key_for_pods(&self) -> u64 {
+        if self.has_team { 0 } else { self.client.key }
+    }
+
     /// How many requests the engine counts it as.
     pub fn sequences(&self) -> u32 {
         self.batch.max(1).saturating_mul(self.choices.max(1)).min(MAX_SEQUENCES)

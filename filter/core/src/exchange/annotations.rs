@@ -1,11 +1,13 @@
 //! What a request leaves for Envoy's access logs, traces and rate limits. It never includes any of the prompt.
 
 use podpick_wire::config::ControlHeader;
+use podpick_wire::recent::RequestRecord;
 
 use super::attempt::Attempt;
 use super::intake::Intake;
 use crate::event::{Choice, Forecast};
 use crate::host::Stream;
+use crate::refusal::Refusal;
 use crate::request::prompt::BYTES_PER_TOKEN;
 use crate::{MILLISECOND, Micros};
 
@@ -62,7 +64,22 @@ pub(super) fn annotate_request(stream: &mut dyn Stream, intake: &Intake, reason:
         ("podpick.tenant", tenant),
     ] {
         if !name.is_empty() {
-            stream.annotate(key, &name.chars().take(LONGEST_NAME).collect::<String>());
+            stream.annotate(key, &shortened(name));
         }
     }
+}
+
+pub(super) fn record_of_refusal(intake: &Intake, refusal: &Refusal) -> RequestRecord {
+    RequestRecord {
+        pool: intake.pick.pool.clone(),
+        model: shortened(&intake.pick.model),
+        team: shortened(intake.head.control(ControlHeader::Fairness).unwrap_or_default()),
+        reason: refusal.code().to_owned(),
+        problem: "podpick refused it".to_owned(),
+        ..RequestRecord::default()
+    }
+}
+
+fn shortened(name: &str) -> String {
+    name.chars().take(LONGEST_NAME).collect()
 }

@@ -11,7 +11,7 @@ use super::gate::Gate;
 use super::intake::Intake;
 use super::status::{GRPC_STATUS, outcome_of_headers};
 use super::{base_url, number, retries};
-use crate::event::{Attribution, Choice, Live, Pick, Progress, Usage};
+use crate::event::{Attribution, Choice, Live, Pick, Progress, Reason, Usage};
 use crate::host::{GateSupport, Stream, WorkerContext};
 use crate::request::prompt::mix;
 use crate::response::attribution::attribute;
@@ -37,6 +37,7 @@ pub(super) struct Attempt {
     endpoints: Vec<String>,
     prefill: Option<String>,
     rank: Option<u32>,
+    reason: Reason,
     sent_at: Micros,
     /// The list is a search for a stored response, so a pod that is passed over has not failed.
     is_search: bool,
@@ -64,6 +65,7 @@ impl Attempt {
             intake.pick.pool = choice.pool.clone().unwrap_or_default();
         }
         self.is_search = choice.is_search;
+        self.reason = choice.reason();
         self.should_pass_gate = worker.gate != GateSupport::Impossible && intake.can_move();
         self.gate = intake.pick.has_gate.then(|| Gate::new(now, worker.gate, &choice));
         let known_gate = (intake.pick.has_gate && !choice.lacks_gate).then_some(worker.gate);
@@ -222,6 +224,7 @@ impl Attempt {
             prefill: prefill.map(str::to_owned),
             rank: self.rank.or(pick.rank),
             awaits_token: self.reader.is_some() && self.first_token.is_none(),
+            reason: self.reason.into(),
             pick,
         })
     }

@@ -129,6 +129,20 @@ impl Head {
         self.method == "POST"
     }
 
+    /// Whether it only reads or deletes, and so makes no model work.
+    pub fn only_asks(&self) -> bool {
+        matches!(self.method.as_str(), "GET" | "HEAD" | "OPTIONS" | "DELETE") && !self.is_upgrade
+    }
+
+    /// Puts a team in place of any fairness id that the client has sent.
+    pub fn set_team(&mut self, team: Option<&str>) {
+        for (&(_, kind), value) in CONTROL_HEADERS.iter().zip(&mut self.control) {
+            if kind == ControlHeader::Fairness {
+                *value = team.map(str::to_owned);
+            }
+        }
+    }
+
     pub fn error_format(&self) -> ErrorFormat {
         let path = self.url.path();
         if self.is_grpc {

@@ -1,5 +1,7 @@
 //! From a request to its [`Pick`]: read the body, find the pool, and note what bears on the pod.
 
+use std::sync::Arc;
+
 use podpick_wire::config::{ControlHeader, PluginConfig};
 use podpick_wire::names::{FALLBACK_HEADER, POOL_HEADER};
 use podpick_wire::routing::{Fallback, PromptOrder};
@@ -13,6 +15,7 @@ use crate::directory::{Directory, Route};
 use crate::eligibility::Subset;
 use crate::event::{FallsBack, Pick, Sender};
 use crate::host::{GateSupport, Stream, WorkerContext};
+use crate::keys::Grant;
 use crate::refusal::Refusal;
 use crate::request::body::{self, Body, Undecodable};
 use crate::request::parser::{self, Api, Request};
@@ -49,6 +52,8 @@ struct Read {
 pub(super) struct Intake {
     pub head: Head,
     pub upload: Upload,
+    /// What its client key allows. `None` where clients need none.
+    pub grant: Option<Arc<Grant>>,
     /// Its pool is empty while that depends on the body's model.
     pub pick: Pick,
     /// The route leaves the choice of pool to us.
@@ -94,6 +99,12 @@ impl Intake {
         let in_request = in_body.or_else(|| Some(self.head.url.model()?.into_owned()));
         let asked = self.fallback_model.clone().or(in_request.clone());
         self.note_affinity(&read.request);
+        // A refusal is logged with it.
+        self.pick.model = asked.clone().unwrap_or_default();
+        if !self.has_fallen_back() {
+            self.check_models(&read.request, content)?;
+        }
+        self.pick.quota = self.quota();
         // The pools may have changed while the body came.
         if self.any_pool {
             self.pick.pool = directory.resolve(Route::AnyPool)?.unwrap_or_default().to_owned();
@@ -113,7 +124,7 @@ impl Intake {
                 self.pick.client.key = 0;
             }
         }
-        let mut model = asked.clone().unwrap_or_default();
+        let mut model = std::mem::take(&mut self.pick.model);
         if !self.pick.pool.is_empty() {
             let unknown = || Refusal::UnknownPool(self.pick.pool.clone());
             let (_, pool) = directory.pool(&self.pick.pool).ok_or_else(unknown)?;
@@ -322,6 +333,7 @@ impl Intake {
         pick.session = session.map(keyed);
         pick.continues = stored.or(request.continues).map(keyed);
         pick.tenant = tenant.map(keyed);
+        pick.has_team = self.grant.is_some();
         pick.client = self.head.client;
         let key = mix(pick.client.key, pick.tenant.unwrap_or(0)) as u16;
         pick.sender = Sender { address: keyed(pick.client.address) as u32, key: key.into() };
@@ -329,7 +341,12 @@ impl Intake {
 
     fn note_priority(&mut self, pool: &Pool) {
         let objective = self.head.control(ControlHeader::Objective);
-        self.pick.priority = objective.and_then(|name| pool.objectives.get(name)).copied().unwrap_or(0);
+        let asked = objective.and_then(|name| pool.objectives.get(name)).copied();
+        self.pick.priority = match &self.grant {
+            // A client may ask for less than its key has, and never for more.
+            Some(grant) => grant.priority().min(asked.unwrap_or(i32::MAX)),
+            None => asked.unwrap_or(0),
+        };
     }
 
     /// A request that no parser claims is charged no prefill.

@@ -3,6 +3,7 @@
 //! The host calls the `handle_*` methods as Envoy's callbacks arrive, and passes what [`Exchange::poll_progress`]
 //! returns on to the coordinator. This file has the phases. The `Intake` has the request, and the `Attempt` the response.
 
+mod access;
 mod annotations;
 mod attempt;
 mod base_url;
@@ -22,7 +23,7 @@ mod upload;
 use podpick_wire::config::{FailureMode, PluginConfig};
 use podpick_wire::names::POOL_HEADER;
 
-use self::annotations::{Notes, annotate_request};
+use self::annotations::{Notes, annotate_request, record_of_refusal};
 use self::attempt::Attempt;
 use self::gate::Gate;
 pub use self::gate::{AttemptId, BodyStep, GateStep, Order};
@@ -99,6 +100,12 @@ impl Exchange {
         };
         self.notes = (worker.config.annotations || worker.config.access_log).then(Default::default);
         self.intake.head = Head::take(worker.config, stream);
+        if let Some(keys) = worker.directory.and_then(|directory| directory.keys.as_ref()) {
+            match access::authenticate(keys, &mut self.intake.head, stream, !end) {
+                Ok(grant) => self.intake.grant = grant,
+                Err(refusal) => return self.refuse(stream, refusal),
+            }
+        }
         if let Some(refusal) = route::refusal(&self.intake.head, worker.config) {
             return self.refuse(stream, refusal);
         }
@@ -118,8 +125,7 @@ impl Exchange {
         }
         let Some(directory) = worker.directory else { return Step::Continue };
         if end {
-            let Some(models) = model_list::answer(&self.intake.head, &self.intake.pick.pool, directory)
-            else {
+            let Some(models) = model_list::answer(&self.intake, directory) else {
                 return self.ask(worker, stream, Content::None);
             };
             stream.reply(Reply::json(200, &models));
@@ -127,9 +133,10 @@ impl Exchange {
             return Step::Hold;
         }
         self.intake.upload.is_open = !self.intake.head.is_upgrade;
+        let for_key = self.intake.body_use_for_key();
         let Intake { head, pick, api, body_use, .. } = &mut self.intake;
         *api = route::choose_api(head, &pick.pool, worker.config, directory);
-        *body_use = route::body_use(head, &pick.pool, api.is_some(), worker.config, directory);
+        *body_use = route::body_use(head, &pick.pool, api.is_some(), worker.config, directory).max(for_key);
         // Where Envoy leaves `100 Continue` to the pod, the client sends no body while we hold its headers.
         let would_stall = self.intake.head.expects_continue && self.intake.body_use == BodyUse::Pod;
         if self.intake.body_use == BodyUse::Nothing || worker.config.headers_only || would_stall {
@@ -175,6 +182,9 @@ impl Exchange {
                     return Step::Ask;
                 }
                 self.refuse(stream, Refusal::Rejected(rejection, pool))
+            }
+            Decision::OverQuota(over) => {
+                self.refuse(stream, Refusal::over_quota(self.intake.pick.quota.unwrap_or_default(), over))
             }
             Decision::LeftToEnvoy => {
                 self.finish();
@@ -292,15 +302,20 @@ impl Exchange {
         matches!(self.phase, Phase::Reading | Phase::Asking | Phase::Queued { .. })
     }
 
+    /// Whether its end makes room for another request of its key.
+    pub fn has_quota(&self) -> bool {
+        self.intake.pick.quota.is_some()
+    }
+
     pub fn has_large_body(&self) -> bool {
         self.intake.upload.is_large
     }
 
-    /// Whether only the Router may let it go, because its pool has a queue or is not known.
+    /// Whether only the Router may let it go, because its key has limits, or its pool has a queue or is not known.
     pub fn needs_admission(&self, config: &PluginConfig, directory: &Directory) -> bool {
         let Pick { pool, may_wait, is_uploading, .. } = &self.intake.pick;
         let has_queue = *may_wait && config.has_flow_control(pool, directory.owners_settings(pool));
-        !is_uploading && (has_queue || pool.is_empty())
+        self.intake.pick.quota.is_some() || (!is_uploading && (has_queue || pool.is_empty()))
     }
 
     /// When it first joined a queue, if it is in one.
@@ -332,6 +347,7 @@ impl Exchange {
                 rank: pick.rank,
                 sender: pick.sender,
                 has_gate: pick.has_gate,
+                quota: pick.quota,
                 ..Pick::default()
             },
         })
@@ -343,7 +359,10 @@ impl Exchange {
                 self.phase = Phase::Asking;
                 Step::Ask
             }
-            Err(refusal) => self.refuse(stream, refusal),
+            Err(refusal) => {
+                let refusal = self.intake.with_models(refusal, worker.directory);
+                self.refuse(stream, refusal)
+            }
         }
     }
 
@@ -363,6 +382,8 @@ impl Exchange {
         self.annotate_usage(stream);
         stream.reply(refusal.reply(self.error_format()));
         self.attempt.progress.refused = refusal.count().map(Into::into);
+        self.attempt.progress.refusal =
+            refusal.is_worth_listing().then(|| record_of_refusal(&self.intake, &refusal).into());
         self.phase = Phase::Refused;
         self.refusal = Some(refusal);
         Step::Hold

@@ -3,20 +3,23 @@
 use podpick_wire::state::{ModelCard, Pool};
 use serde_json::{Map, Value, json};
 
-use super::head::Head;
+use super::intake::Intake;
 use crate::directory::Directory;
 use crate::request::rewrite;
 
-/// `None` if the request is for something else, or a pod can answer it. `pool_id` is empty where there are several pools.
-pub(super) fn answer(head: &Head, pool_id: &str, directory: &Directory) -> Option<Value> {
+/// `None` if the request is for something else, or a pod can answer it.
+pub(super) fn answer(intake: &Intake, directory: &Directory) -> Option<Value> {
+    let head = &intake.head;
     if !head.is_get() || !(head.url.is_model_list() || head.url.is_tag_list()) {
         return None;
     }
-    let names = match directory.pool(pool_id) {
+    let sees_all = intake.grant.as_ref().is_none_or(|grant| grant.allows_any_model());
+    let mut names = match directory.pool(&intake.pick.pool) {
         None => directory.models(),
-        Some((_, pool)) if is_for_a_pod_to_answer(pool) => return None,
+        Some((_, pool)) if sees_all && is_for_a_pod_to_answer(pool) => return None,
         Some((id, pool)) => names_in(pool).map(|name| (name.as_str(), id)).collect(),
     };
+    names.retain(|name, _| intake.may_use(name));
     let models = names.iter().filter_map(|(&name, &id)| Some((name, id, directory.pool(id)?.1)));
     if head.url.is_model_list() {
         let mut cards: Vec<_> = models.map(|(name, id, pool)| openai_card(name, id, pool)).collect();
@@ -28,7 +31,7 @@ pub(super) fn answer(head: &Head, pool_id: &str, directory: &Directory) -> Optio
         return Some(json!({"object": "list", "data": cards}));
     }
     let cards: Vec<_> = models.filter_map(|(name, _, pool)| ollama_card(name, pool)).collect();
-    (!cards.is_empty()).then(|| json!({"models": cards}))
+    (!cards.is_empty() || !sees_all).then(|| json!({"models": cards}))
 }
 
 /// Either any pod's list is the whole truth, or we know none.

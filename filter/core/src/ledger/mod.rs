@@ -4,26 +4,32 @@ mod charge;
 mod entry;
 pub mod flows;
 mod peers;
+pub mod quotas;
 pub mod series;
 pub mod tally;
 pub mod waits;
 
 use std::collections::BTreeMap;
 
+use podpick_wire::recent::{Recent, RequestRecord};
 use prost::Message;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::entry::Entry;
 use self::peers::Peers;
 pub use self::peers::{LIST_EVERY, SILENCE};
+use self::quotas::Quotas;
 use crate::Micros;
-use crate::event::{Hang, Live, Progress, RequestId};
+use crate::event::{Hang, Live, Pick, Progress, RequestId};
 use crate::policy::sessions::Sessions;
 use crate::pool::Pool;
 use crate::shared::{OpenRequests, PeerEvent};
 
 /// Past this many requests in the ledger, other gateways' are known by scrapes alone.
 const MAX_ENTRIES: usize = 1 << 18;
+
+/// Each report has up to this many of the requests that went well, and as many of the others.
+const RECORDS_PER_REPORT: usize = 20;
 
 type Pools = BTreeMap<String, Pool>;
 
@@ -51,6 +57,9 @@ pub struct Ledger {
     pub peers: Peers,
     /// What the hosts have not been told yet.
     pub hangs: Vec<Hang>,
+    pub quotas: Quotas,
+    /// Our own requests that have ended since the last report.
+    pub recent: Recent<RequestRecord, RECORDS_PER_REPORT>,
     entries: FxHashMap<Key, Entry>,
 }
 
@@ -65,6 +74,10 @@ impl Ledger {
 
     pub fn requests_of(&self, origin: Origin) -> impl Iterator<Item = RequestId> {
         self.entries.keys().filter(move |key| key.origin == origin).map(|key| key.id)
+    }
+
+    pub fn picks(&self) -> impl Iterator<Item = &Pick> {
+        self.entries.values().map(|entry| &entry.live().pick)
     }
 
     /// The requests that have no first token yet.
@@ -113,7 +126,7 @@ impl Ledger {
             entry.advance(now, pool, sessions, progress);
         }
         if progress.finished {
-            self.entries.remove(&key);
+            self.close(now, pools, key);
         }
         if key.origin == Origin::Local {
             self.peers.tell_progress(key.id, progress);
@@ -167,10 +180,25 @@ impl Ledger {
                 self.hangs.push(Hang { id: key.id, address: entry.live().address.clone() });
             }
         }
+        self.quotas.handle_tick(now);
         let own = self.entries.keys().filter(|key| key.origin == Origin::Local);
         self.peers.list_if_due(now, own.map(|key| key.id));
         for peer in self.peers.take_silent(now) {
             self.release_all_but(now, pools, sessions, Origin::Peer(peer), &FxHashSet::default());
+        }
+    }
+
+    fn close(&mut self, now: Micros, pools: &mut Pools, key: Key) {
+        let Some(entry) = self.entries.remove(&key) else { return };
+        let pick = &entry.live().pick;
+        if let Some(quota) = pick.quota {
+            let prompt = entry.pool(pools).map_or(0.0, |pool| pool.calibration.tokens(pick.prompt.bytes));
+            self.quotas.charge(now, quota, entry.tokens_used(prompt as u64));
+        }
+        if key.origin == Origin::Local
+            && let Some(record) = entry.into_record()
+        {
+            self.recent.push(record.went_well(), record);
         }
     }
 

@@ -1,4 +1,4 @@
-//! The counters of a pool and of its models. Some servers accept any name, so clients can make names up.
+//! The counters of a pool, its models and its teams. Some servers accept any name, so clients can make names up.
 
 use podpick_wire::counters::Counters;
 use rustc_hash::FxHashMap;
@@ -7,6 +7,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::series::Series;
 use crate::catalog::Catalogs;
 use crate::client::{Client, largest_client};
+use crate::event::Pick;
 use crate::request::prompt::mix;
 
 /// Further models are counted together, under [`OTHER_MODELS`], to bound the number of metrics.
@@ -23,12 +24,14 @@ struct Model {
 pub struct Tally {
     pub of_pool: Series,
     by_name: FxHashMap<String, Model>,
+    /// Only the operator names teams, so these need no limit.
+    pub teams: FxHashMap<String, Series>,
     last_series_id: u64,
 }
 
 impl Tally {
     pub fn new(seed: u64) -> Self {
-        Self { of_pool: Series::new(seed), by_name: FxHashMap::default(), last_series_id: seed }
+        Self { of_pool: Series::new(seed), last_series_id: seed, ..Self::default() }
     }
 
     /// Those of the pool as a whole.
@@ -38,6 +41,15 @@ impl Tally {
 
     pub fn of_model(&mut self, name: &str) -> Option<&mut Series> {
         self.by_name.get_mut(name).map(|model| &mut model.series)
+    }
+
+    pub fn of_team(&mut self, pick: &Pick) -> Option<&mut Series> {
+        pick.has_team.then(|| self.team(&pick.tenant_name))
+    }
+
+    pub fn team(&mut self, name: &str) -> &mut Series {
+        let id = mix(self.last_series_id, xxh3_64(name.as_bytes()));
+        self.teams.entry(name.to_owned()).or_insert_with(|| Series::new(id))
     }
 
     pub fn models(&mut self) -> impl Iterator<Item = (&String, &mut Series)> {

@@ -40,7 +40,7 @@ pub fn pools_to_search<'a>(
 ) -> Vec<(&'a String, &'a Pool)> {
     let (mut own, mut without_keys, mut with_other_keys) = (Vec::new(), Vec::new(), Vec::new());
     for (id, pool) in pools_open_to(pools, pick) {
-        if sessions.has_accepted(pool.salt(), pick.client.key) {
+        if sessions.has_accepted(pool.salt(), pick.key_for_pods()) {
             own.push((id, pool));
         } else if sessions.has_accepted_any_key(pool.salt()) {
             with_other_keys.push((id, pool));

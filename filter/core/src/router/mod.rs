@@ -2,6 +2,7 @@
 //!
 //! It has no rule of its own. It keeps the pools, and passes each request from admission to the policy and the ledger.
 
+mod quota;
 mod reports;
 pub mod snapshot;
 #[cfg(test)]
@@ -11,6 +12,7 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use podpick_wire::config::PluginConfig;
+use podpick_wire::recent::RequestRecord;
 use podpick_wire::report::{Levels, Report, Subject, WHOLE_GATEWAY};
 use podpick_wire::state::Loads;
 use podpick_wire::stream::{Explanation, Relayed};
@@ -154,6 +156,9 @@ impl Router {
         mut pick: Pick,
     ) -> Decision {
         self.release(now, id);
+        if let Err(over) = quota::admit(now, &mut self.pools, &self.ledger, &pick) {
+            return Decision::OverQuota(over);
+        }
         let mut found_pool = None;
         if pick.pool.is_empty() {
             match search::search(now, &self.pools, &self.affinities.sessions, &pick) {
@@ -246,6 +251,9 @@ impl Router {
         if let Some(Ok(count)) = progress.refused.map(TryInto::try_into) {
             self.series.counters().add(count, 1);
         }
+        if let Some(record) = &progress.refusal {
+            self.ledger.recent.push(false, RequestRecord::clone(record));
+        }
         self.follow_search(now, id, progress);
         if let Some(attribution) = &progress.attribution
             && !self.ledger.contains(Key::local(id))
@@ -261,7 +269,12 @@ impl Router {
 
     pub fn handle_relayed(&mut self, now: Micros, batch: &Relayed) {
         self.ledger.peers.last_relayed = batch.id;
+        // Old requests tell what is cached. Their tokens must not count against their keys now.
+        let kept = batch.is_past.then(|| std::mem::take(&mut self.ledger.quotas));
         self.handle_events(now, batch.origin, &batch.events);
+        if let Some(quotas) = kept {
+            self.ledger.quotas = quotas;
+        }
     }
 
     /// Takes what [`Self::poll_events`] gave on the gateway `peer`.
@@ -325,6 +338,10 @@ impl Router {
         self.pools.iter_mut().flat_map(|(id, pool)| reports::poll(now, id, pool, scope)).chain(own).collect()
     }
 
+    pub fn poll_records(&mut self) -> Vec<RequestRecord> {
+        self.ledger.recent.take()
+    }
+
     pub fn load_summary(&self, now: Micros) -> LoadSummary {
         let pools = self.order.iter().filter_map(|id| self.pools.get(id));
         LoadSummary {
@@ -348,8 +365,8 @@ impl Router {
         }
         pool.share_trial(now, &pick, &choice.endpoints);
         let address = choice.endpoints.first().cloned().unwrap_or_default();
-        let live =
-            Live { pick, address, prefill: choice.prefill.clone(), rank: choice.rank, ..Live::default() };
+        let (prefill, rank, reason) = (choice.prefill.clone(), choice.rank, choice.reason);
+        let live = Live { pick, address, prefill, rank, reason, ..Live::default() };
         self.ledger.open(now, pool, &mut self.affinities.sessions, id, live);
         Decision::Send(choice)
     }

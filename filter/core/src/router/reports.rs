@@ -30,6 +30,9 @@ pub fn poll(now: Micros, id: &str, pool: &mut Pool, scope: ReportScope) -> Vec<R
     for (model, series) in pool.tally.models() {
         reports.extend(series.poll(id, || Subject::Model(model.clone()), Levels::default(), scope));
     }
+    for (team, series) in &mut pool.tally.teams {
+        reports.extend(series.poll(id, || Subject::Team(team.clone()), Levels::default(), scope));
+    }
     reports
 }
 

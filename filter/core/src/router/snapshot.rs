@@ -31,6 +31,7 @@ pub fn export(router: &mut Router, now: Micros) -> Snapshot {
         sessions: router.affinities.sessions.export(),
         last_relayed: router.ledger.peers.last_relayed,
         events: router.poll_events(),
+        spent: router.ledger.quotas.export(now),
         ..Snapshot::default()
     };
     for (id, pool) in &router.pools {
@@ -80,6 +81,9 @@ pub fn import(router: &mut Router, now: Micros, snapshot: Snapshot) {
             router.series.continue_from(&report);
         }
     }
+    for spent in snapshot.spent {
+        router.ledger.quotas.charge(now, spent.quota.unwrap_or_default(), spent.tokens);
+    }
     for health in snapshot.health {
         if let Some(pool) = router.pools.get_mut(&health.pool) {
             import_health(now, pool, health);
@@ -109,6 +113,7 @@ fn import_report(pool: &mut Pool, report: &Report) {
                 pod.series.continue_from(report);
             }
         }
+        Subject::Team(team) => pool.tally.team(team).continue_from(report),
         Subject::Model(model) => {
             if let Some(series) = pool.tally.register(model, Client::default(), &pool.catalogs) {
                 series.continue_from(report);

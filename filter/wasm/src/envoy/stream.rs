@@ -170,6 +170,7 @@ impl Stream for HttpStream {
     }
 
     fn reply(&mut self, Reply { status, headers, body, grpc_code }: Reply) {
+        let headers: Vec<_> = headers.iter().map(|(name, value)| (*name, value.as_str())).collect();
         let Some(code) = grpc_code else {
             let _ = hostcalls::send_http_response(status.into(), headers, Some(body.as_bytes()));
             return;
@@ -178,6 +179,7 @@ impl Stream for HttpStream {
             3 => GrpcStatusCode::InvalidArgument,
             5 => GrpcStatusCode::NotFound,
             8 => GrpcStatusCode::ResourceExhausted,
+            16 => GrpcStatusCode::Unauthenticated,
             _ => GrpcStatusCode::Unavailable,
         };
         let metadata = headers.into_iter().map(|(name, value)| (name, value.as_bytes())).collect();

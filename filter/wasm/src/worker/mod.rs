@@ -117,7 +117,7 @@ impl Worker {
     /// Takes a request's progress, and forgets the request if it is over.
     pub fn collect(&mut self, context: ContextId) {
         let Some(exchange) = self.exchanges.get_mut(&context) else { return };
-        let progress = exchange.poll_progress();
+        let (progress, has_quota) = (exchange.poll_progress(), exchange.has_quota());
         if exchange.is_idle() {
             self.exchanges.remove(&context);
         }
@@ -131,7 +131,8 @@ impl Worker {
                 .is_some_and(|attempts| attempts.fallback || !attempts.failed.is_empty())
             || progress.outcome.is_some_and(|outcome| outcome.kind() != OutcomeKind::Delivered);
         let is_one_of_few = progress.finished && self.exchanges.len() < FEW_REQUESTS;
-        self.is_urgent |= went_wrong || progress.stored.is_some() || is_one_of_few;
+        let frees_quota = progress.finished && has_quota;
+        self.is_urgent |= went_wrong || progress.stored.is_some() || is_one_of_few || frees_quota;
         self.outbox.push(Update::new(context, Some(RequestEvent::Progress(progress))));
     }
 

@@ -2,9 +2,11 @@
 
 mod blame;
 mod hang;
+mod record;
 mod usage;
 
 use podpick_wire::counters::{Count, Counters};
+use podpick_wire::recent::RequestRecord;
 
 use self::blame::FailedAttempt;
 use super::charge::{Charge, Prefill};
@@ -45,6 +47,10 @@ pub struct Entry {
     was_moved: bool,
     /// A pod has answered it with a 2xx status.
     was_accepted: bool,
+    /// How its last attempt ended.
+    outcome: Option<Outcome>,
+    /// Its failures, tokens and times so far.
+    record: RequestRecord,
 }
 
 impl Entry {
@@ -62,6 +68,8 @@ impl Entry {
             failed: Vec::new(),
             was_moved: false,
             was_accepted: false,
+            outcome: None,
+            record: RequestRecord::default(),
         };
         entry.charge_pods(now, pool);
         entry.remember_session(pool, sessions);
@@ -98,12 +106,13 @@ impl Entry {
         for step in &progress.moves {
             self.handle_move(now, pool, step);
         }
+        self.note_in_record(progress);
         if let Some(attribution) = &progress.attribution {
             self.attribute(now, pool, attribution, progress.outcome);
             self.remember_session(pool, sessions);
             if attribution.accepted {
                 self.remember_response(pool, sessions, self.live.pick.continues);
-                sessions.handle_accepted(pool.salt(), self.live.pick.client.key);
+                sessions.handle_accepted(pool.salt(), self.live.pick.key_for_pods());
             }
         }
         if let Some(elapsed) = progress.first_token {
@@ -167,6 +176,7 @@ impl Entry {
 
     fn handle_move(&mut self, now: Micros, pool: &mut Pool, step: &Move) {
         if let Some(failure) = step.failure {
+            self.record.failed.push(self.live.address.clone());
             self.count_response(pool, &self.live.address, failure.status);
             self.settle_current(now, pool, failure);
             self.was_moved = true;
@@ -247,9 +257,14 @@ impl Entry {
             rank.handle_start(now, charge.place);
         }
 
+        let with_wait = elapsed.saturating_add(self.live.pick.waited);
         self.count(pool, |counters| {
             counters.add(Count::Served, is_served.into());
-            counters.add_first_token(elapsed.saturating_add(self.live.pick.waited));
+            counters.add_first_token(with_wait);
+            if self.live.pick.stream {
+                counters.add(Count::Streams, 1);
+                counters.add(Count::StreamFirstTokenMicros, with_wait);
+            }
         });
         self.end_prefill(now, pool);
     }
@@ -331,7 +346,7 @@ impl Entry {
         }
     }
 
-    /// Adds to the counters of the pool, the serving pod and the model.
+    /// Adds to the counters of the pool, the serving pod, the model and the team.
     fn count(&self, pool: &mut Pool, add: impl Fn(&mut Counters)) {
         if !self.is_own() {
             return;
@@ -339,6 +354,9 @@ impl Entry {
         add(pool.tally.counters());
         if let Some(pod) = self.charge.as_ref().and_then(|charge| charge.pod(pool)) {
             add(pod.series.counters());
+        }
+        if let Some(series) = pool.tally.of_team(&self.live.pick) {
+            add(series.counters());
         }
         let Pick { model, client, .. } = &self.live.pick;
         let series = if self.was_accepted {

@@ -31,7 +31,14 @@ impl Entry {
             counters.add(Count::EstimatedPromptTokens, estimated_prompt);
             counters.add(Count::EstimatedOutputTokens, usage.estimated_output.into());
             counters.add(Count::PredictedCachedTokens, predicted);
+            if usage.cached.is_none() {
+                counters.add(Count::PromptTokensWithoutCacheCount, prompt);
+            }
         });
+        self.record.prompt_tokens = Some(prompt + estimated_prompt);
+        self.record.output_tokens = Some(output + u64::from(usage.estimated_output));
+        self.record.cached_tokens = usage.cached.map(u64::from);
+        self.record.is_estimate = estimated_prompt > 0 || usage.estimated_output > 0;
 
         // The count for a continued response includes what was stored, which we did not read. A list with several answers
         // to one prompt counts that prompt each time.

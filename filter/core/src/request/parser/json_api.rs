@@ -68,7 +68,11 @@ impl Api for JsonApi {
         let (first_member, mut has_members, mut has_model) = (reader.offset() + 1, false, false);
         reader.object(|reader, key| {
             has_members = true;
-            has_model |= key == b"model";
+            // Ollama ignores the case of keys.
+            if key.eq_ignore_ascii_case(b"model") {
+                request.is_model_in_doubt |= has_model || key != b"model";
+                has_model |= key == b"model";
+            }
             match (key, reader.kind()?, self.fields.iter().find(|(name, _)| name.as_bytes() == key)) {
                 (b"stream", Kind::Scalar, _) => reader.scalar().map(|value| {
                     request.stream = if value.as_bytes() == b"null" {

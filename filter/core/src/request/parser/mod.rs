@@ -33,6 +33,8 @@ pub trait Api: Sync {
 #[derive(Default)]
 pub struct Request {
     pub model: Option<String>,
+    /// A server could read another model in it than `model`, as when it has two.
+    pub is_model_in_doubt: bool,
     pub stream: bool,
     /// Where the body has its model, or could have one. `None` if it cannot be rewritten.
     pub model_place: Option<ModelPlace>,

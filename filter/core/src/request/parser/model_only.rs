@@ -64,6 +64,8 @@ fn read_form(body: &dyn Body) -> Request {
     if let Some((model, place)) = url::model_field(&fields) {
         request.model = Some(model.chars().take(super::json_api::MAX_NAME_BYTES).collect());
         request.model_place = Some(ModelPlace::UrlEncoded(place));
+        // It may be JSON that only a laxer reader than ours accepts.
+        request.is_model_in_doubt = true;
     }
     request
 }

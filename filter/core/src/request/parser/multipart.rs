@@ -22,6 +22,7 @@ pub(super) fn read(body: &dyn Body, content_type: &str) -> Result<Request, Unrea
         let start = cursor.offset();
         let end = skip_content(&mut cursor, &delimiter)?;
         if is_model {
+            request.is_model_in_doubt |= place.is_some();
             place = Some(start..end);
         }
     }

@@ -8,6 +8,7 @@ mod isolation;
 mod lanes;
 mod learning;
 mod peers;
+mod quotas;
 mod ranks;
 mod room;
 mod search;
@@ -434,6 +435,7 @@ fn nothing_leaks_whatever_the_order_of_events() {
                     rig.now,
                     id,
                     Live {
+                        reason: 0,
                         pick: prompt,
                         address: pod.into(),
                         decoding: rng.bool(),

@@ -1,0 +1,150 @@
+//! Lets a new podpick take over from a running one. docs/architecture.md has the steps and their reasons.
+
+mod channel;
+mod spawn;
+mod steering;
+
+use std::net::SocketAddr;
+use std::ops::Range;
+use std::sync::Arc;
+
+use futures::future::{OptionFuture, join_all};
+use podpick_common::port::Port;
+use podpick_controller::Controller;
+use sd_notify::NotifyState;
+use tokio::sync::{mpsc, oneshot, watch};
+
+pub use self::channel::Predecessor;
+use self::channel::{Door, Greeting, Successor};
+use self::spawn::Spawned;
+pub use self::spawn::{TAKE_OVER_VARIABLE, spawn_detached};
+use crate::supervisor::{EnvoyStatus, drain};
+
+/// Asks for a restart. The answer is the id of the process that has taken over, or why none has.
+pub type RestartRequest = oneshot::Sender<Result<u32, String>>;
+
+pub struct Handover {
+    pub controller: Arc<Controller>,
+    pub envoys: watch::Sender<Vec<EnvoyStatus>>,
+    /// Each Envoy has a socket for each worker.
+    pub workers: u32,
+    pub admin_port: Port,
+    /// That of `--grpc`, if the flag is given.
+    pub grpc_port: Option<Port>,
+}
+
+impl Handover {
+    pub async fn open_ports(&self) -> anyhow::Result<()> {
+        for port in self.ports() {
+            port.open().await?;
+        }
+        tracing::info!("admin on http://{}", self.admin_port.address());
+        Ok(())
+    }
+
+    /// Call it once our Envoys can route.
+    pub async fn take_over(&self, predecessor: Predecessor) -> anyhow::Result<()> {
+        let pid = predecessor.greeting.pid;
+        // When its sockets close, the last of ours move to their places. The first of ours stays where it is.
+        self.steer(|listen| predecessor.sockets_on(listen)..predecessor.sockets_on(listen) + 1).await;
+        predecessor.relieve().await;
+        tracing::info!("took over from process {pid}");
+        self.open_ports().await
+    }
+
+    /// Serves restarts and successors, and returns once one of those has our ports.
+    pub async fn until_taken_over(&self, restarts: &mut mpsc::Receiver<RestartRequest>) {
+        let door = Door::open(self.admin_port.address());
+        let (mut envoys, mut spawned) = (self.envoys.subscribe(), None::<Spawned>);
+        let _ = sd_notify::notify(&[NotifyState::Ready]);
+        let successor = loop {
+            envoys.mark_unchanged();
+            self.steer(|_| 0..self.workers).await;
+            tokio::select! {
+                // An Envoy that has started anew has new sockets.
+                _ = envoys.changed() => {}
+                mut successor = door.accept() => {
+                    if successor.greet_and_wait(self.greeting()).await {
+                        break successor;
+                    }
+                }
+                Some(request) = restarts.recv() => self.restart(&mut spawned, request),
+                Some(()) = OptionFuture::from(spawned.as_mut().map(Spawned::until_gone)) => {
+                    let cause = "the restart failed, so this podpick goes on. The new one's error is in the log".to_owned();
+                    self.controller.diagnostics.set_warning("restart", Some(cause.clone()));
+                    answer(spawned.take(), Err(cause));
+                }
+            }
+        };
+        drop(door);
+        self.give_way(successor, spawned).await;
+    }
+
+    async fn give_way(&self, successor: Successor, spawned: Option<Spawned>) {
+        let pid = successor.pid;
+        tracing::info!("process {pid} takes over");
+        drain::stop_listening(&self.envoys).await;
+        for port in self.ports() {
+            port.close().await;
+        }
+        // Otherwise systemd would take our exit for the end of the service.
+        if spawned.is_some() {
+            let _ = sd_notify::notify(&[NotifyState::MainPid(pid)]);
+        }
+        drop(successor);
+        answer(spawned, Ok(pid));
+    }
+
+    fn restart(&self, spawned: &mut Option<Spawned>, request: RestartRequest) {
+        if self.is_stopping() {
+            return drop(request.send(Err("it is stopping".to_owned())));
+        }
+        match spawned.take().map_or_else(Spawned::start, Ok) {
+            Ok(new) => spawned.insert(new).askers.push(request),
+            Err(error) => {
+                let cause = format!("cannot restart: {error:#}");
+                self.controller.diagnostics.set_warning("restart", Some(cause.clone()));
+                let _ = request.send(Err(cause));
+            }
+        }
+    }
+
+    fn greeting(&self) -> Greeting {
+        Greeting {
+            pid: std::process::id(),
+            is_stopping: self.is_stopping(),
+            listeners: self.envoys.borrow().iter().map(|envoy| envoy.listen.to_string()).collect(),
+            workers: self.workers,
+            history: self.controller.relay.history(),
+        }
+    }
+
+    fn is_stopping(&self) -> bool {
+        self.envoys.borrow().iter().any(|envoy| envoy.draining)
+    }
+
+    fn ports(&self) -> impl Iterator<Item = &Port> {
+        std::iter::once(&self.admin_port).chain(&self.grpc_port)
+    }
+
+    async fn steer(&self, places: impl Fn(SocketAddr) -> Range<u32>) {
+        let listening: Vec<_> = self
+            .envoys
+            .borrow()
+            .iter()
+            .filter(|envoy| envoy.listening && !envoy.draining)
+            .map(|envoy| envoy.listen)
+            .collect();
+        let outcomes =
+            join_all(listening.into_iter().map(|listen| steering::steer(listen, places(listen)))).await;
+        if let Some(error) = outcomes.into_iter().find_map(Result::err) {
+            tracing::info!("this system cannot steer connections, so a restart may lose a few: {error}");
+        }
+    }
+}
+
+fn answer(spawned: Option<Spawned>, outcome: Result<u32, String>) {
+    for asker in spawned.into_iter().flat_map(|spawned| spawned.askers) {
+        let _ = asker.send(outcome.clone());
+    }
+}

@@ -1,0 +1,93 @@
+//! The page while servers, podpick or the network come and go.
+
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use podpick_harness::client::Connection;
+use podpick_harness::pods_with;
+use podpick_sim::Options;
+
+use super::*;
+
+const GREEN: &str = "[...document.querySelectorAll('main .good')].filter(node =>
+    getComputedStyle(node).color !== getComputedStyle(document.querySelector('.dim')).color).length";
+
+#[tokio::test]
+#[ignore = "needs Chromium: make test-monitoring"]
+async fn a_server_that_stops_leaves_the_count_and_is_back_without_any_traffic() {
+    let mut pods = pods(3);
+    let podpick = run(&pods).await;
+    let mut tab = open(&podpick).await;
+    tab.until_it_shows("3 of 3 ready").await;
+    let address = podpick.send(chat("otters", 9)).await.ok().pod();
+    pod_at(&pods, address).set_fault(Fault::Reset);
+    podpick.send(chat("otters", 10)).await.ok();
+    pods.retain(|pod| pod.address() != address);
+    tab.until(&column("pool llama", "State"), |states| starts_with(&states[0], "silent")).await;
+    tab.until_it_shows("2 of 3 ready").await;
+    let _again = Pod::start(Options { listen: address, ..Options::default() }).unwrap();
+    tab.until(&column("pool llama", "State"), |states| *states == json!(["ok", "ok", "ok"])).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs Chromium: make test-monitoring"]
+async fn a_drain_and_an_outage_are_plain_to_see_and_leave_a_gap_and_sound_figures() {
+    let pods = pods_with(1, Options { time_scale: 1.0, ..Options::default() });
+    let mut podpick = run(&pods).await;
+    let mut tab = open(&podpick).await;
+    let cached = column("pool llama", "Cached");
+    for topic in 0..20 {
+        podpick.send(chat(topic, 1)).await.ok();
+    }
+    tab.until(&cached, |shares| shares.to_string().contains('%')).await;
+    assert_ne!(tab.evaluate(GREEN).await, 0);
+    let mut connection = Connection::open(podpick.address, false).await.unwrap();
+    let stream = connection.begin(streamed_chat("otters", 100_000)).await.unwrap();
+    podpick.process.signal(Signal::SIGTERM);
+    tab.until_it_shows("podpick is draining").await;
+    assert_eq!(tab.evaluate(GREEN).await, 0);
+
+    drop((stream, connection));
+    // A point of a plot stands for three seconds.
+    tab.until("document.querySelector('#notice').innerText.match(/from (\\d+) s ago/)?.[1] > 3", |is_old| {
+        *is_old == true
+    })
+    .await;
+    assert_eq!(tab.evaluate(GREEN).await, 0);
+    podpick.restart().await;
+    podpick.until_ok("/readyz").await;
+    let usage = podpick.send(chat(0, 2)).await.ok().json()["usage"].take();
+    let share = usage["prompt_tokens_details"]["cached_tokens"].as_f64().unwrap()
+        / usage["prompt_tokens"].as_f64().unwrap();
+    tab.until(&cached, |shares| *shares == json!([format!("{}%", (share * 100.0).round())])).await;
+    let lines = tab.evaluate("document.querySelector('path').getAttribute('d').match(/M/g).length").await;
+    assert_eq!(
+        (lines, tab.evaluate("document.querySelector('#notice').hidden").await),
+        (json!(2), json!(true))
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium: make test-monitoring"]
+async fn fallbacks_from_while_the_browser_was_offline_have_their_own_times() {
+    let pods = pods(3);
+    let podpick = run(&pods).await;
+    let mut tab = open(&podpick).await;
+    let network = |offline: bool| json!({"offline": offline, "latency": 0, "downloadThroughput": -1, "uploadThroughput": -1});
+    tab.call("Network.enable", json!({})).await;
+    tab.call("Network.emulateNetworkConditions", network(true)).await;
+    tab.until_it_shows("podpick gives no status").await;
+    for turns in [9, 10] {
+        let home = podpick.send(chat("otters", turns)).await.ok().pod();
+        pod_at(&pods, home).set_fault(Fault::Status(500));
+        podpick.send(chat("otters", turns)).await.ok();
+        // The page shows whole seconds.
+        tokio::time::sleep(Duration::from_millis(1500)).await;
+    }
+    tab.call("Network.emulateNetworkConditions", network(false)).await;
+    let shown = tab.until(&column("fallbacks", "Ended"), |times| times[1].is_string()).await;
+    let actual = "fetch('requests').then(response => response.json()).then(all =>
+        all.filter(request => request.failed.length).map(request => new Date(request.endedAt).toLocaleTimeString()))";
+    assert_eq!(shown, tab.evaluate(actual).await);
+    assert_ne!(shown[0], shown[1]);
+}
