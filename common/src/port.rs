@@ -26,6 +26,10 @@ impl Port {
         self.listener.borrow().as_ref().and_then(|listener| listener.local_addr().ok()).unwrap_or(self.wanted)
     }
 
+    pub fn is_open(&self) -> bool {
+        self.listener.borrow().is_some()
+    }
+
     pub async fn open(&self) -> anyhow::Result<()> {
         let listener = net::bind(self.wanted, self.flag).await?;
         self.listener.send_replace(Some(Arc::new(listener)));

@@ -92,27 +92,37 @@ impl Watched {
     }
 
     /// Waits for new content, and returns what `parse` makes of it. An error starts with the file's name.
+    ///
+    /// A rejected file is tried again and again, since the cause may lie in another file. The same error comes only once.
     pub async fn changed<T>(
         &mut self,
-        parse: impl FnOnce(&str, &mut Sources) -> anyhow::Result<T>,
+        parse: impl Fn(&str, &mut Sources) -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
         self.progress.0.lock().is_being_applied = false;
-        let text = self.next_text().await;
-        let mut sources = Sources([(self.path.clone(), text)].into());
-        let parsed = self.parse(&mut sources, parse);
-        let rejection = parsed.as_ref().err().map(|error| format!("{error:#}"));
-        *self.progress.0.lock() = State { sources, is_being_applied: true, rejection };
-        parsed
+        loop {
+            let text = self.next_text().await;
+            let mut sources = Sources([(self.path.clone(), text)].into());
+            let parsed = self.parse(&mut sources, &parse);
+            let rejection = parsed.as_ref().err().map(|error| format!("{error:#}"));
+            let is_news = rejection.is_none() || rejection != self.progress.rejection();
+            *self.progress.0.lock() = State { sources, is_being_applied: is_news, rejection };
+            if is_news {
+                return parsed;
+            }
+        }
     }
 
     async fn next_text(&self) -> Result<String, String> {
-        let current = self.progress.0.lock().sources.clone();
+        let (current, is_rejected) = {
+            let state = self.progress.0.lock();
+            (state.sources.clone(), state.rejection.is_some())
+        };
         // Half of a file can be valid too, so the content must be the same twice in a row.
         let mut candidate = None;
         loop {
             tokio::time::sleep(POLL).await;
             let seen = current.read_again();
-            if seen != current && candidate.as_ref() == Some(&seen) {
+            if (is_rejected || seen != current) && candidate.as_ref() == Some(&seen) {
                 return seen.0[&self.path].clone();
             }
             candidate = Some(seen);
@@ -141,6 +151,8 @@ fn open_ending(text: &str) -> Option<String> {
     let lines = text.lines().map(|line| line.split(" #").next().unwrap_or_default().trim());
     match lines.rev().find(|line| !line.is_empty() && !line.starts_with(['#', '/']) && *line != "---") {
         None => Some("is empty".to_owned()),
+        // Taking away the last key must not leave it in force.
+        Some("keys:") => None,
         Some(last) if last.ends_with(':') => Some(format!("ends at `{last}`")),
         Some(_) => None,
     }

@@ -82,8 +82,8 @@ fn a_mistake_at_start_gets_a_message_that_says_what_to_do() {
     for (message, expected) in [
         (run(envoy, &taken, free, &[endpoint]), "choose another with --listen"),
         (run(envoy, free, &taken, &[endpoint]), "choose another with --admin"),
-        (run("/no/envoy", free, free, &[endpoint]), "Install func-e"),
-        (run(envoy, free, free, &[]), "--pools"),
+        (run("/no/envoy", free, free, &[endpoint]), "Install Envoy"),
+        (run(envoy, free, free, &[]), "--file"),
         (run(envoy, free, free, &["--endpoint=gpu-1"]), "needs a port"),
         (run(envoy, free, free, &["--pools=missing.yaml"]), "missing.yaml: No such file"),
         (run(envoy, free, free, &["--pools=bad.yaml"]), "bad.yaml: line 2"),

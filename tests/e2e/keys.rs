@@ -127,7 +127,40 @@ async fn a_key_reaches_only_its_own_models_however_it_names_another() {
         let reply = podpick.send(bearing("some", post(path, body))).await;
         assert!(matches!(reply.status, 400 | 404) && reply.text().contains("podpick: "), "{body}: {reply:?}");
     }
+    for path in ["/models", "/api/ps"] {
+        assert_eq!(podpick.send(bearing("some", get(path))).await.status, 400, "{path}");
+    }
     assert_eq!([pods[0].received(), pods[1].received()], [1, 0]);
+}
+
+#[tokio::test]
+async fn a_key_whose_model_no_pool_has_is_not_given_another_in_its_place() {
+    let pods = pods(1);
+    let file = with_keys(pool_of(&pods), [entry("a", "some", json!({"models": ["gone"]}))]);
+    let podpick = podpick().pools(file).run(1).await;
+    podpick.until(|status| status.endpoint(pods[0].address())["models"] == json!(["sim"])).await;
+    podpick.ask(&["wait"]).ok();
+    assert_eq!(podpick.send(bearing("some", chat_with("gone"))).await.status, 404);
+    assert_eq!(pods[0].received(), 0);
+}
+
+#[tokio::test]
+async fn the_last_key_can_be_taken_away_and_keys_come_once_the_config_allows_them() {
+    let pods = pods(1);
+    let podpick = podpick().pools(pool_of(&pods)).config("failureMode: FailOpen").run(1).await;
+    let without_entries = format!("pools: {}\nkeys:\n", pool_of(&pods)["pools"]);
+    podpick.write("pools.yaml", format!("{without_entries}- {}\n", entry("a", "last", json!({}))));
+    assert!(podpick.ask(&["wait"]).error().contains("FailOpen"));
+    podpick.write("config.json", "{}");
+    eventually(async || match podpick.send(chat("otters", 1)).await.status {
+        401 => Ok(()),
+        status => Err(format!("a client without a key got {status}")),
+    })
+    .await;
+    podpick.send(bearing("last", chat("otters", 1))).await.ok();
+    podpick.write("pools.yaml", without_entries);
+    podpick.ask(&["wait"]).ok();
+    assert_eq!(podpick.send(bearing("last", chat("otters", 1))).await.status, 401);
 }
 
 #[tokio::test(flavor = "multi_thread")]

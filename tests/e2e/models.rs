@@ -85,7 +85,12 @@ async fn several_pools_share_an_address_by_model() {
     let refused = podpick.send(for_model("gpt\"\n", 1)).await;
     assert_eq!(
         (refused.status, &refused.json()["error"]["message"]),
-        (404, &json!("podpick: no pool serves the model `gpt\"\n`"))
+        (
+            404,
+            &json!(
+                "podpick: no pool serves the model `gpt\"\n` to this client. It may use: llama, org/llama, qwen, small"
+            )
+        )
     );
 }
 

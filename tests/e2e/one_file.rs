@@ -126,6 +126,7 @@ fn check_finds_what_run_would_refuse_and_what_status_would_warn_of() {
     let key = entry("search", "right", json!({"models": ["typo"]}));
     for (text, is_usable, words) in [
         (format!("{pool}, apiKeyFile: gone.key}}"), false, "gone.key"),
+        (format!("{pool}, apiKeyFile: sk-pasted}}"), false, "\"p\": no such file. Give the path"),
         (
             format!("{pool}}}\ntls: {{certFile: file.yaml, keyFile: file.yaml}}"),
             false,

@@ -110,7 +110,8 @@ fn ten_thousand_endpoints_that_refuse_connections_cost_the_live_ones_nothing() {
 fn a_port_alone_takes_ipv4_and_ipv6() {
     isolated(async {
         let pods = pods(1);
-        let _podpick = podpick().pools(pool_of(&pods)).args(["--listen=:8080"]).run(1).await;
+        let _podpick =
+            podpick().pools(pool_of(&pods)).args(["--listen=:8080", "--allow-any-client"]).run(1).await;
         for address in ["127.0.0.1:8080", "[::1]:8080"] {
             try_send(address.parse().unwrap(), chat("otters", 1)).await.unwrap().ok();
         }

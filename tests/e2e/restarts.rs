@@ -1,5 +1,7 @@
 //! One podpick takes over from another, and no client notices.
 
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixDatagram;
 
 use http_body_util::BodyExt;
@@ -8,7 +10,7 @@ use nix::unistd::Pid;
 use podpick_harness::client::{Connection, chat, streamed_chat};
 use podpick_harness::process::is_running;
 use podpick_harness::traffic::Traffic;
-use podpick_harness::{PATIENCE, pods, pods_with};
+use podpick_harness::{PATIENCE, envoy, pods, pods_with};
 use podpick_sim::Options;
 use serde_json::json;
 
@@ -143,9 +145,36 @@ async fn a_restart_that_fails_and_a_hangup_leave_the_old_one_serving() {
     podpick.process.signal(Signal::SIGHUP);
     podpick.write("pools.yaml", "pools: [broken");
     assert!(podpick.ask(&["restart"]).error().contains("the restart failed"));
+    podpick.write("pools.yaml", pool_of(&pods));
+    let mut on_busy_port = podpick.start_another(&["--take-over", &format!("--grpc={}", pods[0].address())]);
+    eventually(async || on_busy_port.exit_status().ok_or("it still runs".into())).await;
+    assert!(on_busy_port.log().contains("choose another with --grpc"), "{}", on_busy_port.log());
     traffic.advance(20).await;
     traffic.stop().await;
     assert_eq!(podpick.process.exit_status(), None);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn stopping_podpick_calls_off_a_restart_that_it_has_begun() {
+    let (pods, folder) = (pods(1), tempfile::tempdir().unwrap());
+    let (slow_envoy, held) = (folder.path().join("envoy"), folder.path().join("held"));
+    let script = format!(
+        "#!/bin/sh\nif [ -e {held} ]; then echo $PPID > {held}; exec sleep 100; fi\nexec {} \"$@\"\n",
+        envoy::program().display(),
+        held = held.display()
+    );
+    std::fs::write(&slow_envoy, script).unwrap();
+    std::fs::set_permissions(&slow_envoy, Permissions::from_mode(0o755)).unwrap();
+    let mut podpick =
+        podpick().pools(pool_of(&pods)).args([format!("--envoy={}", slow_envoy.display())]).run(1).await;
+    std::fs::write(&held, "").unwrap();
+    podpick.process.signal(Signal::SIGUSR2);
+    let pid =
+        async || std::fs::read_to_string(&held).unwrap().trim().parse().map_err(|_| "none starts".into());
+    let successor = Successor(eventually(pid).await);
+    podpick.process.signal(Signal::SIGTERM);
+    until_it_exits(&mut podpick).await;
+    successor.until_gone().await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -1,6 +1,6 @@
 //! The keys that servers want, which podpick adds.
 
-use podpick_harness::client::{chat, post, send};
+use podpick_harness::client::{chat, post, send, with_header};
 use podpick_harness::{envoy, free_address, pods};
 use podpick_sim::Fault;
 use serde_json::{Value, json};
@@ -83,9 +83,17 @@ async fn other_users_of_the_machine_get_no_key_from_any_of_its_ports() {
     let (pods, grpc) = (pods(3), free_address());
     let podpick = key_files().pools(with_own_keys(&pods)).args([format!("--grpc={grpc}")]).run(1).await;
     let status = podpick.status().await;
-    for path in ["/config_dump", "/config_dump?include_eds", "/clusters?format=json", "/stats"] {
-        let reply = send(status.envoy().unwrap().0, get(path)).await;
-        assert_eq!(reply.status == 200, !path.contains("include_eds"), "{path}");
+    let form = "application/x-www-form-urlencoded";
+    for (request, is_allowed) in [
+        (get("/config_dump?include_eds"), false),
+        (with_header(post("/config_dump", "include_eds"), "content-type", form), false),
+        (post("/logging?level=debug", ""), false),
+        (get("/clusters?format=json"), true),
+        (get("/stats"), true),
+    ] {
+        let path = request.uri().clone();
+        let reply = send(status.envoy().unwrap().0, request).await;
+        assert_eq!(reply.status == 200, is_allowed, "{path}");
         assert!(!reply.text().contains("secret-"), "{path}");
     }
     assert!(!status.0.to_string().contains("secret-"));

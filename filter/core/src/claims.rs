@@ -104,16 +104,22 @@ impl ModelTable {
 
     /// The place of the pool that gets the requests for `model`.
     pub fn find(&self, model: &str) -> Result<usize, Refusal> {
-        // SGLang names an adapter as `base:adapter`.
-        let base = model.rsplit_once(':').map(|(base, _)| base);
-        let names = [Some(model), base, Some(UNCLAIMED)].into_iter().flatten();
-        match names.filter_map(|name| self.by_name.get(name)).next() {
+        match self.entry_of(model).or_else(|| self.by_name.get(UNCLAIMED)) {
             Some(entry) if entry.is_contested && self.refuses_contested => {
                 Err(Refusal::AmbiguousModel(model.to_owned()))
             }
             Some(entry) if entry.is_owned || !entry.is_contested => Ok(entry.pool),
             _ => Err(Refusal::unknown_model(model)),
         }
+    }
+
+    pub fn is_claimed(&self, model: &str) -> bool {
+        self.entry_of(model).is_some()
+    }
+
+    /// SGLang names an adapter as `base:adapter`.
+    fn entry_of(&self, model: &str) -> Option<&Entry> {
+        self.by_name.get(model).or_else(|| self.by_name.get(model.rsplit_once(':')?.0))
     }
 
     /// The names that a client can ask for, each with the place of its pool.

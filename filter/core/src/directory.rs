@@ -202,6 +202,12 @@ impl Directory {
         pool.map(|(id, _)| id).ok_or(Refusal::NoPools)
     }
 
+    /// Whether `pool` gets the requests for `model` only for want of a pool that has it, and is known to have others.
+    pub fn is_stand_in(&self, pool: &Pool, model: &str) -> bool {
+        let has_known_models = !pool.models.is_empty() || !pool.catalogs.is_empty();
+        has_known_models && !self.by_model.is_claimed(model)
+    }
+
     /// The id of the pool for a request that names no model: the only one that `can_take` it, or else the only one of
     /// those that lists no models. That is a guess, so it is not made between namespaces.
     pub fn only_choice(&self, can_take: impl Fn(&str) -> bool) -> Option<&str> {

@@ -29,6 +29,9 @@ pub struct Greeting {
     /// Its latest requests, from which the new gateways learn what each server has cached.
     #[prost(message, repeated, tag = "5")]
     pub history: Vec<Relayed>,
+    /// That of its `--grpc`.
+    #[prost(uint32, optional, tag = "6")]
+    pub grpc_port: Option<u32>,
 }
 
 /// One of Linux's abstract names. Like the port that it is named after, it belongs to a network namespace and leaves no file.
@@ -118,14 +121,14 @@ impl Door {
 }
 
 impl Successor {
-    /// Returns whether it wants the ports. Otherwise it has gone.
-    pub async fn greet_and_wait(&mut self, greeting: Greeting) -> bool {
+    /// Returns it once it wants the ports, or `None` if it has gone.
+    pub async fn greet_and_wait(mut self, greeting: Greeting) -> Option<Self> {
         let talk = async {
             let bytes = greeting.encode_to_vec();
             self.stream.write_u32(bytes.len() as u32).await?;
             self.stream.write_all(&bytes).await?;
             self.stream.read_u8().await
         };
-        talk.await.is_ok()
+        talk.await.is_ok().then_some(self)
     }
 }

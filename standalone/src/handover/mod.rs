@@ -34,8 +34,19 @@ pub struct Handover {
 }
 
 impl Handover {
-    pub async fn open_ports(&self) -> anyhow::Result<()> {
-        for port in self.ports() {
+    /// Opens the ports that no predecessor has, so that a busy one ends us while that one still serves.
+    pub async fn open_free_ports(&self, predecessor: Option<&Predecessor>) -> anyhow::Result<()> {
+        let Some(predecessor) = predecessor else { return self.open_ports().await };
+        match &self.grpc_port {
+            Some(port) if predecessor.greeting.grpc_port != Some(port.address().port().into()) => {
+                port.open().await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn open_ports(&self) -> anyhow::Result<()> {
+        for port in self.ports().filter(|port| !port.is_open()) {
             port.open().await?;
         }
         tracing::info!("admin on http://{}", self.admin_port.address());
@@ -53,21 +64,29 @@ impl Handover {
     }
 
     /// Serves restarts and successors, and returns once one of those has our ports.
-    pub async fn until_taken_over(&self, restarts: &mut mpsc::Receiver<RestartRequest>) {
+    pub async fn until_taken_over(&self, mut restarts: mpsc::Receiver<RestartRequest>) {
         let door = Door::open(self.admin_port.address());
         let (mut envoys, mut spawned) = (self.envoys.subscribe(), None::<Spawned>);
         let _ = sd_notify::notify(&[NotifyState::Ready]);
+        envoys.mark_changed();
+        let mut caller = None;
         let successor = loop {
-            envoys.mark_unchanged();
-            self.steer(|_| 0..self.workers).await;
             tokio::select! {
-                // An Envoy that has started anew has new sockets.
-                _ = envoys.changed() => {}
-                mut successor = door.accept() => {
-                    if successor.greet_and_wait(self.greeting()).await {
-                        break successor;
+                biased;
+                _ = envoys.changed() => {
+                    if self.is_stopping() && let Some(spawned) = &spawned {
+                        spawned.stop();
                     }
+                    // An Envoy that has started anew has new sockets.
+                    self.steer(|_| 0..self.workers).await;
                 }
+                successor = door.accept(), if caller.is_none() => {
+                    caller = Some(Box::pin(successor.greet_and_wait(self.greeting())));
+                }
+                Some(ready) = OptionFuture::from(caller.as_mut()) => match ready {
+                    Some(successor) => break successor,
+                    None => caller = None,
+                },
                 Some(request) = restarts.recv() => self.restart(&mut spawned, request),
                 Some(()) = OptionFuture::from(spawned.as_mut().map(Spawned::until_gone)) => {
                     let cause = "the restart failed, so this podpick goes on. The new one's error is in the log".to_owned();
@@ -116,6 +135,7 @@ impl Handover {
             listeners: self.envoys.borrow().iter().map(|envoy| envoy.listen.to_string()).collect(),
             workers: self.workers,
             history: self.controller.relay.history(),
+            grpc_port: self.grpc_port.as_ref().map(|port| port.address().port().into()),
         }
     }
 

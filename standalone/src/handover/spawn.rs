@@ -2,20 +2,29 @@
 
 use std::ffi::OsString;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use anyhow::Context;
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
+use tokio::time::{Instant, timeout_at};
 
 use super::RestartRequest;
 use crate::supervisor::own_program;
 
 pub const TAKE_OVER_VARIABLE: &str = "PODPICK_TAKE_OVER";
+/// A successor that is not ready by then is stopped, since it stands in the way of any other.
+const LONGEST_START: Duration = Duration::from_secs(240);
 
 /// A successor that is starting.
 pub struct Spawned {
     /// The other end is its standard input, which it never uses. That closes when it exits.
     lifeline: pipe::Receiver,
+    /// It has a process group of its own.
+    group: Pid,
+    deadline: Instant,
     pub askers: Vec<RestartRequest>,
 }
 
@@ -27,12 +36,21 @@ impl Spawned {
         let mut command = tokio::process::Command::new(own_program()?);
         // Our name is looked up anew, so it is the upgraded program that starts.
         command.args(["detached", "--"]).args(std::env::args_os()).env(TAKE_OVER_VARIABLE, "true");
-        command.stdin(Stdio::from(held_open.into_blocking_fd()?)).spawn()?;
-        Ok(Self { lifeline, askers: Vec::new() })
+        let starter = command.stdin(Stdio::from(held_open.into_blocking_fd()?)).process_group(0).spawn()?;
+        let group = Pid::from_raw(starter.id().context("it has no process id")? as i32);
+        Ok(Self { lifeline, group, deadline: Instant::now() + LONGEST_START, askers: Vec::new() })
+    }
+
+    pub fn stop(&self) {
+        let _ = killpg(self.group, Signal::SIGTERM);
     }
 
     pub async fn until_gone(&mut self) {
-        while self.lifeline.read_u8().await.is_ok() {}
+        while timeout_at(self.deadline, self.lifeline.read_u8()).await.is_err() {
+            tracing::warn!("the new podpick is still not ready, so it is stopped");
+            self.stop();
+            self.deadline += LONGEST_START;
+        }
     }
 }
 

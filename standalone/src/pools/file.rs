@@ -217,7 +217,7 @@ mod tests {
             ("-1}\n", "-1}\nsettings:\n  polcy: weighted\n", 10, "unknown field `polcy`"),
             ("-1}\n", "-1}\nkeys:\n- {team: a, sha256: pp-secret}\n", 10, "`podpick key`"),
         ] {
-            let error = parse(&CLEAN.replace(from, to)).unwrap_err().to_string();
+            let error = format!("{:#}", parse(&CLEAN.replace(from, to)).unwrap_err());
             assert!(error.starts_with(&format!("line {line}")) && error.contains(cause), "{to}: {error}");
             assert!(!error.contains("pp-secret"), "{error}");
         }

@@ -25,7 +25,7 @@ impl Loaded {
         let mut server_keys = BTreeMap::new();
         for pool in &file.pools {
             for written in pool.api_key_file.iter().chain(pool.key_files()) {
-                let key = read_key(folder.join(written), sources);
+                let key = read_key(folder, written, sources);
                 server_keys.insert(
                     written.clone(),
                     key.with_context(|| format!("apiKeyFile of the pool {:?}", pool.name))?,
@@ -41,8 +41,16 @@ impl Loaded {
     }
 }
 
-fn read_key(file: PathBuf, sources: &mut Sources) -> anyhow::Result<ServerKey> {
-    let text = sources.read(&file)?.trim().to_owned();
+fn read_key(folder: &Path, written: &Path, sources: &mut Sources) -> anyhow::Result<ServerKey> {
+    let file = folder.join(written);
+    let text = sources.read(&file);
+    // A bare word may be the key itself, which no error may show.
+    let is_bare_word = written.extension().is_none() && written.components().count() == 1;
+    ensure!(
+        !is_bare_word || file.exists(),
+        "no such file. Give the path of a file that has the key, not the key"
+    );
+    let text = text?.trim().to_owned();
     ensure!(
         !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic()),
         "{} must have the key and nothing else, in printable ASCII without spaces",

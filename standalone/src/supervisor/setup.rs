@@ -19,9 +19,11 @@ use podpick_render::module::Module;
 
 /// On the clients' port, for a load balancer ahead of podpick. It fails when no server is usable.
 pub const READY_PATH: &str = "/podpick/ready";
-/// Envoy's admin port answers every user of the machine. `/config_dump?include_eds` would show the servers' keys, so this
-/// allows any path but a `/config_dump` with a query.
-const HARMLESS_ADMIN_PATHS: &str = "/([^c].*|c[^o].*|co[^n].*|con[^f].*|config_dump)?";
+/// Envoy's admin port answers every user of the machine. `/config_dump` would show them keys, and a finer log would have those.
+const ADMIN_PATHS: &str = concat!(
+    "/(stats|stats/prometheus|clusters|listeners|certs|memory|ready|server_info|healthcheck/fail|drain_listeners)",
+    r"(\?.*)?|/logging\?level=error"
+);
 
 pub struct Setup {
     template: Bootstrap,
@@ -77,7 +79,7 @@ impl Setup {
         bootstrap["admin"] =
             json!({"address": {"socket_address": {"address": "127.0.0.1", "port_value": 0}}});
         if self.template.envoy_version >= HIDES_SERVER_KEYS_SINCE {
-            bootstrap["admin"]["allow_paths"] = json!([{"safe_regex": {"regex": HARMLESS_ADMIN_PATHS}}]);
+            bootstrap["admin"]["allow_paths"] = json!([{"safe_regex": {"regex": ADMIN_PATHS}}]);
         }
         let path = module.with_file_name(format!("envoy-{index}.json"));
         fs::write(&path, bootstrap.to_string()).with_context(|| path.display().to_string())?;

@@ -106,6 +106,9 @@ impl Setup {
             "--workers",
             &workers.to_string(),
         ]);
+        if setup.args.iter().any(|arg| arg.starts_with("--envoy=")) {
+            return setup.spawn("run", listen);
+        }
         setup.args(["--envoy", envoy::program().to_str().unwrap()]).spawn("run", listen)
     }
 

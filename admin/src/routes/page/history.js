@@ -8,7 +8,7 @@ let runs = [];
 // `fetchSince` gives the controller's samples from an uptime on.
 export async function follow(status, fetchSince) {
   const now = Date.now();
-  if (runs.at(-1)?.startedAt !== status.startedAt) {
+  if (runs.length === 0 || runs.at(-1).startedAt !== status.startedAt) {
     runs.push({startedAt: status.startedAt, zero: now - status.uptimeMs, uptime: 0, next: 0, samples: new Map()});
   }
   const run = runs.at(-1);

@@ -45,7 +45,7 @@ pub struct Life {
 impl Life {
     /// Returns when the Envoys are to be stopped.
     pub async fn until_over(self) -> anyhow::Result<()> {
-        let Self { admin, handover, predecessor, mut restart_requests, mut signals, grace } = self;
+        let Self { admin, handover, predecessor, restart_requests, mut signals, grace } = self;
         let until_replaced = async {
             while !admin.envoys_can_route().await {
                 sleep(READY_POLL).await;
@@ -53,7 +53,7 @@ impl Life {
             if let Some(predecessor) = predecessor {
                 handover.take_over(predecessor).await?;
             }
-            handover.until_taken_over(&mut restart_requests).await;
+            handover.until_taken_over(restart_requests).await;
             anyhow::Ok(())
         };
         let mut until_replaced = pin!(until_replaced.fuse());

@@ -58,9 +58,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         admin_port: Port::closed(args.controller.admin, "--admin"),
         grpc_port: args.grpc.map(|address| Port::closed(address, "--grpc")),
     };
-    if predecessor.is_none() {
-        handover.open_ports().await?;
-    }
+    handover.open_free_ports(predecessor.as_ref()).await?;
     own_port.open().await?;
     drop(reserved);
 

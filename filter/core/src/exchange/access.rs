@@ -85,8 +85,12 @@ impl Intake {
         let in_url = self.head.url.model();
         let is_clear = match content {
             _ if self.head.is_upgrade => in_url.is_some(),
-            // A pod would list all of its models.
-            Content::None => !self.head.url.is_model_list() && !self.head.url.is_tag_list(),
+            // Any other page, such as `/api/ps`, may tell of all the pod's models.
+            Content::None => {
+                let url = &self.head.url;
+                let is_list = url.is_model_list() || url.is_tag_list();
+                (in_url.is_some() && !is_list) || url.stored_response().is_some() || self.suits_any_pool()
+            }
             Content::Whole => in_body.is_some() && !request.is_model_in_doubt,
             Content::Unread => false,
         };
@@ -109,6 +113,10 @@ impl Intake {
             *choices = allowed.take(MOST_MODELS_LISTED).map(str::to_owned).collect();
         }
         refusal
+    }
+
+    pub fn has_model_list(&self) -> bool {
+        self.grant.as_ref().is_some_and(|grant| !grant.allows_any_model())
     }
 
     pub fn may_use(&self, model: &str) -> bool {

@@ -128,6 +128,14 @@ impl Intake {
         if !self.pick.pool.is_empty() {
             let unknown = || Refusal::UnknownPool(self.pick.pool.clone());
             let (_, pool) = directory.pool(&self.pick.pool).ok_or_else(unknown)?;
+            // llama.cpp answers to any name, so this would give a key a model that it may not use.
+            if self.has_model_list()
+                && !self.has_fallen_back()
+                && let Some(model) = asked.as_deref().filter(|model| directory.is_stand_in(pool, model))
+            {
+                self.pick.model = model.to_owned();
+                return Err(Refusal::unknown_model(model));
+            }
             if self.any_pool {
                 stream.set_request_header(POOL_HEADER, Some(&self.pick.pool));
             }
@@ -313,7 +321,7 @@ impl Intake {
     }
 
     /// A health check or a browser's preflight needs neither a model nor a key.
-    fn suits_any_pool(&self) -> bool {
+    pub fn suits_any_pool(&self) -> bool {
         paths::is_probe(&self.head.url) || self.head.method == "OPTIONS"
     }
 

@@ -60,7 +60,7 @@ pub async fn all_refuse(setup: Setup) -> String {
     }
     podpick.until(|status| status.pool("llama")["usable"] == 0).await;
     let (text, metrics) = (podpick.ask(&["status"]).ok(), send(podpick.admin, get("/metrics")).await.text());
-    assert!(text.contains("2 ready (0 usable)") && text.contains("none of its 2 endpoints"), "{text}");
+    assert!(text.contains("0 of 2 ready") && text.contains("none of its 2 endpoints"), "{text}");
     assert!(metrics.contains("podpick_usable_endpoints{pool=\"llama\"} 0\n"), "{metrics}");
     let reply = podpick.send(chat("otters", 1)).await;
     assert_eq!((reply.status, reply.json()["error"]["code"].as_str()), (503, Some("no_pod_answered")));
