@@ -89,6 +89,16 @@ impl Settings {
         Ok(())
     }
 
+    /// Fails if these settings, in place of some with client keys, would let everyone in without saying so.
+    pub fn check_after_keys(&self) -> anyhow::Result<()> {
+        ensure!(
+            self.has_client_keys || self.allows_any_client,
+            "the running podpick has client keys, and this one would let every client in. If that is meant, write \
+             `allowAnyClient: true` in the pools file"
+        );
+        Ok(())
+    }
+
     pub fn check_envoy(&self, version: Version) -> anyhow::Result<()> {
         ensure!(
             !self.has_server_keys || version >= HIDES_SERVER_KEYS_SINCE,

@@ -158,3 +158,12 @@ async fn a_load_balancers_path_fails_while_no_server_is_usable_and_needs_no_key(
         pods.clear();
     }
 }
+
+#[tokio::test]
+async fn status_names_an_alias_that_leads_to_no_model() {
+    let pods = pods(1);
+    let pool = json!({"name": "p", "endpoints": [pods[0].address()], "aliases": {"a": "sim", "b": "smi"}});
+    let controller = podpick().pools(json!({"pools": [pool]})).controller().await;
+    let expected = "an alias or rewrite leads to the model smi, which none of its endpoints lists";
+    controller.until(|status| status.pool("p")["warnings"] == json!([expected])).await;
+}

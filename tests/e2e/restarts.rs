@@ -155,6 +155,16 @@ async fn a_restart_that_fails_and_a_hangup_leave_the_old_one_serving() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_file_that_has_lost_its_keys_lets_nobody_in_by_way_of_a_restart() {
+    let pods = pods(1);
+    let podpick = podpick().pools(with_keys(pool_of(&pods), [])).run(1).await;
+    podpick.write("pools.yaml", pool_of(&pods));
+    assert!(podpick.ask(&["restart"]).error().contains("the restart failed"));
+    assert!(podpick.process.log().contains("this one would let every client in"));
+    assert_eq!(podpick.send(chat("otters", 1)).await.status, 401);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn stopping_podpick_calls_off_a_restart_that_it_has_begun() {
     let (pods, folder) = (pods(1), tempfile::tempdir().unwrap());
     let (slow_envoy, held) = (folder.path().join("envoy"), folder.path().join("held"));

@@ -73,6 +73,11 @@ async fn scrapes_have_the_key_too_and_a_new_one_needs_no_restart() {
     podpick.send(chat("otters", 1)).await.ok();
     podpick.until(|status| status.endpoint(pods[0].address())["models"] == json!(["sim"])).await;
 
+    podpick.write("server.key", "mistyped");
+    podpick.until(|status| status.endpoint(pods[0].address())["models"] == json!([])).await;
+    podpick.write("server.key", "new");
+    podpick.ask(&["wait"]).ok();
+
     std::fs::remove_file(podpick.folder().join("server.key")).unwrap();
     assert!(podpick.ask(&["wait"]).error().contains("server.key"));
     podpick.send(chat("otters", 1)).await.ok();

@@ -10,7 +10,7 @@ use podpick_core::eligibility::Role;
 use podpick_wire::config::{ParserName, PluginConfig};
 use podpick_wire::names::ANY_POOL_CLUSTER;
 use podpick_wire::routing::{PolicyName, check_fallbacks};
-use podpick_wire::state::{Pool, State};
+use podpick_wire::state::{Catalog, Pool, State};
 
 /// A pool's warnings name this many of the models that it has lost to others.
 const MOST_CONFLICTS: usize = 3;
@@ -140,8 +140,30 @@ pub fn on_pool(
     if clusters.contains(ANY_POOL_CLUSTER) && !clusters.iter().any(leads_here) {
         advice.push(format!("no Envoy has the cluster podpick/{id}, so requests get 503 \"no healthy upstream\". Run `podpick render envoy --pools FILE` again"));
     }
+    // Only the state's copy of the pool has what its pods list.
+    if let Some((_, with_models)) = directory.pool(&id) {
+        advice.extend(unknown_targets(with_models).take(MOST_CONFLICTS));
+    }
     advice.extend(lost_models(directory, pool, clusters.contains(ANY_POOL_CLUSTER)).take(MOST_CONFLICTS));
     advice
+}
+
+/// An alias or a rewrite that leads to a name which no pod lists is most likely misspelt.
+fn unknown_targets(pool: &Pool) -> impl Iterator<Item = String> {
+    let is_listed = |name: &String| {
+        let has = |catalog: &Catalog| {
+            catalog.models.contains(name)
+                || catalog.adapters.contains(name)
+                || catalog.aliases.contains_key(name)
+        };
+        pool.catalogs.is_empty() || pool.catalogs.iter().any(has)
+    };
+    let targets: BTreeSet<_> =
+        pool.rewrites.iter().flat_map(|rule| &rule.targets).map(|to| &to.model).collect();
+    let unknown = targets.into_iter().filter(move |name| !is_listed(name));
+    unknown.map(|name| {
+        format!("an alias or rewrite leads to the model {name}, which none of its endpoints lists")
+    })
 }
 
 /// Where routes name their pools, as under Istio, it is usual for several tenants to serve one model. So a name that

@@ -29,7 +29,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         return emit(serde_json::to_string_pretty(&requests)? + "\n");
     }
     if requests.is_empty() {
-        return emit("no request has ended yet\n");
+        return match &args.team {
+            Some(team) => emit(format!("none of the latest requests is of the team {team:?}\n")),
+            None => emit("no request has ended yet\n"),
+        };
     }
     let heading = ["ENDED", "TEAM", "MODEL", "SERVER", "TOKENS IN/OUT", "CACHED", "FIRST TOKEN", "WHY"];
     emit(table("", heading, requests.into_iter().map(row)).join("\n") + "\n")

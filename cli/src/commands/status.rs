@@ -70,7 +70,11 @@ fn to_text(status: &Status) -> String {
     lines.push(String::new());
     if let Some(teams) = &status.teams {
         let heading = ["TEAM", "KEYS", "SERVED", "AT A LIMIT", "TOKENS IN/OUT", "CACHED"];
-        lines.extend(table("", heading, teams.iter().map(team_row)));
+        if teams.is_empty() {
+            lines.push("the list of client keys is empty, so no client can get in".to_owned());
+        } else {
+            lines.extend(table("", heading, teams.iter().map(team_row)));
+        }
         lines.push(String::new());
     }
     if status.gateways.is_empty() {

@@ -13,8 +13,7 @@ use super::observations::Observations;
 use super::pacing::{self, Cost, RETRY_OTHER_PATHS};
 use super::target::Target;
 
-const KEY_ADVICE: &str =
-    ". Give podpick the server's key, as apiKeyFile in the pools file or by --metrics-token-file";
+const KEY_ADVICE: &str = ". The key is missing or wrong. Give podpick the server's key, as apiKeyFile in the pools file or by --metrics-token-file";
 /// Prometheus's own default. A busy server can take seconds over its page.
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// The first pause before the usual page is read again for the sizes that it did not have yet. It then doubles.

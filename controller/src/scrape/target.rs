@@ -29,6 +29,8 @@ pub struct Target {
     pub metrics: Metrics,
     pub hints: Hints,
     instance: u64,
+    /// Scrapes must fail when requests do, so they take up a new key even while the old one works.
+    server_key: Option<String>,
     mesh_certificates: Option<PathBuf>,
 }
 
@@ -69,6 +71,7 @@ impl Target {
             metrics,
             hints,
             instance: endpoint.instance,
+            server_key: spec.server_keys.get(&endpoint.address).map(|key| key.text.clone()),
             mesh_certificates: options.mesh_certificates.clone(),
         }
     }

@@ -32,6 +32,8 @@ pub struct Greeting {
     /// That of its `--grpc`.
     #[prost(uint32, optional, tag = "6")]
     pub grpc_port: Option<u32>,
+    #[prost(bool, tag = "7")]
+    pub has_client_keys: bool,
 }
 
 /// One of Linux's abstract names. Like the port that it is named after, it belongs to a network namespace and leaves no file.

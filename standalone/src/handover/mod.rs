@@ -136,6 +136,10 @@ impl Handover {
             workers: self.workers,
             history: self.controller.relay.history(),
             grpc_port: self.grpc_port.as_ref().map(|port| port.address().port().into()),
+            has_client_keys: self
+                .controller
+                .state()
+                .is_some_and(|held| held.directory.state().client_keys.is_some()),
         }
     }
 

@@ -49,7 +49,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 
     let mut signals = StopSignals::catch()?;
     let (restarts, restart_requests) = life::restart_channel()?;
-    let predecessor = meet_predecessor(&args, &controller).await?;
+    let predecessor = meet_predecessor(&args, &settings, &controller).await?;
     let (reserved, statuses) = reserve(&settings.listen, predecessor.as_ref()).await?;
     let handover = Handover {
         controller: controller.clone(),
@@ -114,7 +114,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 }
 
 /// Returns the podpick that we are to take over from. One that is stopping gives up its ports at once.
-async fn meet_predecessor(args: &Args, controller: &Controller) -> anyhow::Result<Option<Predecessor>> {
+async fn meet_predecessor(
+    args: &Args,
+    settings: &Settings,
+    controller: &Controller,
+) -> anyhow::Result<Option<Predecessor>> {
     let admin = args.controller.admin;
     let Some(mut predecessor) = Predecessor::find(admin).await? else { return Ok(None) };
     for batch in std::mem::take(&mut predecessor.greeting.history) {
@@ -130,6 +134,9 @@ async fn meet_predecessor(args: &Args, controller: &Controller) -> anyhow::Resul
              To run both, choose other addresses with --admin and --listen",
             predecessor.greeting.pid
         );
+    }
+    if predecessor.greeting.has_client_keys {
+        settings.check_after_keys()?;
     }
     Ok(Some(predecessor))
 }
