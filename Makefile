@@ -15,8 +15,8 @@ NOT_FOR_EXT_PROC := $(shell awk '/^[a-z]/ {print "--skip=" $$1}' tests/e2e/not_f
 ALONE := a_hundred_large_uploads
 RUN_BENCH := ulimit -n 8192; target/release/podpick-bench $(if $(EPP),--epp $(abspath $(EPP)))
 
-.PHONY: build demo dist tools test-tools test test-kube test-oldest test-import test-istio test-upgrade test-envoy-gateway
-.PHONY: test-agentgateway test-monitoring test-engine test-recordings test-packages test-install lint bench-tools bench bench-routing search generate faulty chaos soak fuzz
+.PHONY: build demo dist push tools test-tools test test-kube test-oldest test-import test-istio test-upgrade test-envoy-gateway
+.PHONY: test-agentgateway test-monitoring test-engine test-recordings test-packages test-image test-install lint bench-tools bench bench-routing search generate faulty chaos soak fuzz
 
 build:
 	@$(TOOLS) wasm-target
@@ -30,19 +30,22 @@ demo:
 	target/release/demo target/release/podpick
 
 dist: build
-	@$(TOOLS) $(if $(shell command -v helm),wasm-target,kubernetes)
 	scripts/dist.sh target/release/podpick dist
-	scripts/dist_deploy.sh target/release/podpick dist
 ifeq ($(shell uname -s),Linux)
-	@$(TOOLS) packagers
+	@$(TOOLS) images packagers
+	scripts/dist_deploy.sh target/release/podpick dist
 	scripts/dist_packages.sh target/release/podpick dist
 endif
+
+push:
+	@$(TOOLS) images
+	PLAIN_HTTP=$(PLAIN_HTTP) scripts/push.sh dist $(REGISTRY)
 
 tools:
 	@$(TOOLS) envoy oldest-envoy kubernetes
 
 test-tools: tools
-	@$(TOOLS) wasm-target clients
+	@$(TOOLS) wasm-target clients images
 
 test: test-tools faulty
 	@$(TOOLS) wasm-runner
@@ -62,7 +65,7 @@ test-oldest: test-tools
 	ENVOY_PATH="$(CURDIR)/.tools/bin/envoy-oldest" $(E2E) -- --skip=native:: $(TESTS)
 
 test-import: test-tools
-	EPP_CONFIGS="$(abspath $(EPP_CONFIGS))" $(E2E) files::upstream -- --ignored
+	PODPICK_TEST_MODULE=native EPP_CONFIGS="$(abspath $(EPP_CONFIGS))" $(E2E) import::upstream -- --ignored
 
 test-istio: test-tools
 	ISTIOD="$(abspath $(ISTIOD))" ISTIO_AGENT="$(abspath $(ISTIO_AGENT))" $(E2E) istio::real -- --ignored
@@ -94,6 +97,10 @@ test-monitoring: test-tools
 test-packages: test-tools
 	@$(TOOLS) packagers
 	$(E2E) packages:: -- --ignored
+
+REGISTRY_SERVER ?= docker-registry
+test-image: test-tools
+	REGISTRY_SERVER="$(REGISTRY_SERVER)" $(E2E) image:: -- --ignored
 
 test-install: test-tools
 	$(E2E) cargo_install -- --ignored

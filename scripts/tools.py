@@ -22,6 +22,8 @@ RATTLER = "0.30.0"
 KUBERNETES = "1.34.3"
 ETCD = "3.4.16"
 HELM = "4.2.0"
+ORAS = "1.2.3"
+CERTIFI = "2026.7.22"
 SMG = "1.13.0"
 VLLM_ROUTER = "0.1.17"
 OPENAI = "3.76.1"
@@ -147,6 +149,12 @@ def packagers() -> None:
     link("patchelf", wheel("patchelf", PATCHELF) / "bin/patchelf")
 
 
+def images() -> None:
+    link("helm", conda("kubernetes-helm", HELM) / "bin/helm")
+    link("oras", conda("oras", ORAS) / "bin/oras")
+    link("certifi-package", wheel("certifi", CERTIFI))
+
+
 def peers() -> None:
     link("smg-package", wheel("smg", SMG))
     link("vllm-router-package", wheel("vllm-router", VLLM_ROUTER))
@@ -165,6 +173,7 @@ INSTALLERS: dict[str, Callable[[], None]] = {
     "wasm-runner": wasm_runner,
     "clients": clients,
     "packagers": packagers,
+    "images": images,
     "peers": peers,
     "linters": linters,
 }

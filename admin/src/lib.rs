@@ -30,6 +30,8 @@ pub struct Surroundings {
     /// One for each file that is followed.
     pub files: Vec<Progress>,
     pub restarts: Option<mpsc::Sender<RestartRequest>>,
+    /// The Services that should have a picker behind them, each as `NAME.NAMESPACE:PORT`.
+    pub picker_services: Vec<String>,
 }
 
 pub struct Admin {
@@ -39,6 +41,9 @@ pub struct Admin {
     pub envoys: watch::Sender<Vec<EnvoyStatus>>,
     /// The pods of Istio's Gateways that lack the module.
     pub missing_gateways: watch::Sender<Vec<MissingGateway>>,
+    /// The ids of the pools that Istio's Gateways are meant to route to with the module.
+    pub gateway_pools: watch::Sender<BTreeSet<String>>,
+    picker_services: Vec<String>,
     files: Vec<Progress>,
     restarts: Option<mpsc::Sender<RestartRequest>>,
     cache: StatusCache,
@@ -50,15 +55,17 @@ pub struct Admin {
 impl Admin {
     pub fn new(
         controller: Arc<Controller>,
-        Surroundings { acks, envoys, files, restarts }: Surroundings,
+        Surroundings { acks, envoys, files, restarts, picker_services }: Surroundings,
     ) -> Arc<Self> {
-        let (missing_gateways, cache, history) = Default::default();
+        let (missing_gateways, gateway_pools, cache, history) = Default::default();
         let (started, started_at) = (Instant::now(), SystemTime::now());
         Arc::new(Self {
             controller,
             acks,
             envoys,
             missing_gateways,
+            gateway_pools,
+            picker_services,
             files,
             restarts,
             cache,

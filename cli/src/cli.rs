@@ -41,11 +41,11 @@ pub enum Command {
     Send(commands::send::Args),
     /// Show in which order a request body would get the pods, and why. It changes nothing
     Explain(commands::explain::Args),
-    /// Check a cluster's Istio Gateways, before or after they move to podpick. It changes nothing
+    /// Check a cluster's Gateways and their pools, before or after they move to podpick. It changes nothing
     Doctor(commands::doctor::Args),
     /// Validate pools files, plugin_config and engine mappings
     Check(commands::check::Args),
-    /// Turn the EPP's EndpointPickerConfig into plugin_config
+    /// Turn the EPP's config into plugin_config. It fails if podpick would behave differently
     Import(commands::import::Args),
     /// Become COMMAND, and end when PARENT does
     #[command(hide = true)]

@@ -55,7 +55,7 @@ fn execute(command: Command) -> anyhow::Result<()> {
         Command::Explain(args) => block_on(commands::explain::run(args)),
         Command::Doctor(args) => block_on(commands::doctor::run(args)),
         Command::Check(args) => commands::check::run(args),
-        Command::Import(args) => commands::import::run(args),
+        Command::Import(args) => block_on(commands::import::run(args)),
         Command::Render(what) => render::print(what),
         Command::Tethered { parent, command } => {
             podpick_standalone::supervisor::exec_tethered(parent, &command)

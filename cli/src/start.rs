@@ -7,7 +7,7 @@ use futures::FutureExt;
 use podpick_admin::{Admin, Surroundings, routes};
 use podpick_common::grpc_health;
 use podpick_common::port::Port;
-use podpick_controller::kube::{self, Cluster};
+use podpick_controller::kube::{self, Namespaces};
 use podpick_controller::leader::Candidate;
 use podpick_controller::model::Sink;
 use podpick_controller::publish::Publisher;
@@ -53,7 +53,9 @@ pub async fn start(flags: &ControllerFlags, parts: Parts) -> anyhow::Result<Runn
         receiver.set_specs(specs);
     });
     match source {
-        Source::Kube(options) => tasks.spawn(Cluster::new(controller.clone(), options).await?.follow(sink)),
+        Source::Kube(options) => {
+            tasks.spawn(Namespaces::new(controller.clone(), options).await?.follow(sink))
+        }
         Source::Listed(listed) => {
             surroundings.files.extend(listed.progress());
             tasks.spawn(listed.follow(controller.clone(), sink))

@@ -40,25 +40,35 @@ pub fn load<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
 
 /// Parses YAML, and so JSON. An error starts with its line and column.
 pub fn parse<T: DeserializeOwned>(text: &str) -> anyhow::Result<T> {
-    // The limits on aliases and on what they expand to stay.
-    let options = serde_saphyr::options! {
+    serde_saphyr::from_str_with_options(&without_json_comments(text), options()).map_err(in_plain_words)
+}
+
+/// Like [`parse`], for a text that may have several documents, as Kubernetes manifests do.
+pub fn parse_each<T: DeserializeOwned>(text: &str) -> anyhow::Result<Vec<T>> {
+    serde_saphyr::from_multiple_with_options(&without_json_comments(text), options()).map_err(in_plain_words)
+}
+
+/// The limits on aliases and on what they expand to stay.
+fn options() -> serde_saphyr::Options {
+    serde_saphyr::options! {
         budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false, max_nodes: MAX_NODES, max_events: 2 * MAX_NODES },
+    }
+}
+
+fn in_plain_words(error: Error) -> anyhow::Error {
+    let error = error.without_snippet();
+    let message = match error {
+        // The parser has YAML's own terms for these.
+        Error::NullIntoString { .. } => "a value is missing here".into(),
+        Error::Unexpected { expected: "sequence start", .. } => "expected a list".into(),
+        Error::Unexpected { expected: "mapping start", .. } => "expected keys with values".into(),
+        Error::Unexpected { expected: "string scalar", .. } => "expected a single value".into(),
+        _ => UserMessageFormatter.format_message(error),
     };
-    serde_saphyr::from_str_with_options(&without_json_comments(text), options).map_err(|error| {
-        let error = error.without_snippet();
-        let message = match error {
-            // The parser has YAML's own terms for these.
-            Error::NullIntoString { .. } => "a value is missing here".into(),
-            Error::Unexpected { expected: "sequence start", .. } => "expected a list".into(),
-            Error::Unexpected { expected: "mapping start", .. } => "expected keys with values".into(),
-            Error::Unexpected { expected: "string scalar", .. } => "expected a single value".into(),
-            _ => UserMessageFormatter.format_message(error),
-        };
-        match error.location() {
-            Some(at) => anyhow!("line {}, column {}: {message}", at.line(), at.column()),
-            None => anyhow!("{message}"),
-        }
-    })
+    match error.location() {
+        Some(at) => anyhow!("line {}, column {}: {message}", at.line(), at.column()),
+        None => anyhow!("{message}"),
+    }
 }
 
 /// Editors let JSON have lines of `//` comments. They are left blank, so that errors keep their line.

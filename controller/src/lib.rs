@@ -29,7 +29,7 @@ use self::leader::Leadership;
 use self::model::Specs;
 use self::publish::{Offer, Published};
 use self::scrape::Scraper;
-use self::stream::{Gateways, Relay};
+use self::stream::{Gateways, Relays};
 use podpick_common::access::Access;
 
 pub struct Controller {
@@ -38,7 +38,7 @@ pub struct Controller {
     pub diagnostics: Diagnostics,
     pub leadership: Leadership,
     pub gateways: Mutex<Gateways>,
-    pub relay: Relay,
+    pub relays: Relays,
     /// What the source has said last, and the last that the publisher is done with.
     specs: watch::Sender<Option<Arc<Specs>>>,
     handled_specs: Mutex<Option<Arc<Specs>>>,
@@ -56,7 +56,7 @@ impl Controller {
             diagnostics: Diagnostics::default(),
             leadership: Leadership::default(),
             gateways: Mutex::default(),
-            relay: Relay::default(),
+            relays: Relays::default(),
             specs: watch::Sender::default(),
             handled_specs: Mutex::default(),
             published: watch::Sender::default(),

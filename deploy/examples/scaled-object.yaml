@@ -1,8 +1,9 @@
-# Scales the model servers of the pool `llama` with KEDA. The trigger that asks for the most pods wins.
+# Scales the model servers of the pool `default/llama` with KEDA. The trigger that asks for the most pods wins.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:
   name: llama
+  namespace: default
 spec:
   scaleTargetRef:
     name: llama
@@ -16,13 +17,13 @@ spec:
     metadata:
       serverAddress: http://prometheus.monitoring:9090
       query: |
-        (sum(llm_d_epp_inflight_requests{pool="llama", producer_name="inflight-load-producer"}) or vector(0))
-        + sum(podpick_queue_length{pool="llama"})
+        (sum(llm_d_epp_inflight_requests{namespace="default", pool="llama", producer_name="inflight-load-producer"}) or vector(0))
+        + sum(podpick_queue_length{namespace="default", pool="llama"})
       threshold: "32"
   # One pod for every 350,000 tokens of agents' contexts. Make that three quarters of one pod's cache.
   - type: prometheus
     name: sessions
     metadata:
       serverAddress: http://prometheus.monitoring:9090
-      query: sum(podpick_sessions_needed_tokens{pool="llama"})
+      query: sum(podpick_sessions_needed_tokens{namespace="default", pool="llama"})
       threshold: "350000"

@@ -20,11 +20,11 @@ groups:
       description: Most likely the filter is not on the route, or its module could not be fetched.
   - alert: PodpickNoGateways
     # A standby has none, so this takes the highest of the replicas.
-    expr: max(podpick_gateways) == 0
+    expr: max by (namespace, job) (podpick_gateways) == 0
     for: 2m
     labels: {severity: critical}
     annotations:
-      summary: No gateway is connected to the controller
+      summary: No gateway is connected to the controller {{ $labels.namespace }}/{{ $labels.job }}
   - alert: PodpickGatewayMissing
     expr: max by (namespace, gateway, pod) (podpick_gateway_missing) == 1
     for: 1m
@@ -32,8 +32,18 @@ groups:
     annotations:
       summary: "{{ $labels.pod }} of the Gateway {{ $labels.gateway }} does not run podpick's current module"
       description: Its requests may be going by round robin. `podpick status` gives the cause.
+  - alert: PodpickPickerLost
+    expr: max by (namespace, pool) (podpick_picker_lost) == 1
+    for: 1m
+    labels: {severity: critical}
+    annotations:
+      summary: No picker of {{ $labels.namespace }}/{{ $labels.pool }} is connected
+      description: Its requests fail, or go by round robin if the pool fails open.
   - alert: PodpickControllerDown
-    expr: absent(podpick_gateways)
+    # Where other controllers go on, one is missed for a day after it was last seen.
+    expr: |
+      (max by (namespace, job) (max_over_time(podpick_gateways[1d])) unless max by (namespace, job) (podpick_gateways))
+      or on () absent(podpick_gateways)
     for: 2m
     labels: {severity: critical}
     annotations:
@@ -45,7 +55,7 @@ groups:
     annotations:
       summary: "{{ $labels.gateway }} has not held the current version for 30 seconds"
   - alert: PodpickControllerErrors
-    expr: max(podpick_errors) > 0 or min(podpick_pool_healthy) == 0
+    expr: max by (namespace, job) (podpick_errors) > 0 or min by (namespace, job) (podpick_pool_healthy) == 0
     for: 5m
     labels: {severity: warning}
     annotations:

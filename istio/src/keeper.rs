@@ -10,21 +10,21 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, bail};
+use futures::StreamExt;
 use futures::stream::{self, BoxStream};
-use futures::{FutureExt, StreamExt};
 use kube::ResourceExt;
 use kube::api::{DynamicObject, Patch, PatchParams};
-use kube::runtime::reflector::{self, Store};
 use kube::runtime::{WatchStreamExt, watcher};
 use podpick_admin::Admin;
 use podpick_admin::status::{MissingGateway, Status};
-use podpick_controller::kube::{custom_api, resource};
+use podpick_controller::kube::custom_api;
 use podpick_wire::names::TOKEN_VARIABLE;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout};
 
 use super::pods::{self, GatewayPod};
-use super::{ENVOY_FILTER, HTTP_ROUTE, ObjectName, patches_of, routes};
+use super::routes::Routes;
+use super::{ENVOY_FILTER, ObjectName, patches_of};
 use crate::filter::{REFERENCED_SERVICES, filter_name};
 use crate::patches::{self, Code, Patches};
 use podpick_render::envoy::retries::Retries;
@@ -35,6 +35,7 @@ use podpick_render::plugin_config;
 /// On an EnvoyFilter: the plugin_config to fill it in with. Without this annotation, its patches are left alone.
 const CONFIG_ANNOTATION: &str = "podpick/plugin-config";
 const TOUCHED_ANNOTATION: &str = "podpick/sent-again-at";
+const FIELD_MANAGER: &str = "podpick";
 
 /// Gateway pods are listed this often. Changes to EnvoyFilters and HTTPRoutes do not wait for it.
 const REVIEW: Duration = Duration::from_secs(2);
@@ -49,14 +50,16 @@ pub struct Keeper {
     pub client: kube::Client,
     /// The Gateways whose EnvoyFilter we may write. Others are only reported on, once one of their pods has connected.
     pub gateways: Vec<ObjectName>,
-    /// Where to look for HTTPRoutes. `None` for everywhere.
-    pub route_namespace: Option<String>,
+    /// The Gateways whose EnvoyFilter somebody else writes.
+    pub pinned_gateways: Vec<ObjectName>,
+    /// Where to look for HTTPRoutes. Empty for everywhere.
+    pub route_namespaces: Vec<String>,
     pub admin: Arc<Admin>,
 }
 
 /// What lasts from one review to the next.
 struct History {
-    routes: Store<DynamicObject>,
+    routes: Routes,
     started: Instant,
     /// Since when each pod has had its fault.
     faulty_since: BTreeMap<ObjectName, Instant>,
@@ -87,17 +90,13 @@ impl Keeper {
     }
 
     /// The HTTPRoutes, and a stream that has an item whenever one of those or of our EnvoyFilters changes.
-    fn watch(&self) -> (Store<DynamicObject>, BoxStream<'static, ()>) {
-        let writer = reflector::store::Writer::new(resource(HTTP_ROUTE));
-        let store = writer.as_reader();
-        let mut streams = vec![stream::pending().boxed()];
-        if !self.gateways.is_empty() {
-            let routes = watcher(
-                custom_api(&self.client, HTTP_ROUTE, self.route_namespace.as_deref()),
-                Default::default(),
-            );
-            let routes = routes.default_backoff().modify(|route| route.managed_fields_mut().clear());
-            streams.push(routes.reflect(writer).map(drop).boxed());
+    fn watch(&self) -> (Routes, BoxStream<'static, ()>) {
+        let (mut routes, mut streams) = (Routes::default(), vec![stream::pending().boxed()]);
+        if !self.gateways.is_empty() || !self.pinned_gateways.is_empty() {
+            let everywhere = self.route_namespaces.is_empty().then_some(None);
+            for namespace in self.route_namespaces.iter().map(|name| Some(name.as_str())).chain(everywhere) {
+                streams.push(routes.watch(&self.client, namespace));
+            }
         }
         for gateway in &self.gateways {
             let only_ours =
@@ -105,13 +104,13 @@ impl Keeper {
             let filters = custom_api(&self.client, ENVOY_FILTER, Some(&gateway.namespace));
             streams.push(watcher(filters, only_ours).default_backoff().map(drop).boxed());
         }
-        (store, stream::select_all(streams).boxed())
+        (routes, stream::select_all(streams).boxed())
     }
 
     async fn review(&self, status: &Status, history: &mut History) {
         let pods = self.pods_by_gateway(status).await;
         let mut faulty_since = BTreeMap::new();
-        let mut missing = Vec::new();
+        let (mut missing, mut on_podpick) = (Vec::new(), Vec::from_iter(&self.pinned_gateways));
         for (gateway, pods) in &pods {
             let part = format!("the EnvoyFilter of {gateway}");
             let mut filter = None;
@@ -126,6 +125,7 @@ impl Keeper {
             // Istio puts no filter on a Gateway that has no route to a pool.
             let is_in_force = filter.as_ref().is_some_and(|filter| !patches_of(filter).is_empty())
                 && history.pool_rules(gateway).is_none_or(|rules| !rules.is_empty());
+            on_podpick.extend(is_in_force.then_some(gateway));
             if !is_in_force && pods.iter().all(|pod| pod.connection(status).is_none()) {
                 continue;
             }
@@ -147,6 +147,10 @@ impl Keeper {
             }
         }
         history.faulty_since = faulty_since;
+        let rules = on_podpick.into_iter().flat_map(|gateway| history.routes.rules_of(gateway));
+        self.admin
+            .gateway_pools
+            .send_replace(rules.flat_map(|rule| rule.pools).map(|pool| pool.to_string()).collect());
         self.admin.missing_gateways.send_replace(missing);
     }
 
@@ -186,6 +190,7 @@ impl Keeper {
     ) -> anyhow::Result<DynamicObject> {
         let filters = custom_api(&self.client, ENVOY_FILTER, Some(&gateway.namespace));
         let filter = filters.get(&filter_name(&gateway.name)).await?;
+        self.disown(gateway, &filter).await;
         let Some(config) = filter.annotations().get(CONFIG_ANNOTATION) else { return Ok(filter) };
         let pool_rules = history.pool_rules(gateway);
         if pool_rules.is_none() && history.started.elapsed() < GRACE {
@@ -230,9 +235,20 @@ impl Keeper {
         }
     }
 
+    /// Helm 4 refuses to change a field that another writer owns, so it could neither pin nor roll back what we have written.
+    /// Each write of ours brings another review, and so does whatever makes this one fail.
+    async fn disown(&self, gateway: &ObjectName, filter: &DynamicObject) {
+        let (ours, others): (Vec<_>, Vec<_>) =
+            filter.managed_fields().iter().partition(|entry| entry.manager.as_deref() == Some(FIELD_MANAGER));
+        if !ours.is_empty() && !others.is_empty() {
+            let metadata = json!({"resourceVersion": filter.resource_version(), "managedFields": others});
+            let _ = self.patch(gateway, json!({"metadata": metadata})).await;
+        }
+    }
+
     async fn patch(&self, gateway: &ObjectName, change: Value) -> kube::Result<DynamicObject> {
         let filters = custom_api(&self.client, ENVOY_FILTER, Some(&gateway.namespace));
-        let params = PatchParams { field_manager: Some("podpick".to_owned()), ..PatchParams::default() };
+        let params = PatchParams { field_manager: Some(FIELD_MANAGER.to_owned()), ..PatchParams::default() };
         filters.patch(&filter_name(&gateway.name), &params, &Patch::Merge(change)).await
     }
 }
@@ -240,10 +256,7 @@ impl Keeper {
 impl History {
     /// Istio's names for the Gateway's rules that lead to pools. `None` while the HTTPRoutes cannot be listed.
     fn pool_rules(&self, gateway: &ObjectName) -> Option<Vec<String>> {
-        self.routes.wait_until_ready().now_or_never()?.ok()?;
-        let rules = self.routes.state().into_iter().flat_map(|route| routes::pool_rules(&route));
-        let names: BTreeSet<_> =
-            rules.filter(|rule| rule.gateway == *gateway).map(|rule| rule.name).collect();
-        Some(names.into_iter().collect())
+        let names: BTreeSet<_> = self.routes.rules_of(gateway).into_iter().map(|rule| rule.name).collect();
+        self.routes.are_listed().then(|| names.into_iter().collect())
     }
 }

@@ -1,10 +1,39 @@
 //! Finds the rules of HTTPRoutes that lead from a Gateway to InferencePools.
 
+use futures::stream::BoxStream;
+use futures::{FutureExt, StreamExt};
 use kube::ResourceExt;
 use kube::api::DynamicObject;
+use kube::runtime::reflector::{Store, store};
+use kube::runtime::{WatchStreamExt, watcher};
+use podpick_controller::kube::{custom_api, resource};
 use serde_json::Value;
 
-use super::{ObjectName, items};
+use super::{HTTP_ROUTE, ObjectName, items};
+
+/// The HTTPRoutes of some namespaces, kept current.
+#[derive(Default)]
+pub struct Routes(Vec<Store<DynamicObject>>);
+
+impl Routes {
+    /// `None` stands for all namespaces. The stream must be polled, and has an item whenever a route changes.
+    pub fn watch(&mut self, client: &kube::Client, namespace: Option<&str>) -> BoxStream<'static, ()> {
+        let writer = store::Writer::new(resource(HTTP_ROUTE));
+        self.0.push(writer.as_reader());
+        let routes = watcher(custom_api(client, HTTP_ROUTE, namespace), Default::default());
+        let routes = routes.default_backoff().modify(|route| route.managed_fields_mut().clear());
+        routes.reflect(writer).map(drop).boxed()
+    }
+
+    pub fn are_listed(&self) -> bool {
+        self.0.iter().all(|store| matches!(store.wait_until_ready().now_or_never(), Some(Ok(()))))
+    }
+
+    pub fn rules_of(&self, gateway: &ObjectName) -> Vec<PoolRule> {
+        let rules = self.0.iter().flat_map(Store::state).flat_map(|route| pool_rules(&route));
+        rules.filter(|rule| rule.gateway == *gateway).collect()
+    }
+}
 
 #[derive(Clone, PartialEq)]
 pub struct PoolRule {

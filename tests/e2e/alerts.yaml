@@ -35,3 +35,18 @@ tests:
   - expr: count by (alertname, pod) (ALERTS{alertstate="firing"})
     eval_time: 3m
     exp_samples: [{labels: '{alertname="PodpickGatewayMissing", pod="gw-2"}', value: 1}]
+- name: the loss of one release's controller or gateways, or of one namespace's pickers, shows while the others are well
+  interval: 1m
+  input_series:
+  - {series: 'podpick_gateways{namespace="well", job="podpick"}', values: 2x20}
+  - {series: 'podpick_gateways{namespace="dead", job="podpick"}', values: 2x3 stale}
+  - {series: 'podpick_gateways{namespace="lonely", job="podpick"}', values: 0x20}
+  - {series: 'podpick_picker_lost{namespace="a", pool="llama"}', values: 0x20}
+  - {series: 'podpick_picker_lost{namespace="b", pool="llama"}', values: 1x20}
+  promql_expr_test:
+  - expr: count by (alertname, namespace) (ALERTS{alertstate="firing"})
+    eval_time: 15m
+    exp_samples:
+    - {labels: '{alertname="PodpickControllerDown", namespace="dead"}', value: 1}
+    - {labels: '{alertname="PodpickNoGateways", namespace="lonely"}', value: 1}
+    - {labels: '{alertname="PodpickPickerLost", namespace="b"}', value: 1}

@@ -1,7 +1,4 @@
-//! `podpick check` and `podpick import`.
-
-use podpick_harness::given;
-use serde_json::{Value, json};
+//! `podpick check`.
 
 use crate::*;
 
@@ -53,95 +50,5 @@ fn check_points_at_the_line_and_suggests_the_key() {
     ] {
         let error = check(content).error();
         assert!(expected.iter().all(|words| error.contains(words)), "{error}");
-    }
-}
-
-/// Imports a file, checks the result, and returns it with the notes.
-fn import(content: impl ToString) -> (Value, String) {
-    let finished = podpick().file("epp.yaml", content).output(["import", "epp.yaml"]);
-    let notes = finished.stderr.clone();
-    let config = finished.ok();
-    check(&config).ok();
-    (serde_json::from_str(&config).unwrap(), notes)
-}
-
-#[test]
-fn import_carries_over_what_it_can_and_lists_the_rest() {
-    let source = json!({
-        "kind": "EndpointPickerConfig",
-        "featureGates": ["flowControl"],
-        "flowControl": {"maxBytes": "1Gi", "defaultRequestTTL": "30s", "enableEviction": true},
-        "plugins": [
-            {"type": "prefix-cache-scorer", "name": "p", "parameters": {"matchLengthWeight": 1}},
-            {"type": "load-aware-scorer"}, {"type": "kv-cache-utilization-scorer"}, {"type": "latency-scorer"},
-            {"type": "label-selector-filter", "parameters": {"matchLabels": {"gpu": "h100"}}},
-            {"type": "max-score-picker", "parameters": {"maxNumOfEndpoints": 2}},
-            {"type": "prefix-based-pd-decider", "parameters": {"nonCachedTokens": 16}},
-        ],
-        "schedulingProfiles": [{"name": "default", "plugins": [
-            {"pluginRef": "p", "weight": 2.5}, {"pluginRef": "load-aware-scorer"}, {"pluginRef": "label-selector-filter"},
-        ]}],
-    });
-    let (config, notes) = import(&source);
-    let pointers = [
-        "/policy",
-        "/scorers/prefix",
-        "/scorers/queue",
-        "/scorers/kv",
-        "/selector/matchLabels/gpu",
-        "/maxEndpoints",
-        "/minPrefillTokens",
-        "/flowControl/maxBytes",
-        "/flowControl/timeoutMs",
-    ];
-    assert_eq!(
-        json!(pointers.map(|pointer| config.pointer(pointer))),
-        json!(["weighted", 2.5, 1.0, 0.0, "h100", 2, 16, 1 << 30, 30_000])
-    );
-    let named = [
-        "load-aware-scorer became",
-        "flowControl.enableEviction",
-        "latency-scorer",
-        "matchLengthWeight of prefix-cache-scorer",
-    ];
-    assert!(
-        notes.lines().count() == named.len() && named.iter().all(|words| notes.contains(words)),
-        "{notes}"
-    );
-    let broken = source.to_string().replace(r#""name":"p""#, r#""name":"q""#);
-    assert!(
-        podpick()
-            .file("f", broken)
-            .output(["import", "f"])
-            .error()
-            .contains("plugin p, which is not defined")
-    );
-}
-
-#[test]
-#[ignore = "needs a folder of EndpointPickerConfig files: make test-import EPP_CONFIGS=folder"]
-fn upstream_configs_import_and_each_plugin_that_is_left_behind_is_named() {
-    let paths = std::fs::read_dir(given("EPP_CONFIGS")).unwrap().map(|entry| entry.unwrap().path());
-    let texts: Vec<_> = paths
-        .filter(|path| path.extension().is_some_and(|kind| kind == "yaml"))
-        .map(|path| std::fs::read_to_string(path).unwrap())
-        .collect();
-    assert!(!texts.is_empty());
-    for text in texts {
-        let (config, notes) = import(&text);
-        assert_eq!(text.contains("- flowControl"), config["flowControl"].is_object(), "{text}");
-        for unsupported in [
-            "token-producer",
-            "encode-filter",
-            "dcgm-extractor",
-            "topology-affinity-scorer",
-            "probabilistic-admitter",
-        ] {
-            assert_eq!(
-                text.contains(&format!("type: {unsupported}")),
-                notes.contains(unsupported),
-                "{text}\n{notes}"
-            );
-        }
     }
 }

@@ -52,9 +52,12 @@ fn checked_in_files_are_what_the_binary_renders() {
         "--show-only=templates/rbac.yaml",
     ])
     .ok();
+    let alerts = std::fs::read_to_string(repository().join("deploy/monitoring/alerts.yaml")).unwrap();
     let podpick = podpick().file("pools", POOLS).file("config", "accessLog: true");
     let rendered = GENERATED.iter().map(|(name, command)| (*name, podpick.output(*command).ok()));
-    for (name, rendered) in rendered.chain([("deploy/rbac.yaml", rbac)]) {
+    for (name, rendered) in
+        rendered.chain([("deploy/rbac.yaml", rbac), ("deploy/helm/podpick/files/alerts.yaml", alerts)])
+    {
         let path = repository().join(name);
         if std::env::var_os("PODPICK_REGENERATE").is_some() {
             std::fs::write(&path, &rendered).unwrap();

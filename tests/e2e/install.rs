@@ -45,7 +45,7 @@ fn the_packaged_chart_renders_and_the_oci_image_holds_the_module() {
         "$SOURCE/scripts/dist_deploy.sh" "$BINARY" .
         sha256sum -c SHA256SUMS
         "$SOURCE/.tools/bin/helm" template podpick podpick-*.tgz --set auth.mode=mesh | grep -q 'kind: Deployment'
-        tar -xf *.oci.tar"#;
+        tar -xf podpick-wasm-*.oci.tar"#;
     shell(folder.path(), script);
     let read = |path: &str| std::fs::read(folder.path().join(path)).unwrap();
     let blob =

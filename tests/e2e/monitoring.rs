@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::process::Command;
 
 use podpick_harness::client::{chat, send};
+use podpick_harness::envoy::parse_yaml;
 use podpick_harness::podpick::Finished;
-use podpick_harness::{given, pods, repository};
+use podpick_harness::{given, helm, pods, repository};
 use serde_json::{Value, json};
 
 use crate::*;
@@ -31,6 +32,32 @@ fn the_rules_and_the_dashboards_queries_pass_promtool() {
     let (rules, file) = (queries.map(as_rule).collect::<Vec<_>>(), tempfile::NamedTempFile::new().unwrap());
     std::fs::write(&file, json!({"groups": [{"name": "panels", "rules": rules}]}).to_string()).unwrap();
     promtool(&["check", "rules", file.path().to_str().unwrap()]);
+}
+
+#[test]
+#[ignore = "needs promtool: make test-monitoring"]
+fn the_charts_rules_pass_promtool_and_cover_their_own_release_alone() {
+    let settings = "--set=auth.mode=mesh,serviceMonitor.enabled=true,prometheusRule.enabled=true";
+    let only = "--show-only=templates/prometheusrule.yaml";
+    let rules = parse_yaml(&helm(&["template", "one", "deploy/helm/podpick", "-nours", settings, only]).ok())
+        ["spec"]
+        .to_string();
+    assert_eq!(rules.matches("podpick_").count(), rules.matches(r#"{controller=\"ours/one\""#).count());
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, rules).unwrap();
+    promtool(&["check", "rules", file.path().to_str().unwrap()]);
+}
+
+#[test]
+fn every_panel_and_trigger_about_pools_keeps_to_a_namespace() {
+    let example = std::fs::read_to_string(repository().join("deploy/examples/scaled-object.yaml")).unwrap();
+    let text = read("dashboard.json") + &example;
+    let of_pools: Vec<_> =
+        text.lines().filter(|line| line.contains("$pool") || line.contains("pool=")).collect();
+    assert!(of_pools.len() > 20);
+    for line in of_pools {
+        assert!(line.contains("{namespace=") && !line.contains("by (pool"), "{line}");
+    }
 }
 
 #[tokio::test]

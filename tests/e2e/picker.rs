@@ -24,18 +24,18 @@ const TYPES: &str = "type.googleapis.com/envoy.extensions";
 
 /// A gateway that knows nothing but the endpoint-picker protocol.
 #[derive(Clone, Copy)]
-struct Gateway<'a> {
-    body_mode: &'a str,
+pub struct Gateway<'a> {
+    pub body_mode: &'a str,
     /// It has Istio's clusters, which walk a list in metadata and report the pod that served. Otherwise it dials the header.
-    walks_lists: bool,
+    pub walks_lists: bool,
     /// The name of the picker's cluster, which Envoy sends as the authority.
-    service: &'a str,
-    tls: bool,
+    pub service: &'a str,
+    pub tls: bool,
     /// Its calls have none of the headers that show it to be Envoy.
-    hides_envoy: bool,
+    pub hides_envoy: bool,
 }
 
-const ISTIO: Gateway = Gateway {
+pub const ISTIO: Gateway = Gateway {
     body_mode: "FULL_DUPLEX_STREAMED",
     walks_lists: true,
     service: "outbound|9002||picker.a.svc.cluster.local",
@@ -44,7 +44,13 @@ const ISTIO: Gateway = Gateway {
 };
 
 impl Gateway<'_> {
-    async fn start(self, picker: &Podpick, pods: &[Pod]) -> (Envoy, SocketAddr) {
+    pub async fn start(self, picker: &Podpick, pods: &[Pod]) -> (Envoy, SocketAddr) {
+        let (bootstrap, listen) = self.bootstrap(picker.address, pods);
+        (Envoy::start(&bootstrap, 1).await, listen)
+    }
+
+    /// Also returns the address that it listens on.
+    pub fn bootstrap(self, picker: SocketAddr, pods: &[Pod]) -> (Value, SocketAddr) {
         let trailers = if self.body_mode == ISTIO.body_mode { "SEND" } else { "SKIP" };
         let ext_proc = json!({
             "@type": format!("{TYPES}.filters.http.ext_proc.v3.ExternalProcessor"),
@@ -76,7 +82,7 @@ impl Gateway<'_> {
             "http_filters": filters,
             "route_config": {"virtual_hosts": [{"name": "all", "domains": ["*"], "routes": routes}]},
         });
-        let mut to_picker = static_cluster(self.service, &[picker.address], true);
+        let mut to_picker = static_cluster(self.service, &[picker], true);
         if self.tls {
             let context = json!({"@type": format!("{TYPES}.transport_sockets.tls.v3.UpstreamTlsContext")});
             to_picker["transport_socket"] = json!({"name": "tls", "typed_config": context});
@@ -84,7 +90,7 @@ impl Gateway<'_> {
         let listen = free_address();
         let listener = json!({"address": socket_address(listen), "filter_chains": [{"filters": [{"name": "http", "typed_config": manager}]}]});
         let bootstrap = json!({"static_resources": {"listeners": [listener], "clusters": [self.pod_cluster(pods), to_picker]}});
-        (Envoy::start(&bootstrap, 1).await, listen)
+        (bootstrap, listen)
     }
 
     fn pod_cluster(self, pods: &[Pod]) -> Value {
@@ -98,7 +104,7 @@ impl Gateway<'_> {
     }
 }
 
-async fn health(picker: &Podpick, service: &str) -> Option<ServingStatus> {
+pub async fn health(picker: &Podpick, service: &str) -> Option<ServingStatus> {
     let channel = tonic::transport::Endpoint::from_shared(format!("http://{}", picker.admin))
         .unwrap()
         .connect()
@@ -206,6 +212,22 @@ async fn a_gateway_that_does_not_report_the_pod_gets_no_list_and_status_says_so(
     controller
         .until(|status| status.0["warnings"].to_string().contains("does not report which pod served"))
         .await;
+}
+
+#[tokio::test]
+async fn a_pod_that_the_gateway_does_not_know_yet_is_not_blamed() {
+    let pods = pods(1);
+    let controller = podpick().pools(pool_of(&pods)).controller().await;
+    let picker = ready_picker(podpick(), &controller).await;
+    let ((_late, behind), (_envoy, current)) =
+        (ISTIO.start(&picker, &[]).await, ISTIO.start(&picker, &pods).await);
+    for topic in 0..3 {
+        assert_eq!(send(behind, chat(topic, 1)).await.text(), "no healthy upstream");
+    }
+    send(current, chat("otters", 1)).await.ok();
+    let status =
+        controller.until(|status| status.total("served") == 1 && status.total("inFlight") == 0).await;
+    assert_eq!(status.total("failed"), 0);
 }
 
 #[tokio::test]

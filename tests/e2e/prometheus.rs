@@ -18,7 +18,7 @@ struct Prometheus {
 
 impl Prometheus {
     fn scrape(podpick: &Podpick) -> Self {
-        let job = json!({"job_name": "podpick", "honor_labels": true, "static_configs": [{"targets": [podpick.admin]}]});
+        let job = json!({"job_name": "podpick", "honor_labels": true, "static_configs": [{"targets": [podpick.admin], "labels": {"namespace": "default"}}]});
         podpick
             .write("prometheus.yaml", json!({"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}));
         let (address, mut command) = (free_address(), Command::new(given("PROMETHEUS")));
@@ -30,7 +30,8 @@ impl Prometheus {
 
     /// Waits until the query's values satisfy `is_sensible`.
     async fn until(&self, query: &str, is_sensible: impl Fn(&[f64]) -> bool) {
-        let query = query.replace("$pool", ".*").replace("$__rate_interval", "2m");
+        let query =
+            query.replace("$pool", ".*").replace("$namespace", "default").replace("$__rate_interval", "2m");
         let escaped: String = query.bytes().map(|byte| format!("%{byte:02x}")).collect();
         eventually(async || {
             let reply = try_send(self.address, get(&format!("/api/v1/query?query={escaped}"))).await;

@@ -7,7 +7,7 @@ use podpick_wire::counters::{Count, Counters, FIRST_TOKEN_BUCKETS_MS, OUTPUT_TOK
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 
-use self::page::{Page, Times, labels};
+use self::page::{Buckets, Page, labels};
 use crate::status::{EndpointStatus, MissingGateway, PoolStatus, Status, TeamStatus};
 
 const FIRST_TOKEN_HELP: &str = "Time to first token, or to a response that does not stream";
@@ -54,6 +54,11 @@ pub fn text(status: &Status) -> String {
     }
     // A standby knows the pools too, and its series would double every sum.
     for pool in status.pools.iter().filter(|_| status.leader) {
+        let help = "1 if its requests seem to go to the EPP. It has no other series then";
+        page.level("podpick_on_epp", help, &labels("pool", pool, &[]), pool.on_epp);
+        if pool.on_epp {
+            continue;
+        }
         add_pool(&mut page, pool);
         for pod in &pool.endpoints {
             add_pod(&mut page, pool, pod);
@@ -118,6 +123,7 @@ fn add_pool(page: &mut Page, pool: &PoolStatus) {
         ("podpick_queue_length", "Requests that wait in gateways", pool.queued),
         ("podpick_saturated", "1 if some gateway finds every pod saturated", pool.saturated.into()),
         ("podpick_picks_ignored", "1 if Envoy does not follow the lists", pool.picks_ignored.into()),
+        ("podpick_picker_lost", "1 if no picker behind its Service is connected", pool.picker_lost.into()),
         ("podpick_sessions_live", "Sessions that have a turn, or just had one", sessions.live.into()),
         ("podpick_sessions_waiting", "Sessions that wait for room in a cache", sessions.waiting.into()),
         ("podpick_sessions_displaced", "Sessions that have given up their room", sessions.displaced.into()),
@@ -177,20 +183,18 @@ fn add_pod(page: &mut Page, pool: &PoolStatus, pod: &EndpointStatus) {
         let of_class = [own.clone(), vec![("class", class.to_owned())]].concat();
         page.count("podpick_responses", "The pod's responses to generations", &of_class, counters.get(count));
     }
-    page.times("podpick_first_token_seconds", FIRST_TOKEN_HELP, own, first_tokens(counters));
-    let (counts, sum_micros) = (counters.output_tokens.clone(), counters.get(Count::OutputTokenMicros));
-    let times = Times { bounds_ms: &OUTPUT_TOKEN_BUCKETS_MS, counts, sum_micros };
-    page.times(
-        "podpick_output_token_seconds",
-        "A stream's mean time for each token after its first",
-        own,
-        times,
+    page.histogram("podpick_first_token_seconds", FIRST_TOKEN_HELP, own, first_tokens(counters));
+    let times = Buckets::of_times(
+        &OUTPUT_TOKEN_BUCKETS_MS,
+        &counters.output_tokens,
+        counters.get(Count::OutputTokenMicros),
     );
+    let help = "A stream's mean time for each token after its first";
+    page.histogram("podpick_output_token_seconds", help, own, times);
 }
 
-fn first_tokens(counters: &Counters) -> Times {
-    let sum_micros = counters.get(Count::FirstTokenMicros);
-    Times { bounds_ms: &FIRST_TOKEN_BUCKETS_MS, counts: counters.first_tokens.clone(), sum_micros }
+fn first_tokens(counters: &Counters) -> Buckets {
+    Buckets::of_times(&FIRST_TOKEN_BUCKETS_MS, &counters.first_tokens, counters.get(Count::FirstTokenMicros))
 }
 
 #[cfg(test)]

@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 
+use parking_lot::Mutex;
 use prometheus_client::encoding::{EncodeMetric, MetricEncoder, text};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -53,11 +53,9 @@ impl Page {
             .inc_by(micros as f64 / 1e6);
     }
 
-    pub fn times(&mut self, name: &str, help: &str, labels: &Labels, times: Times) {
-        family(&mut self.registry, &mut self.histograms, name, help)
-            .get_or_create(labels)
-            .0
-            .get_or_init(|| times);
+    pub fn histogram(&mut self, name: &str, help: &str, labels: &Labels, buckets: Buckets) {
+        let family = family(&mut self.registry, &mut self.histograms, name, help);
+        family.get_or_create(labels).0.lock().add(buckets);
     }
 
     pub fn into_text(self) -> String {
@@ -85,16 +83,33 @@ where
     &known[name]
 }
 
-/// Times that gateways have put in buckets. The library's histogram takes only single observations.
-#[derive(Debug)]
-pub struct Times {
-    pub bounds_ms: &'static [u64],
+/// What gateways have put in buckets. The library's histogram takes only single observations.
+#[derive(Debug, Default)]
+pub struct Buckets {
+    pub bounds: Vec<f64>,
     pub counts: Vec<u64>,
-    pub sum_micros: u64,
+    pub sum: f64,
+}
+
+impl Buckets {
+    /// Two classes of requests can have the same labels, as when a client sends the default's name as its fairness id.
+    fn add(&mut self, other: Self) {
+        self.counts.resize(self.counts.len().max(other.counts.len()), 0);
+        for (count, more) in self.counts.iter_mut().zip(other.counts) {
+            *count = count.saturating_add(more);
+        }
+        self.bounds = other.bounds;
+        self.sum += other.sum;
+    }
+
+    pub fn of_times(bounds_ms: &[u64], counts: &[u64], sum_micros: u64) -> Self {
+        let bounds = bounds_ms.iter().map(|&bound| bound as f64 / 1e3).collect();
+        Self { bounds, counts: counts.to_vec(), sum: sum_micros as f64 / 1e6 }
+    }
 }
 
 #[derive(Debug, Default)]
-struct Histogram(OnceLock<Times>);
+struct Histogram(Mutex<Buckets>);
 
 impl TypedMetric for Histogram {
     const TYPE: MetricType = MetricType::Histogram;
@@ -102,13 +117,13 @@ impl TypedMetric for Histogram {
 
 impl EncodeMetric for Histogram {
     fn encode(&self, mut encoder: MetricEncoder) -> fmt::Result {
-        let Some(Times { bounds_ms, counts, sum_micros }) = self.0.get() else { return Ok(()) };
-        let bounds = bounds_ms.iter().map(|&bound| bound as f64 / 1e3).chain([f64::INFINITY]);
+        let Buckets { bounds, counts, sum } = &*self.0.lock();
+        let bounds = bounds.iter().copied().chain([f64::INFINITY]);
         // A broken gateway must not make the total overflow.
         let counts = counts.iter().map(|&count| count.min(1 << 56)).chain(std::iter::repeat(0));
         let buckets: Vec<_> = bounds.zip(counts).collect();
         let total = buckets.iter().map(|(_, count)| count).sum();
-        encoder.encode_histogram::<Labels>(*sum_micros as f64 / 1e6, total, &buckets, None)
+        encoder.encode_histogram::<Labels>(*sum, total, &buckets, None)
     }
 
     fn metric_type(&self) -> MetricType {

@@ -28,7 +28,7 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 /// A question is lost if the gateway changes its stream just then.
 const ATTEMPTS: usize = 3;
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 pub struct Question {
     pool: Option<String>,
     path: Option<String>,
@@ -76,12 +76,17 @@ pub(super) async fn handle(
 ) -> Result<Json<Answer>, Failure> {
     let unavailable = |cause: &str| (StatusCode::SERVICE_UNAVAILABLE, format!("{cause}\n"));
     let published = admin.controller.state().ok_or_else(|| unavailable("the pools are not known yet"))?;
-    let one =
-        admin.controller.gateways.lock().one_to_ask().map(|(id, config)| (id.to_owned(), config.clone()));
-    let (gateway, config) = one.ok_or_else(|| {
-        unavailable("no gateway is connected, and only gateways know what pods have cached")
-    })?;
-    let pick = read(&config, &published.directory.clone().without_keys(), question, body.into())?;
+    let directory = published.directory.clone().without_keys();
+    let read_for = |pool_id: Option<&str>| {
+        let gateways = &admin.controller.gateways;
+        let one = gateways.lock().one_to_ask(pool_id).map(|(id, config)| (id.to_owned(), config.clone()));
+        let (gateway, config) = one.ok_or_else(|| {
+            unavailable("no gateway is connected, and only gateways know what pods have cached")
+        })?;
+        read(&config, &directory, question.clone(), body.to_vec()).map(|pick| (gateway, pick))
+    };
+    // The first reading finds the pool, since a tenant's picker may be asked only about its own.
+    let (gateway, pick) = read_for(Some(&read_for(None)?.1.pool))?;
     let answer = ask(&admin, &gateway, &pick).await;
     let answer = answer.ok_or_else(|| unavailable("the gateway did not answer"))?;
     let endpoints = published.directory.pool(&pick.pool).map_or(&[][..], |(_, pool)| &pool.endpoints);

@@ -133,11 +133,7 @@ pub fn on_pool(
                 .to_owned(),
         );
     }
-    let defaults = PluginConfig::default();
-    let leads_here = |cluster: &String| {
-        Route::of(&defaults, cluster).is_some_and(|route| directory.resolve(route) == Ok(Some(&id)))
-    };
-    if clusters.contains(ANY_POOL_CLUSTER) && !clusters.iter().any(leads_here) {
+    if clusters.contains(ANY_POOL_CLUSTER) && !has_cluster(directory, &id, clusters) {
         advice.push(format!("no Envoy has the cluster podpick/{id}, so requests get 503 \"no healthy upstream\". Run `podpick render envoy --pools FILE` again"));
     }
     // Only the state's copy of the pool has what its pods list.
@@ -146,6 +142,12 @@ pub fn on_pool(
     }
     advice.extend(lost_models(directory, pool, clusters.contains(ANY_POOL_CLUSTER)).take(MOST_CONFLICTS));
     advice
+}
+
+pub(super) fn has_cluster(directory: &Directory, pool_id: &str, clusters: &BTreeSet<String>) -> bool {
+    let defaults = PluginConfig::default();
+    let mut routes = clusters.iter().filter_map(|cluster| Route::of(&defaults, cluster));
+    routes.any(|route| directory.resolve(route) == Ok(Some(pool_id)))
 }
 
 /// An alias or a rewrite that leads to a name which no pod lists is most likely misspelt.

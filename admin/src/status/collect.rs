@@ -15,9 +15,10 @@ use podpick_wire::report::{Condition, SessionLevels, Subject, WHOLE_GATEWAY};
 use podpick_wire::state::{ClientKeys, Endpoint, Scrape};
 use podpick_wire::stream::PROTOCOL;
 
+use super::chooser::Chooser;
 use super::document::{
-    EndpointState, EndpointStatus, GatewayStatus, Held, LoadStatus, MissingGateway, PoolStatus, Rejected,
-    SessionsStatus, Status, TeamStatus,
+    Classes, EndpointState, EndpointStatus, GatewayStatus, Held, LoadStatus, MissingGateway, PoolStatus,
+    Rejected, SessionsStatus, Status, TeamStatus,
 };
 use super::{advice, saturation, warnings};
 use crate::Admin;
@@ -60,6 +61,11 @@ pub fn collect(admin: &Admin) -> Status {
     };
     for (id, gateway) in gateways.present() {
         status.warnings.extend(gateway.warnings.iter().map(|warning| format!("{id}: {warning}")));
+        if gateway.credential.is_previous {
+            status
+                .warnings
+                .push(format!("{id} still has a previous token. Restart it before you revoke that"));
+        }
         if gateway.protocol < PROTOCOL {
             status.warnings.push(format!(
                 "{id} is too old: it speaks protocol {}, and this controller {PROTOCOL}. It routes and is counted, but \
@@ -74,9 +80,8 @@ pub fn collect(admin: &Admin) -> Status {
     }
     let Some(published) = published else { return status };
     status.state_age_ms = published.since.elapsed().as_millis() as u64;
-    let (directory, clusters, mut configs) =
-        (&published.directory, admin.acks.clusters(), Vec::from_iter(gateways.configs()));
-    configs.dedup();
+    let (directory, clusters, configs) =
+        (&published.directory, admin.acks.clusters(), gateways.configs(None));
     status.warnings.extend(advice::on_gateways(directory, &configs));
     if let Some(keys) = &directory.state().client_keys {
         status.teams = Some(teams(keys, gateways));
@@ -87,6 +92,19 @@ pub fn collect(admin: &Admin) -> Status {
     for (spec, probes) in published.specs.iter().zip(&published.probes) {
         let mut pool = pool(spec, probes, gateways);
         let id = pool.id();
+        let configs = gateways.configs(Some(&id));
+        // A standby has no gateways to tell by.
+        if status.leader {
+            let chooser =
+                Chooser::of(admin, gateways, &spec.pool, advice::has_cluster(directory, &id, &clusters));
+            (pool.on_epp, pool.picker_lost) = (chooser == Chooser::Epp, chooser == Chooser::LostPicker);
+        }
+        if pool.picker_lost {
+            pool.warnings.push(format!(
+                "no picker behind its Service {} is connected, so its requests fail or go by round robin",
+                spec.pool.picker
+            ));
+        }
         let own_names = model_names.iter().filter(|(_, owner)| **owner == id);
         pool.model_names = own_names.map(|(name, _)| (*name).to_owned()).collect();
         let policy = |config: &&PluginConfig| {
@@ -161,6 +179,15 @@ fn pool(spec: &PoolSpec, probes: &[Arc<Probe>], gateways: &Gateways) -> PoolStat
             .models(&id)
             .map(|(model, counters)| (model.to_owned(), counters.clone().into()))
             .collect(),
+        classes: Classes {
+            queued: gateways.levels(&key).flat_map(|levels| levels.queued_flows.clone()).collect(),
+            on_departed_pods: gateways.levels(&key).flat_map(|levels| levels.flows.clone()).collect(),
+            measured: gateways
+                .totals
+                .classes(&id)
+                .map(|(class, counters)| (class.clone(), counters.clone()))
+                .collect(),
+        },
         warnings,
         ..PoolStatus::default()
     }

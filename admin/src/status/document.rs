@@ -6,7 +6,7 @@ use std::time::Instant;
 use podpick_standalone::supervisor::EnvoyStatus;
 use podpick_wire::counters::{Count, Counters};
 pub use podpick_wire::report::EndpointState;
-use podpick_wire::report::Flow;
+use podpick_wire::report::{Class, Flow};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Default, Deserialize, Serialize)]
@@ -51,6 +51,10 @@ pub struct PoolStatus {
     pub model_names: Vec<String>,
     /// More than one if gateways differ, and none until a gateway has connected.
     pub policies: BTreeSet<String>,
+    /// As far as the controller can tell, its requests do not come to podpick. It has no metrics then.
+    pub on_epp: bool,
+    /// It names the Service of one of podpick's pickers, and none of those is connected.
+    pub picker_lost: bool,
     /// The endpoints that the source counts as ready, whether they answer or not.
     pub ready: usize,
     /// Those of them that are neither absent nor failing.
@@ -70,9 +74,20 @@ pub struct PoolStatus {
     /// The totals include pods that have left.
     pub totals: Totals,
     pub by_model: BTreeMap<String, Totals>,
+    #[serde(skip)]
+    pub classes: Classes,
     /// Why it is not healthy.
     pub errors: Vec<String>,
     pub warnings: Vec<String>,
+}
+
+/// A pool's requests by model, tenant and priority, for `/metrics`.
+#[derive(Clone, Default)]
+pub struct Classes {
+    pub queued: Vec<Flow>,
+    /// Those that are open on pods which have left the pool.
+    pub on_departed_pods: Vec<Flow>,
+    pub measured: Vec<(Class, Counters)>,
 }
 
 #[derive(Clone, Default, Deserialize, Serialize)]

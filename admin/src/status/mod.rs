@@ -2,6 +2,7 @@
 
 pub mod advice;
 mod cache;
+mod chooser;
 mod collect;
 mod document;
 pub(crate) mod history;

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use anyhow::ensure;
 use futures::future::OptionFuture;
+use podpick_admin::Surroundings;
 use podpick_common::port::Port;
 use podpick_controller::kube;
 use podpick_standalone::pools::loaded::Loaded;
@@ -25,6 +26,12 @@ pub struct Args {
     /// With --kube: an Istio Gateway whose EnvoyFilter podpick-NAME to keep current. The chart sets this
     #[arg(long, value_name = "NS/NAME", requires = "kube")]
     istio_gateway: Vec<ObjectName>,
+    /// With --kube: an Istio Gateway whose EnvoyFilter is pinned, and is only to be checked. The chart sets this
+    #[arg(long, value_name = "NS/NAME", requires = "kube")]
+    pinned_gateway: Vec<ObjectName>,
+    /// A Service that should have one of our pickers behind it. The chart sets this
+    #[arg(long, value_name = "NAME.NS:PORT")]
+    picker_service: Vec<String>,
     /// Refuse to start if this is empty. The chart gives it the annotation that Istio's injector sets
     #[arg(long, env = "PODPICK_SIDECAR_STATUS", hide = true)]
     sidecar_status: Option<String>,
@@ -39,7 +46,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
          revisions, set the chart's auth.revision"
     );
     let mut signals = StopSignals::catch()?;
-    let route_namespace = args.controller.source.namespace.clone();
+    let route_namespaces = args.controller.source.namespace.clone();
     let client = if args.controller.source.kube { Some(kube::client().await?) } else { None };
     let (controller, mut source) = (args.controller.controller(args.grpc)?, args.controller.source()?);
     if let Source::Listed(listed) = &mut source {
@@ -58,13 +65,19 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         source,
         admin_port,
         grpc_ports: vec![grpc_port],
-        surroundings: Default::default(),
+        surroundings: Surroundings { picker_services: args.picker_service, ..Surroundings::default() },
         lease: args.lease,
         rest: None,
     };
     let mut controller = start(&args.controller, parts).await?;
     let admin = controller.admin.clone();
-    let keeper = client.map(|client| Keeper { client, gateways: args.istio_gateway, route_namespace, admin });
+    let keeper = client.map(|client| Keeper {
+        client,
+        gateways: args.istio_gateway,
+        pinned_gateways: args.pinned_gateway,
+        route_namespaces,
+        admin,
+    });
     let outcome = tokio::select! {
         failed = controller.until_failed() => failed,
         Some(never) = OptionFuture::from(keeper.map(Keeper::run)) => match never {},

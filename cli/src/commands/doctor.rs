@@ -1,4 +1,4 @@
-//! `podpick doctor`: prints what a check of a cluster's Istio Gateways finds.
+//! `podpick doctor`: prints what a check of a cluster's Gateways finds.
 
 use anyhow::ensure;
 pub use podpick_istio::doctor::Args;

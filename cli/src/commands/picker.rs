@@ -36,6 +36,9 @@ pub struct Args {
     /// Its name in status
     #[arg(long, env = "POD_NAME", default_value = "picker")]
     name: String,
+    /// A Service that it is behind. It learns those from calls too, so this only matters until the first
+    #[arg(long, value_name = "NAME.NS:PORT")]
+    service: Vec<String>,
     /// Speak no TLS [default: TLS, with a self-signed certificate]
     #[arg(long, conflicts_with = "tls_cert")]
     plain: bool,
@@ -62,6 +65,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         Watched::open_if_given(args.config.as_deref(), |text| plugin_config::parse(text, &defaults))?;
     let tls = if args.plain { None } else { Some(args.tls.acceptor()?) };
     let picker = Picker::new(&args.name, config);
+    for service in &args.service {
+        picker.add_service(service);
+    }
     let listener = bind(args.listen, "--listen").await?;
     if let Some(address) = args.health {
         tokio::spawn(podpick_extproc::serve_health(picker.clone(), bind(address, "--health").await?));

@@ -103,6 +103,9 @@ fn pool_lines(pool: &PoolStatus) -> Vec<String> {
     let policies: String = pool.policies.iter().map(|policy| format!(", policy {policy}")).collect();
     let (id, protocol) = (pool.id(), &pool.app_protocol);
     let mut lines = vec![one_line(&format!("pool {id}: {ready} ready, {protocol}{policies}{origin}"))];
+    if pool.on_epp {
+        lines.push("  it is on the EPP, as far as podpick can tell".to_owned());
+    }
     if !pool.model_names.is_empty() {
         lines.push(one_line(&format!("  models: {}", pool.model_names.join(", "))));
     }

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use podpick_common::access::{Access, read_token};
+use anyhow::Context;
+use podpick_common::access::{Access, checked_token, read_token};
 use podpick_common::document;
 use podpick_common::reach::{Metrics, Tls};
 use podpick_controller::scrape::{self, Scraper};
@@ -45,11 +46,14 @@ impl ControllerFlags {
     /// It does nothing until it is started.
     pub fn controller(&self, grpc: SocketAddr) -> anyhow::Result<Arc<Controller>> {
         let token = read_token(self.access.token_file.as_deref())?;
-        let access = Access::new(
+        let mut access = Access::new(
             token,
             [(grpc, "--grpc"), (self.admin, "--admin")],
             self.access.allow_unauthenticated,
         )?;
+        let previous = self.access.previous_tokens.iter().flat_map(|list| list.split_whitespace());
+        access.previous_tokens =
+            previous.map(checked_token).collect::<Result<_, _>>().context("--previous-tokens")?;
         Ok(Controller::new(access, self.scraper()?))
     }
 
@@ -60,7 +64,8 @@ impl ControllerFlags {
         }
         Ok(match &flags.pools {
             _ if flags.kube => Source::Kube(kube::Options {
-                namespace: flags.namespace.clone(),
+                namespaces: flags.namespace.iter().cloned().collect(),
+                is_opt_in: flags.opt_in,
                 services: flags.service.clone(),
                 token_namespaces: self
                     .scrape
@@ -110,9 +115,12 @@ pub struct SourceFlags {
     /// Follow InferencePools, and Services annotated podpick/pool: "true"
     #[arg(long)]
     pub kube: bool,
-    /// With --kube: only this namespace [default: all]
-    #[arg(long, short, value_name = "NS", conflicts_with_all = ["endpoint", "pools"])]
-    pub namespace: Option<String>,
+    /// With --kube: only these namespaces [default: all]
+    #[arg(long, short, value_name = "NS", value_delimiter = ',', conflicts_with_all = ["endpoint", "pools"])]
+    pub namespace: Vec<String>,
+    /// With --kube: only the InferencePools that are annotated podpick/pool: "true"
+    #[arg(long, conflicts_with_all = ["endpoint", "pools"])]
+    opt_in: bool,
     /// With --kube: make this Service a pool, annotated or not
     #[arg(long, value_name = "[NS/]NAME[:PORT]", conflicts_with_all = ["endpoint", "pools"])]
     service: Vec<kube::ServiceFlag>,
@@ -192,6 +200,9 @@ struct AccessFlags {
     /// A file with the token that Envoys and commands must have [default: our own $PODPICK_TOKEN]
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
+    /// Tokens to accept as well while gateways move to a new one, separated by spaces
+    #[arg(long, value_name = "TOKENS", env = "PODPICK_PREVIOUS_TOKENS", hide_env_values = true)]
+    previous_tokens: Option<String>,
     /// Listen beyond loopback without a token, as when a mesh's mutual TLS guards the ports
     #[arg(long, env = "PODPICK_ALLOW_UNAUTHENTICATED")]
     allow_unauthenticated: bool,

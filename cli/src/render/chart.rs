@@ -1,4 +1,4 @@
-//! The schema of the Helm chart's values, by which Helm refuses a bad plugin_config before a gateway sees it.
+//! The schema of the Helm chart's values, by which Helm refuses a mistyped key, and a bad plugin_config before a gateway sees it.
 
 use schemars::Schema;
 use schemars::transform::{RecursiveTransform, Transform};
@@ -16,27 +16,55 @@ pub fn values_schema() -> Value {
         let item = json!({"type": "string", "pattern": format!("^{namespace}/{name}$")});
         json!({"type": "array", "uniqueItems": true, "items": item})
     };
-    json!({
-        // The latest that Helm 3 knows.
-        "$schema": "http://json-schema.org/draft-07/schema#",
-        "type": "object",
-        "properties": {
-            "auth": {"properties": {"mode": {"enum": ["token", "mesh"]}, "token": {"type": "string", "pattern": "^([!-~]{8,})?$"}}},
-            // The other sections took any key in 0.1.0, and values that were stored then must still render.
-            "picker": {"additionalProperties": false, "properties": {
-                "services": names("[a-z]([-a-z0-9]*[a-z0-9])?"),
-                "replicas": {"type": "integer", "minimum": 0},
-                "plain": {"type": "boolean"},
-                "pluginConfig": config,
-                "resources": {},
-            }},
-            "envoyFilter": {"properties": {
-                "gateways": names("[a-z0-9]([-a-z0-9.]*[a-z0-9])?"),
-                "sha256": {"type": "string", "pattern": "^([0-9a-fA-F]{64})?$"},
-                "pluginConfig": config,
-            }},
-        },
-    })
+    let token = json!({"type": "string", "pattern": "^([!-~]{8,})?$"});
+    let (any, list, map) =
+        (json!({}), json!({"type": ["array", "null"]}), json!({"type": ["object", "null"]}));
+    let (flag, count) = (json!({"type": "boolean"}), json!({"type": "integer", "minimum": 0}));
+    let mut schema = section(json!({
+        "image": section(json!({
+            "repository": any, "tag": any, "pullPolicy": any, "pullSecrets": list,
+            "digest": {"type": "string", "pattern": "^(sha256:[0-9a-f]{64})?$"},
+        })),
+        "auth": section(json!({
+            "mode": {"enum": ["token", "mesh"]}, "token": token, "existingSecret": any, "revision": any,
+            "previousTokens": {"type": ["array", "null"], "items": token}, "revokePreviousTokens": flag,
+        })),
+        "networkPolicy": section(json!({"enabled": any, "adminFrom": list})),
+        "envoyFilter": section(json!({
+            "gateways": names("[a-z0-9]([-a-z0-9.]*[a-z0-9])?"),
+            "sha256": {"type": "string", "pattern": "^([0-9a-fA-F]{64})?$"},
+            "pluginConfig": config, "moduleUrl": any, "enabled": any, "gateway": any, "namespace": any,
+        })),
+        "picker": section(json!({
+            "services": names("[a-z]([-a-z0-9]*[a-z0-9])?"),
+            "replicas": count, "plain": flag, "pluginConfig": config, "resources": any, "from": list,
+            "extraArgs": list, "extraEnv": list, "extraVolumes": list, "extraVolumeMounts": list,
+        })),
+        "serviceMonitor": section(json!({"enabled": any, "labels": map})),
+        "prometheusRule": section(json!({"enabled": flag, "labels": map})),
+    }));
+    for (keys, kind) in [
+        // Helm gives a subchart `global`, and its parent usually turns it on with `enabled`.
+        (
+            "global enabled replicas watchNamespace forbidPoolRouting clusterDomain platformAssignsUser priorityClassName",
+            &any,
+        ),
+        ("watchNamespaces gatewayNamespaces tolerations topologySpreadConstraints", &list),
+        ("extraArgs extraEnv extraVolumes extraVolumeMounts", &list),
+        ("resources podLabels podAnnotations nodeSelector affinity", &map),
+        ("optIn", &flag),
+    ] {
+        for key in keys.split(' ') {
+            schema["properties"][key] = kind.clone();
+        }
+    }
+    // The latest that Helm 3 knows.
+    schema["$schema"] = json!("http://json-schema.org/draft-07/schema#");
+    schema
+}
+
+fn section(properties: Value) -> Value {
+    json!({"type": "object", "additionalProperties": false, "properties": properties})
 }
 
 /// The filter also takes quoted numbers and booleans, and one older name.

@@ -6,7 +6,8 @@ mod reference;
 
 use std::io::IsTerminal;
 
-use anyhow::bail;
+use anyhow::{Context, bail};
+use podpick_common::access::{read_token, tenant_token};
 use podpick_render::envoy_gateway;
 
 use crate::cli::Cli;
@@ -36,6 +37,11 @@ pub enum What {
     /// The Helm chart's template of the EnvoyFilter's patches
     #[command(hide = true)]
     ChartPatches,
+    /// The token that opens only one namespace's pools to a picker, made from $PODPICK_TOKEN
+    TenantToken {
+        #[arg(value_parser = podpick_render::gateway_flags::name)]
+        namespace: String,
+    },
     /// Completions for a shell
     Completions { shell: clap_complete::Shell },
     /// Every key of every kind of file, as Markdown
@@ -54,6 +60,10 @@ pub fn print(what: What) -> anyhow::Result<()> {
         What::Schema { kind } => emit(format!("{:#}\n", reference::schema(kind).as_value())),
         What::ChartSchema => emit(format!("{:#}\n", chart::values_schema())),
         What::ChartPatches => emit(podpick_istio::chart::patches_template()?),
+        What::TenantToken { namespace } => {
+            let token = read_token(None)?.context("set PODPICK_TOKEN to the controller's token")?;
+            emit(tenant_token(&token, &namespace) + "\n")
+        }
         What::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "podpick", &mut script);

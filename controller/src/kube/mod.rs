@@ -1,15 +1,16 @@
 //! Kubernetes as a source. It only ever lists and watches.
 //!
 //! `objects` cuts API objects down to what we need, `watch` keeps an [`Index`] of them, and `pools` and
-//! `services` turn the index into pools.
+//! `services` turn the index into pools. `namespaces` has one index for each namespace that is followed.
 
 mod index;
+mod namespaces;
 mod objects;
 mod pools;
 mod services;
 mod watch;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,6 +24,7 @@ use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 use self::index::{Index, MISSING_TO_BELIEVE, Store};
+pub use self::namespaces::Namespaces;
 pub use self::services::ServiceFlag;
 use self::watch::{Requirement, Watch};
 use crate::Controller;
@@ -32,7 +34,7 @@ use podpick_common::reach::Tls;
 /// The group, version and kind of a custom resource.
 pub type CustomKind = (&'static str, &'static str, &'static str);
 
-const INFERENCE_POOL: CustomKind = ("inference.networking.k8s.io", "v1", "InferencePool");
+pub const INFERENCE_POOL: CustomKind = ("inference.networking.k8s.io", "v1", "InferencePool");
 /// Objectives and rewrites have moved from the first API group to the second.
 const GROUPS: [&str; 2] = ["inference.networking.x-k8s.io", "llm-d.ai"];
 /// Under endpoint churn, pools are rebuilt at most this often. A lone change does not wait.
@@ -41,8 +43,10 @@ const COALESCE: Duration = Duration::from_millis(20);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Options {
-    /// `None` for all.
-    pub namespace: Option<String>,
+    /// Empty for all.
+    pub namespaces: BTreeSet<String>,
+    /// Only annotated InferencePools count.
+    pub is_opt_in: bool,
     pub services: Vec<ServiceFlag>,
     /// `None` if there is no metrics token. Otherwise the namespaces that the operator has allowed it in, if any.
     pub token_namespaces: Option<Vec<String>>,
@@ -71,10 +75,12 @@ pub fn custom_api(client: &kube::Client, kind: CustomKind, namespace: Option<&st
     }
 }
 
-pub struct Cluster {
+/// Follows one namespace, or all at once.
+struct Cluster {
     controller: Arc<Controller>,
     client: kube::Client,
-    options: Options,
+    options: Arc<Options>,
+    namespace: Option<String>,
     index: Mutex<Index>,
     /// Two queues, each of which coalesces, so that churn among endpoints never holds up a pool change.
     pools_changed: Notify,
@@ -82,16 +88,7 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub async fn new(controller: Arc<Controller>, options: Options) -> anyhow::Result<Arc<Self>> {
-        let client = client().await?;
-        let flags = options.services.iter().map(|flag| flag.clone().within(options.namespace.as_deref()));
-        let index =
-            Mutex::new(Index { service_flags: flags.collect::<anyhow::Result<_>>()?, ..Index::default() });
-        let (pools_changed, endpoints_changed) = (Notify::new(), Notify::new());
-        Ok(Arc::new(Self { controller, client, options, index, pools_changed, endpoints_changed }))
-    }
-
-    pub async fn follow(self: Arc<Self>, sink: Sink) -> anyhow::Result<()> {
+    async fn follow(self: Arc<Self>, sink: Sink) -> anyhow::Result<()> {
         let mut watches = self.watch_what_makes_pools();
         // Pods and slices are the bulk of a cluster, so each is watched only once some pool needs it.
         let pods = self.built_in(objects::pod, |index| &mut index.pods);
@@ -128,7 +125,8 @@ impl Cluster {
 
     fn watch_what_makes_pools(self: &Arc<Self>) -> JoinSet<()> {
         let mut watches = JoinSet::new();
-        let pools = self.custom(INFERENCE_POOL, objects::pool, |index| &mut index.pools);
+        let convert = if self.options.is_opt_in { objects::annotated_pool } else { objects::pool };
+        let pools = self.custom(INFERENCE_POOL, convert, |index| &mut index.pools);
         watches.spawn(Watch { requirement: Requirement::IfInstalled, ..pools }.run());
         let [former, current] = GROUPS.map(|group| (group, "v1alpha2", "InferenceObjective"));
         watches.spawn(self.custom(former, objects::objective, |index| &mut index.objectives[0]).run());
@@ -137,7 +135,7 @@ impl Cluster {
         watches.spawn(self.custom(former, objects::rewrite, |index| &mut index.rewrites[0]).run());
         watches.spawn(self.custom(current, objects::rewrite, |index| &mut index.rewrites[1]).run());
         let mut services = self.built_in(objects::service, |index| &mut index.services);
-        if self.options.services.is_empty() {
+        if self.index.lock().service_flags.is_empty() {
             services.requirement = Requirement::IfAllowed;
         }
         watches.spawn(services.run());
@@ -157,13 +155,11 @@ impl Cluster {
             }
             specs.insert(key, spec);
         }
-        let place =
-            self.options.namespace.as_ref().map_or("the cluster".into(), |name| format!("namespace {name}"));
-        let none = format!(
-            "{place} has no InferencePool, and no Service annotated {}: \"true\"",
-            objects::POOL_ANNOTATION
-        );
-        self.controller.diagnostics.set_warning("pools", specs.is_empty().then_some(none));
+        let place = self.namespace.as_ref().map_or("the cluster".into(), |name| format!("namespace {name}"));
+        let kinds =
+            if self.options.is_opt_in { "InferencePool or Service" } else { "InferencePool, and no Service" };
+        let none = format!("{place} has no {kinds} annotated {}: \"true\"", objects::POOL_ANNOTATION);
+        self.controller.diagnostics.set_warning(&self.name_of("pools"), specs.is_empty().then_some(none));
         specs.into_values().map(|spec| self.with_flags(spec)).collect()
     }
 
@@ -184,6 +180,14 @@ impl Cluster {
         spec
     }
 
+    /// What status calls a kind of object.
+    fn name_of(&self, kind: &str) -> String {
+        match &self.namespace {
+            Some(namespace) if self.options.namespaces.len() > 1 => format!("{kind} in {namespace}"),
+            _ => kind.to_owned(),
+        }
+    }
+
     fn built_in<K, T>(
         self: &Arc<Self>,
         convert: fn(K) -> Option<T>,
@@ -192,11 +196,11 @@ impl Cluster {
     where
         K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
     {
-        let api = match &self.options.namespace {
+        let api = match &self.namespace {
             Some(namespace) => Api::namespaced(self.client.clone(), namespace),
             None => Api::all(self.client.clone()),
         };
-        let (name, requirement) = (K::plural(&()).into_owned(), Requirement::Always);
+        let (name, requirement) = (self.name_of(&K::plural(&())), Requirement::Always);
         Watch { cluster: self.clone(), api, name, requirement, convert, store, selects: None }
     }
 
@@ -206,8 +210,9 @@ impl Cluster {
         convert: fn(DynamicObject) -> Option<T>,
         store: fn(&mut Index) -> &mut Store<T>,
     ) -> Watch<DynamicObject, T> {
-        let api = custom_api(&self.client, kind, self.options.namespace.as_deref());
-        let (name, requirement) = (format!("{}.{group}", resource(kind).plural), Requirement::IfAllowed);
+        let api = custom_api(&self.client, kind, self.namespace.as_deref());
+        let (name, requirement) =
+            (self.name_of(&format!("{}.{group}", resource(kind).plural)), Requirement::IfAllowed);
         Watch { cluster: self.clone(), api, name, requirement, convert, store, selects: None }
     }
 }

@@ -15,7 +15,7 @@ use crate::model::PoolSpec;
 use crate::model::rewrite::Rule;
 use podpick_common::reach::Metrics;
 
-/// On a Service: `"true"` makes it a pool.
+/// On a Service, or under `--opt-in` on an InferencePool: `"true"` makes it a pool.
 pub const POOL_ANNOTATION: &str = "podpick/pool";
 /// On a Service with several ports: the name or number of the one to use.
 pub const PORT_ANNOTATION: &str = "podpick/port";
@@ -142,6 +142,14 @@ pub fn pool(object: DynamicObject) -> Option<InferencePool> {
     Some(InferencePool { outline: outline(&object), picker, spec })
 }
 
+pub fn annotated_pool(object: DynamicObject) -> Option<InferencePool> {
+    if is_annotated(object.annotations()) { pool(object) } else { None }
+}
+
+fn is_annotated(annotations: &Labels) -> bool {
+    annotations.get(POOL_ANNOTATION).is_some_and(|value| value.trim().eq_ignore_ascii_case("true"))
+}
+
 pub fn objective(object: DynamicObject) -> Option<Attached<i32>> {
     attached(&object, "priority")
 }
@@ -202,9 +210,7 @@ pub fn service(service: core::Service) -> Option<Service> {
         });
     Some(Service {
         outline: Box::new(outline(&service)),
-        annotated: annotations
-            .get(POOL_ANNOTATION)
-            .is_some_and(|value| value.trim().eq_ignore_ascii_case("true")),
+        annotated: is_annotated(annotations),
         port_choice: annotations.get(PORT_ANNOTATION).map(|choice| choice.trim().to_owned()),
         ports: ports.collect(),
         prefers_ipv6: spec.ip_families.iter().flatten().next().is_some_and(|family| family == "IPv6"),

@@ -1,6 +1,6 @@
 //! A Service's endpoints, from its EndpointSlices.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::SocketAddr;
 use std::str::FromStr;
 
@@ -37,13 +37,13 @@ impl FromStr for ServiceFlag {
 
 impl ServiceFlag {
     /// The Service's key and port, given the `--namespace` flag.
-    pub fn within(self, watched: Option<&str>) -> anyhow::Result<(Key, Option<String>)> {
+    pub fn within(self, watched: &BTreeSet<String>) -> anyhow::Result<(Key, Option<String>)> {
         let name = self.name;
-        let namespace = self.namespace.or(watched.map(Into::into));
+        let namespace = self.namespace.or(watched.first().filter(|_| watched.len() == 1).cloned());
         let namespace =
             namespace.with_context(|| format!("write --service NAMESPACE/{name}, or add --namespace"))?;
         ensure!(
-            watched.is_none_or(|watched| watched == namespace),
+            watched.is_empty() || watched.contains(&namespace),
             "--service {namespace}/{name} is outside --namespace"
         );
         Ok(((namespace, name), self.port))

@@ -9,4 +9,4 @@ mod totals;
 
 pub use self::gateways::{Command, Gateway, Gateways};
 pub use self::port::serve;
-pub use self::relay::Relay;
+pub use self::relay::Relays;

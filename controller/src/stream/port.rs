@@ -13,6 +13,7 @@ use tonic::transport::Server;
 use super::service::SyncService;
 use crate::Controller;
 use podpick_common::port::Port;
+use podpick_wire::names::{GRPC_METHOD, GRPC_SERVICE};
 
 /// Pings find a gateway whose node has vanished without closing the connection.
 const PING_EVERY: Duration = Duration::from_secs(5);
@@ -63,7 +64,13 @@ pub async fn serve(controller: Arc<Controller>, ports: Vec<Port>, more_routes: R
 /// Probes have no token, and health tells them no more than `/readyz` does.
 async fn guard(State(controller): State<Arc<Controller>>, request: Request, next: Next) -> Response {
     let access = &controller.access;
-    if request.uri().path().starts_with("/grpc.health.v1.Health/") || access.allows(request.headers()) {
+    let path = request.uri().path();
+    if path.starts_with("/grpc.health.v1.Health/") {
+        return next.run(request).await;
+    }
+    // Only the state stream keeps a tenant to its own pools.
+    let is_state_stream = path == format!("/{GRPC_SERVICE}/{GRPC_METHOD}");
+    if access.credential(request.headers()).is_some_and(|shown| shown.tenant.is_none() || is_state_stream) {
         return next.run(request).await;
     }
     access.log_refusal();

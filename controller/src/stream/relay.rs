@@ -1,11 +1,12 @@
 //! Passes each gateway's events to the others, and keeps the latest for gateways that are new or have been away.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
+use futures::future::OptionFuture;
 use parking_lot::Mutex;
 use podpick_wire::stream::Relayed;
-use tokio::sync::broadcast;
+use tokio::sync::{broadcast, watch};
 
 /// What is kept for new gateways: enough for some ten thousand requests.
 const HISTORY_BYTES: usize = 8 << 20;
@@ -18,7 +19,22 @@ const MESSAGE_BYTES: usize = 128 << 10;
 /// What a batch takes besides its events, roughly.
 const OVERHEAD_BYTES: usize = 96;
 
+/// Events tell of clients and their prompts, so each tenant's pickers hear only each other.
+#[derive(Default)]
+pub struct Relays(Mutex<HashMap<Option<String>, Arc<Relay>>>);
+
+impl Relays {
+    /// `None` stands for the gateways that have all pools.
+    pub fn of(&self, tenant: Option<&str>) -> Arc<Relay> {
+        self.0.lock().entry(tenant.map(str::to_owned)).or_default().clone()
+    }
+}
+
+/// What a picker has kept from before this controller. `None` until one has told, and empty once the history is full.
+type Inherited = Option<Vec<Arc<Relayed>>>;
+
 pub struct Relay {
+    inherited: watch::Sender<Inherited>,
     live: broadcast::Sender<Arc<Relayed>>,
     /// Oldest first, and their size.
     history: Mutex<(VecDeque<Arc<Relayed>>, usize)>,
@@ -26,7 +42,11 @@ pub struct Relay {
 
 impl Default for Relay {
     fn default() -> Self {
-        Self { live: broadcast::Sender::new(BACKLOG), history: Mutex::default() }
+        Self {
+            inherited: watch::Sender::new(None),
+            live: broadcast::Sender::new(BACKLOG),
+            history: Mutex::default(),
+        }
     }
 }
 
@@ -41,6 +61,7 @@ impl Relay {
         history.push_back(batch.clone());
         while let Some(oldest) = history.pop_front_if(|_| *bytes > HISTORY_BYTES) {
             *bytes -= oldest.events.len() + OVERHEAD_BYTES;
+            self.inherited.send_replace(Some(Vec::new()));
         }
         // Waking a lone gateway's stream for its own events would only cost.
         if self.live.receiver_count() > 1 {
@@ -48,15 +69,29 @@ impl Relay {
         }
     }
 
+    /// Takes what the picker `sender` has kept, unless another has been first.
+    pub fn inherit(&self, sender: u64, batches: Vec<Relayed>) {
+        let bytes: usize = batches.iter().map(|batch| batch.events.len() + OVERHEAD_BYTES).sum();
+        if !(1..=HISTORY_BYTES).contains(&bytes) || self.inherited.borrow().is_some() {
+            return;
+        }
+        let as_ours = |Relayed { origin, events, .. }| {
+            let origin = if origin == 0 { sender } else { origin };
+            Arc::new(Relayed { origin, events, id: fastrand::u64(1..), is_past: true })
+        };
+        self.inherited.send_replace(Some(batches.into_iter().map(as_ours).collect()));
+    }
+
     /// The events of all gateways but `origin`, after the batch with the id `last`. If the history does not have that
-    /// batch, they start with its oldest.
+    /// batch, they start with its oldest. A gateway that has had none also gets what was inherited.
     pub fn subscribe(&self, origin: u64, last: u64) -> Subscription {
         let (history, _) = &*self.history.lock();
         let first = history.iter().rposition(|batch| batch.id == last).map_or(0, |place| place + 1);
         let pending: VecDeque<_> =
             history.range(first..).filter(|batch| batch.origin != origin).cloned().collect();
         let past = if first == 0 { pending.len() } else { 0 };
-        Subscription { origin, pending, past, live: self.live.subscribe() }
+        let inherited = (last == 0).then(|| self.inherited.subscribe());
+        Subscription { origin, pending, past, inherited, live: self.live.subscribe() }
     }
 
     /// For another controller to start from. Oldest first.
@@ -70,15 +105,24 @@ pub struct Subscription {
     pending: VecDeque<Arc<Relayed>>,
     /// This many of the pending batches may be very old.
     past: usize,
+    /// While the gateway is yet to get those.
+    inherited: Option<watch::Receiver<Inherited>>,
     live: broadcast::Receiver<Arc<Relayed>>,
 }
 
 impl Subscription {
     /// Waits for events, and returns a message's worth of them.
     pub async fn next(&mut self) -> Vec<Relayed> {
-        while self.pending.is_empty() {
-            // An error means that some were lost, which gateways make up for.
-            let first = self.live.recv().await.ok();
+        loop {
+            self.put_inherited_first();
+            if !self.pending.is_empty() {
+                break;
+            }
+            let first = tokio::select! {
+                // An error means that some were lost, which gateways make up for.
+                first = self.live.recv() => first.ok(),
+                Some(Ok(())) = OptionFuture::from(self.inherited.as_mut().map(watch::Receiver::changed)) => None,
+            };
             let batches =
                 first.into_iter().chain(std::iter::from_fn(|| self.live.try_recv().ok())).take(BACKLOG);
             self.pending.extend(batches.filter(|batch| batch.origin != self.origin));
@@ -90,6 +134,17 @@ impl Subscription {
             self.past = self.past.saturating_sub(1);
         }
         batches
+    }
+
+    fn put_inherited_first(&mut self) {
+        let Some(batches) = self.inherited.as_ref().and_then(|inherited| inherited.borrow().clone()) else {
+            return;
+        };
+        self.inherited = None;
+        for batch in batches.into_iter().rev().filter(|batch| batch.origin != self.origin) {
+            self.pending.push_front(batch);
+            self.past += 1;
+        }
     }
 }
 
@@ -120,6 +175,20 @@ mod tests {
                 .starts_with(&999_u16.to_le_bytes()))
         );
         assert!(received(&mut sender).is_empty());
+    }
+
+    #[test]
+    fn what_a_picker_has_kept_goes_to_new_gateways_whenever_they_came_and_to_no_others() {
+        let relay = Relay::default();
+        let (mut early, mut veteran) = (relay.subscribe(2, 0), relay.subscribe(3, 7));
+        assert!(received(&mut early).is_empty());
+        for sender in [1, 3] {
+            relay.inherit(sender, vec![Relayed { events: vec![9], ..Relayed::default() }]);
+        }
+        for new in [&mut early, &mut relay.subscribe(4, 0)] {
+            assert!(matches!(received(new)[..], [Relayed { origin: 1, is_past: true, .. }]));
+        }
+        assert!(received(&mut veteran).is_empty());
     }
 
     #[test]

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, HashSet};
 
 use podpick_wire::counters::{Count, Counters};
-use podpick_wire::report::{Subject, WHOLE_GATEWAY};
+use podpick_wire::report::{Class, Subject, WHOLE_GATEWAY};
 use podpick_wire::state::State;
 
-/// A gateway counts at most 101 models for a pool, but gateways can differ in which.
-const MAX_MODELS: usize = 256;
+/// A gateway counts about 100 models and 32 classes of requests for a pool, but gateways can differ in which.
+const MAX_NAMES: usize = 320;
 /// About how many of a pool's latest requests [`Totals::unexpected_share`] covers.
 const RECENT: f64 = 50.0;
 /// With fewer requests than this, a share says nothing.
@@ -21,7 +21,8 @@ pub type Key = (String, Subject);
 #[derive(Default)]
 struct PoolTotals {
     counters: BTreeMap<Subject, Counters>,
-    models: usize,
+    /// How many models and classes it has.
+    names: usize,
     /// The models and adapters that its pods list.
     listed: HashSet<String>,
     /// Decaying counts of requests served, and of those that an unexpected pod served.
@@ -57,9 +58,11 @@ impl Totals {
                 .chain([Subject::Pool])
                 .map(|subject| (subject.clone(), known.remove(&subject).unwrap_or_default()))
                 .collect();
-            totals
-                .counters
-                .extend(known.into_iter().filter(|(subject, _)| matches!(subject, Subject::Model(_))));
+            totals.counters.extend(
+                known
+                    .into_iter()
+                    .filter(|(subject, _)| matches!(subject, Subject::Model(_) | Subject::Class(_))),
+            );
             let listed =
                 pool.catalogs.iter().flat_map(|catalog| catalog.models.iter().chain(&catalog.adapters));
             totals.listed = listed.cloned().collect();
@@ -78,7 +81,7 @@ impl Totals {
         self.pools.get(pool).and_then(|pool| pool.counters.get(subject)).cloned().unwrap_or_default()
     }
 
-    /// Gives a model a place, if it has none. Returns the one that has lost its place for that: of the names that no
+    /// Gives a model or a class a place, if it has none. Returns the one that has lost its place for that: of the names that no
     /// pod lists, the least used. Clients can make such names up.
     pub fn make_place(&mut self, (id, subject): &Key) -> Option<Key> {
         let pool = self.pools.get_mut(id)?;
@@ -86,13 +89,15 @@ impl Totals {
             return None;
         }
         let mut loser = None;
-        if pool.models < MAX_MODELS {
-            pool.models += 1;
+        if pool.names < MAX_NAMES {
+            pool.names += 1;
         } else {
-            let is_unlisted =
-                |other: &Subject| matches!(other, Subject::Model(name) if !pool.listed.contains(name));
+            let is_unlisted = |other: &Subject| match other {
+                Subject::Model(name) => !pool.listed.contains(name),
+                other => matches!(other, Subject::Class(_)),
+            };
             let unlisted = pool.counters.iter().filter(|(other, _)| is_unlisted(other));
-            let least_used = unlisted.min_by_key(|(_, counters)| counters.get(Count::Served))?.0.clone();
+            let least_used = unlisted.min_by_key(|(_, counters)| counters.uses())?.0.clone();
             pool.counters.remove(&least_used);
             loser = Some((id.clone(), least_used));
         }
@@ -124,6 +129,15 @@ impl Totals {
         all.filter_map(|(subject, counters)| {
             if let Subject::Model(name) = subject { Some((name.as_str(), counters)) } else { None }
         })
+    }
+
+    pub fn classes(&self, pool: &str) -> impl Iterator<Item = (&Class, &Counters)> {
+        let all = self.pools.get(pool).into_iter().flat_map(|pool| &pool.counters);
+        all.filter_map(
+            |(subject, counters)| {
+                if let Subject::Class(class) = subject { Some((class, counters)) } else { None }
+            },
+        )
     }
 
     /// The cached tokens that pods have reported of late, as a share of those predicted. `None` if those are few.
@@ -166,7 +180,7 @@ mod tests {
 
         assert_eq!(count("listed", 1), None);
         assert_eq!(count("rare", 2), None);
-        for number in 2..MAX_MODELS {
+        for number in 2..MAX_NAMES {
             assert_eq!(count(&format!("made-up-{number}"), 3), None);
         }
         assert_eq!(count("listed", 0), None);

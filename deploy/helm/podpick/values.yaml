@@ -1,17 +1,21 @@
 image:
-  # Build it from deploy/Dockerfile, and push it where your cluster can pull it.
+  # `make dist push REGISTRY=...` puts it where your cluster can pull it.
   repository: podpick
   tag: ""  # the chart's appVersion
+  digest: ""  # sha256:...
   pullPolicy: IfNotPresent
   pullSecrets: []
 
 # One leads, by a Lease. The others are ready, serve the module, and take over within seconds.
 replicas: 2
-# Follow only this namespace, with a Role there in place of a ClusterRole.
+# Follow only these namespaces, with a Role in each in place of a ClusterRole.
+watchNamespaces: []
+# Another way to name one.
 watchNamespace: ""
+# Follow only the InferencePools that are annotated podpick/pool: "true".
+optIn: false
 # Ignore the routing that owners set on their pools.
 forbidPoolRouting: false
-extraArgs: []
 clusterDomain: cluster.local
 
 auth:
@@ -22,11 +26,16 @@ auth:
   existingSecret: ""
   # The token for that Secret. Without one, the chart makes one up and keeps it, which `helm template` cannot do.
   token: ""
+  # When the token changes, the controller goes on accepting the old one. `helm template` cannot read that, so list it here.
+  previousTokens: []
+  # Set it for one upgrade, once no gateway has an old token.
+  revokePreviousTokens: false
   # In mesh mode: the revision of Istio that injects the sidecar, if there is no default one.
   revision: ""
 
-# Where gateways run, besides those of envoyFilter. Each gets a copy of the chart's Secret, and may reach the controller.
-gatewayNamespaces: [default]
+# Where gateways run, besides those of envoyFilter. Each gets the token for all pools, and may reach the controller and the
+# pickers. If it is unset, and the release has no Gateway and no picker, it is [default].
+gatewayNamespaces: null
 
 networkPolicy:
   enabled: true
@@ -50,6 +59,8 @@ envoyFilter:
 picker:
   # The Services to make, as NAMESPACE/NAME. A pool names one of its own namespace in endpointPickerRef, with port 9002.
   services: []
+  # NetworkPolicy peers that may call the pickers and check their health, besides their own namespace. They get no token.
+  from: []
   replicas: 2
   # Speak no TLS. Istio needs this, or a DestinationRule for each Service.
   plain: false
@@ -57,16 +68,36 @@ picker:
   resources:
     requests: {cpu: 500m, memory: 256Mi}
     limits: {memory: 2Gi}
+  extraArgs: []
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
 
 serviceMonitor:
   enabled: false
   labels: {}
+# The alerts of deploy/monitoring. With the ServiceMonitor, they cover this release alone.
+prometheusRule:
+  enabled: false
+  labels: {}
 
+# For the controller.
 resources:
   requests: {cpu: 250m, memory: 128Mi}
   limits: {memory: 512Mi}
+extraArgs: []
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
+
+# For the controller and the pickers.
 podLabels: {}
+podAnnotations: {}
 # For OpenShift, which refuses a pod that names its own user.
 platformAssignsUser: false
+priorityClassName: ""
 nodeSelector: {}
 tolerations: []
+affinity: {}
+# By default, replicas are spread over nodes where that is possible. An entry without a labelSelector gets its Deployment's.
+topologySpreadConstraints: []

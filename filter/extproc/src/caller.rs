@@ -25,6 +25,11 @@ impl Caller {
         self.is_envoy.load(Relaxed) && self.reports_served.load(Relaxed)
     }
 
+    /// NGINX Gateway Fabric closes its side of a call once it has sent the request. Other gateways do when the client leaves.
+    pub fn may_ask_only(&self) -> bool {
+        !self.is_envoy.load(Relaxed) && !self.reports_served.load(Relaxed)
+    }
+
     pub fn handle_call(&self, headers: &MetadataMap) {
         self.is_envoy.store(headers.contains_key(ENVOY_HEADER), Relaxed);
     }

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::mem;
 use std::ops::Range;
 
-use envoy_types::pb::envoy::config::core::v3::HeaderMap;
+use envoy_types::pb::envoy::config::core::v3::{HeaderMap, HeaderValue};
 use envoy_types::pb::envoy::service::ext_proc::v3::{CommonResponse, HeaderMutation, ProcessingRequest};
 use envoy_types::pb::google::protobuf::Struct;
 use podpick_core::budget::ConnectionId;
@@ -20,6 +20,8 @@ use crate::messages::{self, attribute, change_header};
 
 /// The namespace of the metadata that a gateway's load balancer reads and writes.
 const LOAD_BALANCER: &str = "envoy.lb";
+/// The body of Envoy's 503 for a cluster in which it knows no endpoint.
+const NO_HOST: &str = "no healthy upstream";
 
 #[derive(Default)]
 pub struct Http {
@@ -61,9 +63,23 @@ impl Http {
         };
         self.served = text("upstream.address").or_else(in_metadata);
         self.details = text("response.code_details");
+        // Only the length of Envoy's words shows that it has tried no pod.
+        let length = NO_HOST.len().to_string().into_bytes();
+        if self.served.is_none()
+            && self.is_gateways_own_error()
+            && self.response_header("content-length") == Some(length)
+        {
+            self.details.get_or_insert_with(|| NO_HOST.replace(' ', "_"));
+        }
         let attempts =
             attribute(&message.attributes, "upstream.request_attempt_count").and_then(messages::number);
         self.attempts = attempts.map(|count| count as u32);
+    }
+
+    pub fn assume_accepted(&mut self) {
+        let status =
+            HeaderValue { key: ":status".to_owned(), value: "200".to_owned(), ..HeaderValue::default() };
+        self.response_headers.headers.push(status);
     }
 
     /// A gateway never says why it has closed a stream early. Most often, the client has left.

@@ -11,6 +11,8 @@ mod holdback;
 mod http;
 mod link;
 mod messages;
+mod past;
+mod pathless;
 mod picker;
 mod pools;
 mod server;

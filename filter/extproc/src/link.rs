@@ -15,6 +15,7 @@ use tonic::transport::Endpoint;
 use tonic::{Code, Request, Status, Streaming};
 use tonic_prost::ProstCodec;
 
+use crate::past::Past;
 use crate::picker::Picker;
 
 /// How to reach the controller.
@@ -35,7 +36,7 @@ struct Call {
 impl Controller {
     /// Keeps `picker` current, and reports for it.
     pub async fn link(self, picker: &Picker) -> Infallible {
-        let mut call = Call::closed();
+        let (mut call, mut past, mut services_told) = (Call::closed(), Past::default(), 0);
         loop {
             let pause = picker.with(|shared, now| {
                 if now >= shared.coordinator.poll_timeout() {
@@ -43,10 +44,21 @@ impl Controller {
                 }
                 while let Some(effect) = shared.coordinator.poll_effect(now) {
                     match effect {
-                        Effect::OpenStream => call = self.call(),
-                        Effect::Send(message) => drop(call.outbound.send(*message)),
+                        Effect::OpenStream => (call, services_told) = (self.call(), 0),
+                        Effect::Send(mut message) => {
+                            past.keep(0, &message.events);
+                            if message.hello.is_none() && services_told < shared.services.len() {
+                                services_told = shared.services.len();
+                                message.picker_services = shared.services.iter().cloned().collect();
+                            }
+                            let _ = call.outbound.send(*message);
+                        }
                         Effect::CloseStream => call = Call::closed(),
-                        Effect::Connected => {}
+                        Effect::Connected => {
+                            let _ = call
+                                .outbound
+                                .send(ToController { past: past.batches(), ..ToController::default() });
+                        }
                         Effect::Upkeep => shared.report_warnings(now),
                     }
                 }
@@ -55,7 +67,12 @@ impl Controller {
             });
             tokio::select! {
                 message = call.inbound.next() => match message {
-                    Some(Ok(message)) => handle_message(picker, message),
+                    Some(Ok(message)) => {
+                        for batch in &message.relayed {
+                            past.keep(batch.origin, &batch.events);
+                        }
+                        handle_message(picker, message);
+                    }
                     ended => {
                         call = Call::closed();
                         let code = ended.and_then(Result::err).map_or(Code::Ok, |status| status.code());

@@ -1,6 +1,6 @@
 //! What all the sessions of one picker share: the coordinator, the pools, the config and the body budget.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -26,6 +26,8 @@ const HOLDBACK_BYTES: usize = 1 << 30;
 const WARNING_LASTS: Micros = 60 * SECOND;
 /// Many gateways could each have one.
 const MOST_WARNINGS: usize = 16;
+/// A caller can name any Service.
+const MOST_SERVICES: usize = 256;
 
 /// How far the picker is on its way to stopping.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -63,6 +65,8 @@ pub(crate) struct Shared {
     pub coordinator: Coordinator<oneshot::Sender<Decision>>,
     /// When the link will wake by itself.
     pub next_tick: Micros,
+    /// The Services that gateways call it through, each as `NAME.NAMESPACE:PORT`.
+    pub services: BTreeSet<String>,
     /// Each with the time at which it was last seen.
     warnings: BTreeMap<String, Micros>,
     config_error: Option<String>,
@@ -81,6 +85,7 @@ impl Picker {
             shared: Mutex::new(Shared {
                 coordinator,
                 next_tick: 0,
+                services: BTreeSet::new(),
                 warnings: BTreeMap::new(),
                 config_error: None,
             }),
@@ -106,6 +111,14 @@ impl Picker {
         let error = format!("{cause} (the last good config stays in force)");
         tracing::error!("{}", error.escape_debug());
         self.with(|shared, _| shared.config_error = Some(error));
+    }
+
+    /// Tells the controller that this picker is behind a Service, so that it can see when none is left there.
+    pub fn add_service(&self, id: &str) {
+        let services = &mut self.shared.lock().services;
+        if !services.contains(id) && services.len() < MOST_SERVICES {
+            services.insert(id.to_owned());
+        }
     }
 
     pub fn set_stage(&self, stage: Stage) {

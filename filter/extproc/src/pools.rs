@@ -10,7 +10,7 @@ use podpick_wire::state::{Pool, State};
 #[derive(Debug, PartialEq)]
 pub struct Service {
     /// `NAME.NAMESPACE:PORT`
-    id: String,
+    pub id: String,
     namespace: String,
 }
 

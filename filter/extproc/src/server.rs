@@ -139,11 +139,18 @@ impl ExternalProcessor for Processor {
         self.caller.handle_call(call.metadata());
         let service =
             call.extensions().get::<Authority>().and_then(|authority| Service::of(authority.as_str()));
+        if let Some(service) = &service {
+            self.picker.add_service(&service.id);
+        }
         let session = Box::new(Session::new(self.picker.clone(), self.caller.clone(), service, permit));
         // A message is read only when the gateway can take the answer, so a slow gateway fills no buffer here.
         let answers =
             stream::unfold((session, Box::new(call.into_inner())), async |(mut session, mut messages)| {
-                Some((Ok(session.next_answer(&mut messages).await?), (session, messages)))
+                let Some(answer) = session.next_answer(&mut messages).await else {
+                    session.end();
+                    return None;
+                };
+                Some((Ok(answer), (session, messages)))
             });
         Ok(Response::new(Box::pin(answers)))
     }

@@ -18,20 +18,23 @@ use podpick_core::host::{GateSupport, WorkerContext};
 use podpick_core::refusal::{Refusal, Reply};
 use podpick_wire::config::PluginConfig;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 use tonic::Streaming;
 
 use crate::caller::Caller;
 use crate::holdback::Holdback;
 use crate::http::Http;
-use crate::messages;
 use crate::picker::Picker;
 use crate::pools::{Candidates, Service};
+use crate::{messages, pathless};
 
 /// How often a body is checked for having stalled or lost its room.
 const UPLOAD_CHECK: Duration = Duration::from_millis(500);
 /// A response's usage goes along with each of its first chunks, and then with one in this many.
 const CHUNKS_PER_ANNOTATION: u64 = 8;
+/// A request whose end we shall not hear of stays charged to its pod for this long. By then a busy pod has been scraped
+/// twice, so its own gauges show it.
+const UNHEARD_CHARGE: Duration = Duration::from_millis(500);
 
 pub struct Session {
     picker: Arc<Picker>,
@@ -54,6 +57,10 @@ pub struct Session {
     next_upload_check: Instant,
     /// We have answered the request ourselves, so the gateway expects nothing more.
     has_replied: bool,
+    /// Headers without a path wait here for the body.
+    pathless: Option<Box<ProcessingRequest>>,
+    /// The gateway has sent the request, and will tell nothing of the response.
+    asks_only: bool,
     _permit: OwnedSemaphorePermit,
 }
 
@@ -101,6 +108,8 @@ impl Session {
             queued: None,
             next_upload_check: Instant::now() + UPLOAD_CHECK,
             has_replied: false,
+            pathless: None,
+            asks_only: false,
             _permit: permit,
         }
     }
@@ -120,12 +129,50 @@ impl Session {
                     let step = self.apply(decision);
                     self.decide_and_answer(step);
                 }
-                message = messages.message() => self.handle_message(message.ok()??),
-                () = async { sleep_until(upload_check).await }, if self.exchange.needs_checks() => self.check_upload(),
+                message = messages.message(), if !self.asks_only => match message.ok()? {
+                    Some(message) => self.receive(message),
+                    None if self.caller.may_ask_only() && self.http.response_headers.headers.is_empty() => {
+                        self.asks_only = true;
+                    }
+                    None => return None,
+                },
+                () = async { sleep_until(upload_check).await }, if !self.asks_only && self.exchange.needs_checks() => self.check_upload(),
+                else => return None,
             }
             self.report();
         }
         self.answers.pop_front()
+    }
+
+    /// Call it once [`Self::next_answer`] has given `None`.
+    pub fn end(mut self: Box<Self>) {
+        if !self.asks_only || self.has_replied || !self.http.was_sent() {
+            return;
+        }
+        self.http.assume_accepted();
+        self.exchange.forgo_response_body();
+        self.with_exchange(|exchange, worker, http| exchange.handle_response_headers(worker, http, false));
+        self.report();
+        tokio::spawn(async move {
+            sleep(UNHEARD_CHARGE).await;
+            drop(self);
+        });
+    }
+
+    fn receive(&mut self, mut message: ProcessingRequest) {
+        if let Some(mut first) = self.pathless.take() {
+            pathless::complete(&mut first, Some(&message));
+            self.handle_message(*first);
+        } else if pathless::lacks_path(&message) {
+            if pathless::has_body(&message) {
+                self.pathless = Some(Box::new(message));
+                return;
+            }
+            pathless::complete(&mut message, None);
+        }
+        if !self.has_replied {
+            self.handle_message(message);
+        }
     }
 
     fn handle_message(&mut self, mut message: ProcessingRequest) {
@@ -146,8 +193,8 @@ impl Session {
                 self.advance(|exchange, worker, http| exchange.handle_request_trailers(worker, http));
             }
             Some(Part::ResponseHeaders(headers)) => {
-                self.http.read_response_context(&message);
                 self.http.response_headers = headers.headers.unwrap_or_default();
+                self.http.read_response_context(&message);
                 self.handle_response_headers(headers.end_of_stream);
             }
             Some(Part::ResponseBody(body)) => self.handle_response_body(body),

@@ -1,4 +1,4 @@
-//! What a gateway reports of one pool, endpoint, model or team, and how that is put on the wire.
+//! What a gateway reports of one pool, endpoint, model, team or class of requests, and how that is put on the wire.
 
 use crate::counters::Counters;
 use crate::proto;
@@ -26,6 +26,16 @@ pub enum Subject {
     Endpoint(String),
     Model(String),
     Team(String),
+    Class(Class),
+}
+
+/// The requests that the EPP's metrics give the same labels.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Class {
+    pub model: String,
+    /// Empty for requests without a fairness id.
+    pub tenant: String,
+    pub priority: i32,
 }
 
 /// The parts of a report that are not running totals.
@@ -35,10 +45,11 @@ pub struct Levels {
     pub in_flight: u32,
     /// An endpoint's state and speed.
     pub condition: Option<Condition>,
-    /// The generations that the gateway has open on an endpoint.
+    /// The generations that the gateway has open on an endpoint. For a pool, those on endpoints that have left it.
     pub flows: Vec<Flow>,
     /// A pool's requests that wait in the gateway.
     pub queued: u32,
+    pub queued_flows: Vec<Flow>,
     /// Every pod of a pool is full.
     pub saturated: bool,
     pub sessions: SessionLevels,
@@ -85,12 +96,17 @@ impl std::fmt::Display for EndpointState {
 
 impl From<Report> for proto::Report {
     fn from(Report { pool, subject, levels, counters, series }: Report) -> Self {
-        let Levels { in_flight, condition, flows, queued, saturated, sessions, lacks_gate } = levels;
+        let Levels { in_flight, condition, flows, queued, queued_flows, saturated, sessions, lacks_gate } =
+            levels;
         let (subject, sessions) = match subject {
             Subject::Pool => (None, Some(sessions)),
             Subject::Endpoint(address) => (Some(proto::report::Subject::Endpoint(address)), None),
             Subject::Model(name) => (Some(proto::report::Subject::Model(name)), None),
             Subject::Team(name) => (Some(proto::report::Subject::Team(name)), None),
+            Subject::Class(Class { model, tenant, priority }) => (
+                Some(proto::report::Subject::Class(Flow { model, tenant, priority, ..Flow::default() })),
+                None,
+            ),
         };
         let counters = Some(counters);
         Self {
@@ -102,6 +118,7 @@ impl From<Report> for proto::Report {
             condition,
             flows,
             queued,
+            queued_flows,
             saturated,
             sessions,
             lacks_gate,
@@ -112,16 +129,29 @@ impl From<Report> for proto::Report {
 impl From<proto::Report> for Report {
     fn from(report: proto::Report) -> Self {
         let proto::Report {
-            pool, series, in_flight, condition, flows, queued, saturated, lacks_gate, ..
+            pool,
+            series,
+            in_flight,
+            condition,
+            flows,
+            queued,
+            queued_flows,
+            saturated,
+            lacks_gate,
+            ..
         } = report;
         let subject = match report.subject {
             None => Subject::Pool,
             Some(proto::report::Subject::Endpoint(address)) => Subject::Endpoint(address),
             Some(proto::report::Subject::Model(name)) => Subject::Model(name),
             Some(proto::report::Subject::Team(name)) => Subject::Team(name),
+            Some(proto::report::Subject::Class(Flow { model, tenant, priority, .. })) => {
+                Subject::Class(Class { model, tenant, priority })
+            }
         };
         let sessions = report.sessions.unwrap_or_default();
-        let levels = Levels { in_flight, condition, flows, queued, saturated, sessions, lacks_gate };
+        let levels =
+            Levels { in_flight, condition, flows, queued, queued_flows, saturated, sessions, lacks_gate };
         Self { pool, subject, levels, counters: report.counters.unwrap_or_default(), series }
     }
 }

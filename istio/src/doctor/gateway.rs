@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use k8s_openapi::api::core::v1::{Container, Namespace, SecretKeySelector};
+use k8s_openapi::api::core::v1::{Container, SecretKeySelector};
+use kube::ResourceExt;
 use kube::api::{DynamicObject, ListParams};
-use kube::{Api, ResourceExt};
 use podpick_controller::kube::custom_api;
 use podpick_wire::names::TOKEN_VARIABLE;
 
 use super::report::Report;
-use super::{Cluster, Token, filters, read_secret};
+use super::{Cluster, Token, filters, pools, read_secret};
 use crate::filter::filter_name;
 use crate::pods::{self, GatewayPod};
 use crate::quantity;
@@ -19,7 +19,6 @@ use podpick_render::module::Version;
 const OLDEST_ISTIO: Version = Version { major: 1, minor: 28 };
 /// The default body budget, a full prefix index and the VMs come on top of what Envoy needs by itself.
 const LEAST_MEMORY_BYTES: u64 = 1536 << 20;
-const DATAPLANE_MODE: &str = "istio.io/dataplane-mode";
 
 pub(super) async fn check(
     cluster: &Cluster,
@@ -34,34 +33,49 @@ pub(super) async fn check(
     };
     let mut pods = pods::list(client, &gateway.namespace).await?;
     pods.retain(|pod| pod.gateway == *gateway);
+    let pools = pools::of(cluster, gateway).await?;
     let Some(pod) = pods.first() else {
-        let class = &object.data["spec"]["gatewayClassName"];
-        report.problem(
-            format!("it has no pod with a container istio-proxy. Its class is {class}"),
-            "If that is Istio's, look at the Gateway's status. For other gateways, see docs/gateways.md.",
-        );
-        return Ok(());
+        let class = object.data["spec"]["gatewayClassName"].as_str().unwrap_or_default();
+        if class.starts_with("istio") {
+            report.problem("it has no pod with a container istio-proxy", "Look at the Gateway's status.");
+        } else {
+            report.ok(format!("its class is {class}, so only its pools are checked"));
+        }
+        return pools::check(cluster, &pools, false, report).await;
     };
     report.ok(format!("it exists. Pods: {}", pods.len()));
     check_version(pod, report);
-    check_memory(pod, report);
-    check_token(cluster, &pods, report).await?;
-    check_pools(cluster, gateway, report).await?;
 
     let mut all_filters = Vec::new();
     for namespace in BTreeSet::from([gateway.namespace.as_str(), filters::ROOT_NAMESPACE]) {
         all_filters
             .extend(custom_api(client, ENVOY_FILTER, Some(namespace)).list(&ListParams::default()).await?);
     }
+    let ours = all_filters.iter().find(|filter| filter.name_any() == filter_name(&gateway.name));
+    pools::check(cluster, &pools, ours.is_some(), report).await?;
+    // A gateway that only calls the picker needs nothing more.
+    if ours.is_none() && pools.iter().any(|pool| pool.is_on_picker) {
+        return Ok(());
+    }
+    check_memory(pod, report);
     filters::check(gateway, &all_filters, report);
-    match all_filters.iter().find(|filter| filter.name_any() == filter_name(&gateway.name)) {
-        Some(filter) if !patches_of(filter).is_empty() => check_modules(cluster, &pods, filter, report),
-        Some(_) => report.warning(
+    let Some(ours) = ours else {
+        report.ok(format!("it is on the EPP. To move it, add {gateway} to the chart's envoyFilter.gateways"));
+        return Ok(());
+    };
+    check_token(cluster, &pods, report).await?;
+    if patches_of(ours).is_empty() {
+        report.problem(
             "it is still on the EPP: the controller has not filled in its EnvoyFilter",
             "Solve the problems above. The controller does so within seconds then.",
-        ),
-        None => report
-            .ok(format!("it is on the EPP. To move it, add {gateway} to the chart's envoyFilter.gateways")),
+        );
+    } else if cluster.status.is_none() && !cluster.is_installed {
+        report.problem(
+            format!("it is on podpick, and there is no controller {}", cluster.release),
+            "Install the chart, or name your release with --release.",
+        );
+    } else {
+        check_modules(cluster, &pods, ours, report);
     }
     Ok(())
 }
@@ -140,40 +154,6 @@ async fn check_token(cluster: &Cluster, pods: &[GatewayPod], report: &mut Report
             "Copy the controller's token there, and restart the pods.",
         ),
         _ => report.ok(format!("its pods take the token from {secret}")),
-    }
-    Ok(())
-}
-
-async fn check_pools(cluster: &Cluster, gateway: &ObjectName, report: &mut Report) -> anyhow::Result<()> {
-    let rules = cluster.rules.iter().filter(|rule| rule.gateway == *gateway);
-    let pools: BTreeSet<_> = rules.flat_map(|rule| &rule.pools).collect();
-    if pools.is_empty() {
-        report.warning(
-            "no HTTPRoute leads from it to an InferencePool",
-            "Add one. Until then, podpick has nothing to do on it.",
-        );
-    }
-    for namespace in pools.iter().map(|pool| &pool.namespace).collect::<BTreeSet<_>>() {
-        let object = Api::<Namespace>::all(cluster.client.clone()).get_opt(namespace).await?;
-        if object
-            .is_some_and(|object| object.labels().get(DATAPLANE_MODE).is_some_and(|mode| mode == "ambient"))
-        {
-            report.problem(
-                format!("the namespace {namespace} is in ambient mode, where Envoy cannot be told which pod to take"),
-                format!("Label the model servers' pods {DATAPLANE_MODE}=none. If they are, all is well."),
-            );
-        }
-    }
-    let Some(status) = &cluster.status else { return Ok(()) };
-    for pool in pools {
-        if status.pools.iter().any(|known| known.id() == pool.to_string()) {
-            report.ok(format!("the controller knows its pool {pool}"));
-        } else {
-            report.problem(
-                format!("it routes to the pool {pool}, which the controller does not know"),
-                "Create that InferencePool, or leave the chart's watchNamespace empty.",
-            );
-        }
     }
     Ok(())
 }

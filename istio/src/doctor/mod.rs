@@ -1,7 +1,8 @@
-//! `podpick doctor`: checks a cluster's Istio Gateways, before or after they move to podpick.
+//! `podpick doctor`: checks a cluster's Gateways and their pools, before or after they move to podpick.
 
 mod filters;
 mod gateway;
+mod pools;
 mod report;
 
 use std::collections::BTreeSet;
@@ -51,6 +52,7 @@ struct Cluster {
     rules: Vec<PoolRule>,
     /// `None` if the controller cannot be asked.
     status: Option<Status>,
+    is_installed: bool,
     token: Token,
 }
 
@@ -75,19 +77,26 @@ pub async fn examine(args: Args) -> anyhow::Result<Report> {
 
     let mut report = Report::default();
     report.begin(format!("The controller {}", args.release));
-    let token = token_of(&client, &args.release).await;
+    let deployments = Api::<Deployment>::namespaced(client.clone(), &args.release.namespace);
+    let deployment = deployments.get(&args.release.name).await.ok();
+    let token = token_of(&client, &args.release, deployment.as_ref()).await;
     let in_secret = match &token {
         Token::Needed(Some(bytes)) => Some(String::from_utf8_lossy(bytes).trim().to_owned()),
         _ => None,
     };
     let given = read_token(args.token_file.as_deref())?;
-    let status = check_controller(&client, &args, in_secret.or(given).as_deref(), &mut report).await;
-    let cluster = Cluster { client, release: args.release, rules, status, token };
+    let answer = ask_status(&client, &args, in_secret.or(given).as_deref()).await;
+    match &answer {
+        Ok(status) => check_status(status, &mut report),
+        Err(error) => explain_silence(&args, deployment.as_ref(), &in_words(error), &mut report),
+    }
+    let (status, is_installed) = (answer.ok(), deployment.is_some());
+    let cluster = Cluster { client, release: args.release, rules, status, is_installed, token };
     for name in &gateways {
         report.begin(format!("The Gateway {name}"));
         if let Err(error) = gateway::check(&cluster, name, &mut report).await {
             report.problem(
-                format!("it could not be checked: {error:#}"),
+                format!("it could not be checked: {}", in_words(&error)),
                 "Use a kubeconfig that may read that.",
             );
         }
@@ -107,37 +116,45 @@ async fn ask_status(client: &kube::Client, args: &Args, token: Option<&str>) -> 
     Ok(tokio::time::timeout(STATUS_TIMEOUT, answer).await.context("no answer in time")??)
 }
 
-async fn check_controller(
-    client: &kube::Client,
-    args: &Args,
-    token: Option<&str>,
-    report: &mut Report,
-) -> Option<Status> {
-    let ObjectName { namespace, name } = &args.release;
-    let status = match ask_status(client, args, token).await {
-        Ok(status) => status,
-        Err(error) => {
-            let advice = format!(
-                "Before the install, that is as it should be. If it cannot be reached after it, run `kubectl -n {namespace} port-forward \
-                 service/{name} 9090` and pass --admin 9090."
-            );
-            report.warning(format!("it cannot be asked, so some checks are left out: {error:#}"), advice);
-            return None;
-        }
-    };
+fn check_status(status: &Status, report: &mut Report) {
     report.ok(format!("it answers. Pools: {}, gateways: {}", status.pools.len(), status.gateways.len()));
     for error in &status.errors {
         report.problem(error, "`podpick status` shows when that is over.");
     }
-    Some(status)
+}
+
+fn explain_silence(args: &Args, deployment: Option<&Deployment>, cause: &str, report: &mut Report) {
+    let ObjectName { namespace, name } = &args.release;
+    let ready_pods = deployment
+        .map(|deployment| deployment.status.as_ref().and_then(|status| status.ready_replicas).unwrap_or(0));
+    let look = format!(
+        "Gateways get no news of pods meanwhile. Look at `kubectl -n {namespace} describe deployment {name}`."
+    );
+    match (&args.admin, ready_pods) {
+        (Some(admin), _) => report.problem(format!("it does not answer at {admin}: {cause}"), look),
+        (None, Some(0)) => report.problem("it is installed, and none of its pods is ready", look),
+        (None, Some(_)) => report.warning(
+            format!("it is ready, but it cannot be asked through the API server, so some checks are left out: {cause}"),
+            format!("Run `kubectl -n {namespace} port-forward service/{name} 9090`, and pass --admin 9090."),
+        ),
+        (None, None) => report.warning(
+            "it cannot be asked, since its Deployment was not found. Some checks are left out",
+            "Before the install, that is as it should be. Otherwise name it with --release.",
+        ),
+    }
+}
+
+/// The innermost cause. The client's own text for an error of the API server has its whole structure.
+fn in_words(error: &anyhow::Error) -> String {
+    match error.downcast_ref() {
+        Some(kube::Error::Api(status)) => status.message.clone(),
+        _ => error.root_cause().to_string(),
+    }
 }
 
 /// Goes by the environment of the release's Deployment. Before the install, it assumes the chart's default.
-async fn token_of(client: &kube::Client, release: &ObjectName) -> Token {
-    let deployments = Api::<Deployment>::namespaced(client.clone(), &release.namespace);
-    let Some(pod) =
-        deployments.get(&release.name).await.ok().and_then(|deployment| deployment.spec?.template.spec)
-    else {
+async fn token_of(client: &kube::Client, release: &ObjectName, deployment: Option<&Deployment>) -> Token {
+    let Some(pod) = deployment.and_then(|deployment| deployment.spec.as_ref()?.template.spec.as_ref()) else {
         return Token::Needed(None);
     };
     match pod.containers.iter().find_map(gateway::token_source) {

@@ -134,7 +134,7 @@ impl Handover {
             is_stopping: self.is_stopping(),
             listeners: self.envoys.borrow().iter().map(|envoy| envoy.listen.to_string()).collect(),
             workers: self.workers,
-            history: self.controller.relay.history(),
+            history: self.controller.relays.of(None).history(),
             grpc_port: self.grpc_port.as_ref().map(|port| port.address().port().into()),
             has_client_keys: self
                 .controller

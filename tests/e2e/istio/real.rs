@@ -247,8 +247,7 @@ fn without_an_envoy_filter_one_pool_moves_to_the_picker_and_the_other_stays() {
         let gateway = GatewayPod::start(&cluster, 1).await;
         cluster.install_chart("picker.services={a/picker},picker.plain=true").ok();
         let controller = cluster.start_release_pod(podpick(), ipv4(40)).await;
-        let setup = podpick().env("PODPICK_TOKEN", cluster.secret("a/podpick-token", "token"));
-        let picker = setup.host(ipv4(41)).args(["--plain"]).picker(controller.address);
+        let picker = cluster.start_release_picker(podpick().host(ipv4(41)), "a", controller.address).await;
         set_endpoints(&cluster, "a/picker", &[("grpc-ext-proc", picker.address.port())], &[ipv4(41)]).await;
         controller.until(|status| status.is_current()).await;
 

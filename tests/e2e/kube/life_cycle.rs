@@ -1,28 +1,23 @@
-//! The chart on a real API server: what Helm and the controller do with EnvoyFilters, and what `doctor` finds.
+//! The chart on a real API server: what Helm and the controller do with EnvoyFilters.
 
 use podpick_harness::client::send;
 use podpick_harness::envoy::parse_yaml;
 use podpick_harness::eventually;
-use podpick_harness::kube::ADMIN;
-use podpick_harness::kube::gateway_api::{
-    self, envoy_filter, gateway, gateway_pod, node_id, route, to_pool, to_service,
-};
-use podpick_harness::kube::objects::{object, pool};
+use podpick_harness::kube::gateway_api::{self, gateway, gateway_pod, node_id, route, to_pool, to_service};
+use podpick_harness::kube::objects::{object, pool_behind};
 use podpick_harness::netns::{ipv4, isolated};
 use serde_json::{Value, json};
 
 use super::*;
 use crate::podpick;
 
-const EXT_PROC: &str = "envoy.filters.http.ext_proc";
-
 /// The Gateway `a/gw`, without pods. Its second rule leads to the pool `a/llama`.
-async fn cluster_with_a_gateway() -> Cluster {
+pub async fn cluster_with_a_gateway() -> Cluster {
     let cluster = Cluster::start().await;
     cluster.install_crds();
     cluster.install_minimal_crds(&gateway_api::CRDS);
     cluster.apply(gateway("a/gw", "istio")).await;
-    cluster.apply(pool("a/llama", "llama", &[PORT])).await;
+    cluster.apply(pool_behind("a/llama", "epp")).await;
     cluster.apply(route("a/llm", &[("/site", &[to_service("site")]), ("/", &[to_pool("llama")])])).await;
     cluster
 }
@@ -32,7 +27,7 @@ async fn live_filter(cluster: &Cluster) -> Value {
 }
 
 /// Waits until the live EnvoyFilter has what `podpick render istio` gives for this plugin_config and these rules.
-async fn until_rendered_as(cluster: &Cluster, config: &str, rules: &[&str]) {
+pub async fn until_rendered_as(cluster: &Cluster, config: &str, rules: &[&str]) {
     let args = [&["render", "istio", "--gateway=gw", "--namespace=a", "--config=c"], rules].concat();
     let expected = parse_yaml(&podpick().file("c", config).output(args).ok());
     eventually(async || {
@@ -125,59 +120,35 @@ fn a_gateway_pod_without_the_module_is_named_and_has_its_filter_sent_again() {
 }
 
 #[test]
-fn doctor_finds_each_obstacle_and_says_what_to_do() {
+fn pinning_unpinning_and_adopting_a_filter_need_no_force_and_never_leave_it_empty() {
     isolated(async {
         let cluster = cluster_with_a_gateway().await;
-        let doctor = |args: &[&str]| {
-            podpick()
-                .env("KUBECONFIG", cluster.kubeconfig(ADMIN).display())
-                .output([&["doctor"], args].concat())
-        };
-        cluster.apply_with_status(gateway_pod("a/gw-1", ipv4(51))).await;
-        cluster.apply(envoy_filter("a/body-router", "INSERT_FIRST", "", EXT_PROC)).await;
-        let before = doctor(&[]).ok();
-        for words in
-            ["it cannot be asked", "it runs Istio 1.31", "which podpick leaves alone", "it is on the EPP"]
-        {
-            assert!(before.contains(words), "{before}");
-        }
+        let by_hand = podpick().output(["render", "istio", "--gateway=gw", "--namespace=a"]).ok();
+        cluster.apply_manifests(&by_hand, &[]).ok();
+        let patches = async || live_filter(&cluster).await["spec"]["configPatches"].take();
+        let (before, kept) = (patches().await, "envoyFilter.gateways={a/gw}");
+        cluster.helm(&["install", "podpick", "deploy/helm/podpick", "--take-ownership", "--set", kept]).ok();
+        assert_eq!(patches().await, before);
 
-        cluster.install_chart("envoyFilter.gateways={a/gw}").ok();
-        let controller = cluster.start_release_pod(podpick(), ipv4(40)).await;
+        let mut controller = cluster.start_release_pod(podpick(), ipv4(40)).await;
         until_rendered_as(&cluster, "{}", &["--rule=a.llm.1"]).await;
-        let mut old = gateway_pod("a/gw-0", ipv4(50));
-        old["spec"]["containers"][0]["image"] = json!("registry.test:5000/proxyv2:1.27.3");
-        old["spec"]["containers"][0]["resources"] = json!({"limits": {"memory": "1Gi"}});
-        cluster.apply_with_status(old).await;
-        cluster.apply(route("a/lost", &[("/lost", &[to_pool("mistral")])])).await;
-        cluster.apply(envoy_filter("a/tuning", "MERGE", EXT_PROC, EXT_PROC)).await;
-        cluster.kubectl(&["label", "namespace/a", "istio.io/dataplane-mode=ambient"]).ok();
-        cluster
-            .kubectl(&[
-                "patch",
-                "-na",
-                "secret/podpick-token",
-                "-p",
-                r#"{"stringData": {"token": "another"}}"#,
-            ])
-            .ok();
-        let after = doctor(&["--admin", &controller.admin.to_string(), "--gateway=a/gw", "--gateway=b/typo"]);
-        let lines: Vec<_> = after.stdout.lines().collect();
-        assert!(!after.success && after.stdout.contains("0 of its 2 ready pods"), "{after:?}");
-        for (verdict, finding, advice) in [
-            ("problem", "it runs Istio 1.27", "Upgrade to 1.28"),
-            ("warning", "memory limit of 1Gi", "Raise it"),
-            ("problem", "another token than the controller", "restart the pods"),
-            ("problem", "ambient mode", "dataplane-mode=none"),
-            ("problem", "the pool a/mistral, which the controller does not know", "watchNamespace"),
-            ("problem", "a/tuning changes the EPP's filter", "Delete its MERGE patch"),
-            ("problem", "gw-1 is not connected", "annotate"),
-            ("problem", "it does not exist", "kubectl get gateways"),
-        ] {
-            let is_it = |pair: &[&str]| {
-                pair[0].contains(verdict) && pair[0].contains(finding) && pair[1].contains(advice)
-            };
-            assert!(lines.windows(2).any(is_it), "no {finding} in {}", after.stdout);
+        controller.until(|status| status.pool("llama")["onEpp"] == false).await;
+        eventually(async || {
+            let owners = live_filter(&cluster).await["metadata"]["managedFields"].to_string();
+            if owners.contains(r#""manager":"podpick""#) { Err(owners) } else { Ok(()) }
+        })
+        .await;
+        let sha256 = "0a".repeat(32);
+        cluster.install_chart(&format!("{kept},envoyFilter.sha256={sha256}")).ok();
+        let pinned = patches().await;
+        assert!(pinned.to_string().contains(&sha256));
+
+        controller.process.stop();
+        for _ in 0..2 {
+            cluster.install_chart(kept).ok();
+            assert_eq!(patches().await, pinned);
         }
+        let _controller = cluster.start_release_pod(podpick(), ipv4(41)).await;
+        until_rendered_as(&cluster, "{}", &["--rule=a.llm.1"]).await;
     });
 }

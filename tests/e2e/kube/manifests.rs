@@ -2,7 +2,7 @@ use podpick_harness::envoy::parse_yaml;
 use podpick_harness::netns::isolated;
 use podpick_harness::podpick::Finished;
 use podpick_harness::{given, helm};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::*;
 
@@ -55,10 +55,14 @@ fn values_that_cannot_work_are_refused_or_warned_of() {
         ("picker.services={a/my.picker}", "services"),
         ("picker.services={podpick/podpick}", "the controller's own Service"),
         ("image.repository=registry.test:5000/podpick:1", "image.tag"),
-        ("gatewayNamespaces=null", "no gateway could reach"),
+        ("afinity.a=b", "afinity"),
+        ("envoyFilter.gatways={a/gw}", "gatways"),
+        ("image.digest=abc", "digest"),
     ] {
         assert!(try_template(&format!("auth.mode=mesh,{setting}"), &[]).error().contains(cause), "{setting}");
     }
+    let nowhere = try_template("auth.mode=mesh", &["--set-json=gatewayNamespaces=[]"]);
+    assert!(nowhere.error().contains("no gateway could reach"));
     assert!(template("picker.services={a/one},picker.replicas=0", &[]).contains("replicas: 0"));
     template("image.repository=registry.test:5000/podpick", &[]);
 
@@ -68,7 +72,6 @@ fn values_that_cannot_work_are_refused_or_warned_of() {
     };
     assert!(!notes("envoyFilter.gateways={a/gw}").contains("WARNING"));
     for (setting, warning) in [
-        ("envoyFilter.gatways={a/gw}", "envoyFilter.gatways is not a setting"),
         ("envoyFilter.gateway=gw", "Did you mean envoyFilter.gateways?"),
         ("serviceMonitor.enabled=true", "networkPolicy.adminFrom"),
     ] {
@@ -77,6 +80,66 @@ fn values_that_cannot_work_are_refused_or_warned_of() {
     assert!(
         crate::podpick().output(["render", "istio", "--rule=0"]).error().contains("NAMESPACE.HTTPROUTE.0")
     );
+}
+
+/// The objects of one kind that the chart gives for these values.
+fn rendered(kind: &str, values: &Value) -> Vec<Value> {
+    let text = template("picker.services={a/one,b/one}", &[&format!("--set-json={values}")]);
+    text.split("\n---").filter(|part| part.contains(&format!("\nkind: {kind}\n"))).map(parse_yaml).collect()
+}
+
+#[test]
+fn ordinary_values_reach_the_controller_and_the_pickers() {
+    let digest = format!("sha256:{}", "0a".repeat(32));
+    let extras = json!({
+        "extraEnv": [{"name": "OWN", "value": "1"}],
+        "extraVolumes": [{"name": "key", "secret": {"secretName": "key"}}],
+        "extraVolumeMounts": [{"name": "key", "mountPath": "/etc/key"}],
+    });
+    let mut values = json!({
+        "image": {"repository": "registry.test/podpick", "tag": "1", "digest": digest},
+        "affinity": {"podAntiAffinity": {}},
+        "priorityClassName": "high",
+        "podAnnotations": {"team": "ml"},
+        "topologySpreadConstraints": [{"maxSkew": 2, "topologyKey": "zone", "whenUnsatisfiable": "DoNotSchedule"}],
+        "picker": extras,
+    });
+    values.as_object_mut().unwrap().extend(extras.as_object().unwrap().clone());
+    let (own, plain) = (rendered("Deployment", &values), rendered("Deployment", &json!({})));
+    assert_eq!(own.len(), 3);
+    for (own, plain) in own.iter().zip(&plain) {
+        let (pod, selector) = (&own["spec"]["template"]["spec"], &own["spec"]["selector"]);
+        let container = &pod["containers"][0];
+        assert_eq!(container["image"], format!("registry.test/podpick:1@{digest}"));
+        assert!(pod["affinity"] == values["affinity"] && pod["priorityClassName"] == "high");
+        assert_eq!(own["spec"]["template"]["metadata"]["annotations"]["team"], "ml");
+        for (list, key) in [
+            (&container["env"], "extraEnv"),
+            (&pod["volumes"], "extraVolumes"),
+            (&container["volumeMounts"], "extraVolumeMounts"),
+        ] {
+            assert!(list.as_array().unwrap().contains(&extras[key][0]), "{key}");
+        }
+        for (deployment, key) in [(own, "zone"), (plain, "kubernetes.io/hostname")] {
+            let spread = &deployment["spec"]["template"]["spec"]["topologySpreadConstraints"][0];
+            assert!(spread["topologyKey"] == key && spread["labelSelector"] == *selector, "{spread}");
+        }
+    }
+    let whole = format!("podpick@{digest}");
+    assert!(template(&format!("image.repository={whole}"), &[]).contains(&format!("image: \"{whole}\"\n")));
+}
+
+#[test]
+fn a_picker_admits_no_other_tenant_and_admits_a_load_balancer_on_its_health_port_too() {
+    let checker = json!({"ipBlock": {"cidr": "35.191.0.0/16"}});
+    let policies = rendered("NetworkPolicy", &json!({"picker": {"from": [checker]}}));
+    let rules =
+        &policies.iter().find(|policy| policy["metadata"]["namespace"] == "a").unwrap()["spec"]["ingress"];
+    assert_eq!(
+        rules[0]["from"][0]["namespaceSelector"]["matchExpressions"][0]["values"],
+        json!(["a", "default"])
+    );
+    assert_eq!(rules[1], json!({"ports": [{"port": 9002}, {"port": 9003}], "from": [checker]}));
 }
 
 #[test]
@@ -97,12 +160,14 @@ fn the_chart_lints_and_the_api_server_accepts_its_output() {
             "security.istio.io/v1/PeerAuthentication",
             "security.istio.io/v1/AuthorizationPolicy",
             "monitoring.coreos.com/v1/ServiceMonitor",
+            "monitoring.coreos.com/v1/PrometheusRule",
         ]);
         cluster
             .kubectl(&["label", "namespace", "podpick", "pod-security.kubernetes.io/warn=restricted"])
             .ok();
         for settings in [
             "replicas=2",
+            "watchNamespaces={a,b},optIn=true,prometheusRule.enabled=true,auth.mode=mesh,picker.services={a/one}",
             "picker.services={a/one,a/two,b/one},picker.plain=true,picker.pluginConfig.maxEndpoints=2",
             "envoyFilter.gateways={a/one,a/two,b/one},auth.revision=canary,podLabels.team=ml,forbidPoolRouting=true",
             "auth.mode=mesh,serviceMonitor.enabled=true,envoyFilter.enabled=true,envoyFilter.namespace=b",

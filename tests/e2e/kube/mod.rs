@@ -1,14 +1,17 @@
 //! `--kube` against a real API server, under the RBAC that we ship. Each test has its own network namespace.
 
 mod attached;
+mod doctor;
 mod life_cycle;
 mod manifests;
+mod moving;
 mod outages;
 mod pools;
 mod replicas;
 mod resilience;
 mod services;
 mod tenants;
+mod tokens;
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};

@@ -164,3 +164,32 @@ fn without_rbac_the_controller_is_not_ready_and_says_what_it_may_not_read() {
         controller.until_ok("/readyz/controller").await;
     });
 }
+
+#[test]
+fn a_release_follows_only_its_namespaces_under_their_roles_and_only_pools_that_opt_in() {
+    isolated(async {
+        let cluster = Cluster::start().await;
+        cluster.install_crds();
+        for place in ["a/in", "a/out", "b/in", "default/in"] {
+            cluster.apply(pool(place, "llama", &[PORT])).await;
+        }
+        let opt = |namespace, pool, change| {
+            cluster.kubectl(&["annotate", "-n", namespace, "inferencepool", pool, change]).ok()
+        };
+        for namespace in ["a", "b", "default"] {
+            opt(namespace, "in", "podpick/pool=true");
+        }
+        cluster.install_chart("watchNamespaces={a,b},optIn=true").ok();
+        let controller = cluster.start_release_pod(crate::podpick(), ipv4(40)).await;
+        let has_exactly = |status: &Status, expected: &[&str]| {
+            let id =
+                |pool: &serde_json::Value| format!("{}/{}", pool["namespace"], pool["name"]).replace('"', "");
+            status.0["pools"].as_array().unwrap().iter().map(id).eq(expected.iter().copied())
+        };
+        let status = controller.until(|status| status.0["version"].is_string()).await;
+        assert!(has_exactly(&status, &["a/in", "b/in"]) && status.0["errors"] == json!([]), "{status:?}");
+        opt("a", "out", "podpick/pool=true");
+        opt("b", "in", "podpick/pool-");
+        controller.until(|status| has_exactly(status, &["a/in", "a/out"])).await;
+    });
+}

@@ -83,6 +83,7 @@ function poolSection(pool, rows, matches) {
   const shown = rows.filter(row => matches(idOf(pool), ...models, row.name, row.address, row.state));
   const facts = [
     `${pool.usable} of ${pool.ready} ready`,
+    ...pool.onEpp ? ["on the EPP"] : [],
     `${pool.queued} queued`,
     ...pool.saturated ? ["saturated"] : [],
     ...(pool.policies ?? []).map(policy => `policy ${policy}`),

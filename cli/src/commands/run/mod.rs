@@ -75,6 +75,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             envoys: envoys.clone(),
             files,
             restarts: Some(restarts),
+            picker_services: Vec::new(),
         },
         lease: None,
         rest: Some(rest.clone()),
@@ -122,7 +123,7 @@ async fn meet_predecessor(
     let admin = args.controller.admin;
     let Some(mut predecessor) = Predecessor::find(admin).await? else { return Ok(None) };
     for batch in std::mem::take(&mut predecessor.greeting.history) {
-        controller.relay.publish(batch.origin, batch.events);
+        controller.relays.of(None).publish(batch.origin, batch.events);
     }
     if predecessor.greeting.is_stopping {
         predecessor.relieve().await;

@@ -1,4 +1,5 @@
 {{- $gateways := include "podpick.gatewayNamespaces" . | fromJsonArray }}
+{{- $pickers := include "podpick.pickerNamespaces" . | fromJsonArray }}
 {{- if eq .Values.auth.mode "mesh" }}
 ---
 apiVersion: security.istio.io/v1
@@ -16,8 +17,15 @@ metadata: {{ include "podpick.metadata" . }}
 spec:
   selector: {matchLabels: {{ include "podpick.selector" . }}}
   rules:
-  - from: [{source: {namespaces: {{ toJson $gateways }}}}]
+  {{- with $gateways }}
+  - from: [{source: {namespaces: {{ toJson . }}}}]
     to: [{operation: {ports: ["9002"]}}]
+  {{- end }}
+  {{- range $pickers }}
+  - from: [{source: {namespaces: [{{ quote . }}]}}]
+    to: [{operation: {ports: ["9002"]}}]
+    when: [{key: "request.headers[x-podpick-token]", values: ["tenant:{{ . }}:mesh"]}]
+  {{- end }}
   - to: [{operation: {ports: ["9090"], methods: [GET]}}]
 {{- end }}
 {{- if .Values.networkPolicy.enabled }}
@@ -29,8 +37,13 @@ spec:
   podSelector: {matchLabels: {{ include "podpick.selector" . }}}
   policyTypes: [Ingress]
   ingress:
-  - ports: [{port: 9002}, {port: 9090}]
-    from: [{namespaceSelector: {matchExpressions: [{key: kubernetes.io/metadata.name, operator: In, values: {{ toJson $gateways }}}]}}]
+  {{- with $gateways }}
+  - {ports: [{port: 9002}, {port: 9090}], from: [{{ include "podpick.peer" . }}]}
+  {{- end }}
+  {{- with $pickers }}
+  # The admin port's metrics tell of all tenants.
+  - {ports: [{port: 9002}], from: [{{ include "podpick.peer" . }}]}
+  {{- end }}
   # A standby asks the leader.
   - {ports: [{port: 9090}], from: [{podSelector: {matchLabels: {{ include "podpick.selector" . }}}}]}
   {{- with .Values.networkPolicy.adminFrom }}

@@ -20,24 +20,32 @@ spec:
         {{- range $name, $value := .Values.podLabels }}
         {{ quote $name }}: {{ quote $value }}
         {{- end }}
-      {{- if $mesh }}
       annotations:
+        {{- range $name, $value := .Values.podAnnotations }}
+        {{ quote $name }}: {{ quote $value }}
+        {{- end }}
+        {{- if $mesh }}
         # Scrapes and the API server have no need to cross the sidecar.
         traffic.sidecar.istio.io/includeOutboundIPRanges: ""
         # The sidecar shares its certificates, for scraping pods that take only mutual TLS.
         proxy.istio.io/config: '{"proxyMetadata": {"OUTPUT_CERTS": "/etc/mesh-certificates"}}'
         sidecar.istio.io/userVolumeMount: '[{"name": "mesh-certificates", "mountPath": "/etc/mesh-certificates"}]'
-      {{- end }}
+        {{- else }}
+        # It reads its tokens only when it starts.
+        podpick/tokens: {{ omit (include "podpick.tokens" . | fromJson) "hashKey" | toJson | sha256sum | trunc 8 | quote }}
+        {{- end }}
     spec:
       serviceAccountName: {{ .Release.Name | quote }}
       # A Service named podpick would otherwise set variables that look like ours.
       enableServiceLinks: false
-      {{- include "podpick.placement" . | nindent 6 }}
-      topologySpreadConstraints:
-      - {maxSkew: 1, topologyKey: kubernetes.io/hostname, whenUnsatisfiable: ScheduleAnyway, labelSelector: {matchLabels: {{ include "podpick.selector" . }}}}
+      {{- include "podpick.placement" (dict "Values" .Values "labels" (include "podpick.selector" . | fromYaml)) | nindent 6 }}
+      {{- $volumes := .Values.extraVolumes | default list }}
+      {{- $mounts := .Values.extraVolumeMounts | default list }}
       {{- if $mesh }}
-      volumes: [{name: mesh-certificates, emptyDir: {medium: Memory}}]
+      {{- $volumes = append $volumes (dict "name" "mesh-certificates" "emptyDir" (dict "medium" "Memory")) }}
+      {{- $mounts = append $mounts (dict "name" "mesh-certificates" "mountPath" "/etc/mesh-certificates" "readOnly" true) }}
       {{- end }}
+      volumes: {{ toJson $volumes }}
       containers:
       - name: controller
         {{- include "podpick.container" . | nindent 8 }}
@@ -47,11 +55,17 @@ spec:
         - --grpc=:9002
         - --admin=:9090
         - --lease={{ .Release.Namespace }}/{{ .Release.Name }}
-        {{- with .Values.watchNamespace }}
+        {{- range include "podpick.watchedNamespaces" . | fromJsonArray }}
         - --namespace={{ . }}
         {{- end }}
-        {{- range include "podpick.keptGateways" . | fromJsonArray }}
-        - --istio-gateway={{ . }}
+        {{- if .Values.optIn }}
+        - --opt-in
+        {{- end }}
+        {{- range include "podpick.gateways" . | fromJsonArray }}
+        - {{ ternary "--istio-gateway" "--pinned-gateway" (empty $.Values.envoyFilter.sha256) }}={{ . }}
+        {{- end }}
+        {{- range (.Values.picker).services }}
+        - --picker-service={{ include "podpick.pickerService" . }}
         {{- end }}
         {{- if $mesh }}
         - --mesh-certificates=/etc/mesh-certificates
@@ -72,15 +86,17 @@ spec:
         - {name: PODPICK_SIDECAR_STATUS, valueFrom: {fieldRef: {fieldPath: "metadata.annotations['sidecar.istio.io/status']"}}}
         {{- else }}
         - {name: PODPICK_TOKEN, valueFrom: {secretKeyRef: {name: {{ quote $secret }}, key: token}}}
+        - {name: PODPICK_PREVIOUS_TOKENS, valueFrom: {secretKeyRef: {name: {{ quote $secret }}, key: previousTokens, optional: true}}}
+        {{- end }}
+        {{- range .Values.extraEnv }}
+        - {{ toJson . }}
         {{- end }}
         ports: [{name: grpc, containerPort: 9002}, {name: http-admin, containerPort: 9090}]
         livenessProbe: {httpGet: {path: /healthz, port: http-admin}}
         # A standby is ready too, or a rollout would wait for it for ever.
         readinessProbe: {httpGet: {path: /readyz/controller, port: http-admin}, periodSeconds: 2}
         resources: {{ toJson .Values.resources }}
-        {{- if $mesh }}
-        volumeMounts: [{name: mesh-certificates, mountPath: /etc/mesh-certificates, readOnly: true}]
-        {{- end }}
+        volumeMounts: {{ toJson $mounts }}
 ---
 apiVersion: v1
 kind: Service

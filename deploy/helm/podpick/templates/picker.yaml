@@ -1,6 +1,5 @@
 {{- /* A pool can name only a Service of its own namespace, so each such namespace gets its own replicas. */}}
 {{- $picker := .Values.picker | default dict }}
-{{- $namespaces := list }}
 {{- $name := printf "%s-picker" .Release.Name }}
 {{- $labels := dict "app.kubernetes.io/name" "podpick-picker" "app.kubernetes.io/instance" .Release.Name }}
 {{- $mesh := eq .Values.auth.mode "mesh" }}
@@ -8,7 +7,6 @@
 {{- if eq . (printf "%s/%s" $.Release.Namespace $.Release.Name) }}
 {{- fail (printf "picker.services: %s is the controller's own Service. Choose another name" .) }}
 {{- end }}
-{{- $namespaces = append $namespaces (dir .) }}
 ---
 apiVersion: v1
 kind: Service
@@ -17,7 +15,7 @@ spec:
   selector: {{ toJson $labels }}
   ports: [{name: grpc-ext-proc, port: 9002, appProtocol: http2}]
 {{- end }}
-{{- range uniq $namespaces }}
+{{- range $namespace := include "podpick.pickerNamespaces" . | fromJsonArray }}
 {{- $metadata := dict "name" $name "namespace" . "labels" $labels | toJson }}
 ---
 apiVersion: v1
@@ -43,13 +41,21 @@ spec:
       {{- $_ := set $mode $key (toString $value) }}
       {{- end }}
       labels: {{ merge $mode $labels | toJson }}
+      annotations:
+        {{- range $key, $value := $.Values.podAnnotations }}
+        {{ quote $key }}: {{ quote $value }}
+        {{- end }}
+        {{- if not $mesh }}
+        # It reads its token only when it starts.
+        podpick/token: {{ include "podpick.tenantToken" (dict "token" (include "podpick.tokens" $ | fromJson).current "namespace" .) | sha256sum | trunc 8 | quote }}
+        {{- end }}
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
       # A response passes through the picker for as long as it is generated.
       terminationGracePeriodSeconds: 310
-      {{- include "podpick.placement" $ | nindent 6 }}
-      volumes: [{name: config, configMap: {name: {{ quote $name }}}}]
+      {{- include "podpick.placement" (dict "Values" $.Values "labels" $labels) | nindent 6 }}
+      volumes: {{ prepend ($picker.extraVolumes | default list) (dict "name" "config" "configMap" (dict "name" $name)) | toJson }}
       containers:
       - name: picker
         {{- include "podpick.container" $ | nindent 8 }}
@@ -63,16 +69,30 @@ spec:
         {{- if $picker.plain }}
         - --plain
         {{- end }}
+        {{- range $picker.services }}
+        {{- if eq (dir .) $namespace }}
+        - --service={{ include "podpick.pickerService" . }}
+        {{- end }}
+        {{- end }}
+        {{- range $picker.extraArgs }}
+        - {{ quote . }}
+        {{- end }}
         env:
         - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
-        {{- if not $mesh }}
-        - {name: PODPICK_TOKEN, valueFrom: {secretKeyRef: {name: {{ include "podpick.secretName" $ | quote }}, key: token}}}
+        {{- if $mesh }}
+        # The AuthorizationPolicy lets this namespace claim no other.
+        - {name: PODPICK_TOKEN, value: "tenant:{{ . }}:mesh"}
+        {{- else }}
+        - {name: PODPICK_TOKEN, valueFrom: {secretKeyRef: {name: {{ include "podpick.secretName" $ | quote }}, key: {{ ternary "pickerToken" "token" (empty $.Values.auth.existingSecret) }}}}}
+        {{- end }}
+        {{- range $picker.extraEnv }}
+        - {{ toJson . }}
         {{- end }}
         ports: [{name: ext-proc, containerPort: 9002}, {name: health, containerPort: 9003}]
         livenessProbe: {grpc: {port: 9003, service: liveness}}
         readinessProbe: {grpc: {port: 9003, service: readiness}, periodSeconds: 2}
         resources: {{ $picker.resources | default dict | toJson }}
-        volumeMounts: [{name: config, mountPath: /etc/podpick, readOnly: true}]
+        volumeMounts: {{ prepend ($picker.extraVolumeMounts | default list) (dict "name" "config" "mountPath" "/etc/podpick" "readOnly" true) | toJson }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -87,7 +107,13 @@ spec:
   podSelector: {matchLabels: {{ toJson $labels }}}
   policyTypes: [Ingress]
   ingress:
-  - ports: [{port: 9002}]
-    from: [{namespaceSelector: {matchExpressions: [{key: kubernetes.io/metadata.name, operator: In, values: {{ include "podpick.gatewayNamespaces" $ }}}]}}]
+  {{- $callers := append (include "podpick.gatewayNamespaces" $ | fromJsonArray) $namespace }}
+  {{- if not (kindIs "slice" $.Values.gatewayNamespaces) }}
+  {{- $callers = append $callers "default" }}
+  {{- end }}
+  - {ports: [{port: 9002}], from: [{{ include "podpick.peer" (uniq $callers) }}]}
+  {{- with $picker.from }}
+  - {ports: [{port: 9002}, {port: 9003}], from: {{ toJson . }}}
+  {{- end }}
 {{- end }}
 {{- end }}

@@ -1,10 +1,12 @@
-{{- $kind := ternary "ClusterRole" "Role" (empty .Values.watchNamespace) }}
+{{- $namespaces := include "podpick.watchedNamespaces" . | fromJsonArray }}
+{{- $kind := ternary "ClusterRole" "Role" (empty $namespaces) }}
 {{- $name := printf "%s-%s-read" .Release.Namespace .Release.Name }}
-{{- $metadata := ternary (dict "name" $name) (dict "name" $name "namespace" .Values.watchNamespace) (empty .Values.watchNamespace) }}
 {{- $subjects := list (dict "kind" "ServiceAccount" "name" .Release.Name "namespace" .Release.Namespace) -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata: {{ include "podpick.metadata" . }}
+{{- range $namespaces | default (list "") }}
+{{- $metadata := ternary (dict "name" $name) (dict "name" $name "namespace" .) (empty .) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}
@@ -16,7 +18,7 @@ rules:
   verbs: [list, watch]
 - {apiGroups: [""], resources: [pods, services], verbs: [list, watch]}
 - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
-{{- if include "podpick.keptGateways" . | fromJsonArray }}
+{{- if include "podpick.gateways" $ | fromJsonArray }}
 - {apiGroups: [gateway.networking.k8s.io], resources: [httproutes], verbs: [list, watch]}
 {{- end }}
 ---
@@ -25,6 +27,7 @@ kind: {{ $kind }}Binding
 metadata: {{ toJson $metadata }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $name | quote }}}
 subjects: {{ toJson $subjects }}
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

@@ -5,5 +5,8 @@ metadata: {name: {{ quote .Release.Name }}, namespace: {{ quote .Release.Namespa
 spec:
   selector: {matchLabels: {{ include "podpick.selector" . }}}
   # `pod` and `namespace` in our series are the model server's.
-  endpoints: [{port: http-admin, honorLabels: true}]
+  endpoints:
+  - port: http-admin
+    honorLabels: true
+    relabelings: [{action: replace, targetLabel: controller, replacement: "{{ .Release.Namespace }}/{{ .Release.Name }}"}]
 {{- end }}

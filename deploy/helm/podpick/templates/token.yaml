@@ -8,21 +8,25 @@
 {{- fail "Without a cluster to keep it in, each render would make a new token and lock the gateways out. Set auth.existingSecret, auth.token or auth.mode=mesh." }}
 {{- end }}
 {{- if and (not .Values.auth.existingSecret) (or .Values.auth.token $canKeep) }}
-{{- $kept := (lookup "v1" "Secret" .Release.Namespace $name).data | default dict }}
-{{- $token := .Values.auth.token | default "" | b64enc | default $kept.token | default (randAlphaNum 40 | b64enc) }}
----
-apiVersion: v1
-kind: Secret
-metadata: {name: {{ quote $name }}, namespace: {{ quote .Release.Namespace }}, annotations: {{ $keep }}}
-data: {token: {{ quote $token }}, hashKey: {{ $kept.hashKey | default (printf "hash key %s" $token | sha256sum | b64enc) | quote }}}
-{{- if $usesToken }}
-{{- range without (include "podpick.gatewayNamespaces" . | fromJsonArray) .Release.Namespace }}
+{{- $tokens := include "podpick.tokens" . | fromJson }}
+{{- $gateways := ternary (include "podpick.gatewayNamespaces" . | fromJsonArray) list $usesToken }}
+{{- $pickers := ternary (include "podpick.pickerNamespaces" . | fromJsonArray) list $usesToken }}
+{{- range concat (list .Release.Namespace) $gateways $pickers | uniq }}
 ---
 apiVersion: v1
 kind: Secret
 metadata: {name: {{ quote $name }}, namespace: {{ quote . }}, annotations: {{ $keep }}}
-data: {token: {{ quote $token }}}
-{{- end }}
+data:
+  {{- if eq . $.Release.Namespace }}
+  hashKey: {{ $tokens.hashKey | b64enc | quote }}
+  previousTokens: {{ $tokens.previous | b64enc | quote }}
+  {{- end }}
+  {{- if or (eq . $.Release.Namespace) (has . $gateways) }}
+  token: {{ $tokens.current | b64enc | quote }}
+  {{- end }}
+  {{- if has . $pickers }}
+  pickerToken: {{ include "podpick.tenantToken" (dict "token" $tokens.current "namespace" .) | b64enc | quote }}
+  {{- end }}
 {{- end }}
 {{- end }}
 {{- $namespaces := list }}

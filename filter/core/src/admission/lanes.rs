@@ -4,6 +4,7 @@
 use podpick_wire::routing::PoolSettings;
 
 use super::claims::Claims;
+use super::opening::Opening;
 use super::queue::{Queue, Waiting};
 use crate::event::{Pick, RequestId};
 use crate::{Micros, SECOND};
@@ -38,8 +39,7 @@ impl Lane {
 pub struct Lanes {
     pub own: Lane,
     others: Vec<Lane>,
-    /// No request leaves a queue before this time.
-    pub opens_at: Micros,
+    pub opening: Opening,
     pub claims: Claims,
 }
 

@@ -2,6 +2,7 @@
 
 mod claims;
 pub mod lanes;
+pub mod opening;
 mod queue;
 pub mod residents;
 pub mod room;
@@ -12,7 +13,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use fastrand::Rng;
-use podpick_wire::counters::Count;
+use podpick_wire::counters::{Count, Measure};
 use rustc_hash::FxHashMap;
 
 use self::lanes::LaneId;
@@ -232,6 +233,11 @@ impl Admission {
 
     fn turn_away(&mut self, pool: &mut Pool, lane: LaneId, request: &Waiting, rejection: Rejection) {
         self.waiting.remove(&request.id);
+        if rejection == Rejection::Expired
+            && let Some(counters) = pool.tally.of_class(&request.pick, &pool.catalogs)
+        {
+            counters.observe(Measure::WaitUntilExpired, request.deadline.saturating_sub(request.since));
+        }
         self.decisions.push_back((request.id, refuse(pool, lane, &request.pick, rejection)));
     }
 }

@@ -55,7 +55,7 @@ pub fn is_backed_up(view: View) -> bool {
 pub fn is_open(view: View) -> bool {
     let waits_for_a_pod = view.settings.flow_control.as_ref().is_some_and(|flow| flow.hold_when_empty);
     let has_pod = if waits_for_a_pod { !view.is_down() } else { view.can_decode() };
-    has_pod && view.now >= view.pool.lanes.opens_at
+    has_pod && view.now >= view.pool.lanes.opening.at
 }
 
 /// Whether all the pods that the asker's request could go to lack room, in either stage.

@@ -1,4 +1,4 @@
-//! A pod's open generations, by model, tenant and priority.
+//! Generations that are open or waiting, by model, tenant and priority.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -9,9 +9,9 @@ use rustc_hash::FxHashMap;
 use crate::client::Client;
 use crate::event::Pick;
 
-/// Clients make up tenants, so further ones are counted together, under [`OTHER_TENANTS`].
+/// Clients make up names, so further ones are counted together, under [`OTHERS`].
 const MAX_FLOWS: usize = 32;
-const OTHER_TENANTS: &str = "other";
+pub const OTHERS: &str = "other";
 
 /// A model, a tenant and a priority.
 type Key = (String, String, i32);
@@ -27,8 +27,9 @@ impl Flows {
         &mut self.0.entry(key).or_insert((pick.client, Flow::default())).1
     }
 
-    /// If there are too many, the client that has the most flows is the first to lose their names.
-    pub fn take(&mut self) -> Vec<Flow> {
+    /// If there are too many, the client that has the most flows is the first to lose their names. A model keeps
+    /// its name if it `is_known`.
+    pub fn take(&mut self, is_known: impl Fn(&str) -> bool) -> Vec<Flow> {
         let mut flows = Vec::from_iter(std::mem::take(&mut self.0));
         let (mut by_address, mut by_client) =
             (FxHashMap::<u64, u32>::default(), FxHashMap::<Client, u32>::default());
@@ -41,7 +42,8 @@ impl Flows {
         });
         let mut merged = BTreeMap::<Key, Flow>::new();
         for (place, ((model, tenant, priority), (_, flow))) in flows.into_iter().enumerate() {
-            let tenant = if place < MAX_FLOWS { tenant } else { OTHER_TENANTS.to_owned() };
+            let tenant = if place < MAX_FLOWS { tenant } else { OTHERS.to_owned() };
+            let model = if place < MAX_FLOWS || is_known(&model) { model } else { OTHERS.to_owned() };
             let sum = merged.entry((model, tenant, priority)).or_default();
             sum.requests += flow.requests;
             sum.prefills += flow.prefills;
@@ -64,7 +66,7 @@ mod tests {
         for (client, tenant_name) in made_up.chain([(Client { address: 2, key: 0 }, "team".to_owned())]) {
             flows.entry("m", &Pick { client, tenant_name, ..Pick::default() }).requests += 1;
         }
-        let flows = flows.take();
+        let flows = flows.take(|_| true);
         assert!(flows.iter().any(|flow| flow.tenant == "team"));
         assert_eq!((flows.len(), flows.iter().map(|flow| flow.requests).sum()), (MAX_FLOWS + 1, 101));
     }

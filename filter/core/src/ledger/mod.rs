@@ -3,6 +3,7 @@
 mod charge;
 mod entry;
 pub mod flows;
+mod named;
 mod peers;
 pub mod quotas;
 pub mod series;

@@ -1,6 +1,6 @@
 //! The counters of one pool, pod or model, and whether the controller has seen them.
 
-use podpick_wire::counters::{Count, Counters};
+use podpick_wire::counters::Counters;
 use podpick_wire::report::{Levels, Report, Subject};
 
 /// Which reports are wanted.
@@ -31,8 +31,8 @@ impl Series {
         &mut self.counters
     }
 
-    pub fn served(&self) -> u64 {
-        self.counters.get(Count::Served)
+    pub fn uses(&self) -> u64 {
+        self.counters.uses()
     }
 
     /// Goes on with an earlier Router's series. Once we have reported our own, that would count things twice.

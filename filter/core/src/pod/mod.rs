@@ -148,7 +148,7 @@ impl Pod {
         let levels = Levels {
             in_flight: self.ranks.iter().map(Rank::own_in_flight).sum(),
             condition: Some(self.condition(moment)),
-            flows: self.flows.take(),
+            flows: self.flows.take(|_| true),
             ..Levels::default()
         };
         self.series.poll(pool, || Subject::Endpoint(self.address.clone()), levels, scope)

@@ -12,6 +12,7 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use podpick_wire::config::PluginConfig;
+use podpick_wire::counters::Measure;
 use podpick_wire::recent::RequestRecord;
 use podpick_wire::report::{Levels, Report, Subject, WHOLE_GATEWAY};
 use podpick_wire::state::Loads;
@@ -35,8 +36,6 @@ use crate::{Micros, SECOND};
 
 /// Scraped load older than this is forgotten, and picks go by the ledger alone.
 const LOAD_LIFETIME: Micros = 2 * SECOND;
-/// Envoy hears of a pod by another path, and until then answers 503 for a pool that was empty.
-const ENDPOINT_LAG: Micros = SECOND;
 /// A pool that has gone is still picked from for this long, since workers hear of that after the Router does.
 const RETIREMENT: Micros = 2 * SECOND;
 /// The blocks that all the prefix indexes of a Router may hold. A few more would double the size of the hash table.
@@ -106,7 +105,7 @@ impl Router {
             pool.owners_settings.clone_from(directory.owners_settings(id));
             pool.lanes.own.settings = self.config.settings_of(id, &pool.owners_settings);
             if pool.pods.is_empty() && pool.lanes.waiting() > 0 {
-                pool.lanes.opens_at = now + ENDPOINT_LAG;
+                pool.lanes.opening.await_envoy(now);
             }
             pool.catalogs = directory.catalogs(id).cloned().unwrap_or_default();
             pool.set_members(&spec.endpoints, MAX_BLOCKS / self.endpoints.max(1), &mut self.rng);
@@ -234,7 +233,7 @@ impl Router {
     /// Lets no request out of a queue before `time`. A new Router needs that until it has heard what is in flight.
     pub fn open_queues_at(&mut self, time: Micros) {
         for pool in self.pools.values_mut() {
-            pool.lanes.opens_at = time;
+            pool.lanes.opening.at = time;
         }
     }
 
@@ -363,6 +362,13 @@ impl Router {
             let tokens = pool.calibration.tokens(pick.prompt.bytes) as u64;
             pool.lanes.get_mut(lane).newcomers.charge(&pick, tokens);
         }
+        if pick.may_wait
+            && pool.lanes.get(lane).settings.flow_control.is_some()
+            && let Some(counters) = pool.tally.of_class(&pick, &pool.catalogs)
+        {
+            counters.observe(Measure::WaitUntilSent, pick.waited);
+        }
+        pool.lanes.opening.handle_dispatch(now);
         pool.share_trial(now, &pick, &choice.endpoints);
         let address = choice.endpoints.first().cloned().unwrap_or_default();
         let (prefill, rank, reason) = (choice.prefill.clone(), choice.rank, choice.reason);

@@ -114,6 +114,8 @@ fn import_report(pool: &mut Pool, report: &Report) {
             }
         }
         Subject::Team(team) => pool.tally.team(team).continue_from(report),
+        // These begin a new series, which the controller adds to the old.
+        Subject::Class(_) => {}
         Subject::Model(model) => {
             if let Some(series) = pool.tally.register(model, Client::default(), &pool.catalogs) {
                 series.continue_from(report);

@@ -17,6 +17,13 @@ pub fn pool(place: &str, app: &str, ports: &[u16]) -> Value {
     pool
 }
 
+/// Selects the pods that are labelled with its own name, and names this Service as its picker.
+pub fn pool_behind(place: &str, picker: &str) -> Value {
+    let mut pool = pool(place, place.split_once('/').unwrap().1, &[8000]);
+    pool["spec"]["endpointPickerRef"] = json!({"name": picker, "port": {"number": 9002}});
+    pool
+}
+
 /// A Ready pod, with its status.
 pub fn pod(place: &str, app: &str, ip: IpAddr) -> Value {
     let mut pod = object("v1", "Pod", place);

@@ -1,6 +1,6 @@
 //! Installs the chart with Helm, and stands in for the kubelet that would start its pods.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::process::Command;
 
 use serde_json::Value;
@@ -35,23 +35,45 @@ impl Cluster {
 
     /// A controller at `ip`, with the arguments, Secret and RBAC of the release's Deployment. Only its ports differ.
     pub async fn start_release_pod(&self, setup: Setup, ip: IpAddr) -> Podpick {
-        let deployment = self.get(&object("apps/v1", "Deployment", "podpick/podpick")).await;
-        let container = &deployment["spec"]["template"]["spec"]["containers"][0];
-        let args = container["args"].as_array().unwrap().iter().filter_map(Value::as_str).skip(1);
-        let mut setup =
-            setup.args(args.filter(|arg| !arg.starts_with("--grpc=") && !arg.starts_with("--admin=")));
-        for variable in container["env"].as_array().unwrap() {
-            let source = &variable["valueFrom"]["secretKeyRef"];
-            if let (Some(name), Some(key)) = (source["name"].as_str(), source["key"].as_str()) {
-                setup = setup
-                    .env(variable["name"].as_str().unwrap(), self.secret(&format!("podpick/{name}"), key));
-            }
-        }
+        let setup = self.as_deployed("podpick/podpick", setup, &["--grpc=", "--admin="]).await;
         setup
             .env("KUBECONFIG", self.kubeconfig(CONTROLLER).display())
             .env("POD_IP", ip)
             .host(ip)
             .controller()
             .await
+    }
+
+    /// The release's picker of a namespace, with its arguments, Secret and ConfigMap.
+    pub async fn start_release_picker(
+        &self,
+        setup: Setup,
+        namespace: &str,
+        controller: SocketAddr,
+    ) -> Podpick {
+        let place = format!("{namespace}/podpick-picker");
+        let config = self.get(&object("v1", "ConfigMap", &place)).await["data"]["config.json"].take();
+        let setup =
+            self.as_deployed(&place, setup, &["--listen=", "--health=", "--controller=", "--config="]).await;
+        setup.config(config.as_str().unwrap()).picker(controller)
+    }
+
+    /// Adds a Deployment's arguments, but for those that start with one of `replaced`, and its variables from Secrets.
+    async fn as_deployed(&self, place: &str, setup: Setup, replaced: &[&str]) -> Setup {
+        let (deployment, (namespace, _)) =
+            (self.get(&object("apps/v1", "Deployment", place)).await, place.split_once('/').unwrap());
+        let container = &deployment["spec"]["template"]["spec"]["containers"][0];
+        let args = container["args"].as_array().unwrap().iter().filter_map(Value::as_str).skip(1);
+        let mut setup = setup.args(args.filter(|arg| replaced.iter().all(|start| !arg.starts_with(start))));
+        for variable in container["env"].as_array().unwrap() {
+            let source = &variable["valueFrom"]["secretKeyRef"];
+            if let (Some(name), Some(key)) = (source["name"].as_str(), source["key"].as_str()) {
+                setup = setup.env(
+                    variable["name"].as_str().unwrap(),
+                    self.secret(&format!("{namespace}/{name}"), key),
+                );
+            }
+        }
+        setup
     }
 }

@@ -36,6 +36,8 @@ pub struct Entry {
     charge: Option<Charge>,
     /// On the prefill pod, until the first token.
     prefill: Option<Charge>,
+    /// When the first attempt began.
+    opened_at: Micros,
     /// When the present attempt began.
     sent_at: Micros,
     /// How long its first token should take.
@@ -62,6 +64,7 @@ impl Entry {
             pool_serial: pool.serial(),
             charge: None,
             prefill: None,
+            opened_at: now,
             sent_at: now,
             expected_wait: 0,
             lateness: Lateness::InTime,
@@ -140,6 +143,10 @@ impl Entry {
             if self.first_token_at.is_some() && !self.live.pick.is_auxiliary {
                 pool.requests.observe_answer();
             }
+            if self.is_own() && self.outcome.is_none() && !self.was_accepted {
+                pool.lanes.opening.handle_no_host(now);
+            }
+            self.measure(now, pool);
             self.dispute_failures(pool);
             self.release(now, pool);
         }
@@ -221,6 +228,7 @@ impl Entry {
         if attempts.accepted && is_served {
             // Its response is not read, so this is all that we shall hear of it.
             self.confirm(now, pool, if self.live.pick.is_auxiliary { Proof::Answer } else { Proof::End });
+            self.note_start(now, pool);
         }
         let is_error = !attempts.accepted && (served.is_some() || !attempts.failed.is_empty());
         self.was_accepted |= attempts.accepted;
@@ -249,13 +257,7 @@ impl Entry {
         {
             pod.speed.observe_prefill(nominal_seconds, elapsed);
         }
-        if self.is_own()
-            && !self.live.pick.is_auxiliary
-            && let Some(charge) = &self.charge
-            && let Some(rank) = charge.rank(pool)
-        {
-            rank.handle_start(now, charge.place);
-        }
+        self.note_start(now, pool);
 
         let with_wait = elapsed.saturating_add(self.live.pick.waited);
         self.count(pool, |counters| {
@@ -267,6 +269,17 @@ impl Entry {
             }
         });
         self.end_prefill(now, pool);
+    }
+
+    /// The request is running, which tells how many its pod runs at once.
+    fn note_start(&self, now: Micros, pool: &mut Pool) {
+        if self.is_own()
+            && !self.live.pick.is_auxiliary
+            && let Some(charge) = &self.charge
+            && let Some(rank) = charge.rank(pool)
+        {
+            rank.handle_start(now, charge.place);
+        }
     }
 
     /// The pod has run the request as far as `proof`, so it works, and has the prompt cached.
@@ -319,8 +332,11 @@ impl Entry {
         let model = pool.tally.label(&pick.model, &pool.catalogs);
         for (charge, is_prefill) in [(&self.charge, false), (&self.prefill, true)] {
             let Some(charge) = charge else { continue };
-            let Some(pod) = charge.pod(pool) else { continue };
-            let flow = pod.flows.entry(model, pick);
+            let flows = match charge.pod(pool) {
+                Some(pod) => &mut pod.flows,
+                None => &mut pool.tally.departed,
+            };
+            let flow = flows.entry(model, pick);
             flow.requests += 1;
             flow.prefills += u32::from(is_prefill);
             if charge.is_prefilling() && (is_prefill || self.prefill.is_none()) {
@@ -362,7 +378,7 @@ impl Entry {
         let series = if self.was_accepted {
             pool.tally.register(model, *client, &pool.catalogs)
         } else {
-            pool.tally.of_model(model)
+            pool.tally.models.get(model.as_str())
         };
         if let Some(series) = series {
             add(series.counters());

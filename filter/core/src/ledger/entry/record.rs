@@ -1,9 +1,13 @@
-//! What is left of a request once it has ended: its tokens for its key's limit, and its line in the list of recent ones.
+//! What is left of a request once it has ended: its tokens for its key's limit, its measures, and its line in the list of
+//! recent ones.
 
+use podpick_wire::counters::Measure;
 use podpick_wire::recent::RequestRecord;
 
 use super::Entry;
+use crate::Micros;
 use crate::event::Progress;
+use crate::pool::Pool;
 use crate::response::outcome::OutcomeKind;
 
 impl Entry {
@@ -16,6 +20,31 @@ impl Entry {
             record.first_token_micros = Some(elapsed.saturating_add(self.live.pick.waited));
         }
         self.outcome = progress.outcome.or(self.outcome);
+    }
+
+    /// Adds a generation that has come to its end to the histograms of its class.
+    pub(super) fn measure(&self, now: Micros, pool: &mut Pool) {
+        let (pick, record) = (&self.live.pick, &self.record);
+        let is_delivered = self.outcome.is_some_and(|outcome| outcome.kind() == OutcomeKind::Delivered);
+        if !self.is_own() || pick.is_auxiliary || !is_delivered {
+            return;
+        }
+        let Some(counters) = pool.tally.of_class(pick, &pool.catalogs) else { return };
+        let duration = now.saturating_sub(self.opened_at).saturating_add(pick.waited);
+        let output = record.output_tokens.unwrap_or(0);
+        let streaming = self.first_token_at.filter(|_| pick.stream).map(|at| now.saturating_sub(at));
+        for (measure, value) in [
+            (Measure::Duration, Some(duration)),
+            (Measure::PromptTokens, record.prompt_tokens),
+            (Measure::OutputTokens, record.output_tokens),
+            (Measure::CachedTokens, record.cached_tokens),
+            (Measure::DurationPerToken, duration.checked_div(output)),
+            (Measure::TimePerToken, streaming.and_then(|time| time.checked_div(output.saturating_sub(1)))),
+        ] {
+            if let Some(value) = value {
+                counters.observe(measure, value);
+            }
+        }
     }
 
     /// A client that leaves before any answer has still had its prompt computed.

@@ -15,6 +15,7 @@ use podpick_wire::routing::PromptOrder;
 
 pub use self::model_only::{may_name_model, read_model, read_shown_model};
 use crate::request::body::{Body, Unreadable};
+use crate::request::json::Reader;
 use crate::request::prompt::{Digest, Pieces, Prompt, chain, mix};
 use crate::request::url;
 use crate::response::Format;
@@ -110,6 +111,20 @@ pub(super) fn apis(parser: ParserName) -> &'static [&'static dyn Api] {
         ParserName::VllmGrpc => apis::VLLM_GRPC,
         ParserName::Passthrough => &[],
     }
+}
+
+/// The path that a body, or the start of one, was most likely sent to. Anthropic's messages read well enough as a chat.
+pub fn guess_path(body: &dyn Body) -> &'static str {
+    let mut path = "/v1/chat/completions";
+    let _ = Reader::new(body).object(|reader, key| {
+        match key {
+            b"prompt" => path = "/v1/completions",
+            b"input" => path = "/v1/responses",
+            _ => {}
+        }
+        reader.skip()
+    });
+    path
 }
 
 /// The API with the longest suffix that the URL's path ends in.

@@ -1,6 +1,7 @@
 //! Shedding, the queue, and prefill pods.
 
 use super::*;
+use crate::admission::opening::ENDPOINT_LAG;
 
 const ONE_AT_A_TIME: &str = r#"{"saturation": {"maxRequests": 1}, "flowControl": {"maxRequests": 40, "maxBytes": 5000, "timeoutMs": 1000}}"#;
 
@@ -100,9 +101,9 @@ fn a_full_queue_gives_up_its_lowest_priority_and_then_its_heaviest_tenant() {
 
 #[portable_test]
 fn an_empty_pool_holds_requests_and_their_timeout_is_never_a_429() {
-    let mut rig = Rig::with_config(0, &ONE_AT_A_TIME.replace("1000", "3000"));
+    let mut rig = Rig::with_config(0, &ONE_AT_A_TIME.replace("1000", "5000"));
     let (early, _) = rig.decide(request(0, 0, 1));
-    rig.wait(2 * SECOND);
+    rig.wait(4 * SECOND);
     let [served, late] = [(); 2].map(|()| rig.decide(request(0, 0, 1)).0);
     assert_eq!(rig.router.poll_reports(rig.now, ReportScope::All)[0].levels.queued, 3);
     rig.wait(SECOND);
@@ -112,6 +113,22 @@ fn an_empty_pool_holds_requests_and_their_timeout_is_never_a_429() {
     assert_eq!(rig.decisions(), [(served, "Load"), (late, "Expired")]);
     let mut unwilling = Rig::with_config(0, r#"{"flowControl": {"holdWhenEmpty": false}}"#);
     assert_eq!(unwilling.verdict(request(0, 0, 1)), "NoEndpoints");
+}
+
+#[portable_test]
+fn a_queue_loses_one_request_and_not_all_to_an_envoy_that_hears_late_of_the_first_pod() {
+    let mut rig = Rig::with_config(0, r#"{"flowControl": {}}"#);
+    assert!((0..4).all(|_| rig.verdict(request(0, 0, 1)) == "Queued"));
+    rig.set_pods(&PODS[..1]);
+    rig.wait(ENDPOINT_LAG);
+    let [(trial, "Load")] = rig.decisions()[..] else { panic!("exactly one request must go") };
+    rig.router.handle_progress(rig.now, trial, &Progress::finished());
+    rig.wait(SECOND);
+    assert_eq!(rig.decisions(), []);
+    rig.wait(ENDPOINT_LAG);
+    assert_eq!(rig.decisions().len(), 1);
+    rig.wait(SECOND);
+    assert_eq!(rig.decisions().len(), 2);
 }
 
 #[portable_test]

@@ -1,12 +1,12 @@
 //! The Envoys that are connected: which version each holds, and the sum of what they report.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::time::{Duration, Instant, SystemTime};
 
 use podpick_core::event::Pick;
 use podpick_wire::config::PluginConfig;
 use podpick_wire::counters::Counters;
-use podpick_wire::report::{Levels, Report, Subject};
+use podpick_wire::report::{Levels, Report, Subject, WHOLE_GATEWAY};
 use podpick_wire::state::State;
 use podpick_wire::stream::{Ack, Explanation, Hello, Question, ToController};
 use prost::Message;
@@ -14,6 +14,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::requests::Requests;
 use super::totals::{Key, Totals};
+use podpick_common::access::Credential;
 use podpick_common::text::one_line;
 
 /// How many of the versions that a gateway has held are shown in status.
@@ -34,6 +35,7 @@ pub type StreamId = u64;
 /// A gateway's own warnings are kept and shown, so they are bounded.
 const MOST_WARNINGS: usize = 16;
 const LONGEST_WARNING: usize = 1000;
+const MOST_SERVICES: usize = 256;
 const SHA256_DIGITS: usize = 64;
 
 /// What a gateway's stream is to send.
@@ -55,6 +57,9 @@ pub struct Gateway {
     /// one that it is using.
     streams: BTreeMap<StreamId, OpenStream>,
     pub last_close: Option<Instant>,
+    pub credential: Credential,
+    /// For a picker: the Services that gateways call it through.
+    pub picker_services: BTreeSet<String>,
     /// The version of the protocol that it speaks.
     pub protocol: u32,
     pub config: Option<PluginConfig>,
@@ -79,6 +84,15 @@ impl Gateway {
 
     pub fn is_connected(&self) -> bool {
         !self.streams.is_empty()
+    }
+
+    pub fn has_had_requests_for(&self, pool_id: &str) -> bool {
+        let key = (pool_id.to_owned(), Subject::Pool);
+        let mut counts = self.seen.get(&key).into_iter().flatten().flat_map(|(_, counters)| &counters.values);
+        let is_busy = |((pool, _), levels): (&Key, &Levels)| {
+            pool == pool_id && (levels.queued > 0 || levels.in_flight > 0)
+        };
+        counts.any(|&count| count > 0) || self.levels.iter().any(is_busy)
     }
 
     /// Returns false if its stream is gone or too far behind.
@@ -116,20 +130,38 @@ impl Gateways {
             .map(|(id, gateway)| (id.as_str(), gateway))
     }
 
+    /// Those, and the ones that have left in the last hour.
+    pub fn remembered(&self) -> impl Iterator<Item = &Gateway> {
+        self.by_id.values().filter(|gateway| gateway.was_connected_within(REMEMBERED_FOR))
+    }
+
+    /// How many of a tenant's gateways are present. `None` stands for those that have all pools.
+    pub fn count_of(&self, tenant: Option<&str>) -> usize {
+        self.present().filter(|(_, gateway)| gateway.credential.tenant.as_deref() == tenant).count()
+    }
+
     /// Whether some gateway may still send requests to a pool that has gone.
     pub fn is_any_behind(&self) -> bool {
         self.present().any(|(_, gateway)| gateway.behind_since.is_some())
     }
 
-    /// The plugin_config of each gateway that is present.
-    pub fn configs(&self) -> impl Iterator<Item = &PluginConfig> {
-        self.present().filter_map(|(_, gateway)| gateway.config.as_ref())
+    /// The plugin_config of each gateway that is present, and that has the pool if one is named.
+    pub fn configs(&self, pool_id: Option<&str>) -> Vec<&PluginConfig> {
+        let mut configs =
+            Vec::from_iter(self.with_pool(pool_id).filter_map(|(_, gateway)| gateway.config.as_ref()));
+        configs.dedup();
+        configs
+    }
+
+    fn with_pool(&self, pool_id: Option<&str>) -> impl Iterator<Item = (&str, &Gateway)> {
+        self.present().filter(move |(_, gateway)| pool_id.is_none_or(|id| gateway.credential.opens(id)))
     }
 
     /// A gateway that has a state, with its plugin_config. If none is connected, it is one that may be changing its stream.
-    pub fn one_to_ask(&self) -> Option<(&str, &PluginConfig)> {
-        let usable =
-            self.present().filter(|(_, gateway)| gateway.version().is_some() && gateway.config.is_some());
+    pub fn one_to_ask(&self, pool_id: Option<&str>) -> Option<(&str, &PluginConfig)> {
+        let usable = self
+            .with_pool(pool_id)
+            .filter(|(_, gateway)| gateway.version().is_some() && gateway.config.is_some());
         let (id, gateway) = usable.min_by_key(|(_, gateway)| !gateway.is_connected())?;
         Some((id, gateway.config.as_ref()?))
     }
@@ -174,7 +206,11 @@ impl Gateways {
     }
 
     /// Returns `None` for a former owner, whose gateway already has a stream from a later one.
-    pub fn handle_hello(&mut self, hello: &Hello) -> Option<(StreamId, mpsc::Receiver<Command>)> {
+    pub fn handle_hello(
+        &mut self,
+        hello: &Hello,
+        credential: Credential,
+    ) -> Option<(StreamId, mpsc::Receiver<Command>)> {
         self.by_id.retain(|_, gateway| gateway.was_connected_within(REMEMBERED_FOR));
         self.last_stream += 1;
         let (sender, commands) = mpsc::channel(COMMAND_BACKLOG);
@@ -191,17 +227,23 @@ impl Gateways {
         gateway.warnings.clear();
         gateway.module = (hello.module.len() == SHA256_DIGITS).then(|| hello.module.clone());
         gateway.protocol = hello.protocol;
+        gateway.credential = credential;
         // That of a later release may have keys that we lack.
         gateway.config = PluginConfig::parse(hello.config.as_bytes()).ok();
         Some((self.last_stream, commands))
     }
 
     pub fn handle_message(&mut self, id: &str, stream: StreamId, message: ToController) {
-        for record in message.requests {
+        let Some(credential) = self.by_id.get(id).map(|gateway| gateway.credential.clone()) else { return };
+        let may_report = |pool: &str| pool == WHOLE_GATEWAY || credential.opens(pool);
+        for record in message.requests.into_iter().filter(|record| may_report(&record.pool)) {
             self.requests.add(record);
         }
-        let reports: Vec<_> = message.reports.into_iter().map(Report::from).collect();
-        for report in reports.iter().filter(|report| matches!(report.subject, Subject::Model(_))) {
+        let own_reports = message.reports.into_iter().filter(|report| may_report(&report.pool));
+        let reports: Vec<_> = own_reports.map(Report::from).collect();
+        for report in
+            reports.iter().filter(|report| matches!(report.subject, Subject::Model(_) | Subject::Class(_)))
+        {
             if let Some(loser) = self.totals.make_place(&(report.pool.clone(), report.subject.clone())) {
                 for gateway in self.by_id.values_mut() {
                     gateway.levels.remove(&loser);
@@ -236,6 +278,11 @@ impl Gateways {
         }
         if !is_current {
             return;
+        }
+        if !message.picker_services.is_empty() {
+            let services =
+                message.picker_services.into_iter().filter(|service| service.len() < LONGEST_WARNING);
+            gateway.picker_services = services.take(MOST_SERVICES).collect();
         }
         if let Some(warnings) = message.warnings {
             let shortened = |text: &String| text.chars().take(LONGEST_WARNING).collect();
@@ -286,100 +333,4 @@ fn push_bounded<T>(queue: &mut VecDeque<T>, item: T, limit: usize) {
 }
 
 #[cfg(test)]
-mod tests {
-    use podpick_wire::counters::Count;
-    use podpick_wire::state::{Endpoint, Pool};
-
-    use super::*;
-
-    fn state(version: u64) -> State {
-        let endpoints = vec![Endpoint { address: "a".into(), ..Endpoint::default() }];
-        State {
-            version,
-            pools: vec![Pool { name: "p".into(), endpoints, ..Pool::default() }],
-            ..State::default()
-        }
-    }
-
-    fn connect(gateways: &mut Gateways, epoch: u64) -> Option<StreamId> {
-        gateways
-            .handle_hello(&Hello { gateway: "g".into(), epoch, config: "{}".into(), ..Hello::default() })
-            .map(|(stream, _)| stream)
-    }
-
-    fn report(series: u64, served: u64, in_flight: u32) -> Vec<podpick_wire::proto::Report> {
-        let mut counters = Counters::default();
-        counters.add(Count::Served, served);
-        vec![
-            Report {
-                pool: "p".into(),
-                subject: Subject::Endpoint("a".into()),
-                levels: Levels { in_flight, ..Levels::default() },
-                counters,
-                series,
-            }
-            .into(),
-        ]
-    }
-
-    #[test]
-    fn counters_add_up_once_across_reconnects_and_owners() {
-        let mut gateways = Gateways::default();
-        gateways.handle_state(&state(1));
-        for (epoch, reports) in [
-            (1, report(1, 5, 9)),
-            (1, report(1, 6, 9)),
-            (2, report(1, 7, 9)),
-            (2, report(1, 6, 9)),
-            (3, report(2, 10, 1)),
-        ] {
-            let stream = connect(&mut gateways, epoch).unwrap();
-            gateways.handle_message("g", stream, ToController { reports, ..ToController::default() });
-        }
-        let key = ("p".into(), Subject::Endpoint("a".into()));
-        assert_eq!(gateways.totals.get(&key).get(Count::Served), 17);
-        assert_eq!(Vec::from_iter(gateways.levels(&key).map(|levels| levels.in_flight)), [1]);
-        assert_eq!(connect(&mut gateways, 1), None);
-    }
-
-    #[test]
-    fn a_stream_that_was_given_up_does_not_displace_the_live_one() {
-        let mut gateways = Gateways::default();
-        gateways.handle_state(&state(1));
-        let [live, given_up] = [(); 2].map(|()| connect(&mut gateways, 1).unwrap());
-        let ack = Some(Ack { version: 1, rejection: String::new() });
-        gateways.handle_message("g", live, ToController { ack, ..ToController::default() });
-        gateways.handle_close("g", given_up);
-        assert!(gateways.by_id["g"].is_connected() && gateways.by_id["g"].version() == Some(1));
-    }
-
-    #[test]
-    fn a_gateway_that_is_between_two_streams_can_still_be_asked() {
-        let mut gateways = Gateways::default();
-        gateways.handle_state(&state(1));
-        let stream = connect(&mut gateways, 1).unwrap();
-        assert!(gateways.one_to_ask().is_none());
-        let ack = Some(Ack { version: 1, rejection: String::new() });
-        gateways.handle_message("g", stream, ToController { ack, ..ToController::default() });
-        gateways.handle_close("g", stream);
-        assert_eq!(gateways.one_to_ask().map(|(id, _)| id), Some("g"));
-    }
-
-    #[test]
-    fn a_later_version_counts_as_having_reached_an_earlier_one_and_history_is_bounded() {
-        let mut gateways = Gateways::default();
-        let stream = connect(&mut gateways, 1).unwrap();
-        for version in 1..=50 {
-            gateways.handle_state(&state(version));
-            let ack = Some(Ack { version, rejection: String::new() });
-            gateways.handle_message("g", stream, ToController { ack, ..ToController::default() });
-        }
-        gateways.handle_state(&state(51));
-        let gateway = &gateways.by_id["g"];
-        assert_eq!(
-            [3, 50, 51, 999].map(|version| gateways.has_reached(gateway, version)),
-            [true, true, false, false]
-        );
-        assert_eq!(gateway.history.len(), HISTORY);
-    }
-}
+mod tests;
