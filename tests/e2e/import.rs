@@ -115,6 +115,7 @@ async fn a_chain_that_keeps_affinity_by_a_filter_a_session_or_its_prefill_profil
         chain(&[("default", &["session-affinity-scorer", "queue-scorer"])]),
         chain(&[("prefill", &["prefix-cache-affinity-filter"]), ("decode", load)]),
         chain(&[("prefill", &["prefix-cache-scorer"]), ("decode", load)]),
+        chain(&[("default", &["prefix-cache-scorer", "weighted-random-picker"])]),
     ]
     .map(import);
     assert!(results.iter().all(|result| result.is_alike && result.config == results[0].config));
@@ -156,6 +157,8 @@ fn it_fails_for_what_would_route_otherwise_and_only_for_that() {
     for (kind, parameters, how) in [
         ("topology-affinity-filter", json!({}), "differs: topology-affinity-filter"),
         ("edf-ordering-policy", json!({}), "differs: edf-ordering-policy"),
+        ("concurrency-detector", json!({"maxConcurrency": 8}), "filters pods in a profile"),
+        ("core-metrics-extractor", json!({"engineConfigs": []}), "--engines"),
         ("metrics-data-source", json!({"scheme": "https"}), "--metrics-tls"),
     ] {
         let result = with(kind, parameters);
@@ -165,6 +168,28 @@ fn it_fails_for_what_would_route_otherwise_and_only_for_that() {
     let tiered =
         with("approx-prefix-cache-producer", json!({"autoTune": false, "lruCapacityPerServer": 41_000}));
     assert!(tiered.is_alike && tiered.config["offloadTokens"] == 656_000);
+}
+
+#[test]
+fn prefill_pods_stay_in_use_whether_a_threshold_or_a_label_filter_chose_them() {
+    let with_filter = |labels: Value| {
+        let mut source =
+            chain(&[("prefill", &["queue-scorer"]), ("decode", &["label-selector-filter", "queue-scorer"])]);
+        source["plugins"][0]["parameters"] = json!({"matchLabels": labels});
+        source["plugins"]
+            .as_array_mut()
+            .unwrap()
+            .push(json!({"type": "pd-profile-handler", "parameters": {"threshold": 0}}));
+        import(source)
+    };
+    for (labels, is_alike) in [(json!({"llm-d.ai/role": "decode"}), true), (json!({"gpu": "h100"}), false)] {
+        let result = with_filter(labels);
+        assert_eq!(
+            (&result.config["selector"], &result.config["minPrefillTokens"]),
+            (&Value::Null, &json!(1))
+        );
+        assert_eq!(result.is_alike, is_alike, "{}", result.notes);
+    }
 }
 
 /// The EPP's Deployment and its ConfigMap, which has two configs that it does not use.

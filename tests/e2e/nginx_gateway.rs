@@ -12,26 +12,26 @@ use serde_json::{Value, json};
 use crate::picker::ready_picker;
 use crate::*;
 
-/// The shim opens a connection for each request, closes its side after the body, and reads to the end.
+/// The shim opens a connection for each request, closes its side after the body, and reads to the end. Null is no body.
 async fn pick(picker: SocketAddr, body: Value) -> SocketAddr {
     let header = HeaderValue {
         key: "Content-Type".into(),
         value: "application/json".into(),
         ..HeaderValue::default()
     };
-    let parts = [
-        Part::RequestHeaders(HttpHeaders {
-            headers: Some(HeaderMap { headers: vec![header] }),
-            ..HttpHeaders::default()
-        }),
-        Part::RequestBody(HttpBody {
+    let (headers, end_of_stream) = (Some(HeaderMap { headers: vec![header] }), body.is_null());
+    let mut parts =
+        vec![Part::RequestHeaders(HttpHeaders { headers, end_of_stream, ..HttpHeaders::default() })];
+    if !end_of_stream {
+        parts.push(Part::RequestBody(HttpBody {
             body: body.to_string().into(),
             end_of_stream: true,
             ..HttpBody::default()
-        }),
-    ];
-    let messages =
-        parts.map(|part| ProcessingRequest { request: Some(part), ..ProcessingRequest::default() });
+        }));
+    }
+    let messages = parts
+        .into_iter()
+        .map(|part| ProcessingRequest { request: Some(part), ..ProcessingRequest::default() });
     let channel =
         tonic::transport::Endpoint::from_shared(format!("http://{picker}")).unwrap().connect().await.unwrap();
     let call = ExternalProcessorClient::new(channel).process(futures::stream::iter(messages)).await;
@@ -65,6 +65,23 @@ async fn conversations_keep_their_pods_on_each_api_and_nothing_stays_charged() {
     for (topic, home) in homes.into_iter().enumerate().rev() {
         assert_eq!(pick(picker.address, body(topic, 41)).await, home, "topic {topic}");
     }
+    assert!(addresses(&pods).contains(&pick(picker.address, Value::Null).await));
+}
+
+#[tokio::test]
+async fn a_burst_with_one_system_prompt_does_not_all_go_to_the_pod_that_has_it() {
+    let pods = pods(4);
+    let controller = podpick().pools(pool_of(&pods)).controller().await;
+    let picker = ready_picker(podpick().args(["--plain"]), &controller).await;
+    let body =
+        |topic| json!({"model": "sim", "prompt": format!("{} Part {topic}", "One long story. ".repeat(100))});
+    pick(picker.address, body(0)).await;
+    let chosen = futures::future::join_all((1..=80).map(|topic| pick(picker.address, body(topic)))).await;
+    for pod in &pods {
+        let count = chosen.iter().filter(|&&address| address == pod.address()).count();
+        assert!(count <= 40, "one pod of four got {count} of 80");
+    }
+    controller.until(|status| status.total("served") == 81 && status.total("inFlight") == 0).await;
 }
 
 #[tokio::test]

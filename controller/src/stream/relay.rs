@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use futures::future::OptionFuture;
 use parking_lot::Mutex;
@@ -10,6 +11,8 @@ use tokio::sync::{broadcast, watch};
 
 /// What is kept for new gateways: enough for some ten thousand requests.
 const HISTORY_BYTES: usize = 8 << 20;
+/// With many tenants, each keeps an equal share of this.
+const ALL_HISTORIES_BYTES: usize = 64 << 20;
 /// A gateway that falls this many batches behind loses the oldest.
 const BACKLOG: usize = 256;
 /// Twice what a gateway gathers before it drops events.
@@ -26,7 +29,12 @@ pub struct Relays(Mutex<HashMap<Option<String>, Arc<Relay>>>);
 impl Relays {
     /// `None` stands for the gateways that have all pools.
     pub fn of(&self, tenant: Option<&str>) -> Arc<Relay> {
-        self.0.lock().entry(tenant.map(str::to_owned)).or_default().clone()
+        let relays = &mut *self.0.lock();
+        let own = relays.entry(tenant.map(str::to_owned)).or_default().clone();
+        for relay in relays.values() {
+            relay.most_bytes.store(HISTORY_BYTES.min(ALL_HISTORIES_BYTES / relays.len()), Relaxed);
+        }
+        own
     }
 }
 
@@ -34,6 +42,8 @@ impl Relays {
 type Inherited = Option<Vec<Arc<Relayed>>>;
 
 pub struct Relay {
+    /// For the history, and as much again for what is inherited.
+    most_bytes: AtomicUsize,
     inherited: watch::Sender<Inherited>,
     live: broadcast::Sender<Arc<Relayed>>,
     /// Oldest first, and their size.
@@ -43,6 +53,7 @@ pub struct Relay {
 impl Default for Relay {
     fn default() -> Self {
         Self {
+            most_bytes: HISTORY_BYTES.into(),
             inherited: watch::Sender::new(None),
             live: broadcast::Sender::new(BACKLOG),
             history: Mutex::default(),
@@ -59,7 +70,7 @@ impl Relay {
         *bytes += events.len() + OVERHEAD_BYTES;
         let batch = Arc::new(Relayed { origin, events, id: fastrand::u64(1..), is_past: false });
         history.push_back(batch.clone());
-        while let Some(oldest) = history.pop_front_if(|_| *bytes > HISTORY_BYTES) {
+        while let Some(oldest) = history.pop_front_if(|_| *bytes > self.most_bytes.load(Relaxed)) {
             *bytes -= oldest.events.len() + OVERHEAD_BYTES;
             self.inherited.send_replace(Some(Vec::new()));
         }
@@ -71,15 +82,20 @@ impl Relay {
 
     /// Takes what the picker `sender` has kept, unless another has been first.
     pub fn inherit(&self, sender: u64, batches: Vec<Relayed>) {
-        let bytes: usize = batches.iter().map(|batch| batch.events.len() + OVERHEAD_BYTES).sum();
-        if !(1..=HISTORY_BYTES).contains(&bytes) || self.inherited.borrow().is_some() {
+        if batches.is_empty() || self.inherited.borrow().is_some() {
             return;
         }
+        let mut bytes = 0;
+        let too_old = batches.iter().rposition(|batch| {
+            bytes += batch.events.len() + OVERHEAD_BYTES;
+            bytes > self.most_bytes.load(Relaxed)
+        });
+        let newest = batches.into_iter().skip(too_old.map_or(0, |place| place + 1));
         let as_ours = |Relayed { origin, events, .. }| {
             let origin = if origin == 0 { sender } else { origin };
             Arc::new(Relayed { origin, events, id: fastrand::u64(1..), is_past: true })
         };
-        self.inherited.send_replace(Some(batches.into_iter().map(as_ours).collect()));
+        self.inherited.send_replace(Some(newest.map(as_ours).collect()));
     }
 
     /// The events of all gateways but `origin`, after the batch with the id `last`. If the history does not have that

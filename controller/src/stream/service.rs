@@ -61,8 +61,9 @@ impl controller_server::Controller for SyncService {
             hello.gateway = format!("{tenant}/{}", hello.gateway);
         }
         let accepted = controller.gateways.lock().handle_hello(&hello, credential.clone());
-        let (stream, commands) =
-            accepted.ok_or_else(|| Status::aborted("a later owner speaks for this gateway"))?;
+        let (stream, commands) = accepted.ok_or_else(|| {
+            Status::aborted("a later owner speaks for this gateway, or its tenant is at a limit")
+        })?;
         tracing::info!("gateway {} connected", one_line(&hello.gateway));
 
         let origin = xxh3_64(hello.gateway.as_bytes());

@@ -17,6 +17,7 @@ mod picker;
 mod pools;
 mod server;
 mod session;
+mod unheard;
 
 pub use self::link::Controller;
 pub use self::picker::{Picker, Stage};

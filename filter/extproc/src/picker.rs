@@ -17,6 +17,7 @@ use podpick_wire::stream::Hello;
 use tokio::sync::{Notify, Semaphore, oneshot, watch};
 
 use crate::pools::Pools;
+use crate::unheard::Unheard;
 
 /// An idle stream costs a few KiB. Past this many, requests are refused.
 const MAX_STREAMS: usize = 65_536;
@@ -67,6 +68,7 @@ pub(crate) struct Shared {
     pub next_tick: Micros,
     /// The Services that gateways call it through, each as `NAME.NAMESPACE:PORT`.
     pub services: BTreeSet<String>,
+    pub unheard: Unheard,
     /// Each with the time at which it was last seen.
     warnings: BTreeMap<String, Micros>,
     config_error: Option<String>,
@@ -86,6 +88,7 @@ impl Picker {
                 coordinator,
                 next_tick: 0,
                 services: BTreeSet::new(),
+                unheard: Unheard::default(),
                 warnings: BTreeMap::new(),
                 config_error: None,
             }),

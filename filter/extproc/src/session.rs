@@ -14,7 +14,7 @@ use envoy_types::pb::envoy::service::ext_proc::v3::{
 use fastrand::Rng;
 use podpick_core::event::{Decision, RequestId};
 use podpick_core::exchange::{Exchange, Step};
-use podpick_core::host::{GateSupport, WorkerContext};
+use podpick_core::host::{GateSupport, Stream, WorkerContext};
 use podpick_core::refusal::{Refusal, Reply};
 use podpick_wire::config::PluginConfig;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
@@ -26,15 +26,13 @@ use crate::holdback::Holdback;
 use crate::http::Http;
 use crate::picker::Picker;
 use crate::pools::{Candidates, Service};
+use crate::unheard::GAUGES_LAG;
 use crate::{messages, pathless};
 
 /// How often a body is checked for having stalled or lost its room.
 const UPLOAD_CHECK: Duration = Duration::from_millis(500);
 /// A response's usage goes along with each of its first chunks, and then with one in this many.
 const CHUNKS_PER_ANNOTATION: u64 = 8;
-/// A request whose end we shall not hear of stays charged to its pod for this long. By then a busy pod has been scraped
-/// twice, so its own gauges show it.
-const UNHEARD_CHARGE: Duration = Duration::from_millis(500);
 
 pub struct Session {
     picker: Arc<Picker>,
@@ -153,10 +151,15 @@ impl Session {
         self.exchange.forgo_response_body();
         self.with_exchange(|exchange, worker, http| exchange.handle_response_headers(worker, http, false));
         self.report();
-        tokio::spawn(async move {
-            sleep(UNHEARD_CHARGE).await;
-            drop(self);
-        });
+        let (Some(address), Some(pools)) = (self.http.upstream_address(), self.candidates()) else { return };
+        let mut members = pools.directory.pools().map(|(_, pool)| pool.endpoints.as_slice());
+        let pool = members.find(|pods| pods.iter().any(|pod| pod.address == address)).unwrap_or_default();
+        if self.picker.with(|shared, now| shared.unheard.add(now, &address, pool)) {
+            tokio::spawn(async move {
+                sleep(Duration::from_micros(GAUGES_LAG)).await;
+                drop(self);
+            });
+        }
     }
 
     fn receive(&mut self, mut message: ProcessingRequest) {

@@ -61,6 +61,8 @@ fn values_that_cannot_work_are_refused_or_warned_of() {
     ] {
         assert!(try_template(&format!("auth.mode=mesh,{setting}"), &[]).error().contains(cause), "{setting}");
     }
+    let in_vain = try_template("auth.existingSecret=mine,auth.revokePreviousTokens=true", &[]);
+    assert!(in_vain.error().contains("cannot revoke what you list yourself"));
     let nowhere = try_template("auth.mode=mesh", &["--set-json=gatewayNamespaces=[]"]);
     assert!(nowhere.error().contains("no gateway could reach"));
     assert!(template("picker.services={a/one},picker.replicas=0", &[]).contains("replicas: 0"));

@@ -37,6 +37,15 @@ fn saturation(epp: &EppConfig, findings: &mut Findings) -> Saturation {
     let mut parameters =
         detector.map_or_else(|| Parameters(epp.saturation_detector.clone()), |plugin| plugin.parameters());
     parameters.0.remove("pluginRef");
+    for other in epp.plugins.iter().filter(|plugin| plugin.kind.ends_with("-detector")) {
+        let is_filter = epp.scheduling_profiles.iter().any(|profile| profile.weight_of(other).is_some());
+        if is_filter && detector.is_none_or(|detector| detector.name() != other.name()) {
+            findings.differs(format!(
+                "{} filters pods in a profile, and podpick has only the saturation detector's limits",
+                other.name()
+            ));
+        }
+    }
     let mut limits = Saturation::default();
     match kind {
         "utilization-detector" => {

@@ -10,8 +10,7 @@ use super::epp::{EppConfig, Parameters, Plugin};
 use super::findings::Findings;
 
 /// podpick does what these do without being told.
-const BUILT_IN: [&str; 16] = [
-    "core-metrics-extractor",
+const BUILT_IN: [&str; 15] = [
     "decode-filter",
     "disagg-headers-handler",
     "disagg-profile-handler",
@@ -21,19 +20,25 @@ const BUILT_IN: [&str; 16] = [
     "k8s-notification-source",
     "models-data-extractor",
     "models-data-source",
-    "pd-profile-handler",
     "prefill-filter",
     "prefill-header-handler",
     "program-aware-fairness",
     "session-id-producer",
     "single-profile-handler",
+    "weighted-random-picker",
 ];
-/// No weights can stand for these. The default policy does their job: it keeps a conversation on its pod until that costs time.
-const AFFINITY_BY_DEFAULT_POLICY: [&str; 3] =
-    ["prefix-cache-affinity-filter", "session-affinity-filter", "session-affinity-scorer"];
+/// No weights can stand for these. The default policy does their job: it keeps a conversation on its pod, and spreads the load.
+const DONE_BY_DEFAULT_POLICY: [&str; 4] = [
+    "prefix-cache-affinity-filter",
+    "session-affinity-filter",
+    "session-affinity-scorer",
+    "weighted-random-picker",
+];
 const PREFIX_SCORERS: [&str; 2] = ["prefix-cache-scorer", "precise-prefix-cache-scorer"];
 /// The EPP's default, for `lruCapacityPerServer`.
 const BLOCK_TOKENS: f64 = 16.0;
+const BYTES_PER_TOKEN: f64 = 4.0;
+const ROLE_LABEL: &str = "llm-d.ai/role";
 
 pub fn carry_over(epp: &EppConfig, config: &mut PluginConfig, findings: &mut Findings) -> anyhow::Result<()> {
     let default_scorers = std::mem::take(&mut config.scorers);
@@ -69,13 +74,13 @@ pub fn carry_over(epp: &EppConfig, config: &mut PluginConfig, findings: &mut Fin
     Ok(())
 }
 
-/// Whether the chain keeps affinity in a way that the weights of its main profile would lose.
+/// Whether the chain keeps affinity or spreads load in a way that the weights of its main profile would lose.
 fn needs_default_policy(epp: &EppConfig, findings: &mut Findings) -> bool {
     let is_prefix_scorer = |plugin: &Plugin| PREFIX_SCORERS.contains(&plugin.kind.as_str());
     let main_has_prefix =
         epp.plugins.iter().any(|plugin| is_prefix_scorer(plugin) && epp.main_weight(plugin).is_some());
     let keeper = epp.plugins.iter().filter(|plugin| epp.is_in_a_profile(plugin)).find(|plugin| {
-        AFFINITY_BY_DEFAULT_POLICY.contains(&plugin.kind.as_str())
+        DONE_BY_DEFAULT_POLICY.contains(&plugin.kind.as_str())
             || (is_prefix_scorer(plugin) && !main_has_prefix)
     });
     if let Some(Plugin { kind, .. }) = keeper {
@@ -135,11 +140,18 @@ impl Step<'_> {
                 config.min_prefill_tokens = parameters.number("nonCachedTokens").unwrap_or(0.0) as u32;
             }
             "always-disagg-pd-decider" => (config.min_prefill_tokens, config.always_split) = (1, true),
-            "label-selector-filter" | "by-label-selector" | "by-label" if weight.is_some() => {
-                let selector = selector(std::mem::take(&mut parameters.0))?;
-                config.selector.match_labels.extend(selector.match_labels);
-                config.selector.match_expressions.extend(selector.match_expressions);
+            // Before there were deciders, it had a threshold in bytes, and 0 split every request.
+            "pd-profile-handler"
+                if epp.plugins.iter().all(|plugin| !plugin.kind.ends_with("-pd-decider")) =>
+            {
+                let tokens = parameters.number("threshold").unwrap_or(0.0) / BYTES_PER_TOKEN;
+                config.min_prefill_tokens = (tokens as u32).max(1);
             }
+            "core-metrics-extractor" if parameters.0.remove("engineConfigs").is_some() => {
+                findings.differs("engineConfigs: podpick reads other engines' metrics only with the controller's --engines".to_owned());
+            }
+            "pd-profile-handler" | "core-metrics-extractor" => {}
+            "label-selector-filter" | "by-label-selector" | "by-label" => self.take_selector()?,
             "openai-parser" | "vllmhttp-parser" if config.parsers.contains(&ParserName::Openai) => {}
             "openai-parser" | "vllmhttp-parser" => config.parsers.push(ParserName::Openai),
             "anthropic-parser" => config.parsers.push(ParserName::Anthropic),
@@ -157,6 +169,26 @@ impl Step<'_> {
             }
         }
         Ok(true)
+    }
+
+    /// A pool has one selector, for prefill and decode pods alike.
+    fn take_selector(&mut self) -> anyhow::Result<()> {
+        let (kind, parameters) = (&self.plugin.kind, std::mem::take(&mut self.parameters.0));
+        let mut profiles = self.epp.scheduling_profiles.iter();
+        if profiles.all(|profile| profile.weight_of(self.plugin).is_some()) {
+            let selector = selector(parameters)?;
+            self.config.selector.match_labels.extend(selector.match_labels);
+            self.config.selector.match_expressions.extend(selector.match_expressions);
+        } else if is_about_roles(parameters) {
+            self.findings.changed(format!(
+                "{kind}: podpick tells prefill pods from decode pods by {ROLE_LABEL} anyway"
+            ));
+        } else {
+            self.findings.differs(format!(
+                "{kind} is left out, since only some profiles have it and a pool has one selector"
+            ));
+        }
+        Ok(())
     }
 
     /// With `autoTune`, the EPP goes by the pod's metrics, as podpick does.
@@ -210,6 +242,18 @@ fn scorer<'a>(scorers: &'a mut Scorers, kind: &str) -> Option<(&'a mut f64, Opti
     })
 }
 
+fn is_about_roles(parameters: Map<String, Value>) -> bool {
+    if let Some(label) = parameters.get("label") {
+        return label == ROLE_LABEL;
+    }
+    selector(parameters).is_ok_and(|Selector { match_labels, match_expressions }| {
+        match_labels
+            .keys()
+            .chain(match_expressions.iter().map(|expression| &expression.key))
+            .all(|key| key == ROLE_LABEL)
+    })
+}
+
 fn selector(parameters: Map<String, Value>) -> anyhow::Result<Selector> {
     let Some(key) = parameters.get("label").and_then(Value::as_str) else {
         return Ok(Selector::deserialize(parameters)?);
@@ -234,7 +278,7 @@ fn note_missing(kind: &str, findings: &mut Findings) {
                 "{kind}: podpick has its own prefix index, with no tokenizer or KV events"
             ));
         }
-        "no-hit-lru-scorer" | "random-picker" | "weighted-random-picker" => {
+        "no-hit-lru-scorer" | "random-picker" => {
             findings.left_out(format!("{kind}: the best pod goes first, and ties take turns"));
         }
         "round-robin-fairness-policy" => {
@@ -248,9 +292,6 @@ fn note_missing(kind: &str, findings: &mut Findings) {
         }
         "data-parallel-profile-handler" => {
             findings.differs(format!("{kind}: list each rank's port in the pool's targetPorts"))
-        }
-        "label-selector-filter" | "by-label-selector" | "by-label" => {
-            findings.differs(format!("{kind}: a pool has one selector, which is that of the main profile"));
         }
         "p2p-source-producer" => {
             findings.differs(format!("{kind}: podpick names no peer to fetch a cache from"))

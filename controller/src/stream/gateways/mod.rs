@@ -36,6 +36,11 @@ pub type StreamId = u64;
 const MOST_WARNINGS: usize = 16;
 const LONGEST_WARNING: usize = 1000;
 const MOST_SERVICES: usize = 256;
+/// These bound what a tenant can make the controller keep. Honest gateways stay far below them.
+const MOST_OF_A_TENANT: usize = 256;
+const LONGEST_TENANTS_CONFIG: usize = 256 << 10;
+const LARGEST_RECORD: usize = 8 << 10;
+const LARGEST_REPORT: usize = 256 << 10;
 const SHA256_DIGITS: usize = 64;
 
 /// What a gateway's stream is to send.
@@ -117,7 +122,8 @@ pub struct Gateways {
     pub totals: Totals,
     pub requests: Requests,
     last_question: u64,
-    questions: HashMap<u64, oneshot::Sender<Explanation>>,
+    /// By the gateway that was asked, and the number of the question.
+    questions: HashMap<(String, u64), oneshot::Sender<Explanation>>,
     versions: VecDeque<u64>,
 }
 
@@ -178,7 +184,7 @@ impl Gateways {
         self.last_question += 1;
         let question = Question { id: self.last_question, pick: pick.encode_to_vec() };
         if self.by_id.get(id).is_some_and(|gateway| gateway.command(Command::Ask(question))) {
-            self.questions.insert(self.last_question, sender);
+            self.questions.insert((id.to_owned(), self.last_question), sender);
         }
         receiver
     }
@@ -205,13 +211,19 @@ impl Gateways {
         }
     }
 
-    /// Returns `None` for a former owner, whose gateway already has a stream from a later one.
+    /// Returns `None` for a former owner, whose gateway already has a stream from a later one, and for a tenant that has too
+    /// many gateways.
     pub fn handle_hello(
         &mut self,
         hello: &Hello,
         credential: Credential,
     ) -> Option<(StreamId, mpsc::Receiver<Command>)> {
         self.by_id.retain(|_, gateway| gateway.was_connected_within(REMEMBERED_FOR));
+        if let Some(tenant) = &credential.tenant
+            && (hello.config.len() > LONGEST_TENANTS_CONFIG || !self.make_room_for(tenant, &hello.gateway))
+        {
+            return None;
+        }
         self.last_stream += 1;
         let (sender, commands) = mpsc::channel(COMMAND_BACKLOG);
         let new = || Gateway { behind_since: Some(Instant::now()), ..Gateway::default() };
@@ -233,13 +245,34 @@ impl Gateways {
         Some((self.last_stream, commands))
     }
 
+    /// At its limit, a tenant's gateway that left first is forgotten.
+    fn make_room_for(&mut self, tenant: &str, id: &str) -> bool {
+        let is_other = |(known, gateway): &(&String, &Gateway)| {
+            *known != id && gateway.credential.tenant.as_deref() == Some(tenant)
+        };
+        let others: Vec<_> = self.by_id.iter().filter(is_other).collect();
+        if others.len() < MOST_OF_A_TENANT {
+            return true;
+        }
+        let gone = others.into_iter().filter(|(_, gateway)| !gateway.is_connected());
+        let first = gone.min_by_key(|(_, gateway)| gateway.last_close).map(|(id, _)| id.clone());
+        first.is_some_and(|id| self.by_id.remove(&id).is_some())
+    }
+
     pub fn handle_message(&mut self, id: &str, stream: StreamId, message: ToController) {
         let Some(credential) = self.by_id.get(id).map(|gateway| gateway.credential.clone()) else { return };
         let may_report = |pool: &str| pool == WHOLE_GATEWAY || credential.opens(pool);
-        for record in message.requests.into_iter().filter(|record| may_report(&record.pool)) {
+        for record in message
+            .requests
+            .into_iter()
+            .filter(|record| may_report(&record.pool) && record.encoded_len() <= LARGEST_RECORD)
+        {
             self.requests.add(record);
         }
-        let own_reports = message.reports.into_iter().filter(|report| may_report(&report.pool));
+        let own_reports = message
+            .reports
+            .into_iter()
+            .filter(|report| may_report(&report.pool) && report.encoded_len() <= LARGEST_REPORT);
         let reports: Vec<_> = own_reports.map(Report::from).collect();
         for report in
             reports.iter().filter(|report| matches!(report.subject, Subject::Model(_) | Subject::Class(_)))
@@ -272,7 +305,7 @@ impl Gateways {
             }
         }
         if let Some(explanation) = message.explanation
-            && let Some(asker) = self.questions.remove(&explanation.id)
+            && let Some(asker) = self.questions.remove(&(id.to_owned(), explanation.id))
         {
             let _ = asker.send(explanation);
         }
@@ -289,7 +322,8 @@ impl Gateways {
             gateway.warnings = warnings.texts.iter().take(MOST_WARNINGS).map(shortened).collect();
         }
         match message.ack {
-            Some(ack) if !ack.rejection.is_empty() => {
+            Some(mut ack) if !ack.rejection.is_empty() => {
+                ack.rejection = ack.rejection.chars().take(LONGEST_WARNING).collect();
                 tracing::warn!(
                     "gateway {} rejected version {}: {}",
                     one_line(id),

@@ -112,3 +112,19 @@ fn a_tenants_gateway_can_report_nothing_of_anothers_pool() {
     let key = ("p".into(), Subject::Endpoint("a".into()));
     assert_eq!((gateways.totals.get(&key).get(Count::Served), gateways.levels(&key).count()), (0, 0));
 }
+
+#[test]
+fn a_tenant_has_a_bounded_number_of_gateways_and_those_that_have_left_make_room() {
+    let mut gateways = Gateways::default();
+    let join = |gateways: &mut Gateways, tenant: &str, number: usize| {
+        let hello = Hello { gateway: format!("{tenant}/{number}"), ..Hello::default() };
+        let accepted =
+            gateways.handle_hello(&hello, Credential { tenant: Some(tenant.into()), is_previous: false });
+        accepted.map(|(stream, _)| stream)
+    };
+    let streams: Vec<_> =
+        (0..=MOST_OF_A_TENANT).filter_map(|number| join(&mut gateways, "a", number)).collect();
+    assert!(streams.len() == MOST_OF_A_TENANT && join(&mut gateways, "b", 0).is_some());
+    gateways.handle_close("a/0", streams[0]);
+    assert!(join(&mut gateways, "a", 999).is_some() && !gateways.by_id.contains_key("a/0"));
+}

@@ -5,6 +5,9 @@
 {{/* The release's tokens, as JSON. A new one is random, so they are worked out once for all templates. */}}
 {{- define "podpick.tokens" -}}
 {{- if not (hasKey . "Tokens") }}
+{{- if and .Values.auth.revokePreviousTokens (or .Values.auth.existingSecret .Values.auth.previousTokens) }}
+{{- fail "auth.revokePreviousTokens cannot revoke what you list yourself. Empty auth.previousTokens, or the key previousTokens of your Secret" }}
+{{- end }}
 {{- $kept := (lookup "v1" "Secret" .Release.Namespace (include "podpick.secretName" .)).data | default dict }}
 {{- $keptToken := $kept.token | default "" | b64dec }}
 {{- $token := $keptToken }}

@@ -12,6 +12,12 @@ use crate::event::Pick;
 /// Clients make up names, so further ones are counted together, under [`OTHERS`].
 const MAX_FLOWS: usize = 32;
 pub const OTHERS: &str = "other";
+const LONGEST_MODEL: usize = 256;
+
+/// A name in a URL can be of any length, and would go into every report.
+pub fn model_label(name: &str) -> &str {
+    if name.len() <= LONGEST_MODEL { name } else { OTHERS }
+}
 
 /// A model, a tenant and a priority.
 type Key = (String, String, i32);
@@ -23,7 +29,7 @@ pub struct Flows(BTreeMap<Key, (Client, Flow)>);
 impl Flows {
     /// `model` is what metrics call the request's model.
     pub fn entry(&mut self, model: &str, pick: &Pick) -> &mut Flow {
-        let key = (model.to_owned(), pick.tenant_name.clone(), pick.priority);
+        let key = (model_label(model).to_owned(), pick.tenant_name.clone(), pick.priority);
         &mut self.0.entry(key).or_insert((pick.client, Flow::default())).1
     }
 

@@ -5,7 +5,7 @@ use podpick_wire::report::Class;
 use rustc_hash::FxHashMap;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::flows::{Flows, OTHERS};
+use super::flows::{Flows, OTHERS, model_label};
 use super::named::Named;
 use super::series::Series;
 use crate::catalog::Catalogs;
@@ -65,8 +65,11 @@ impl Tally {
     }
 
     pub fn of_class(&mut self, pick: &Pick, catalogs: &Catalogs) -> Option<&mut Counters> {
-        let class =
-            Class { model: pick.model.clone(), tenant: pick.tenant_name.clone(), priority: pick.priority };
+        let class = Class {
+            model: model_label(&pick.model).to_owned(),
+            tenant: pick.tenant_name.clone(),
+            priority: pick.priority,
+        };
         if self.classes.has(&class) {
             return self.classes.get(&class).map(Series::counters);
         }

@@ -228,7 +228,6 @@ impl Entry {
         if attempts.accepted && is_served {
             // Its response is not read, so this is all that we shall hear of it.
             self.confirm(now, pool, if self.live.pick.is_auxiliary { Proof::Answer } else { Proof::End });
-            self.note_start(now, pool);
         }
         let is_error = !attempts.accepted && (served.is_some() || !attempts.failed.is_empty());
         self.was_accepted |= attempts.accepted;
@@ -257,7 +256,13 @@ impl Entry {
         {
             pod.speed.observe_prefill(nominal_seconds, elapsed);
         }
-        self.note_start(now, pool);
+        if self.is_own()
+            && !self.live.pick.is_auxiliary
+            && let Some(charge) = &self.charge
+            && let Some(rank) = charge.rank(pool)
+        {
+            rank.handle_start(now, charge.place);
+        }
 
         let with_wait = elapsed.saturating_add(self.live.pick.waited);
         self.count(pool, |counters| {
@@ -269,17 +274,6 @@ impl Entry {
             }
         });
         self.end_prefill(now, pool);
-    }
-
-    /// The request is running, which tells how many its pod runs at once.
-    fn note_start(&self, now: Micros, pool: &mut Pool) {
-        if self.is_own()
-            && !self.live.pick.is_auxiliary
-            && let Some(charge) = &self.charge
-            && let Some(rank) = charge.rank(pool)
-        {
-            rank.handle_start(now, charge.place);
-        }
     }
 
     /// The pod has run the request as far as `proof`, so it works, and has the prompt cached.
