@@ -61,8 +61,10 @@ test: test-tools faulty
 test-kube: test-tools
 	PODPICK_TEST_MODULE=native PODPICK_TEST_CRDS="$(abspath $(CRDS))" $(E2E) kube::
 
+WITH_SERVER_KEYS := server_keys:: one_file::one_file_has
 test-oldest: test-tools
-	ENVOY_PATH="$(CURDIR)/.tools/bin/envoy-oldest" $(E2E) -- --skip=native:: $(TESTS)
+	@echo "skipped: native:: needs Envoy 1.40, and $(WITH_SERVER_KEYS) need 1.37"
+	ENVOY_PATH="$(CURDIR)/.tools/bin/envoy-oldest" $(E2E) -- $(addprefix --skip=,native:: $(WITH_SERVER_KEYS)) $(TESTS)
 
 test-import: test-tools
 	PODPICK_TEST_MODULE=native EPP_CONFIGS="$(abspath $(EPP_CONFIGS))" $(E2E) import::upstream -- --ignored

@@ -12,7 +12,7 @@ mod start;
 use std::io::IsTerminal;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use tokio::runtime::Builder;
 use tracing_subscriber::EnvFilter;
 
@@ -56,7 +56,7 @@ fn execute(command: Command) -> anyhow::Result<()> {
         Command::Doctor(args) => block_on(commands::doctor::run(args)),
         Command::Check(args) => commands::check::run(args),
         Command::Import(args) => block_on(commands::import::run(args)),
-        Command::Render(what) => render::print(what),
+        Command::Render(what) => render::print(what, Cli::command()),
         Command::Tethered { parent, command } => {
             podpick_standalone::supervisor::exec_tethered(parent, &command)
         }

@@ -219,6 +219,7 @@ fn it_reads_a_config_map_manifests_and_helm_values_and_writes_for_one_pool() {
     assert!(error.contains("in the ConfigMap llama-epp. Give that too"), "{error}");
 
     assert_eq!(import("router:\n  modelServers: {protocol: http}\n").config["policy"], "weighted");
+    assert_eq!(import("router: {modelServers: {protocol: gRPC}}").config["parsers"], json!(["vllm-grpc"]));
     assert!(!import("router: {latencyPredictor: {enabled: true}}").is_alike);
     let files = podpick()
         .file("base", "router: {epp: {pluginsConfigFile: own.yaml}}")

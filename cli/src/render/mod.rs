@@ -10,9 +10,7 @@ use anyhow::{Context, bail};
 use podpick_common::access::{read_token, tenant_token};
 use podpick_render::envoy_gateway;
 
-use crate::cli::Cli;
 use crate::output::emit;
-use clap::CommandFactory;
 use podpick_render::module::Module;
 
 #[derive(clap::Subcommand)]
@@ -48,7 +46,8 @@ pub enum What {
     Reference,
 }
 
-pub fn print(what: What) -> anyhow::Result<()> {
+/// `command_line` describes the whole program, for completions.
+pub fn print(what: What, mut command_line: clap::Command) -> anyhow::Result<()> {
     match what {
         What::Envoy(args) => emit(args.into_bootstrap()?.to_yaml()?),
         What::Module { module } if std::io::stdout().is_terminal() => {
@@ -66,7 +65,7 @@ pub fn print(what: What) -> anyhow::Result<()> {
         }
         What::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "podpick", &mut script);
+            clap_complete::generate(shell, &mut command_line, "podpick", &mut script);
             emit(script)
         }
         What::Reference => emit(reference::markdown()),

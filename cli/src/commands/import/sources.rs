@@ -204,10 +204,15 @@ fn of_helm_values(values: &Value) -> anyhow::Result<EppConfig> {
         }
         _ => bail!("pluginsConfigFile is {file}, which pluginsCustomConfig lacks. Give all the values files"),
     };
-    let servers = &router["modelServers"];
-    let parsers = if file == AGNOSTIC_FILE || servers["type"] == "triton" {
+    let of_servers = |key: &str| router["modelServers"][key].as_str().map(str::to_lowercase);
+    let protocol = of_servers("protocol").unwrap_or_else(|| "http".to_owned());
+    ensure!(
+        ["http", "grpc"].contains(&protocol.as_str()),
+        "modelServers.protocol is {protocol:?}, and must be http or grpc"
+    );
+    let parsers = if file == AGNOSTIC_FILE || of_servers("type").as_deref() == Some("triton") {
         vec!["passthrough-parser"]
-    } else if servers["protocol"] == "grpc" {
+    } else if protocol == "grpc" {
         vec!["vllmgrpc-parser"]
     } else {
         items(&epp["parsers"]).iter().filter_map(Value::as_str).collect()

@@ -1,5 +1,7 @@
 //! One ext_proc stream: the gateway's messages on one side, and an [`Exchange`] and the shared coordinator on the other.
 
+mod asking;
+
 use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
@@ -14,20 +16,19 @@ use envoy_types::pb::envoy::service::ext_proc::v3::{
 use fastrand::Rng;
 use podpick_core::event::{Decision, RequestId};
 use podpick_core::exchange::{Exchange, Step};
-use podpick_core::host::{GateSupport, Stream, WorkerContext};
+use podpick_core::host::{GateSupport, WorkerContext};
 use podpick_core::refusal::{Refusal, Reply};
 use podpick_wire::config::PluginConfig;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep_until};
 use tonic::Streaming;
 
 use crate::caller::Caller;
 use crate::holdback::Holdback;
 use crate::http::Http;
+use crate::messages;
 use crate::picker::Picker;
 use crate::pools::{Candidates, Service};
-use crate::unheard::GAUGES_LAG;
-use crate::{messages, pathless};
 
 /// How often a body is checked for having stalled or lost its room.
 const UPLOAD_CHECK: Duration = Duration::from_millis(500);
@@ -140,42 +141,6 @@ impl Session {
             self.report();
         }
         self.answers.pop_front()
-    }
-
-    /// Call it once [`Self::next_answer`] has given `None`.
-    pub fn end(mut self: Box<Self>) {
-        if !self.asks_only || self.has_replied || !self.http.was_sent() {
-            return;
-        }
-        self.http.assume_accepted();
-        self.exchange.forgo_response_body();
-        self.with_exchange(|exchange, worker, http| exchange.handle_response_headers(worker, http, false));
-        self.report();
-        let (Some(address), Some(pools)) = (self.http.upstream_address(), self.candidates()) else { return };
-        let mut members = pools.directory.pools().map(|(_, pool)| pool.endpoints.as_slice());
-        let pool = members.find(|pods| pods.iter().any(|pod| pod.address == address)).unwrap_or_default();
-        if self.picker.with(|shared, now| shared.unheard.add(now, &address, pool)) {
-            tokio::spawn(async move {
-                sleep(Duration::from_micros(GAUGES_LAG)).await;
-                drop(self);
-            });
-        }
-    }
-
-    fn receive(&mut self, mut message: ProcessingRequest) {
-        if let Some(mut first) = self.pathless.take() {
-            pathless::complete(&mut first, Some(&message));
-            self.handle_message(*first);
-        } else if pathless::lacks_path(&message) {
-            if pathless::has_body(&message) {
-                self.pathless = Some(Box::new(message));
-                return;
-            }
-            pathless::complete(&mut message, None);
-        }
-        if !self.has_replied {
-            self.handle_message(message);
-        }
     }
 
     fn handle_message(&mut self, mut message: ProcessingRequest) {
