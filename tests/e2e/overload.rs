@@ -144,8 +144,9 @@ async fn an_empty_pool_holds_requests_through_a_reload_until_it_has_a_pod() {
         (0..8).map(|topic| in_background(&podpick, chat(topic, 1))).collect();
     until_queued(&podpick, 8).await;
     let metrics = send(podpick.admin, get("/metrics")).await.text();
+    let labels = r#"inference_pool="llama",model_name="sim",target_model_name="sim",fairness_id="default-flow",priority="0""#;
     assert!(
-        metrics.contains("inference_extension_flow_control_queue_size{inference_pool=\"llama\"} 8\n"),
+        metrics.contains(&format!("inference_extension_flow_control_queue_size{{{labels}}} 8\n")),
         "{metrics}"
     );
     podpick.write("config.json", r#"{"flowControl": {"maxRequests": 7}}"#);

@@ -45,15 +45,17 @@ pub fn collect(admin: &Admin) -> Status {
     let version = published.as_ref().map(|published| published.version());
     let gateways = &*controller.gateways.lock();
     let counters = gateways.totals.get(&(WHOLE_GATEWAY.to_owned(), Subject::Pool));
+    // Borrowing it twice in one statement would deadlock with a change that comes in between.
+    let envoys = admin.envoys.borrow().clone();
     let mut status = Status {
         version: version.map(|version| version.to_string()),
         leader: controller.leadership.role() == Role::Leader,
         started_at: humantime::format_rfc3339_millis(admin.started_at).to_string(),
         uptime_ms: admin.started.elapsed().as_millis() as u64,
-        draining: admin.envoys.borrow().iter().any(|envoy| envoy.draining),
+        draining: envoys.iter().any(|envoy| envoy.draining),
         gateways: gateways.present().map(|(id, held)| gateway(id, held, version)).collect(),
         missing_gateways: admin.missing_gateways.borrow().clone(),
-        envoys: admin.envoys.borrow().clone(),
+        envoys,
         errors: controller.diagnostics.errors().into_iter().chain(admin.acks.rejections()).collect(),
         warnings: controller.diagnostics.warnings().into_iter().chain(controller.access.warning()).collect(),
         refused: GATEWAY_REFUSALS.map(|(code, count)| (code.to_owned(), counters.get(count))).into(),
@@ -263,5 +265,44 @@ pub fn gateway(id: &str, gateway: &Gateway, current: Option<u64>) -> GatewayStat
             .rejection
             .as_ref()
             .map(|ack| Rejected { version: ack.version.to_string(), reason: ack.rejection.clone() }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+    use std::thread;
+    use std::time::Duration;
+
+    use podpick_common::access::Access;
+    use podpick_controller::Controller;
+    use podpick_controller::scrape::{Options, Scraper};
+    use podpick_engines::Engines;
+
+    use super::*;
+
+    #[test]
+    fn a_change_to_the_envoys_never_deadlocks_with_it() {
+        let access = Access::new(None, [(([127, 0, 0, 1], 0).into(), ""); 2], false).unwrap();
+        let options = Options {
+            interval: None,
+            engines: Engines::new(Vec::new()),
+            metrics: Default::default(),
+            mesh_certificates: None,
+        };
+        let admin = Admin::new(Controller::new(access, Scraper::new(options)), Default::default());
+        let (envoys, (done, is_done)) = (admin.envoys.clone(), mpsc::channel());
+        let reader = thread::spawn(move || {
+            for _ in 0..20_000 {
+                collect(&admin);
+            }
+        });
+        thread::spawn(move || {
+            while !reader.is_finished() {
+                envoys.send_modify(|_| {});
+            }
+            done.send(reader.join().is_ok())
+        });
+        assert_eq!(is_done.recv_timeout(Duration::from_secs(40)), Ok(true));
     }
 }
