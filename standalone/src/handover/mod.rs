@@ -23,6 +23,14 @@ use crate::supervisor::{EnvoyStatus, drain};
 /// Asks for a restart. The answer is the id of the process that has taken over, or why none has.
 pub type RestartRequest = oneshot::Sender<Result<u32, String>>;
 
+/// How a podpick that is starting stands with its ports.
+pub enum Standing {
+    /// It has them.
+    Alone(Door),
+    /// It gets them once it can route.
+    Succeeding(Predecessor),
+}
+
 pub struct Handover {
     pub controller: Arc<Controller>,
     pub envoys: watch::Sender<Vec<EnvoyStatus>>,
@@ -35,26 +43,27 @@ pub struct Handover {
 
 impl Handover {
     /// Opens the ports that no predecessor has, so that a busy one ends us while that one still serves.
-    pub async fn open_free_ports(&self, predecessor: Option<&Predecessor>) -> anyhow::Result<()> {
-        let Some(predecessor) = predecessor else { return self.open_ports().await };
-        match &self.grpc_port {
-            Some(port) if predecessor.greeting.grpc_port != Some(port.address().port().into()) => {
-                port.open().await
-            }
-            _ => Ok(()),
+    pub async fn open_free_ports(&self, predecessor: Option<Predecessor>) -> anyhow::Result<Standing> {
+        let Some(predecessor) = predecessor else { return self.open_ports().await.map(Standing::Alone) };
+        if let Some(port) = &self.grpc_port
+            && predecessor.greeting.grpc_port != Some(port.address().port().into())
+        {
+            port.open().await?;
         }
+        Ok(Standing::Succeeding(predecessor))
     }
 
-    async fn open_ports(&self) -> anyhow::Result<()> {
+    /// The door opens with the ports, so that whoever finds those busy also finds us.
+    async fn open_ports(&self) -> anyhow::Result<Door> {
         for port in self.ports().filter(|port| !port.is_open()) {
             port.open().await?;
         }
         tracing::info!("admin on http://{}", self.admin_port.address());
-        Ok(())
+        Ok(Door::open(self.admin_port.address()))
     }
 
     /// Call it once our Envoys can route.
-    pub async fn take_over(&self, predecessor: Predecessor) -> anyhow::Result<()> {
+    pub async fn take_over(&self, predecessor: Predecessor) -> anyhow::Result<Door> {
         let pid = predecessor.greeting.pid;
         // When its sockets close, the last of ours move to their places. The first of ours stays where it is.
         self.steer(|listen| predecessor.sockets_on(listen)..predecessor.sockets_on(listen) + 1).await;
@@ -64,8 +73,7 @@ impl Handover {
     }
 
     /// Serves restarts and successors, and returns once one of those has our ports.
-    pub async fn until_taken_over(&self, mut restarts: mpsc::Receiver<RestartRequest>) {
-        let door = Door::open(self.admin_port.address());
+    pub async fn until_taken_over(&self, door: Door, mut restarts: mpsc::Receiver<RestartRequest>) {
         let (mut envoys, mut spawned) = (self.envoys.subscribe(), None::<Spawned>);
         let _ = sd_notify::notify(&[NotifyState::Ready]);
         envoys.mark_changed();
@@ -143,7 +151,7 @@ impl Handover {
         }
     }
 
-    fn is_stopping(&self) -> bool {
+    pub fn is_stopping(&self) -> bool {
         self.envoys.borrow().iter().any(|envoy| envoy.draining)
     }
 

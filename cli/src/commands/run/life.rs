@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use podpick_admin::Admin;
-use podpick_standalone::handover::{Handover, Predecessor, RestartRequest};
+use podpick_standalone::handover::{Handover, RestartRequest, Standing};
 use podpick_standalone::supervisor::drain;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, oneshot};
@@ -36,7 +36,7 @@ pub fn restart_channel() -> std::io::Result<(mpsc::Sender<RestartRequest>, mpsc:
 pub struct Life {
     pub admin: Arc<Admin>,
     pub handover: Handover,
-    pub predecessor: Option<Predecessor>,
+    pub standing: Standing,
     pub restart_requests: mpsc::Receiver<RestartRequest>,
     pub signals: StopSignals,
     pub grace: Duration,
@@ -45,15 +45,18 @@ pub struct Life {
 impl Life {
     /// Returns when the Envoys are to be stopped.
     pub async fn until_over(self) -> anyhow::Result<()> {
-        let Self { admin, handover, predecessor, restart_requests, mut signals, grace } = self;
+        let Self { admin, handover, standing, restart_requests, mut signals, grace } = self;
         let until_replaced = async {
-            while !admin.envoys_can_route().await {
+            // One that is told to stop just as it becomes ready has streams to finish, and ports for a successor.
+            let is_leaving = || matches!(standing, Standing::Alone(_)) && handover.is_stopping();
+            while !admin.envoys_can_route().await && !is_leaving() {
                 sleep(READY_POLL).await;
             }
-            if let Some(predecessor) = predecessor {
-                handover.take_over(predecessor).await?;
-            }
-            handover.until_taken_over(restart_requests).await;
+            let door = match standing {
+                Standing::Alone(door) => door,
+                Standing::Succeeding(predecessor) => handover.take_over(predecessor).await?,
+            };
+            handover.until_taken_over(door, restart_requests).await;
             anyhow::Ok(())
         };
         let mut until_replaced = pin!(until_replaced.fuse());

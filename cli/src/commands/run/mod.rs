@@ -58,7 +58,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         admin_port: Port::closed(args.controller.admin, "--admin"),
         grpc_port: args.grpc.map(|address| Port::closed(address, "--grpc")),
     };
-    handover.open_free_ports(predecessor.as_ref()).await?;
+    let standing = handover.open_free_ports(predecessor).await?;
     own_port.open().await?;
     drop(reserved);
 
@@ -100,7 +100,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let life = Life {
         admin: running.admin.clone(),
         handover,
-        predecessor,
+        standing,
         restart_requests,
         signals,
         grace: args.grace,
