@@ -93,8 +93,10 @@ test-recordings: test-tools
 CHROMIUM ?= chromium
 PROMTOOL ?= promtool
 PROMETHEUS ?= $(subst promtool,prometheus,$(PROMTOOL))
+# The page is the same on every build. Six Envoys that compile wasm beside six browsers would starve their streams.
 test-monitoring: test-tools
-	CHROMIUM="$(CHROMIUM)" PROMTOOL="$(PROMTOOL)" PROMETHEUS="$(PROMETHEUS)" $(E2E) -- monitoring:: page:: prometheus:: --ignored
+	PROMTOOL="$(PROMTOOL)" PROMETHEUS="$(PROMETHEUS)" $(E2E) -- monitoring:: prometheus:: --ignored
+	PODPICK_TEST_MODULE=native CHROMIUM="$(CHROMIUM)" $(E2E) -- page:: --ignored
 
 test-packages: test-tools
 	@$(TOOLS) packagers

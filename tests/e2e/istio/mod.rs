@@ -109,10 +109,11 @@ async fn check_gate(gateway: SocketAddr, pods: &[Pod], controller: &Podpick) {
         let request = |turns| {
             with_header(chat_at("/a", format!("{fault:?}"), turns), "authorization", format!("{fault:?}"))
         };
-        let home = pod_at(pods, send(gateway, request(1)).await.ok().pod());
+        // Affinity is worth the prefill that it saves, so only a long conversation is sure to return.
+        let home = pod_at(pods, send(gateway, request(40)).await.ok().pod());
         let before = home.received();
         home.set_fault(fault.clone());
-        assert_ne!(send(gateway, request(2)).await.ok().pod(), home.address());
+        assert_ne!(send(gateway, request(41)).await.ok().pod(), home.address());
         assert!(home.received() > before, "{fault:?} was not met");
         home.set_fault(Fault::None);
     }

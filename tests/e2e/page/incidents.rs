@@ -71,16 +71,23 @@ async fn a_drain_and_an_outage_are_plain_to_see_and_leave_a_gap_and_sound_figure
 #[ignore = "needs Chromium: make test-monitoring"]
 async fn fallbacks_from_while_the_browser_was_offline_have_their_own_times() {
     let pods = pods(3);
-    let podpick = run(&pods).await;
+    // Taking turns, a round of requests is sure to meet the faulty pod. Affinity would depend on the pods' speeds.
+    let podpick = podpick().pools(pool_of(&pods)).config("policy: round-robin").run(WORKERS).await;
     let mut tab = open(&podpick).await;
     let network = |offline: bool| json!({"offline": offline, "latency": 0, "downloadThroughput": -1, "uploadThroughput": -1});
     tab.call("Network.enable", json!({})).await;
     tab.call("Network.emulateNetworkConditions", network(true)).await;
     tab.until_it_shows("podpick gives no status").await;
-    for turns in [9, 10] {
-        let home = podpick.send(chat("otters", turns)).await.ok().pod();
-        pod_at(&pods, home).set_fault(Fault::Status(500));
-        podpick.send(chat("otters", turns)).await.ok();
+    for faulty in &pods[..2] {
+        let before = faulty.received();
+        faulty.set_fault(Fault::Status(500));
+        for _ in 0..2 * pods.len() {
+            if faulty.received() == before {
+                podpick.send(chat("otters", 1)).await.ok();
+            }
+        }
+        assert_eq!(faulty.received(), before + 1);
+        faulty.set_fault(Fault::None);
         // The page shows whole seconds.
         tokio::time::sleep(Duration::from_millis(1500)).await;
     }
