@@ -1,5 +1,6 @@
 //! A mean that the Router learns from traffic. It fades with time, even if no more samples come.
 
+use crate::shared::Mean;
 use crate::{Micros, SECOND, seconds};
 
 /// A sample of this age has about a third of its weight left. That is long enough to span the pauses of a quiet pool.
@@ -28,6 +29,16 @@ impl Learned {
     pub fn add(&mut self, amount: f64, weight: f64) {
         self.sum += amount;
         self.weight += weight;
+    }
+
+    pub fn export(self) -> Option<Mean> {
+        Some(Mean { sum: self.sum, weight: self.weight })
+    }
+
+    /// Adds the samples of an earlier Router.
+    pub fn import(&mut self, saved: Option<Mean>) {
+        let Mean { sum, weight } = saved.unwrap_or_default();
+        self.add(sum, weight);
     }
 
     pub fn fade(&mut self, Fading(kept): Fading) {

@@ -183,9 +183,7 @@ impl Owner {
         self.stop_awaiting_census(now, |vm| roster.member(vm).is_none());
         // A trapped VM never reports the end of its requests.
         self.coordinator.handle_lost(now, |id| roster.member(Place::of(id).vm).is_none());
-        if let Some((_, snapshot)) = HANDOVER.update(host, std::mem::take) {
-            self.coordinator.handle_snapshot(now, snapshot);
-        }
+        self.take_handover(host, now);
         self.carry_out(host, now, membership);
     }
 
@@ -197,7 +195,15 @@ impl Owner {
     /// Leaves what the coordinator has learned and counted to the next owner.
     pub fn hand_over(mut self, host: &dyn Host, now: Micros) {
         self.close_stream(host);
+        // An owner that stalled and lost the lease may have left its own only just now.
+        self.take_handover(host, now);
         HANDOVER.set(host, &self.coordinator.snapshot(now));
+    }
+
+    fn take_handover(&mut self, host: &dyn Host, now: Micros) {
+        if let Some((_, snapshot)) = HANDOVER.update(host, std::mem::take) {
+            self.coordinator.handle_snapshot(now, snapshot);
+        }
     }
 
     /// Does what the coordinator asks for.

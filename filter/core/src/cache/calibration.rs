@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 
 use crate::learned::{Fading, Learned};
 use crate::request::prompt::{BYTES_PER_TOKEN, Prompt};
+use crate::shared::PoolTraffic;
 
 /// The starting guess weighs as much as a prompt of this many bytes, so the first real one mostly replaces it.
 const PRIOR_BYTES: f64 = 400.0;
@@ -63,6 +64,17 @@ impl Calibration {
 
     pub fn bytes(&self, tokens: u64) -> u64 {
         (tokens as f64 / self.tokens_per_byte) as u64
+    }
+
+    pub fn export(&self, saved: &mut PoolTraffic) {
+        saved.tokens_per_byte = self.learned.export();
+        saved.counting_error = self.error.export();
+    }
+
+    pub fn import(&mut self, saved: &PoolTraffic) {
+        self.learned.import(saved.tokens_per_byte);
+        self.error.import(saved.counting_error);
+        self.update();
     }
 
     fn update(&mut self) {

@@ -67,7 +67,7 @@ impl Slots {
         self.by_order.observe(now, Shown { most: running, is_limit: false });
     }
 
-    fn own(&self) -> Shown {
+    pub fn own(&self) -> Shown {
         let by_gauges = self.by_gauges.shown;
         if by_gauges.is_limit { by_gauges } else { by_gauges.max(self.by_order.shown) }
     }

@@ -2,6 +2,7 @@
 
 use crate::learned::{Fading, Learned};
 use crate::pod::Typical;
+use crate::shared::PoolTraffic;
 
 /// Until requests have ended, one is taken to hold its slot for this many seconds.
 const FIRST_HOLD: f64 = 1.0;
@@ -43,6 +44,21 @@ impl Requests {
         for learned in [&mut self.tokens, &mut self.uncached, &mut self.prefill, &mut self.hold] {
             learned.fade(fading);
         }
+        self.update();
+    }
+
+    pub fn export(&self, saved: &mut PoolTraffic) {
+        saved.tokens = self.tokens.export();
+        saved.uncached = self.uncached.export();
+        saved.prefill = self.prefill.export();
+        saved.hold = self.hold.export();
+    }
+
+    pub fn import(&mut self, saved: &PoolTraffic) {
+        self.tokens.import(saved.tokens);
+        self.uncached.import(saved.uncached);
+        self.prefill.import(saved.prefill);
+        self.hold.import(saved.hold);
         self.update();
     }
 

@@ -9,7 +9,7 @@ use crate::client::Client;
 use crate::event::Live;
 use crate::ledger::{Key, Origin};
 use crate::pool::Pool;
-use crate::shared::{PodCache, PodHealth, SavedRequest, Snapshot};
+use crate::shared::{PodCache, PodHealth, PoolTraffic, SavedRequest, Snapshot};
 
 /// Taking in this many holds up picks for some tens of milliseconds.
 const MAX_EXPORTED_BLOCKS: usize = 250_000;
@@ -41,6 +41,10 @@ pub fn export(router: &mut Router, now: Micros) -> Snapshot {
 }
 
 fn export_pool(now: Micros, id: &str, pool: &Pool, blocks_per_pod: usize, snapshot: &mut Snapshot) {
+    let mut traffic = PoolTraffic { pool: id.into(), ..PoolTraffic::default() };
+    pool.requests.export(&mut traffic);
+    pool.calibration.export(&mut traffic);
+    snapshot.traffic.push(traffic);
     snapshot.residents.extend(residents::export(&pool.residents, now, id));
     snapshot
         .waits
@@ -61,6 +65,8 @@ fn export_pool(now: Micros, id: &str, pool: &Pool, blocks_per_pod: usize, snapsh
                 hashes,
                 sizes,
                 rank: rank.number(),
+                most_running: rank.slots.own().most,
+                is_slot_limit: rank.slots.own().is_limit,
             });
         }
     }
@@ -94,10 +100,20 @@ pub fn import(router: &mut Router, now: Micros, snapshot: Snapshot) {
             residents::import(&mut pool.residents, now, session);
         }
     }
+    // The caches' sizes in bytes depend on this.
+    for traffic in snapshot.traffic {
+        if let Some(pool) = router.pools.get_mut(&traffic.pool) {
+            pool.requests.import(&traffic);
+            pool.calibration.import(&traffic);
+        }
+    }
     for cache in snapshot.caches {
         if let Some(pool) = router.pools.get_mut(&cache.pool) {
-            import_cache(pool, cache);
+            import_rank(now, pool, cache);
         }
+    }
+    for pool in router.pools.values_mut() {
+        pool.refresh(now);
     }
     for request in snapshot.requests {
         import_request(router, now, request);
@@ -131,13 +147,13 @@ fn import_health(now: Micros, pool: &mut Pool, saved: PodHealth) {
     }
 }
 
-fn import_cache(pool: &mut Pool, cache: PodCache) {
-    if let Some(pod) = pool.pod(&cache.address).filter(|pod| pod.identity() == cache.identity)
-        && let Some(rank) = pod.rank(cache.rank)
-    {
-        let (id, capacity) = (rank.cache(), pool.capacity(pod));
-        pool.index.import(id, cache.hashes.into_iter().zip(cache.sizes), capacity);
-    }
+fn import_rank(now: Micros, pool: &mut Pool, saved: PodCache) {
+    let Some(pod) = pool.pod(&saved.address).filter(|pod| pod.identity() == saved.identity) else { return };
+    let capacity = pool.capacity(pod);
+    let Some(rank) = pool.pod_mut(&saved.address).and_then(|pod| pod.rank_mut(saved.rank)) else { return };
+    rank.slots.observe_gauges(now, saved.most_running, saved.is_slot_limit);
+    let cache = rank.cache();
+    pool.index.import(cache, saved.hashes.into_iter().zip(saved.sizes), capacity);
 }
 
 fn import_request(router: &mut Router, now: Micros, SavedRequest { id, live, peer }: SavedRequest) {

@@ -229,6 +229,25 @@ fn the_router_moves_from_the_main_thread_to_a_worker_with_all_it_knows() {
 }
 
 #[test]
+fn what_a_stalled_owner_hands_over_late_survives_the_next_move_of_the_lease() {
+    let mut envoy = envoy("{}");
+    let prompts = ["a", "b", "c", "d"];
+    let homes = prompts.map(|prompt| envoy.serve(1, prompt));
+    envoy.stopped.extend([0, 1, 2]);
+    envoy.add_vms(1, "{}", 2);
+    envoy.run(1500 * MILLISECOND);
+    // While the new owner is busy, the old one comes back, and a worker joins that is to have the lease.
+    envoy.stopped = [3].into();
+    envoy.add_vms(1, "{}", 2);
+    envoy.vms[4].handle_request_headers(0, &mut MemoryStream::default(), true);
+    envoy.run(400 * MILLISECOND);
+    envoy.stopped.clear();
+    envoy.run(SECOND);
+    assert_eq!(owners(&envoy), [4]);
+    assert!(prompts.iter().zip(&homes).rev().all(|(prompt, home)| envoy.serve(4, prompt) == *home));
+}
+
+#[test]
 fn a_request_that_ends_before_its_worker_hears_of_the_new_owner_still_leaves_its_prefix() {
     let mut envoy = envoy("{}");
     let under_way = envoy.start(1, "a", None);

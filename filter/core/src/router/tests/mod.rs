@@ -11,6 +11,7 @@ mod peers;
 mod placement;
 mod quotas;
 mod ranks;
+mod reloads;
 mod room;
 mod search;
 mod seats;
