@@ -10,6 +10,7 @@ mod shaped;
 mod upgrade;
 
 use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use podpick_harness::client::{CHAT, chat_body, post, send, with_header};
 use podpick_harness::kube::gateway_api;
@@ -56,6 +57,12 @@ fn chat_at(
     turns: usize,
 ) -> http::Request<podpick_harness::client::Body> {
     post(&format!("{prefix}{CHAT}"), chat_body(topic, turns).to_string())
+}
+
+/// A topic that has been used may be in several caches, and would then have no one pod to return to.
+fn new_topic() -> String {
+    static TOPICS: AtomicU32 = AtomicU32::new(0);
+    format!("walrus number {}", TOPICS.fetch_add(1, Relaxed))
 }
 
 /// The first three pods are `pool-a`, and the fourth is `pool-b` and the site.
@@ -106,14 +113,13 @@ async fn check_routing(gateway: SocketAddr, pods: &[Pod], controller: &Podpick) 
 
 async fn check_gate(gateway: SocketAddr, pods: &[Pod], controller: &Podpick) {
     for fault in [Fault::ResetAfterHeaders, Fault::EmptyStream, Fault::Status(500)] {
-        let request = |turns| {
-            with_header(chat_at("/a", format!("{fault:?}"), turns), "authorization", format!("{fault:?}"))
-        };
-        // Affinity is worth the prefill that it saves, so only a long conversation is sure to return.
-        let home = pod_at(pods, send(gateway, request(40)).await.ok().pod());
+        let topic = new_topic();
+        let request =
+            |turns| with_header(chat_at("/a", &topic, turns), "authorization", format!("{fault:?}"));
+        let home = pod_at(pods, send(gateway, request(1)).await.ok().pod());
         let before = home.received();
         home.set_fault(fault.clone());
-        assert_ne!(send(gateway, request(41)).await.ok().pod(), home.address());
+        assert_ne!(send(gateway, request(2)).await.ok().pod(), home.address());
         assert!(home.received() > before, "{fault:?} was not met");
         home.set_fault(Fault::None);
     }

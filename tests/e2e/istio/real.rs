@@ -30,6 +30,8 @@ pub const TOKEN: &str = "from-a-secret";
 const EPP: u16 = 30;
 const ISTIOD: u16 = 31;
 const CONTROLLER_SERVICE: u16 = 32;
+/// A gateway that has seen no request end takes each to last a second, and so leaves a busy pod for an idle one.
+const UNTIL_LEARNED: u64 = 100;
 
 /// No controller makes these here.
 async fn set_endpoints(cluster: &Cluster, service: &str, ports: &[(&str, u16)], ips: &[IpAddr]) {
@@ -175,11 +177,14 @@ impl GatewayPod {
         .await;
     }
 
-    pub async fn check_affinity(&self) {
-        let home = send(self.address, chat_at("/a", "walruses", 20)).await.ok().pod();
+    /// Returns the pod that the conversation was on.
+    pub async fn check_affinity(&self) -> SocketAddr {
+        let topic = new_topic();
+        let home = send(self.address, chat_at("/a", &topic, 20)).await.ok().pod();
         for turns in 21..27 {
-            assert_eq!(send(self.address, chat_at("/a", "walruses", turns)).await.ok().pod(), home);
+            assert_eq!(send(self.address, chat_at("/a", &topic, turns)).await.ok().pod(), home);
         }
+        home
     }
 }
 
@@ -258,8 +263,7 @@ fn without_an_envoy_filter_one_pool_moves_to_the_picker_and_the_other_stays() {
         controller.until(|status| status.pool("pool-a")["totals"]["served"].as_u64() > Some(50)).await;
         traffic.stop().await;
         gateway.until_asks_epp(false).await;
-        gateway.check_affinity().await;
-        let home = send(gateway.address, chat_at("/a", "walruses", 27)).await.ok().pod();
+        let home = gateway.check_affinity().await;
         assert_eq!(list_seen_by(pod_at(&pods, home)).len(), 3);
 
         let before = gateway.calls_to_epp().await;
@@ -288,6 +292,7 @@ fn no_request_fails_in_a_move_an_upgrade_an_outage_a_rollback_and_removal() {
         let service = serve(&cluster, &controller).await;
         until_on_its_module(&controller, 1).await;
         first.until_asks_epp(false).await;
+        traffic.advance(UNTIL_LEARNED).await;
         first.check_affinity().await;
         traffic.stop().await;
         check_users_filters(first.address).await;
@@ -331,6 +336,7 @@ fn no_request_fails_in_a_move_an_upgrade_an_outage_a_rollback_and_removal() {
         upgraded.restart().await;
         let service = serve(&cluster, &upgraded).await;
         until_on_its_module(&upgraded, 2).await;
+        more_traffic.advance(UNTIL_LEARNED).await;
         second.check_affinity().await;
 
         println!("a rollback");
