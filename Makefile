@@ -16,7 +16,7 @@ ALONE := a_hundred_large_uploads
 RUN_BENCH := ulimit -n 8192; target/release/podpick-bench $(if $(EPP),--epp $(abspath $(EPP)))
 
 .PHONY: build demo dist push tools test-tools test test-kube test-oldest test-import test-istio test-upgrade test-envoy-gateway
-.PHONY: test-agentgateway test-monitoring test-engine test-recordings test-packages test-image test-install lint bench-tools bench bench-routing search generate faulty chaos soak fuzz
+.PHONY: test-agentgateway test-monitoring test-engine test-recordings test-packages test-image test-install lint bench-tools bench bench-routing race search generate faulty chaos soak fuzz
 
 build:
 	@$(TOOLS) wasm-target
@@ -131,6 +131,10 @@ bench: bench-tools
 
 bench-routing: bench-tools
 	$(RUN_BENCH) routing $(addprefix --trace ,$(TRACES)) $(BENCH)
+
+race: bench-tools
+	mkdir -p target/bench
+	$(RUN_BENCH) race $(if $(VLLM),--vllm $(abspath $(VLLM))) $(BENCH) -- --out target/bench/race $(COMPARE)
 
 search:
 	cargo run --locked --release --package podpick-replay -- $(SEARCH)

@@ -11,6 +11,7 @@ CRATES = [
     "admin",
     "cli",
     "common",
+    "compare",
     "controller",
     "engines",
     "filter/core",
@@ -19,6 +20,7 @@ CRATES = [
     "filter/wasm",
     "filter/wire",
     "istio",
+    "measure",
     "render",
     "standalone",
 ]

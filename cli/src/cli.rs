@@ -25,6 +25,8 @@ pub enum Command {
     /// Print configuration for a proxy
     #[command(subcommand)]
     Render(render::What),
+    /// Measure what podpick gains on your servers. It loads them for some minutes
+    Compare(commands::compare::Args),
     /// Show the pools, pods and gateways of a running controller
     Status(commands::status::Args),
     /// List the latest requests: whose they were, where they went and why

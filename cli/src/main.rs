@@ -45,6 +45,7 @@ fn execute(command: Command) -> anyhow::Result<()> {
         Command::Run(args) => block_on(commands::run::run(args)),
         Command::Controller(args) => block_on(commands::controller::run(args)),
         Command::Picker(args) => block_on_one_thread(commands::picker::run(args)),
+        Command::Compare(args) => block_on(commands::compare::run(args)),
         Command::Status(args) => block_on(commands::status::run(args)),
         Command::Requests(args) => block_on(commands::requests::run(args)),
         Command::Key(args) => commands::key::run(args),

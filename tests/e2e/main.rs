@@ -8,6 +8,7 @@ mod bodies;
 mod caches;
 mod clients;
 mod commands;
+mod compare;
 mod engines;
 mod envoy_gateway;
 mod failover;

@@ -1,6 +1,7 @@
 //! One file for each command, apart from `render`, which has a folder of its own.
 
 pub mod check;
+pub mod compare;
 pub mod controller;
 pub mod doctor;
 pub mod explain;

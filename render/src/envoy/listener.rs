@@ -27,7 +27,7 @@ pub enum Routes {
     Discovered(Value),
 }
 
-pub fn listener(bootstrap: &Bootstrap, routes: Routes, filters: [Value; 2], tls: Option<Value>) -> Value {
+pub fn listener(bootstrap: &Bootstrap, routes: Routes, filters: &[Value], tls: Option<Value>) -> Value {
     let mut address = socket_address(bootstrap.listen.ip(), bootstrap.listen.port());
     if bootstrap.listen.ip() == Ipv6Addr::UNSPECIFIED {
         address["socket_address"]["ipv4_compat"] = json!(true);
@@ -45,7 +45,7 @@ pub fn listener(bootstrap: &Bootstrap, routes: Routes, filters: [Value; 2], tls:
     })
 }
 
-fn manager(bootstrap: &Bootstrap, routes: Routes, filters: [Value; 2]) -> Value {
+fn manager(bootstrap: &Bootstrap, routes: Routes, filters: &[Value]) -> Value {
     // Without its picker, an Envoy that fails open would pass on a client's own choice of pod.
     let stripped: &[_] = if bootstrap.module == Module::ExtProc { &OWNED_HEADERS } else { &ROUTE_HEADERS };
     let mut manager = json!({

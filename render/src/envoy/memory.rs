@@ -14,7 +14,7 @@ const BASE_HEAP_BYTES: u64 = 2 << 30;
 /// The rest of the heap is for the requests that are already open.
 const NEARLY_FULL: f64 = 0.9;
 
-#[derive(clap::Args, Clone)]
+#[derive(Default, clap::Args, Clone)]
 pub struct HeapArgs {
     /// Near this much heap, Envoy refuses new requests and ends stuck ones [default: 2 GiB and twice bodyBudgetBytes]
     #[arg(long, value_name = "MIB", value_parser = clap::value_parser!(u64).range(64..=1 << 30))]

@@ -1,5 +1,6 @@
 //! The bootstrap for a plain Envoy. The checked-in envoy.yaml and `podpick run` both come from it.
 
+pub mod balancer;
 pub mod clusters;
 mod comments;
 pub mod filter;
@@ -19,6 +20,7 @@ use podpick_wire::config::PluginConfig;
 use podpick_wire::names::{ALL_POOLS, POOL_CLUSTER_PREFIX};
 use serde_json::{Value, json};
 
+use self::balancer::Balancer;
 use self::filter::{OnTrap, Role};
 use self::listener::Routes;
 use self::retries::Retries;
@@ -78,7 +80,7 @@ impl Bootstrap {
         let routes = Routes::Inline(routes::configuration(self));
         let server_keys = self.pools.iter().any(|pool| pool.has_server_keys).then(filter::server_keys);
         let filters = [self.filter(), filter::router(self.gate().into_iter().chain(server_keys))];
-        let listener = listener::listener(self, routes, filters, self.listener_tls.transport_socket());
+        let listener = listener::listener(self, routes, &filters, self.listener_tls.transport_socket());
         let bootstrap = self.with_resources(listener, clusters::of_pods(self));
         Ok(comments::heading(self.module) + &yaml::document(&bootstrap, comments::ON_KEYS)?)
     }
@@ -91,10 +93,21 @@ impl Bootstrap {
         let gate = self.gate().map(|gate| json!({"name": gate["name"], "config_discovery": discovery}));
         let filters = [filter, filter::router(gate.into_iter().chain([filter::server_keys()]))];
         let tls = self.certificate.as_ref().map(|_| tls::with_discovered_certificate(source));
-        let listener = listener::listener(self, Routes::Discovered(source.clone()), filters, tls);
+        let listener = listener::listener(self, Routes::Discovered(source.clone()), &filters, tls);
         let mut bootstrap = self.with_resources(listener, Vec::new());
         bootstrap["dynamic_resources"] = json!({"cds_config": source});
         bootstrap
+    }
+
+    /// A bootstrap with the same pods, routes and retries, in which one of Envoy's own balancers picks the pod.
+    pub fn with_balancer(&self, balancer: Balancer) -> Value {
+        let routes = Routes::Inline(routes::configuration(self));
+        let listener = listener::listener(self, routes, &[filter::router([])], None);
+        let mut clusters = clusters::of_pods(self);
+        for cluster in &mut clusters {
+            cluster["load_balancing_policy"] = balancer.policy();
+        }
+        self.with_resources(listener, clusters)
     }
 
     fn with_resources(&self, listener: Value, mut clusters: Vec<Value>) -> Value {

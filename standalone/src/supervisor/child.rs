@@ -155,7 +155,7 @@ impl Child {
 }
 
 /// Returns Envoy's admin address once its workers are up.
-async fn wait_until_listening(admin_file: &Path, listen: SocketAddr) -> SocketAddr {
+pub async fn wait_until_listening(admin_file: &Path, listen: SocketAddr) -> SocketAddr {
     loop {
         if let Some(admin) =
             std::fs::read_to_string(admin_file).ok().and_then(|text| text.trim().parse::<SocketAddr>().ok())

@@ -54,8 +54,8 @@ impl Launcher {
         bootstrap: &Path,
         admin_file: &Path,
     ) -> anyhow::Result<tokio::process::Child> {
-        let mut command = Command::new(own_program()?);
-        command.args(["tethered", &std::process::id().to_string(), "--"]).args(&self.prefix);
+        let mut command = tethered()?;
+        command.args(&self.prefix);
         command.arg("--config-path").arg(bootstrap).arg("--admin-address-path").arg(admin_file);
         command.args(["--disable-hot-restart", "--log-level", "warn", "--component-log-level", "main:error"]);
         // By default, a line of the access log would wait for up to ten seconds.
@@ -69,8 +69,15 @@ impl Launcher {
     }
 }
 
+/// The start of a command whose program, given as the next argument, cannot outlive us.
+pub fn tethered() -> std::io::Result<Command> {
+    let mut command = Command::new(own_program()?);
+    command.args(["tethered", &std::process::id().to_string(), "--"]);
+    Ok(command)
+}
+
 /// The path of a running binary goes stale when it is upgraded. On Linux, this one does not.
-pub(crate) fn own_program() -> std::io::Result<PathBuf> {
+pub fn own_program() -> std::io::Result<PathBuf> {
     if cfg!(target_os = "linux") { Ok("/proc/self/exe".into()) } else { std::env::current_exe() }
 }
 

@@ -17,9 +17,8 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use self::child::Child;
-pub use self::child::EnvoyStatus;
-pub(crate) use self::launcher::own_program;
-pub use self::launcher::{Launcher, exec_tethered};
+pub use self::child::{EnvoyStatus, wait_until_listening};
+pub use self::launcher::{Launcher, exec_tethered, own_program, tethered};
 pub use self::setup::READY_PATH;
 use self::setup::Setup;
 pub use self::updates::pool_clusters;

@@ -1,10 +1,11 @@
-//! `make bench` and `make bench-routing`. Everything runs against simulated pods, for a bounded time, in a
-//! network namespace of its own. Linux only.
+//! `make bench`, `make bench-routing` and `make race`. Everything runs for a bounded time, in a network namespace of
+//! its own. Only the race has real servers. Linux only.
 
 mod contenders;
 mod cost;
 mod growth;
 mod plot;
+mod race;
 mod routing;
 mod scale;
 
@@ -36,6 +37,8 @@ enum Only {
     Scale(scale::Args),
     /// How well requests are routed
     Routing(routing::Args),
+    /// podpick against the real peers, in front of real servers
+    Race(race::Args),
     #[command(hide = true)]
     ExtProc { listen: SocketAddr },
 }
@@ -56,7 +59,8 @@ async fn run(Args { programs, only }: Args) -> anyhow::Result<()> {
         Some(Only::Parts) => cost::parts::run(&programs).await,
         Some(Only::Growth) => growth::run(&programs).await,
         Some(Only::Scale(options)) => scale::run(&podpick()?, options).await,
-        Some(Only::Routing(options)) => routing::run(&programs, options).await,
+        Some(Only::Routing(options)) => routing::run(options),
+        Some(Only::Race(options)) => race::run(&programs, options).await,
         None => {
             cost::run(&programs, cost::Args::parse_from(["cost"])).await?;
             growth::run(&programs).await?;

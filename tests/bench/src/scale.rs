@@ -12,7 +12,7 @@ use podpick_harness::podpick::{Podpick, Setup, pool_of};
 use podpick_harness::process::{cpu_time, memory_mib};
 use podpick_harness::traffic::Traffic;
 use podpick_harness::{free_address, pods};
-use podpick_replay::stats::quantile;
+use podpick_measure::stats::quantile;
 use podpick_sim::{Options, Pod};
 use serde_json::Value;
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use podpick_harness::client::{Reply, get, try_send, with_header};
-use podpick_harness::process::{Process, is_running, send_signal};
+use podpick_harness::process::{Process, descendants, is_running, send_signal};
 use podpick_harness::{free_address, given};
 use podpick_sim::Flavor;
 use tempfile::TempDir;
@@ -159,11 +159,4 @@ impl Drop for Server {
             self.kill();
         }
     }
-}
-
-fn descendants(parent: u32) -> Vec<u32> {
-    let output = Command::new("pgrep").args(["-P", &parent.to_string()]).output().unwrap();
-    let children: Vec<u32> =
-        String::from_utf8_lossy(&output.stdout).lines().map(|line| line.parse().unwrap()).collect();
-    children.into_iter().flat_map(|child| descendants(child).into_iter().chain([child])).collect()
 }

@@ -93,3 +93,10 @@ pub fn cpu_time(pid: u32) -> Duration {
     let stats = threads.filter_map(|thread| fs::read_to_string(thread.path().join("schedstat")).ok());
     Duration::from_nanos(stats.filter_map(|stat| stat.split(' ').next()?.parse::<u64>().ok()).sum())
 }
+
+pub fn descendants(parent: u32) -> Vec<u32> {
+    let output = Command::new("pgrep").args(["-P", &parent.to_string()]).output().unwrap();
+    let children: Vec<u32> =
+        String::from_utf8_lossy(&output.stdout).lines().map(|line| line.parse().unwrap()).collect();
+    children.into_iter().flat_map(|child| descendants(child).into_iter().chain([child])).collect()
+}

@@ -7,7 +7,6 @@ pub mod replay;
 pub mod rules;
 pub mod search;
 pub mod setup;
-pub mod stats;
 pub mod summary;
 pub mod trace;
 

@@ -7,7 +7,7 @@ use podpick_wire::config::PluginConfig;
 use serde::{Deserialize, Serialize};
 
 use crate::rules::Rule;
-use crate::trace::BLOCK_TOKENS;
+use podpick_measure::trace::BLOCK_TOKENS;
 
 pub const PODS: usize = 8;
 pub const SHAPE: Shape = Shape { block_tokens: BLOCK_TOKENS, blocks: 900, ..Shape::DEFAULT };

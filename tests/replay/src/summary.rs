@@ -1,7 +1,7 @@
 //! What became of each request, and the figures that follow from that.
 
 use crate::call::Call;
-use crate::stats::{mean_and_margin, quantile};
+use podpick_measure::stats::{mean_and_margin, quantile};
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Class {

@@ -8,10 +8,12 @@ use podpick_harness::free_address;
 use podpick_harness::process::Process;
 use serde_json::json;
 
-use super::Kind;
+use super::{Kind, Programs};
+
+const AFFINITY_FILTER: &str = "prefix-cache-affinity-filter";
 
 pub fn start(
-    program: &Path,
+    programs: &Programs,
     kind: Kind,
     pods: &[SocketAddr],
     folder: &Path,
@@ -22,7 +24,7 @@ pub fn start(
     let path = folder.join("endpoints.json");
     podpick_harness::replace_file(&path, json!({"endpoints": endpoints}).to_string());
     let profile = match kind {
-        Kind::EppGuide => vec![("prefix-cache-affinity-filter", 1), ("token-load-scorer", 1)],
+        Kind::EppGuide => vec![(AFFINITY_FILTER, 1), ("token-load-scorer", 1)],
         _ => vec![("queue-scorer", 2), ("kv-cache-utilization-scorer", 2), ("prefix-cache-scorer", 3)],
     };
     let mut plugins = vec![json!({"type": "file-discovery", "parameters": {"path": path}})];
@@ -31,7 +33,12 @@ pub fn start(
             ["approx-prefix-cache-producer", "inflight-load-producer"].map(|name| json!({"type": name})),
         );
     }
-    plugins.extend(profile.iter().map(|(name, _)| json!({"type": name})));
+    for (name, _) in &profile {
+        plugins.push(match programs.prefill_tokens_per_second.filter(|_| *name == AFFINITY_FILTER) {
+            Some(speed) => json!({"type": name, "parameters": {"peakPrefillThroughput": speed}}),
+            None => json!({"type": name}),
+        });
+    }
     let used: Vec<_> =
         profile.iter().map(|(name, weight)| json!({"pluginRef": name, "weight": weight})).collect();
     let config = json!({
@@ -39,7 +46,9 @@ pub fn start(
         "schedulingProfiles": [{"name": "default", "plugins": used}],
         "dataLayer": {"discovery": {"pluginRef": "file-discovery"}},
     });
-    let mut command = Command::new(std::fs::canonicalize(program)?);
+    let mut command =
+        Command::new(std::fs::canonicalize(programs.epp.as_deref().unwrap_or(Path::new("epp")))?);
+    command.args(programs.spares_servers.then_some("--refresh-metrics-interval=250ms"));
     command.args(["--pool-name=bench", "--pool-namespace=bench", "--config-text", &config.to_string()]);
     command.args([
         "--secure-serving=false",

@@ -16,10 +16,13 @@ use podpick_harness::envoy::{
     Envoy, LISTENER, filters, real_pid, remove_gate, socket_address, static_cluster,
 };
 use podpick_harness::free_address;
-use podpick_harness::podpick::{EXT_PROC, Podpick, Setup, pool_of};
+use podpick_harness::podpick::{EXT_PROC, Podpick, Setup};
 use podpick_harness::process::Process;
 use podpick_sim::Pod;
 use serde_json::{Value, json};
+
+/// The name under which the pods serve their model.
+pub const MODEL: &str = "sim";
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Kind {
@@ -87,6 +90,12 @@ pub struct Programs {
     pub wrapper: Vec<String>,
     #[arg(skip)]
     pub variant: Variant,
+    /// The servers are real and share our cores, so the EPP must scrape them no more often than podpick does.
+    #[arg(skip)]
+    pub spares_servers: bool,
+    /// What one server prefills in a second, to calibrate the EPP as llm-d's guide says
+    #[arg(long, global = true)]
+    pub prefill_tokens_per_second: Option<u32>,
 }
 
 /// A change to the Envoy of a contender.
@@ -145,6 +154,17 @@ impl Contender {
         replicas: usize,
         workers: usize,
     ) -> anyhow::Result<Self> {
+        let hosts: Vec<_> = pods.iter().map(Pod::address).collect();
+        Self::start_before(kind, programs, &hosts, replicas, workers).await
+    }
+
+    pub async fn start_before(
+        kind: Kind,
+        programs: &Programs,
+        hosts: &[SocketAddr],
+        replicas: usize,
+        workers: usize,
+    ) -> anyhow::Result<Self> {
         let mut contender =
             Self { kind, addresses: Vec::new(), envoys: Vec::new(), servers: Vec::new(), controller: None };
         let controller = Setup::new(std::fs::canonicalize(&programs.podpick)?)
@@ -153,10 +173,9 @@ impl Contender {
                 Kind::Picker => EXT_PROC,
                 _ => "wasm",
             })
-            .pools(pool_of(pods))
+            .pools(json!({"pools": [{"name": "llama", "endpoints": hosts}]}))
             .controller()
             .await;
-        let hosts: Vec<_> = pods.iter().map(Pod::address).collect();
         let flags: Vec<_> = programs.variant.flags.iter().map(String::as_str).collect();
         for _ in 0..replicas {
             let (mut bootstrap, address) = controller.render_envoy(&flags);
@@ -164,32 +183,31 @@ impl Contender {
             let (server, metrics) = (free_address(), free_address());
             match kind {
                 Kind::Wasm | Kind::Native | Kind::Picker => {}
-                Kind::Bare => without_podpick(&mut bootstrap, &hosts, None),
+                Kind::Bare => without_podpick(&mut bootstrap, hosts, None),
                 Kind::WasmHolding | Kind::NativeHolding => {
-                    floor::replace_podpick(&mut bootstrap, &hosts, programs.variant.floor_words)?;
-                    without_controller(&mut bootstrap, &hosts);
+                    floor::replace_podpick(&mut bootstrap, hosts, programs.variant.floor_words)?;
+                    without_controller(&mut bootstrap, hosts);
                 }
                 Kind::WasmFloor | Kind::NativeFloor => {
-                    floor::replace_podpick(&mut bootstrap, &hosts, "properties bodies")?;
-                    without_controller(&mut bootstrap, &hosts);
+                    floor::replace_podpick(&mut bootstrap, hosts, "properties bodies")?;
+                    without_controller(&mut bootstrap, hosts);
                 }
                 Kind::ExtProc => {
                     let process = Process::start(
                         Command::new(std::env::current_exe()?).args(["ext-proc", &server.to_string()]),
                     );
                     contender.servers.push((process, metrics));
-                    without_podpick(&mut bootstrap, &hosts, Some(server));
+                    without_podpick(&mut bootstrap, hosts, Some(server));
                 }
                 Kind::Epp | Kind::EppGuide => {
-                    let program = programs.epp.as_deref().unwrap_or(Path::new("epp"));
                     contender.servers.push((
-                        epp::start(program, kind, &hosts, controller.folder(), server, metrics)?,
+                        epp::start(programs, kind, hosts, controller.folder(), server, metrics)?,
                         metrics,
                     ));
-                    without_podpick(&mut bootstrap, &hosts, Some(server));
+                    without_podpick(&mut bootstrap, hosts, Some(server));
                 }
                 Kind::Smg | Kind::VllmRouter => {
-                    contender.servers.push((routers::start(kind, &hosts, address, metrics), metrics));
+                    contender.servers.push((routers::start(kind, hosts, address, metrics), metrics));
                     continue;
                 }
             }
@@ -311,7 +329,7 @@ async fn until_serving(address: SocketAddr) {
     podpick_harness::eventually(async || {
         let request = podpick_harness::client::post(
             "/v1/completions",
-            r#"{"model": "sim", "prompt": "Are you there?", "max_tokens": 1}"#,
+            json!({"model": MODEL, "prompt": "Are you there?", "max_tokens": 1}).to_string(),
         );
         match try_send(address, request).await {
             Ok(reply) if reply.status == 200 => Ok(()),

@@ -13,7 +13,7 @@ pub fn start(kind: Kind, pods: &[SocketAddr], listen: SocketAddr, metrics: Socke
     if kind == Kind::Smg {
         command.env("PYTHONPATH", tool("smg-package")).env("HF_HUB_OFFLINE", "1");
         command.args(["-m", "smg", "launch", "--disable-tokenizer-autoload"]);
-        // The live replay runs faster than real time, so its 10 s would be unfair. A keep-alive is no first token.
+        // A trial lasts seconds, so its 10 s would be unfair. A keep-alive is no first token.
         command.args(["--load-monitor-interval=2", "--sse-keepalive-secs=0"]);
     } else {
         command.env("PYTHONPATH", tool("vllm-router-package")).args(["-m", "vllm_router.launch_router"]);

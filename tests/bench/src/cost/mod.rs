@@ -8,7 +8,7 @@ use anyhow::Context;
 use nix::sys::signal::Signal;
 use podpick_harness::pods_with;
 use podpick_harness::process::send_signal;
-use podpick_replay::stats::{mean_and_margin, quantile};
+use podpick_measure::stats::{mean_and_margin, quantile};
 use podpick_sim::Options;
 
 use self::load::{CASES, Case, Pace, Round};

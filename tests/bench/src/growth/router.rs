@@ -12,7 +12,7 @@ use podpick_core::router::{ReportScope, Router};
 use podpick_core::{MILLISECOND, Micros};
 use podpick_harness::client::CHAT;
 use podpick_harness::process::memory_mib;
-use podpick_replay::stats::quantile;
+use podpick_measure::stats::quantile;
 use podpick_wire::config::{ParserName, PluginConfig};
 use podpick_wire::state::{Endpoint, Pool, State};
 

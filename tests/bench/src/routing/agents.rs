@@ -5,17 +5,18 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use fastrand::Rng;
+use podpick_measure::generated::AGENTS;
+use podpick_measure::stats::{mean_and_margin, quantile};
+use podpick_measure::trace::{BLOCK_TOKENS, Request};
 use podpick_replay::in_parallel;
 use podpick_replay::replay::{Replay, START};
 use podpick_replay::setup::Setup;
-use podpick_replay::stats::{mean_and_margin, quantile};
 use podpick_replay::summary::{Class, Outcome, Summary};
-use podpick_replay::trace::{BLOCK_TOKENS, BYTES_PER_TOKEN, Request};
+use podpick_replay::trace::{BYTES_PER_TOKEN, call_of};
 use podpick_wire::config::PluginConfig;
 use podpick_wire::routing::{FlowControl, SessionAdmission};
 
 use super::compare::Comparison;
-use super::generated::AGENTS;
 
 const PAUSE_SECONDS: Range<f64> = 0.5..10.0;
 /// The turns that end in this time are counted.
@@ -104,7 +105,7 @@ impl Agent {
     /// Sends the current turn after a pause, and returns the request's number.
     fn send(&mut self, replay: &mut Replay) -> usize {
         let pause = PAUSE_SECONDS.start + self.rng.f64() * (PAUSE_SECONDS.end - PAUSE_SECONDS.start);
-        let call = self.turns[self.place].call(BLOCK_TOKENS, BYTES_PER_TOKEN);
+        let call = call_of(&self.turns[self.place], BLOCK_TOKENS, BYTES_PER_TOKEN);
         replay.submit(replay.now().max(START) + pause, call, Class::default());
         replay.outcomes.len() - 1
     }

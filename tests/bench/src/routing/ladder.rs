@@ -2,11 +2,12 @@
 
 use fastrand::Rng;
 use podpick_core::request::prompt::mix;
+use podpick_measure::trace::Request;
 use podpick_replay::replay::{Replay, START};
 use podpick_replay::rules::Rule;
 use podpick_replay::setup::Setup;
 use podpick_replay::summary::{Class, Summary};
-use podpick_replay::trace::{BYTES_PER_TOKEN, Request};
+use podpick_replay::trace::{BYTES_PER_TOKEN, call_of};
 use podpick_sim::engine::Shape;
 use podpick_sim::timing::Timing;
 
@@ -69,7 +70,7 @@ pub fn run(seeds: &[u64]) {
 fn climb(setup: &Setup) -> Vec<Stage> {
     let (mut replay, rng) = (Replay::new(setup), &mut Rng::with_seed(setup.seed));
     let mut calls: Vec<_> = (0..GROUPS * PROMPTS_PER_GROUP)
-        .map(|number| request(number).call(BLOCK_TOKENS, BYTES_PER_TOKEN))
+        .map(|number| call_of(&request(number), BLOCK_TOKENS, BYTES_PER_TOKEN))
         .collect();
     rng.shuffle(&mut calls);
     let (mut start, mut stages) = (START, Vec::new());

@@ -2,9 +2,8 @@
 
 mod agents;
 mod compare;
-mod generated;
 mod ladder;
-mod live;
+mod open_loop;
 mod overload;
 
 use std::path::Path;
@@ -16,8 +15,7 @@ use podpick_replay::trace::{Half, Trace};
 use podpick_wire::config::PluginConfig;
 
 use self::compare::Comparison;
-use self::generated::{AGENTS, CHATS, LONG_OUTPUTS};
-use crate::contenders::Programs;
+use self::open_loop::OpenLoop;
 
 /// The pool that has data-parallel ranks.
 const PORTS: usize = 2;
@@ -36,13 +34,12 @@ enum Part {
     /// Agents in a closed loop, with and without session admission
     Agents,
     Overload,
-    Live,
 }
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A trace in Mooncake's format, and its requests a second for each pod. The first serves the overload and live
-    /// parts too [default: generated chats]. Generated agents and long outputs are always added
+    /// A trace in Mooncake's format, and its requests a second for each pod. The first serves the overload
+    /// part too [default: generated chats]. Generated agents and long outputs are always added
     #[arg(long, value_name = "FILE[@RATE]")]
     trace: Vec<String>,
     /// [default: all]
@@ -66,11 +63,9 @@ pub struct Args {
     /// plugin_config for the overload case
     #[arg(long, default_value = r#"{"flowControl": {}}"#)]
     overload_config: String,
-    #[command(flatten)]
-    live: live::Args,
 }
 
-pub async fn run(programs: &Programs, args: Args) -> anyhow::Result<()> {
+pub fn run(args: Args) -> anyhow::Result<()> {
     let traces = workloads(&args, PODS)?;
     let mut pods = vec![PodSetup::default(); PODS];
     pods[..PODS / 2].fill(PodSetup { slowness: args.slow_half, ..PodSetup::default() });
@@ -92,7 +87,6 @@ pub async fn run(programs: &Programs, args: Args) -> anyhow::Result<()> {
                     PluginConfig::parse(args.overload_config.as_bytes()).map_err(anyhow::Error::msg)?;
                 overload::run(&traces[0], &args.seeds, &config);
             }
-            Part::Live => live::run(programs, &traces[0], &args.live).await?,
         }
     }
     Ok(())
@@ -105,8 +99,8 @@ fn workloads(args: &Args, engines: usize) -> anyhow::Result<Vec<Trace>> {
         traces.push(Trace::load(Path::new(path), rate.parse()?, args.half)?);
     }
     if traces.is_empty() {
-        traces.push(CHATS.trace(args.half, engines));
+        traces.push(OpenLoop::CHATS.trace(args.half, engines));
     }
-    traces.extend([AGENTS, LONG_OUTPUTS].map(|kind| kind.trace(args.half, engines)));
+    traces.extend([OpenLoop::AGENTS, OpenLoop::LONG_OUTPUTS].map(|kind| kind.trace(args.half, engines)));
     Ok(traces)
 }

@@ -1,0 +1,78 @@
+//! The workloads at their full size. A plan fits them to the servers.
+
+use anyhow::Context;
+use fastrand::Rng;
+use podpick_common::document;
+use podpick_measure::generated::{AGENTS, CHATS, Kind, NOTHING_SHARED, SHARED_PREFIXES};
+use podpick_measure::trace::{self, Request};
+
+use crate::options::Options;
+
+/// This many conversations stand for a generated workload.
+const SAMPLE: u64 = 1000;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Name {
+    /// Coding agents in a closed loop, whose prompts grow with each turn
+    Agents,
+    /// Conversations of one to five turns, some about a long document
+    Chats,
+    /// Single questions about a set of long documents
+    SharedPrefixes,
+    /// Single requests that no cache can help
+    NothingShared,
+}
+
+pub enum Workload {
+    Generated(Name),
+    Trace(Vec<Request>),
+}
+
+impl Workload {
+    pub fn chosen(options: &Options) -> anyhow::Result<Vec<Self>> {
+        let is_default = options.workload.is_empty() && options.trace.is_none();
+        let names = <Name as clap::ValueEnum>::value_variants().iter();
+        let mut chosen: Vec<_> = names
+            .filter(|name| is_default || options.workload.contains(name))
+            .copied()
+            .map(Self::Generated)
+            .collect();
+        if let Some(path) = &options.trace {
+            chosen.push(Self::Trace(
+                trace::parse(&document::read(path)?).with_context(|| path.display().to_string())?,
+            ));
+        }
+        Ok(chosen)
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Generated(Name::Agents) => "agents",
+            Self::Generated(Name::Chats) => "chats",
+            Self::Generated(Name::SharedPrefixes) => "shared prefixes",
+            Self::Generated(Name::NothingShared) => "nothing shared",
+            Self::Trace(_) => "trace",
+        }
+    }
+
+    /// Requests that show its sizes.
+    pub fn sample(&self) -> Vec<Request> {
+        self.conversations(1, Rng::with_seed(0)).take(SAMPLE as usize).flatten().collect()
+    }
+
+    /// They never run out, except for a trace, which starts at a random request. Each of its requests is a conversation.
+    /// `documents` is for shared prefixes.
+    pub fn conversations(&self, documents: u64, mut rng: Rng) -> Box<dyn Iterator<Item = Vec<Request>> + '_> {
+        let kind: Kind = match self {
+            Self::Generated(Name::Agents) => AGENTS,
+            Self::Generated(Name::Chats) => CHATS,
+            Self::Generated(Name::SharedPrefixes) => SHARED_PREFIXES.with_system_prompts(documents),
+            Self::Generated(Name::NothingShared) => NOTHING_SHARED,
+            Self::Trace(requests) => {
+                let (before, after) = requests.split_at(rng.usize(..requests.len()));
+                return Box::new(after.iter().chain(before).map(|request| vec![request.clone()]));
+            }
+        };
+        Box::new((0..).map(move |number| kind.conversation(number, &mut rng)))
+    }
+}
