@@ -148,7 +148,7 @@ async fn a_body_past_the_cap_gets_413_without_being_sent_in_full() {
     podpick.send(post("/v1/audio/transcriptions", vec![0; 9000])).await.ok();
 }
 
-/// docs/overload.md states this budget.
+/// docs/access.md states this budget.
 #[tokio::test(flavor = "multi_thread")]
 #[cfg_attr(not(target_os = "linux"), ignore = "reads /proc")]
 async fn a_hundred_large_uploads_at_once_stay_within_the_memory_budget() {

@@ -1,4 +1,4 @@
-//! Clients that take more than their share, and what is left for the others. docs/overload.md states the bounds.
+//! Clients that take more than their share, and what is left for the others. docs/access.md states the bounds.
 
 use std::time::Duration;
 

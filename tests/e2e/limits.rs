@@ -1,4 +1,4 @@
-//! The limits of docs/overload.md, crossed one after another under one cap on memory. `make chaos` crosses that of a
+//! The limits of docs/access.md, crossed one after another under one cap on memory. `make chaos` crosses that of a
 //! state message.
 
 use futures::StreamExt;

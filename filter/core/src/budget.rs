@@ -1,4 +1,4 @@
-//! The memory that the workers of an Envoy may spend on request bodies. docs/overload.md gives the rules.
+//! The memory that the workers of an Envoy may spend on request bodies. docs/access.md gives the rules.
 
 use std::sync::{Mutex, PoisonError};
 

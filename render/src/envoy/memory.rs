@@ -1,4 +1,4 @@
-//! The settings that bound the memory of an Envoy that we configure. docs/overload.md has the formula.
+//! The settings that bound the memory of an Envoy that we configure. docs/access.md has the formula.
 
 use podpick_wire::config::{MIB, PluginConfig};
 use serde_json::{Value, json};

@@ -1,4 +1,4 @@
-//! What requests have shown of one pod. docs/health.md gives the rules and their reasons.
+//! What requests have shown of one pod. docs/failover.md gives the rules and their reasons.
 //!
 //! Each failure leaves a mark. The stronger its evidence, the more clients it keeps away from the pod. A success clears it.
 
