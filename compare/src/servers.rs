@@ -25,10 +25,10 @@ const WAIT_FOR_LOAD: Duration = Duration::from_secs(2);
 const WAIT_FOR_MODELS: Duration = Duration::from_secs(10);
 /// A server may have to load its model first.
 const PROBE_PATIENCE: Duration = Duration::from_secs(120);
-const FIRST_PROBE_WORDS: usize = 128;
+const FIRST_PROBE_WORDS: usize = 32;
 const PROBE_OUTPUT_TOKENS: usize = 16;
-/// A shorter prefill shows mostly the network.
-const TELLING_PREFILL_SECONDS: f64 = 0.2;
+/// A first token shows the speed of prefill only if it takes this many times as long as that of a short prompt.
+const TELLING_MULTIPLE: f64 = 4.0;
 const LONGEST_PROBE_WORDS: usize = 8192;
 
 #[derive(Clone, Serialize)]
@@ -110,7 +110,7 @@ impl Servers {
                 .context("a first request to the servers failed")
         };
         let most_words = LONGEST_PROBE_WORDS.min(self.context_tokens as usize / 3);
-        let mut words = FIRST_PROBE_WORDS.min(most_words);
+        let (mut words, mut shortest) = (FIRST_PROBE_WORDS, None);
         probe_all(words).await?;
         loop {
             let outcomes = probe_all(words).await?;
@@ -120,7 +120,7 @@ impl Servers {
                 (!figures.is_empty()).then(|| quantile(&figures, 0.5))
             };
             let prefill = median(|outcome| outcome.first_token).context("no first token was timed")?;
-            if prefill < TELLING_PREFILL_SECONDS && words < most_words {
+            if prefill < TELLING_MULTIPLE * *shortest.get_or_insert(prefill) && words < most_words {
                 words = most_words.min(4 * words);
                 continue;
             }

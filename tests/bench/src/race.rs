@@ -15,9 +15,10 @@ use crate::contenders::{Contender, Kind, MODEL, Programs};
 
 const LONGEST_START: Duration = Duration::from_secs(900);
 /// SmolLM2-135M with 2 of its 30 layers, so that a CPU serves enough requests to tell routers apart.
+/// vllm-router needs the last flag, or it gets no tokens and routes by load.
 const SMALL_MODEL: &str = r#"HuggingFaceTB/SmolLM2-135M-Instruct --load-format dummy --hf-overrides {"num_hidden_layers":2}
     --dtype float32 --enforce-eager --distributed-executor-backend uni --max-model-len 8192 --max-num-seqs 16
-    --block-size 32 --kv-cache-memory-bytes 50331648"#;
+    --block-size 32 --kv-cache-memory-bytes 50331648 --enable-scale-out"#;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,6 +28,9 @@ pub struct Args {
     /// The model and its flags, separated by spaces [default: a small one for a CPU]
     #[arg(long, default_value = SMALL_MODEL, hide_default_value = true, allow_hyphen_values = true)]
     model: String,
+    /// Do not bind each server to one core
+    #[arg(long)]
+    gpu: bool,
     #[arg(long, default_value_t = 4)]
     servers: usize,
     /// `wasm` is podpick as four gateways. `podpick compare` itself runs it as one
@@ -41,7 +45,7 @@ pub async fn run(programs: &Programs, args: Args) -> anyhow::Result<()> {
     let (mut simulated, mut real) = (Vec::new(), Vec::new());
     match &args.vllm {
         None => simulated = pods_with(args.servers, Options { time_scale: 1.0, ..Options::default() }),
-        Some(vllm) => real.extend((0..args.servers).map(|number| start_vllm(vllm, &args.model, number))),
+        Some(vllm) => real.extend((0..args.servers).map(|number| start_vllm(vllm, &args, number))),
     }
     for (process, address) in &mut real {
         until_ready(process, *address).await?;
@@ -71,10 +75,11 @@ pub async fn run(programs: &Programs, args: Args) -> anyhow::Result<()> {
 }
 
 /// On a CPU, the servers take the cores in turn.
-fn start_vllm(vllm: &Path, model: &str, number: usize) -> (Process, SocketAddr) {
+fn start_vllm(vllm: &Path, args: &Args, number: usize) -> (Process, SocketAddr) {
     let (address, cores) = (free_address(), std::thread::available_parallelism().map_or(1, usize::from));
-    let mut command = Command::new(vllm);
-    command.arg("serve").args(model.split_whitespace());
+    let own_cores = if args.gpu { format!("0-{}", cores - 1) } else { (number % cores).to_string() };
+    let mut command = Command::new("taskset");
+    command.args(["--cpu-list", &own_cores]).arg(vllm).arg("serve").args(args.model.split_whitespace());
     command.args(["--served-model-name", MODEL, "--host=127.0.0.1", &format!("--port={}", address.port())]);
     command.args([
         "--enable-prefix-caching",
@@ -84,7 +89,8 @@ fn start_vllm(vllm: &Path, model: &str, number: usize) -> (Process, SocketAddr) 
     command.envs([("DO_NOT_TRACK", "1"), ("VLLM_NO_USAGE_STATS", "1"), ("HF_HUB_OFFLINE", "1")]);
     command.envs([("VLLM_HOST_IP", "127.0.0.1"), ("GLOO_SOCKET_IFNAME", "lo"), ("OMP_NUM_THREADS", "1")]);
     command.env("VLLM_PORT", (31_000 + 100 * number).to_string());
-    command.env("VLLM_CPU_OMP_THREADS_BIND", (number % cores).to_string());
+    // Otherwise a server on a CPU has one more process, which spins while it waits.
+    command.env("VLLM_ENABLE_V1_MULTIPROCESSING", "0").env("VLLM_CPU_OMP_THREADS_BIND", own_cores);
     (Process::start(&mut command), address)
 }
 

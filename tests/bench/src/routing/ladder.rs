@@ -2,20 +2,25 @@
 
 use fastrand::Rng;
 use podpick_core::request::prompt::mix;
+use podpick_measure::stats::quantile;
 use podpick_measure::trace::Request;
 use podpick_replay::replay::{Replay, START};
 use podpick_replay::rules::Rule;
 use podpick_replay::setup::Setup;
-use podpick_replay::summary::{Class, Summary};
+use podpick_replay::summary::Class;
 use podpick_replay::trace::{BYTES_PER_TOKEN, call_of};
 use podpick_sim::engine::Shape;
 use podpick_sim::timing::Timing;
 
-/// Both parts of a prompt are whole blocks of this size.
-const BLOCK_TOKENS: usize = 400;
+/// Both parts of a prompt are whole blocks of this size. Each answer wastes half a block, so larger ones would shrink the cache.
+const BLOCK_TOKENS: usize = 48;
 /// Two H100s have room for about 307,000 tokens beside Qwen3-32B.
-const SHAPE: Shape =
-    Shape { block_tokens: BLOCK_TOKENS, blocks: 768, timing: Timing::QWEN_32B, ..Shape::DEFAULT };
+const SHAPE: Shape = Shape {
+    block_tokens: BLOCK_TOKENS,
+    blocks: 307_200 / BLOCK_TOKENS,
+    timing: Timing::QWEN_32B,
+    ..Shape::DEFAULT
+};
 const GROUPS: u64 = 150;
 const PROMPTS_PER_GROUP: u64 = 5;
 const SHARED_TOKENS: usize = 6000;
@@ -28,15 +33,15 @@ const STAGES: [(u32, u32); 17] = [
     (15, 50), (3, 20), (10, 20), (15, 20), (20, 38), (22, 34), (25, 30), (30, 25), (35, 21),
     (40, 38), (43, 36), (46, 33), (49, 30), (52, 29), (55, 27), (57, 26), (60, 25),
 ];
-/// A stage's place, and its published figures for round robin and for llm-d's precise router.
+/// A stage's place, and its published figures for round robin and for llm-d's precise router, at 7e1d5783.
 const PUBLISHED: [(usize, [Stage; 2]); 4] = [
-    (1, [Stage(1797.0, 0.415), Stage(1707.0, 0.155)]),
-    (3, [Stage(5381.0, 0.881), Stage(6887.0, 0.155)]),
-    (7, [Stage(5702.0, 24.6), Stage(13_507.0, 0.155)]),
-    (16, [Stage(6551.0, 75.6), Stage(15_733.0, 0.214)]),
+    (1, [Stage(1442.0, 0.49), Stage(2035.0, 0.12)]),
+    (3, [Stage(4476.0, 0.54), Stage(7132.0, 0.12)]),
+    (7, [Stage(5931.0, 6.23), Stage(12_292.0, 0.15)]),
+    (16, [Stage(6589.0, 54.6), Stage(14_545.0, 0.19)]),
 ];
 
-/// Output tokens a second, and the mean seconds to the first token.
+/// Output tokens a second, and the median seconds to the first token.
 #[derive(Clone, Copy)]
 struct Stage(f64, f64);
 
@@ -49,7 +54,7 @@ pub fn run(seeds: &[u64]) {
             |figure: &dyn Fn(&Vec<Stage>) -> f64| runs.iter().map(figure).sum::<f64>() / runs.len() as f64;
         Vec::from_iter((0..STAGES.len()).map(|at| Stage(mean(&|run| run[at].0), mean(&|run| run[at].1))))
     });
-    println!("\nllm-d's ladder: output tokens a second / mean seconds to the first token.\n");
+    println!("\nllm-d's ladder: output tokens a second / median seconds to the first token.\n");
     println!(
         "| Requests/s | Round robin, published | simulated | Precise, published | simulated | podpick, simulated |"
     );
@@ -83,7 +88,8 @@ fn climb(setup: &Setup) -> Vec<Stage> {
         while replay.next_end().is_some() {}
         let outcomes = &replay.outcomes[first..];
         let tokens = (outcomes.len() * OUTPUT_TOKENS) as f64;
-        stages.push(Stage(tokens / (replay.now() - start), Summary::of(outcomes).mean / 1e3));
+        let waits: Vec<_> = outcomes.iter().filter_map(|one| Some(one.first_token? - one.arrival)).collect();
+        stages.push(Stage(tokens / (replay.now() - start), quantile(&waits, 0.5)));
         start = replay.now() + SECONDS_BETWEEN_STAGES;
     }
     stages
