@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
-use http::{Request, header};
+use http::{Request, StatusCode, header};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper_util::client::legacy::{self, connect::HttpConnector};
 use hyper_util::rt::TokioExecutor;
@@ -104,8 +104,16 @@ impl Client {
         let mut outcome = Outcome::default();
         match timeout(patience, self.stream(base_url, body.to_string(), &mut outcome)).await {
             Ok(Ok(())) => outcome,
-            Ok(Err(error)) => Outcome::failed(&format!("{error:#}")),
+            Ok(Err(error)) => Outcome::failed(&self.without_key(format!("{error:#}"))),
             Err(_) => Outcome::failed(&format!("it was not finished after {patience:.0?}")),
+        }
+    }
+
+    /// An error's text may repeat the request's headers, and goes into the report.
+    fn without_key(&self, text: String) -> String {
+        match &self.api_key {
+            Some(key) => text.replace(key, "(the key)"),
+            None => text,
         }
     }
 
@@ -119,7 +127,8 @@ impl Client {
         let (head, mut body) = self.http.request(request.body(body.into())?).await?.into_parts();
         if !head.status.is_success() {
             let text = Limited::new(body, LONGEST_LINE).collect().await.unwrap_or_default().to_bytes();
-            bail!("{}: {}", head.status, String::from_utf8_lossy(&text).trim());
+            let hint = if head.status == StatusCode::UNAUTHORIZED { " (see --api-key-file)" } else { "" };
+            bail!("{}{hint}: {}", head.status, String::from_utf8_lossy(&text).trim());
         }
         let mut unread = Vec::new();
         while let Some(frame) = body.frame().await {

@@ -1,8 +1,10 @@
 //! The course of a comparison: start the contenders, find the load, and play the rounds.
 
+use std::io::Write;
+use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow, bail, ensure};
 use fastrand::Rng;
 use indicatif::{ProgressBar, ProgressStyle};
 use podpick_common::document;
@@ -13,11 +15,16 @@ use tokio::time::sleep;
 use crate::client::Client;
 use crate::contenders::{Contender, Contenders, LEAST_REQUEST};
 use crate::options::Options;
-use crate::plan::{MOST_REQUESTS_PER_SERVER, PROMPTS_PER_TRIAL, Plan};
+use crate::plan::{PROMPTS_PER_TRIAL, Plan};
 use crate::report::{Figures, Report, WorkloadReport, describe};
 use crate::servers::{self, Servers};
 use crate::trial::{Played, Script, Trial};
 use crate::workloads::Workload;
+
+/// Like `eprintln!`, but a terminal that has gone must not lose the result.
+macro_rules! say {
+    ($($text:tt)*) => { drop(writeln!(std::io::stderr(), $($text)*)) };
+}
 
 const TRIAL_SECONDS: (f64, f64) = (5.0, 15.0);
 /// With shorter prompts, a cache has too little to save.
@@ -34,14 +41,13 @@ const LONGEST_REST: Duration = Duration::from_secs(2);
 /// Stops early when `interrupt` is over, or when servers fail. The report then says why, and has the finished rounds.
 pub async fn compare(options: &Options, interrupt: impl Future<Output = ()>) -> anyhow::Result<Report> {
     let workloads = Workload::chosen(options)?;
-    let api_key = options.api_key_file.as_deref().map(document::read).transpose()?;
+    let api_key = options.api_key_file.as_deref().map(read_key).transpose()?;
     raise_file_limit();
     let mut contenders = Contenders::prepare(options).await?;
     let mut report = None;
     let work = async {
-        eprintln!("Starting podpick, round robin and least request, each in an Envoy.");
+        say!("Starting podpick, round robin and least request, each in an Envoy.");
         contenders.start(options).await?;
-        let api_key = api_key.map(|key| key.trim().to_owned());
         let (comparison, empty) = Comparison::prepare(options, &contenders, workloads.len(), api_key).await?;
         comparison.run(workloads, report.insert(empty)).await
     };
@@ -54,6 +60,13 @@ pub async fn compare(options: &Options, interrupt: impl Future<Output = ()>) -> 
         (Some(report), ended) => Ok(report.concluded(ended.err().map(|error| format!("{error:#}")))),
         (None, ended) => Err(ended.err().unwrap_or_else(|| anyhow!("no round was finished"))),
     }
+}
+
+fn read_key(path: &Path) -> anyhow::Result<String> {
+    let key = document::read(path)?.trim().to_owned();
+    let is_one_word = !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
+    ensure!(is_one_word, "{} must hold one key and nothing else", path.display());
+    Ok(key)
 }
 
 struct Comparison<'a> {
@@ -75,11 +88,7 @@ impl<'a> Comparison<'a> {
         let mut notes = Vec::new();
         let mut servers = Servers::discover(options, contenders, &mut notes).await?;
         let client = Client::new(servers.model.clone(), api_key);
-        eprintln!(
-            "Timing a few requests to {} on each of {} servers.",
-            one_line(&servers.model),
-            servers.count()
-        );
+        say!("Timing a few requests to {} on each of {} servers.", one_line(&servers.model), servers.count());
         servers.measure_speed(contenders, &client).await?;
         for contender in &contenders.all {
             for url in &contender.base_urls {
@@ -93,14 +102,14 @@ impl<'a> Comparison<'a> {
         let seconds = options.trial_time.map_or(by_speed, |time| time.as_secs_f64());
         let trials = workloads * contenders.all.len() * options.rounds as usize;
         let report = Report::new(options, servers.clone(), seconds, notes);
-        eprintln!("{}", report.setting().join("\n"));
-        eprintln!(
-            "About to load the servers for about {:.0} minutes: {trials} trials of {seconds} s, each with at most {} requests. \
-             Short runs at full load come first. Ctrl-C stops it.",
-            ((trials + workloads) as f64 * seconds * OVERRUN / 60.0).ceil(),
-            MOST_REQUESTS_PER_SERVER * servers.count()
+        say!("{}", report.setting().join("\n"));
+        let in_all =
+            Duration::from_secs(((trials + workloads) as f64 * seconds * OVERRUN / 10.0).ceil() as u64 * 10);
+        say!(
+            "About to load the servers, at times fully, for some {}: {trials} trials of {seconds} s. Ctrl-C stops it.",
+            humantime::format_duration(in_all)
         );
-        let style = ProgressStyle::with_template("{bar:30} {pos}/{len} trials, {eta} left. {msg}")?;
+        let style = ProgressStyle::with_template("{bar:30} {pos}/{len} trials. {msg}")?;
         let progress = ProgressBar::new(trials as u64).with_style(style);
         Ok((Self { options, contenders, client, servers, seconds, progress }, report))
     }
@@ -108,8 +117,8 @@ impl<'a> Comparison<'a> {
     async fn run(&self, workloads: Vec<Workload>, report: &mut Report) -> anyhow::Result<()> {
         let mut plans = Vec::new();
         for workload in workloads {
-            let plan = self.plan(workload).await?;
-            eprintln!("  {}", describe(plan.workload.name(), &plan.size));
+            let plan = self.plan(workload, &mut report.notes).await?;
+            say!("  {}", describe(plan.workload.name(), &plan.size));
             let names = self.contenders.all.iter().map(|contender| contender.name.clone());
             report.workloads.push(WorkloadReport::new(plan.workload.name(), plan.size.clone(), names));
             plans.push(plan);
@@ -119,7 +128,6 @@ impl<'a> Comparison<'a> {
                 "The prompts had to be short, so a cache saves little. A longer --trial-time or context makes them longer.".into(),
             );
         }
-        self.progress.reset_eta();
         let rng = &mut Rng::with_seed(self.options.seed);
         for round in 1..=self.options.rounds {
             for (plan, results) in plans.iter().zip(&mut report.workloads) {
@@ -130,13 +138,21 @@ impl<'a> Comparison<'a> {
         Ok(())
     }
 
-    async fn plan(&self, workload: Workload) -> anyhow::Result<Plan> {
+    async fn plan(&self, workload: Workload, notes: &mut Vec<String>) -> anyhow::Result<Plan> {
         let mut plan = Plan::new(workload, &self.servers, self.seconds);
         if !plan.is_closed_loop() {
             let pilot = plan.pilot(&mut Rng::with_seed(self.options.seed));
             let played = self.play(self.contenders.named(LEAST_REQUEST), &pilot).await?;
             let capacity = Figures::of(&played, self.patience()).requests_per_second;
-            plan.set_rate(capacity * f64::from(self.options.load) / 100.0);
+            let wanted = capacity * f64::from(self.options.load) / 100.0;
+            let rate = plan.set_rate(wanted);
+            if rate < wanted {
+                notes.push(format!(
+                    "The load of {:?} was only {:.0}%, because the servers are too fast or the trace is too short.",
+                    plan.workload.name(),
+                    100.0 * rate / capacity
+                ));
+            }
         }
         Ok(plan)
     }
@@ -158,7 +174,7 @@ impl<'a> Comparison<'a> {
             figures[place] = Figures::of(&self.play(contender, &script).await?, self.patience());
             self.progress.inc(1);
             if self.progress.is_hidden() {
-                eprintln!("{trial}: {:.0} ms to the first token", figures[place].first_token_ms);
+                say!("{trial}: {:.0} ms to the first token", figures[place].first_token_ms);
             }
         }
         Ok(figures)
@@ -166,10 +182,17 @@ impl<'a> Comparison<'a> {
 
     async fn play(&self, contender: &Contender, script: &Script) -> anyhow::Result<Played> {
         sleep(Duration::from_secs_f64(self.seconds * REST_SHARE).min(LONGEST_REST)).await;
-        let trial =
-            Trial { client: &self.client, base_urls: &contender.base_urls, patience: self.patience() };
-        let played = trial.play(script).await;
-        if played.was_given_up && !contender.is_foreign {
+        let trial = Trial {
+            client: &self.client,
+            base_urls: &contender.base_urls,
+            patience: self.patience(),
+            may_give_up: !contender.is_foreign,
+        };
+        let played = tokio::select! {
+            played = trial.play(script) => played,
+            cause = servers::until_unhealthy(self.contenders) => return Err(cause),
+        };
+        if played.was_given_up {
             let cause = played.first_failure().unwrap_or_default();
             bail!("too many requests failed through {}, such as this one: {cause}", contender.name);
         }

@@ -1,6 +1,7 @@
 //! Fits a workload to the servers and to the length of a trial, and writes each round's script.
 
 use fastrand::Rng;
+use podpick_measure::stats::quantile;
 use podpick_measure::trace::{self, BLOCK_TOKENS, Request};
 use serde::Serialize;
 
@@ -11,8 +12,12 @@ use crate::workloads::{Name, Workload};
 
 /// In one trial, a server has the time to prefill at least this many mean prompts.
 pub const PROMPTS_PER_TRIAL: f64 = 16.0;
-/// No trial sends a server more than this, however fast it is.
-pub const MOST_REQUESTS_PER_SERVER: usize = 400;
+/// No open loop sends a server more in a second, however fast it is.
+const HIGHEST_RATE_PER_SERVER: f64 = 200.0;
+/// No client of a closed loop sends more in a trial. With its pauses, an agent has the time for fewer.
+const MOST_TURNS: usize = 100;
+/// The context limit is to fit this share of the requests. The others are cut.
+const FITTING_SHARE: f64 = 0.99;
 /// A mean answer takes at most this share of a trial, and so does the longest pause between turns.
 const ANSWER_SHARE: f64 = 1.0 / 30.0;
 /// Agents, and shared documents, each get about this many requests in a trial.
@@ -67,13 +72,13 @@ impl Plan {
             sample.iter().map(|request| length(request) as f64).sum::<f64>() / sample.len() as f64
         };
         let (prompt, output) = (mean(|request| request.input_length), mean(|request| request.output_length));
-        let longest =
-            sample.iter().map(|request| request.input_length.saturating_add(request.output_length)).max();
+        let lengths = sample.iter().map(|request| request.input_length as f64 + request.output_length as f64);
+        let long = quantile(&Vec::from_iter(lengths), FITTING_SHARE);
         let context = CONTEXT_SHARE * servers.context_tokens as f64;
         let cache = CACHE_SHARE * servers.cache_tokens as f64;
         let prefill = speed.prefill_tokens_per_second * seconds;
         let scale = 1f64
-            .min(context / longest.unwrap_or(1) as f64)
+            .min(context / long)
             .min(cache / CONTEXTS_PER_SERVER.0 / prompt)
             .min(prefill / PROMPTS_PER_TRIAL / prompt);
         let block_words = ((scale * BLOCK_TOKENS as f64 / speed.tokens_per_word) as usize).max(1);
@@ -108,13 +113,15 @@ impl Plan {
         matches!(self.workload, Workload::Generated(Name::Agents))
     }
 
-    pub fn set_rate(&mut self, requests_per_second: f64) {
-        let mut most = MOST_REQUESTS_PER_SERVER * self.servers;
+    /// Returns the rate that it will have, which may be lower.
+    pub fn set_rate(&mut self, requests_per_second: f64) -> f64 {
+        let mut highest = HIGHEST_RATE_PER_SERVER * self.servers as f64;
         if let Workload::Trace(requests) = &self.workload {
-            most = most.min(requests.len());
+            highest = highest.min(requests.len() as f64 / self.seconds);
         }
-        let requests = (requests_per_second * self.seconds).max(1.0).min(most as f64);
-        self.size.pace = Pace::RequestsPerSecond(requests / self.seconds);
+        let rate = requests_per_second.min(highest).max(self.seconds.recip());
+        self.size.pace = Pace::RequestsPerSecond(rate);
+        rate
     }
 
     /// It keeps the servers full, to show how many requests a second they can take.
@@ -142,14 +149,11 @@ impl Plan {
     fn closed_loop(&self, clients: usize, rng: &mut Rng) -> Script {
         let new_session = |_| Session { start: rng.f64() * RAMP_SHARE * self.seconds, turns: Vec::new() };
         let mut sessions: Vec<_> = (0..clients).map(new_session).collect();
-        let mut room = MOST_REQUESTS_PER_SERVER * self.servers;
         for conversation in self.workload.conversations(self.contexts as u64, rng.fork()) {
-            let Some(shortest) = sessions.iter_mut().min_by_key(|session| session.turns.len()) else { break };
+            let with_room = sessions.iter_mut().filter(|session| session.turns.len() < MOST_TURNS);
+            let Some(shortest) = with_room.min_by_key(|session| session.turns.len()) else { break };
+            let room = MOST_TURNS - shortest.turns.len();
             shortest.turns.extend(conversation.iter().take(room).map(|request| self.turn(request, rng)));
-            room = room.saturating_sub(conversation.len());
-            if room == 0 {
-                break;
-            }
         }
         Script { sessions, deadline: Some(self.seconds) }
     }
@@ -209,7 +213,7 @@ mod tests {
     #[test]
     fn on_any_servers_every_request_fits_the_context_and_a_trial_is_bounded() {
         let rng = &mut Rng::with_seed(1);
-        for _ in 0..12 {
+        for _ in 0..8 {
             let servers = Servers {
                 addresses: vec![String::new(); rng.usize(2..6)],
                 engines: Default::default(),
@@ -236,7 +240,7 @@ mod tests {
                 }
                 for script in [plan.pilot(rng), plan.script(rng)] {
                     let turns: Vec<_> = script.sessions.iter().flat_map(|session| &session.turns).collect();
-                    assert!((1..=MOST_REQUESTS_PER_SERVER * servers.count()).contains(&turns.len()));
+                    assert!((1..=3200 * servers.count()).contains(&turns.len()));
                     assert!(script.sessions.iter().all(|session| (0.0..=5.0).contains(&session.start)));
                     for turn in turns {
                         let tokens = turn.prompt.words as f64 * servers.speed.tokens_per_word

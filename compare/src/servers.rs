@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use futures::future::join_all;
-use podpick_admin::status::{EndpointState, EndpointStatus};
+use podpick_admin::status::{EndpointState, EndpointStatus, LoadStatus};
 use podpick_common::text::one_line;
+use podpick_engines::Engines;
 use podpick_measure::stats::quantile;
 use serde::Serialize;
 use tokio::time::{Instant, sleep};
@@ -23,6 +24,7 @@ const ASSUMED_CONTEXTS_IN_CACHE: u64 = 4;
 /// The controller needs a few scrapes to learn all that a server tells. Some never tell their load.
 const WAIT_FOR_LOAD: Duration = Duration::from_secs(2);
 const WAIT_FOR_MODELS: Duration = Duration::from_secs(10);
+const CHECK_EVERY: Duration = Duration::from_secs(2);
 /// A server may have to load its model first.
 const PROBE_PATIENCE: Duration = Duration::from_secs(120);
 const FIRST_PROBE_WORDS: usize = 32;
@@ -76,7 +78,7 @@ impl Servers {
             notes.push(format!("The servers tell no context limit, so it is taken as {ASSUMED_CONTEXT} tokens (--context-tokens)."));
             ASSUMED_CONTEXT
         });
-        let caches: Vec<_> = loads().map(|load| load.capacity_tokens).filter(|&tokens| tokens > 0).collect();
+        let caches: Vec<_> = loads().filter_map(told_cache_tokens).collect();
         let told_cache = caches.iter().sum::<u64>().checked_div(caches.len() as u64);
         let cache_tokens = options.cache_tokens.or(told_cache).unwrap_or_else(|| {
             let tokens = context_tokens.saturating_mul(ASSUMED_CONTEXTS_IN_CACHE);
@@ -88,7 +90,7 @@ impl Servers {
         Ok(Self {
             addresses: endpoints.iter().map(|endpoint| endpoint.address.clone()).collect(),
             engines: endpoints.iter().filter_map(|endpoint| endpoint.engine.clone()).collect(),
-            model: options.model.clone().map_or_else(|| only_model(&endpoints), Ok)?,
+            model: choose_model(options.model.as_ref(), &endpoints)?,
             cache_tokens,
             context_tokens: context_tokens.min(cache_tokens),
             speed: Speed::default(),
@@ -150,6 +152,24 @@ pub async fn check_health(contenders: &Contenders) -> anyhow::Result<()> {
     check(&endpoints(contenders).await?)
 }
 
+/// Returns what is wrong, as soon as a server has gone or is failing.
+pub async fn until_unhealthy(contenders: &Contenders) -> anyhow::Error {
+    loop {
+        sleep(CHECK_EVERY).await;
+        if let Err(cause) = check_health(contenders).await {
+            return cause;
+        }
+    }
+}
+
+/// For some engines, status shows only a guess.
+fn told_cache_tokens(load: &LoadStatus) -> Option<u64> {
+    let engines = Engines::new(Vec::new());
+    let guess =
+        engines.candidates(Some(&load.engine)).first().map(|engine| engine.without_page().capacity_tokens);
+    Some(load.capacity_tokens).filter(|&tokens| tokens > 0 && Some(tokens) != guess)
+}
+
 fn check(endpoints: &[EndpointStatus]) -> anyhow::Result<()> {
     use EndpointState::{Asleep, Failing, Loading, Silent};
     match endpoints.iter().find(|endpoint| matches!(endpoint.state, Failing | Silent | Loading | Asleep)) {
@@ -183,17 +203,21 @@ async fn until_known(contenders: &Contenders) -> anyhow::Result<Vec<EndpointStat
     }
 }
 
-fn only_model(endpoints: &[EndpointStatus]) -> anyhow::Result<String> {
-    if let Some(endpoint) = endpoints.iter().find(|endpoint| endpoint.models.is_empty()) {
-        let cause = endpoint.scrape_error.as_deref().map(|error| format!(" ({error})")).unwrap_or_default();
+fn choose_model(given: Option<&String>, endpoints: &[EndpointStatus]) -> anyhow::Result<String> {
+    if let Some(model) = given {
+        return Ok(model.clone());
+    }
+    if let Some(EndpointStatus { name, scrape_error, .. }) =
+        endpoints.iter().find(|one| one.models.is_empty())
+    {
+        let cause = scrape_error.as_deref().map(|error| format!(" ({error})")).unwrap_or_default();
         bail!(
-            "the server {} lists no model{cause}. If it needs a key, pass --api-key-file. Otherwise name the model with --model",
-            endpoint.name
+            "the server {name} lists no model{cause}. Check its address, and whether it needs --api-key-file or --model"
         );
     }
     let is_on_all = |model: &&String| endpoints.iter().all(|endpoint| endpoint.models.contains(model));
     match Vec::from_iter(endpoints[0].models.iter().filter(is_on_all).cloned()).as_slice() {
-        [] => bail!("the servers have no model in common"),
+        [] => bail!("the servers list no model in common. Name one with --model"),
         [model] => Ok(model.clone()),
         several => bail!("choose one of the servers' models with --model: {}", one_line(&several.join(", "))),
     }

@@ -40,6 +40,8 @@ pub struct Trial<'a> {
     pub base_urls: &'a [String],
     /// How long a request may take.
     pub patience: Duration,
+    /// Whether to stop sending when many requests fail.
+    pub may_give_up: bool,
 }
 
 pub struct Played {
@@ -63,7 +65,7 @@ struct Course {
     salt: u64,
     ended: Cell<usize>,
     failed: Cell<usize>,
-    is_given_up: Cell<bool>,
+    is_failing: Cell<bool>,
     last_answer: Cell<f64>,
 }
 
@@ -74,7 +76,7 @@ impl Course {
         self.last_answer.set(self.start.elapsed().as_secs_f64());
         let failed = self.failed.get();
         if failed >= FEWEST_FAILURES && failed as f64 >= FAILING_SHARE * self.ended.get() as f64 {
-            self.is_given_up.set(true);
+            self.is_failing.set(true);
         }
     }
 
@@ -92,17 +94,17 @@ impl Trial<'_> {
             salt: fastrand::u64(..),
             ended: Cell::new(0),
             failed: Cell::new(0),
-            is_given_up: Cell::new(false),
+            is_failing: Cell::new(false),
             last_answer: Cell::new(0.0),
         };
         let sessions: FuturesUnordered<_> =
             script.sessions.iter().map(|session| self.play_session(session, &course)).collect();
-        let mut outcomes: Vec<_> = sessions.concat().await;
-        if script.deadline.is_none() {
-            let planned = script.sessions.iter().map(|session| session.turns.len()).sum();
-            outcomes.resize(planned, Outcome::failed("it was not sent, after too many others had failed"));
-        }
-        Played { outcomes, seconds: course.last_answer.get(), was_given_up: course.is_given_up.get() }
+        let outcomes = sessions.concat().await;
+        Played { outcomes, seconds: course.last_answer.get(), was_given_up: self.has_given_up(&course) }
+    }
+
+    fn has_given_up(&self, course: &Course) -> bool {
+        self.may_give_up && course.is_failing.get()
     }
 
     async fn play_session(&self, session: &Session, course: &Course) -> Vec<Outcome> {
@@ -112,7 +114,7 @@ impl Trial<'_> {
             if pause > 0.0 {
                 sleep(Duration::from_secs_f64(pause)).await;
             }
-            if course.is_given_up.get() || (course.is_past_deadline() && !outcomes.is_empty()) {
+            if self.has_given_up(course) || (course.is_past_deadline() && !outcomes.is_empty()) {
                 break;
             }
             let url = &self.base_urls[turn.replica % self.base_urls.len()];

@@ -11,9 +11,11 @@ pub fn quantile(samples: &[f64], share: f64) -> f64 {
 pub fn mean_and_margin(samples: &[f64]) -> (f64, f64) {
     const T: [f64; 10] = [12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23];
     let count = samples.len() as f64;
+    // Beyond the table, this is within 0.02 of it.
+    let t = T.get(samples.len().saturating_sub(2)).copied().unwrap_or(1.96 + 2.6 / (count - 1.0));
     let mean = samples.iter().sum::<f64>() / count;
     let variance = samples.iter().map(|sample| (sample - mean).powi(2)).sum::<f64>() / (count - 1.0);
-    (mean, T[samples.len().saturating_sub(2).min(T.len() - 1)] * (variance / count).sqrt())
+    (mean, t * (variance / count).sqrt())
 }
 
 #[cfg(test)]

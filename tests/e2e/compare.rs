@@ -129,20 +129,20 @@ async fn agents_find_more_in_the_caches_behind_podpick_than_behind_round_robin()
 
 #[tokio::test]
 async fn it_stops_when_servers_fail_or_it_is_interrupted_and_keeps_the_finished_rounds() {
-    for is_interrupted in [false, true] {
+    for signal in [None, Some(Signal::SIGINT), Some(Signal::SIGHUP)] {
         let pods = pods(2);
         let mut run = Run::start(&pods, &["--rounds=100", "--workload=agents"], &[]);
         run.until_said("Round 2 of 100").await;
         let children = descendants(run.process.pid());
-        if is_interrupted {
-            run.process.signal(Signal::SIGINT);
+        if let Some(signal) = signal {
+            run.process.signal(signal);
         } else {
             for pod in &pods {
                 pod.set_fault(Fault::Status(500));
             }
         }
         let (success, said) = run.finish().await;
-        let cause = if is_interrupted { "interrupted" } else { "500" };
+        let cause = if signal.is_some() { "interrupted" } else { "500" };
         assert!(!success && run.result()["stopped"].as_str().unwrap().contains(cause), "{said}");
         assert!(!each_round(&contenders(&run.result(), 0)[0], "requests").is_empty());
         assert!(children.len() >= 4 && !children.into_iter().any(is_running));
@@ -179,4 +179,15 @@ async fn a_mistake_is_named_before_any_load_is_sent() {
         assert!(!success && said.contains(&cause) && !said.contains("About to load"), "{flag}: {said}");
         assert!(!Path::exists(&run.folder.path().join("result.json")));
     }
+}
+
+#[tokio::test]
+async fn an_error_that_repeats_the_key_is_shown_without_it() {
+    let (pods, listener) = (pods(2), tokio::net::TcpListener::bind(free_address()).await.unwrap());
+    let other = format!("--url=other={}", listener.local_addr().unwrap());
+    let echo = async |headers: http::HeaderMap| (http::StatusCode::UNAUTHORIZED, format!("{headers:?}"));
+    tokio::spawn(axum::serve(listener, axum::Router::new().fallback(echo)).into_future());
+    let (success, said) =
+        Run::start(&pods, &[&other, "--api-key-file=key"], &[("key", "s3cret\r\n")]).finish().await;
+    assert!(!success && said.contains("Bearer (the key)") && !said.contains("s3cret"), "{said}");
 }

@@ -6,10 +6,10 @@ use std::time::SystemTime;
 use anyhow::{Context, bail};
 use podpick_compare::report::{HEADING, LEGEND, Report};
 use podpick_compare::{Options, compare};
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::flags::EndpointTls;
 use crate::output::{emit, table};
-use crate::signals::StopSignals;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,14 +24,26 @@ pub struct Args {
 
 pub async fn run(Args { mut options, out, tls }: Args) -> anyhow::Result<()> {
     options.tls = tls.settings();
-    let out = out.unwrap_or_else(default_name);
+    let out = match out {
+        Some(folder) if folder.is_dir() => folder.join(default_name()),
+        given => given.unwrap_or_else(default_name),
+    };
     check_writable(&out)?;
-    let mut signals = StopSignals::catch()?;
-    let report = compare(&options, signals.next()).await?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut hangup = signal(SignalKind::hangup())?;
+    let interrupt = async {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+            _ = hangup.recv() => {}
+        }
+    };
+    let report = compare(&options, interrupt).await?;
+    // Each of the two must not be lost because the other cannot be written.
+    let written = write_files(&out, &report);
     emit(text(&report))?;
-    let json = write(&out, "json", serde_json::to_string_pretty(&report)? + "\n")?;
-    let page = write(&out, "html", report.page()?)?;
-    eprintln!("Wrote {} and {}.", json.display(), page.display());
+    emit(written?)?;
     match report.stopped {
         Some(cause) => bail!("it stopped early, and reports the rounds that were finished: {cause}"),
         None => Ok(()),
@@ -61,10 +73,13 @@ fn file_of(out: &Path, extension: &str) -> PathBuf {
     }
 }
 
-fn write(out: &Path, extension: &str, content: String) -> anyhow::Result<PathBuf> {
-    let path = file_of(out, extension);
-    std::fs::write(&path, content).with_context(|| path.display().to_string())?;
-    Ok(path)
+/// Returns a line that names them.
+fn write_files(out: &Path, report: &Report) -> anyhow::Result<String> {
+    let (json, page) = (file_of(out, "json"), file_of(out, "html"));
+    for (path, content) in [(&json, serde_json::to_string_pretty(report)? + "\n"), (&page, report.page()?)] {
+        std::fs::write(path, content).with_context(|| path.display().to_string())?;
+    }
+    Ok(format!("Wrote {} and {}.\n", json.display(), page.display()))
 }
 
 fn text(report: &Report) -> String {

@@ -20,6 +20,8 @@ pub struct Figures {
     pub first_token_p90_ms: f64,
     /// The mean over the answers of their time for each token after the first.
     pub token_ms: Option<f64>,
+    /// The mean of an answer.
+    pub output_tokens: f64,
     /// Of those that succeeded.
     pub requests_per_second: f64,
     /// `None` if no answer told.
@@ -44,6 +46,8 @@ impl Figures {
             first_token_ms: mean_and_margin(&waits).0,
             first_token_p90_ms: quantile(&waits, 0.9),
             token_ms: (!token_times.is_empty()).then(|| 1e3 * mean_and_margin(&token_times).0),
+            output_tokens: total(|outcome| Some(outcome.output_tokens)).unwrap_or(0.0)
+                / (outcomes.len() - failed).max(1) as f64,
             requests_per_second: (outcomes.len() - failed) as f64 / played.seconds,
             cached_percent: tokens.map(|(cached, prompt)| 100.0 * cached / prompt.max(1.0)),
         }

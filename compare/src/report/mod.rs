@@ -18,6 +18,8 @@ use crate::servers::Servers;
 pub const HEADING: [&str; 7] =
     ["Contender", "First token, ms", "Its p90", "Each token, ms", "Requests/s", "Cached, %", "Failed"];
 pub const LEGEND: &str = "± and brackets give 95% intervals over the rounds. A change is podpick's, and compares each round with itself.";
+/// A contender whose answers are shorter than this share of the longest has probably dropped `ignore_eos`.
+const SHORT_ANSWER_SHARE: f64 = 0.8;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -154,7 +156,7 @@ impl WorkloadReport {
         })
     }
 
-    /// A sentence for each rival, and one for each contender that had failures.
+    /// A sentence for each rival, and one for each contender whose requests failed or were cut short.
     pub fn findings(&self) -> Vec<String> {
         let verdicts = self
             .contenders
@@ -164,6 +166,18 @@ impl WorkloadReport {
             let cause = one.rounds.iter().find_map(|round| round.first_failure.as_ref())?;
             Some(format!("A request failed through {}: {cause}", one.name))
         });
-        verdicts.chain(failures).collect()
+        let mean_answer = |one: &ContenderReport| {
+            Interval::of(one.rounds.iter().map(|round| round.output_tokens)).map_or(0.0, |tokens| tokens.mean)
+        };
+        let longest = self.contenders.iter().map(mean_answer).fold(0.0, f64::max);
+        let cut_short =
+            self.contenders.iter().filter(|one| mean_answer(one) < SHORT_ANSWER_SHARE * longest).map(|one| {
+                format!(
+                    "{} did less work: its answers had {:.0} tokens, against {longest:.0}.",
+                    one.name,
+                    mean_answer(one)
+                )
+            });
+        verdicts.chain(failures).chain(cut_short).collect()
     }
 }

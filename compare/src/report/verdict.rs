@@ -35,11 +35,11 @@ enum Better {
 }
 
 impl Ratio {
-    /// `None` with fewer than two pairs.
+    /// `None` with fewer than three pairs.
     fn of(pairs: impl Iterator<Item = (f64, f64)>, better: Better) -> Option<Self> {
         let logs: Vec<_> =
             pairs.map(|(ours, theirs)| (ours / theirs).ln()).filter(|log| log.is_finite()).collect();
-        if logs.len() < 2 {
+        if logs.len() < 3 {
             return None;
         }
         let (mean, margin) = mean_and_margin(&logs);
@@ -144,7 +144,7 @@ mod tests {
         for ours in [[40.0, 110.0, 70.0], [102.0; 3]] {
             assert!(sentence(&ours, &[100.0; 3]).contains("is within noise"));
         }
-        assert_eq!(sentence(&[1.0], &[100.0]), "Against x: too few rounds to tell.");
+        assert_eq!(sentence(&[1.0; 2], &[100.0; 2]), "Against x: too few rounds to tell.");
     }
 
     #[test]

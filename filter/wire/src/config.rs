@@ -23,7 +23,7 @@ pub struct PluginConfig {
     /// The length of the list of pods, from 1 to 16. 1 suits ORIGINAL_DST clusters.
     #[serde(with = "Whole::<1, 16>")]
     pub max_endpoints: u32,
-    /// After the list, Envoy may try this many other pods. For routes that retry only what no pod has taken.
+    /// After the list, Envoy may try this many other pods. For routes that retry only what no pod has taken. The commands and the chart set 5, or 0 with `--retry-taken`.
     #[serde(with = "Whole::<0, 16>")]
     pub spare_attempts: u32,
     /// Paths that clients may reach besides those for inference, each as `PATH` or `METHOD PATH`. A final `*` matches any ending.
@@ -37,7 +37,7 @@ pub struct PluginConfig {
     /// Add `x-gateway-destination-endpoint-served` to responses. On by default under `podpick run`.
     #[serde(deserialize_with = "boolean")]
     pub expose_served: bool,
-    /// What a pool route does without state for its pool: answer 503, or let Envoy choose a pod.
+    /// What a pool route does without state for its pool: answer 503, or let Envoy choose a pod. The chart, `render istio` and `render envoy-gateway` set FailOpen.
     pub failure_mode: FailureMode,
     /// A larger body that the filter would have read gets 413. With the default, it is passed on unread if nothing depends on it. At most 1 GiB.
     #[serde(with = "Whole::<1, { 1 << 30 }>")]
