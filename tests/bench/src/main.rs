@@ -7,6 +7,7 @@ mod growth;
 mod plot;
 mod routing;
 mod scale;
+mod startup;
 
 use std::net::SocketAddr;
 
@@ -34,6 +35,8 @@ enum Only {
     Growth,
     /// The controller with 100 and 1,000 pods
     Scale(scale::Args),
+    /// The time from the start of `podpick run` to its first answer
+    Startup,
     /// How well requests are routed
     Routing(routing::Args),
     #[command(hide = true)]
@@ -56,6 +59,7 @@ async fn run(Args { programs, only }: Args) -> anyhow::Result<()> {
         Some(Only::Parts) => cost::parts::run(&programs).await,
         Some(Only::Growth) => growth::run(&programs).await,
         Some(Only::Scale(options)) => scale::run(&podpick()?, options).await,
+        Some(Only::Startup) => startup::run(&podpick()?).await,
         Some(Only::Routing(options)) => routing::run(&programs, options).await,
         None => {
             cost::run(&programs, cost::Args::parse_from(["cost"])).await?;

@@ -9,7 +9,7 @@ use podpick_harness::pods_with;
 use podpick_sim::{Options, Pod};
 
 use super::load::{self, CASES, Case, Pace};
-use crate::contenders::{Contender, Kind, Programs};
+use crate::contenders::{Contender, Kind, Programs, Variant};
 
 /// With one worker, the count has no mail between threads, whose waits valgrind would stretch.
 const WORKERS: usize = 1;
@@ -25,23 +25,28 @@ pub async fn run(programs: &Programs) -> anyhow::Result<()> {
         cases.iter().map(|case| case.name).collect::<Vec<_>>().join(" | "),
         "---|".repeat(cases.len() + 1)
     );
-    let (pods, mut bare) = (pods_with(8, Options { hollow: true, ..Options::default() }), Vec::new());
-    for kind in [Kind::Bare, Kind::Wasm, Kind::Native, Kind::Picker, Kind::ExtProc] {
-        let counts = count(kind, programs, &pods, cases).await?;
-        let cell = |(index, count): (usize, &f64)| match bare.get(index) {
-            Some(bare) => format!("{:+.0}", count - bare),
-            None => format!("{count:.0}"),
-        };
-        println!(
-            "| {} | {} |",
-            kind.name(),
-            counts.iter().enumerate().map(cell).collect::<Vec<_>>().join(" | ")
-        );
-        if kind == Kind::Bare {
-            bare = counts;
-        }
+    let pods = pods_with(8, Options { hollow: true, ..Options::default() });
+    let without_gate = Programs { variant: Variant::without_gate(), ..programs.clone() };
+    let bare = count(Kind::Bare, programs, &pods, cases).await?;
+    print_row(Kind::Bare.name(), bare.iter().map(|count| format!("{count:.0}")));
+    for kind in [Kind::Wasm, Kind::Native] {
+        let filter = count(kind, &without_gate, &pods, cases).await?;
+        print_row(kind.name(), differences(&filter, &bare));
+        let with_gate = count(kind, programs, &pods, cases).await?;
+        print_row("its gate", differences(&with_gate, &filter));
+    }
+    for kind in [Kind::Picker, Kind::ExtProc] {
+        print_row(kind.name(), differences(&count(kind, programs, &pods, cases).await?, &bare));
     }
     Ok(())
+}
+
+fn differences(counts: &[f64], bases: &[f64]) -> impl Iterator<Item = String> {
+    counts.iter().zip(bases).map(|(count, base)| format!("{:+.0}", count - base))
+}
+
+fn print_row(name: &str, cells: impl Iterator<Item = String>) {
+    println!("| {name} | {} |", cells.collect::<Vec<_>>().join(" | "));
 }
 
 /// Thousands of instructions for a request of each case.
