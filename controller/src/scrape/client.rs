@@ -10,12 +10,10 @@ use bytes::Bytes;
 use http::{HeaderValue, Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
-use hyper_rustls::HttpsConnector;
-use hyper_util::client::legacy::{self, connect::HttpConnector};
-use hyper_util::rt::TokioExecutor;
 use nix::errno::Errno;
 use tokio::time::timeout;
 
+use super::connection::{Connection, SendError};
 use super::origin::Origin;
 use super::tls;
 use podpick_common::document;
@@ -24,8 +22,6 @@ use podpick_common::reach::Metrics;
 pub const MODELS_PATH: &str = "/v1/models";
 /// A hundred times the page of a vLLM.
 const MAX_BODY_BYTES: usize = 8 << 20;
-/// Pages are read as they arrive, so this is all the buffer that a connection costs.
-const READ_BUFFER_BYTES: usize = 32 << 10;
 /// A timeout runs in this many steps. While the controller gets no CPU, at most one of them passes.
 const TIMEOUT_STEPS: u32 = 4;
 
@@ -50,12 +46,12 @@ impl Failure {
         Self::Unusable(format!("{:#}", cause.into()))
     }
 
-    fn of(error: &legacy::Error, way: &Way) -> Self {
-        let causes = || std::iter::successors(error.source(), |&cause| cause.source());
+    fn of(error: &SendError, way: &Way) -> Self {
+        let causes = || std::iter::successors(Some(&*error.cause as &dyn Error), |&cause| cause.source());
         let cause = causes().last().map(ToString::to_string).unwrap_or_default();
         let errno = causes().find_map(|cause| cause.downcast_ref::<io::Error>()?.raw_os_error());
         let is_garbled = causes().any(|cause| cause.downcast_ref().is_some_and(hyper::Error::is_parse));
-        match (error.is_connect(), errno.map(Errno::from_raw), way) {
+        match (error.is_connect, errno.map(Errno::from_raw), way) {
             (false, ..) => Self::NoAnswer(if is_garbled { cause } else { HUNG_UP.to_owned() }),
             (_, Some(Errno::ECONNREFUSED), _) => Self::Refused(cause),
             // We are out of file descriptors, which is no fault of the pod's.
@@ -79,7 +75,7 @@ enum Way {
 
 /// One way, with the token and the certificates as they were when it was made.
 struct Link {
-    http: legacy::Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
+    connection: Connection,
     scheme: &'static str,
     authorization: Option<HeaderValue>,
 }
@@ -119,17 +115,18 @@ impl Client {
     ) -> Result<StatusCode, Failure> {
         let late = || Failure::NoAnswer(format!("no response within {patience:?}"));
         let path = format!("{}{path}", self.origin.base_path);
-        let (link, mut response) = within(patience, self.find_way(&path)).await.ok_or_else(late)??;
+        let (mut link, mut response) = within(patience, self.find_way(&path)).await.ok_or_else(late)??;
         // Starlette sends /metrics on to /metrics/.
         if let Some(path) = self.origin.redirect_of(&response) {
             let again = async {
-                read(response, |_| {}).await?;
-                self.send(&link, get_request(&path)?).await
+                link.connection.finish(read(response, |_| {})).await?;
+                self.send(&mut link, get_request(&path)?).await
             };
             response = within(patience, again).await.ok_or_else(late)??;
         }
         let slow = || Failure::Unusable(format!("the page took more than {patience:?}"));
-        let status = within(patience, read(response, take)).await.ok_or_else(slow)??;
+        let status =
+            within(patience, link.connection.finish(read(response, take))).await.ok_or_else(slow)??;
         if status.is_success() || link.authorization.is_none() {
             self.link = Some(link);
         }
@@ -148,22 +145,24 @@ impl Client {
         }
         *request.uri_mut() =
             format!("{}{}", self.origin.base_path, request.uri()).parse().map_err(Failure::unusable)?;
-        read(self.send(&self.new_link()?, request).await?, take).await
+        let mut link = self.new_link()?;
+        let response = self.send(&mut link, request).await?;
+        link.connection.finish(read(response, take)).await
     }
 
     /// Asks for `path` on the link that is kept, and else on a new one for each way in turn.
     async fn find_way(&mut self, path: &str) -> Result<(Link, Response<Incoming>), Failure> {
         let request = get_request(path)?;
-        if let Some(link) = self.link.take()
-            && let Ok(response) = self.send(&link, request.clone()).await
+        if let Some(mut link) = self.link.take()
+            && let Ok(response) = self.send(&mut link, request.clone()).await
         {
             return Ok((link, response));
         }
         let mut failure = Failure::NoAnswer(HUNG_UP.to_owned());
         for _ in 0..self.ways.len() {
             let attempt = async {
-                let link = self.new_link()?;
-                self.send(&link, request.clone()).await.map(|response| (link, response))
+                let mut link = self.new_link()?;
+                self.send(&mut link, request.clone()).await.map(|response| (link, response))
             };
             match attempt.await {
                 Err(no_answer @ Failure::NoAnswer(_)) => failure = no_answer,
@@ -190,17 +189,17 @@ impl Client {
             self.settings.token_file.as_deref().map(document::read).transpose().map_err(Failure::unusable)?;
         let authorization = token.map(|token| format!("Bearer {}", token.trim()).parse());
         Ok(Link {
-            http: legacy::Client::builder(TokioExecutor::new())
-                .http2_only(self.ways[0] == Way::Http2)
-                .http1_max_buf_size(READ_BUFFER_BYTES)
-                .build(connector),
+            connection: match self.ways[0] {
+                Way::Http2 => Connection::http2(connector),
+                Way::Http1 | Way::Mesh(_) => Connection::http1(connector),
+            },
             scheme,
             authorization: authorization.transpose().map_err(Failure::unusable)?,
         })
     }
 
     /// Adds the token, unless the request has a key of its own.
-    async fn send(&self, link: &Link, request: Request<Bytes>) -> Result<Response<Incoming>, Failure> {
+    async fn send(&self, link: &mut Link, request: Request<Bytes>) -> Result<Response<Incoming>, Failure> {
         let mut request = request.map(Full::new);
         let url = format!("{}://{}{}", link.scheme, self.origin.address, request.uri());
         *request.uri_mut() = url.parse().map_err(Failure::unusable)?;
@@ -214,7 +213,7 @@ impl Client {
         if let Some(authorization) = &link.authorization {
             request.headers_mut().entry(header::AUTHORIZATION).or_insert(authorization.clone());
         }
-        link.http.request(request).await.map_err(|error| Failure::of(&error, &self.ways[0]))
+        link.connection.send(request).await.map_err(|error| Failure::of(&error, &self.ways[0]))
     }
 }
 

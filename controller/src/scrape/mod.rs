@@ -1,6 +1,7 @@
 //! Keeps one probe running for each endpoint.
 
 mod client;
+mod connection;
 mod heartbeat;
 mod models;
 mod observations;

@@ -18,7 +18,7 @@ use rustls::{
 
 use podpick_common::reach::Metrics;
 
-type Connector = HttpsConnector<HttpConnector>;
+pub type Connector = HttpsConnector<HttpConnector>;
 
 /// For `http://` only.
 pub static PLAIN: LazyLock<Connector> = LazyLock::new(|| {
