@@ -11,6 +11,8 @@ use bytes::{Buf, BufMut, BytesMut};
 use loona_hpack::{Decoder, Encoder};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use crate::hpack::leaves_table_alone;
+
 const PREFACE_BYTES: usize = 24;
 const FRAME_HEAD_BYTES: usize = 9;
 const HEADERS: u8 = 0x1;
@@ -50,6 +52,15 @@ struct Frames {
     ends_stream: bool,
     decoder: Decoder<'static>,
     encoder: Encoder<'static>,
+    /// The latest block, unless it has changed either table.
+    repeatable: Option<Repair>,
+}
+
+/// A gateway's calls mostly have the same headers. The decoder builds a Huffman table for each string, which costs
+/// more than the pick does.
+struct Repair {
+    received: Vec<u8>,
+    repaired: Vec<u8>,
 }
 
 impl Frames {
@@ -64,6 +75,7 @@ impl Frames {
             ends_stream: false,
             decoder,
             encoder: Encoder::new(),
+            repeatable: None,
         }
     }
 
@@ -96,14 +108,31 @@ impl Frames {
                 self.block.extend(payload);
             }
             if flags & END_HEADERS != 0 {
-                self.repair_block(stream)?;
+                self.pass_block_on(stream)?;
             }
         }
     }
 
-    fn repair_block(&mut self, stream: u32) -> io::Result<()> {
+    fn pass_block_on(&mut self, stream: u32) -> io::Result<()> {
+        let received = std::mem::take(&mut self.block);
+        let repaired = match self.repeatable.take() {
+            Some(last) if last.received == received => last.repaired,
+            _ => self.repair(&received)?,
+        };
+        self.output.put_uint(repaired.len() as u64, 3);
+        self.output.put_u8(HEADERS);
+        self.output.put_u8(if self.ends_stream { END_HEADERS | END_STREAM } else { END_HEADERS });
+        self.output.put_u32(stream);
+        self.output.put_slice(&repaired);
+        if leaves_table_alone(&received) && leaves_table_alone(&repaired) {
+            self.repeatable = Some(Repair { received, repaired });
+        }
+        Ok(())
+    }
+
+    fn repair(&mut self, block: &[u8]) -> io::Result<Vec<u8>> {
         let (mut headers, mut size) = (Vec::new(), 0);
-        let decoded = self.decoder.decode_with_cb(&std::mem::take(&mut self.block), |name, value| {
+        let decoded = self.decoder.decode_with_cb(block, |name, value| {
             size += name.len() + value.len() + HEADER_OVERHEAD;
             if size <= MAX_HEADER_BYTES {
                 let is_authority = *name == *b":authority";
@@ -114,14 +143,7 @@ impl Frames {
         if decoded.is_err() || size > MAX_HEADER_BYTES {
             return Err(io::Error::other("the headers are corrupt or too large"));
         }
-        let block =
-            self.encoder.encode(headers.iter().map(|(name, value)| (name.as_slice(), value.as_slice())));
-        self.output.put_uint(block.len() as u64, 3);
-        self.output.put_u8(HEADERS);
-        self.output.put_u8(if self.ends_stream { END_HEADERS | END_STREAM } else { END_HEADERS });
-        self.output.put_u32(stream);
-        self.output.put_slice(&block);
-        Ok(())
+        Ok(self.encoder.encode(headers.iter().map(|(name, value)| (name.as_slice(), value.as_slice()))))
     }
 }
 
@@ -207,6 +229,20 @@ mod tests {
                 frames.advance().unwrap();
             }
             assert_eq!(frames.output, expected, "in chunks of {size}");
+        }
+    }
+
+    #[test]
+    fn a_block_that_comes_again_is_read_by_the_table_as_it_is_by_then() {
+        let (add_a, add_b, newest, second_newest) =
+            (&b"\x40\x01a\x01x"[..], &b"\x40\x01b\x01y"[..], &b"\xbe"[..], &b"\xbf"[..]);
+        let (mut frames, mut sent, mut passed) =
+            (Frames { passing: 0, ..Frames::new() }, Decoder::new(), Decoder::new());
+        for block in [add_a, newest, newest, add_b, newest, newest, add_a, add_a, second_newest] {
+            frames.input.extend(frame(HEADERS, END_HEADERS, block));
+            frames.advance().unwrap();
+            let output = frames.output.split();
+            assert_eq!(passed.decode(&output[FRAME_HEAD_BYTES..]).unwrap(), sent.decode(block).unwrap());
         }
     }
 

@@ -8,6 +8,7 @@ pub mod authority;
 mod caller;
 mod health;
 mod holdback;
+mod hpack;
 mod http;
 mod link;
 mod messages;
