@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use envoy_types::pb::envoy::config::core::v3::{Address, Metadata, SocketAddress, address, socket_address};
 use envoy_types::pb::envoy::config::endpoint::v3::{
@@ -64,6 +64,7 @@ impl EndpointDiscoveryService for Endpoints {
             registration: self.acks.register(),
             names: Vec::new(),
             sent: Vec::new(),
+            compared_with: Weak::new(),
             nonce: 0,
             is_accepted: false,
             has_endpoints: false,
@@ -102,6 +103,8 @@ struct Subscription {
     sent: Vec<ClusterLoadAssignment>,
     nonce: u64,
     is_accepted: bool,
+    /// `sent` is known to be right for this state and for `names`, so an acknowledgement need not build it again.
+    compared_with: Weak<Published>,
     /// Envoy has taken a response, from us or from an earlier controller.
     has_endpoints: bool,
     /// Since when a cluster that had a pool has had none.
@@ -124,7 +127,7 @@ impl Subscription {
                 continue;
             }
             if let Some(resources) = self.changes(&published) {
-                self.sent.clone_from(&resources);
+                self.sent = resources;
                 self.nonce += 1;
                 self.is_accepted = false;
                 self.registration.update(|subscriber| {
@@ -133,7 +136,7 @@ impl Subscription {
                 return Some(DiscoveryResponse {
                     nonce: self.nonce.to_string(),
                     version_info: published.version().to_string(),
-                    resources: resources.iter().map(to_any).collect(),
+                    resources: self.sent.iter().map(to_any).collect(),
                     type_url: TYPE_URL.to_owned(),
                     ..DiscoveryResponse::default()
                 });
@@ -154,7 +157,10 @@ impl Subscription {
         if let Some(cause) = &rejection {
             tracing::error!("an Envoy rejected {}", one_line(cause));
         }
-        self.names = request.resource_names;
+        if self.names != request.resource_names {
+            self.names = request.resource_names;
+            self.compared_with = Weak::new();
+        }
         self.registration.update(|subscriber| {
             subscriber.clusters.clone_from(&self.names);
             // Envoy may name itself in its first request only.
@@ -170,7 +176,7 @@ impl Subscription {
 
     /// A cluster whose pool has gone keeps its endpoints for a while, since the filter hears of that after Envoy does.
     /// So does one whose pool a new controller cannot list yet.
-    fn changes(&mut self, published: &Published) -> Option<Vec<ClusterLoadAssignment>> {
+    fn changes(&mut self, published: &Arc<Published>) -> Option<Vec<ClusterLoadAssignment>> {
         let pools: Vec<_> = self.names.iter().map(|name| pools_of(published, name)).collect();
         if pools.iter().any(|specs| !specs.is_empty()) {
             self.orphaned_since = None;
@@ -183,6 +189,10 @@ impl Subscription {
                 return None;
             }
         }
+        if self.compared_with.ptr_eq(&Arc::downgrade(published)) {
+            return None;
+        }
+        self.compared_with = Arc::downgrade(published);
         let resources: Vec<_> = self
             .names
             .iter()
