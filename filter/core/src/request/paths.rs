@@ -160,9 +160,11 @@ pub fn has_one_reading(path: &str) -> bool {
 
 /// Whether the path matches the pattern, after a prefix that leads to no admin route.
 fn ends_in(pattern: &str, path: &str) -> bool {
+    let is_literal = !pattern.bytes().any(|byte| matches!(byte, b'{' | b'*'));
     let mut rest = path;
     for _ in 0..=MAX_PREFIX_SEGMENTS {
-        if matches(pattern, rest) {
+        let fits = if is_literal { pattern == rest } else { matches(pattern, rest) };
+        if fits {
             return true;
         }
         let Some((segment, _)) = rest.strip_prefix('/').and_then(|tail| tail.split_once('/')) else { break };

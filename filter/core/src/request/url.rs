@@ -64,7 +64,9 @@ impl Url {
 
     /// The id in `/responses/ID/cancel`, `/v1/videos/ID` and the like.
     pub fn stored_response(&self) -> Option<&str> {
-        let (_, rest) = STORES.iter().find_map(|store| self.path.split_once(store))?;
+        // Most paths have none, and `contains` tells that for a fraction of what `split_once` costs.
+        let store = STORES.iter().find(|store| self.path.contains(**store))?;
+        let (_, rest) = self.path.split_once(store)?;
         rest.split('/').next().filter(|id| !NOT_IDS.contains(id))
     }
 

@@ -4,10 +4,9 @@
 
 use std::ops::Range;
 
-use memchr::memchr2;
-
 use super::findings::{Findings, ID_BYTES, id_hash};
 use super::keys::{self, Meaning, Scope};
+use crate::request::json::plain_run;
 
 /// What the next string, number or object is.
 #[derive(Clone, Copy, PartialEq)]
@@ -104,7 +103,7 @@ impl Scanner {
         while let Some(rest @ &[byte, ..]) = bytes.get(at..) {
             match (self.within, byte) {
                 (Within::String, _) => {
-                    let length = memchr2(b'"', b'\\', rest).unwrap_or(rest.len());
+                    let length = plain_run(rest);
                     let stop = rest.get(length).copied();
                     self.keep(rest, at, length + usize::from(stop == Some(b'\\')), found);
                     at += length;

@@ -10,6 +10,7 @@ mod string;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use scan::plain_run;
 pub(crate) use string::MAX_CHUNK;
 
 use crate::request::body::{Body, Cursor, Unreadable};
@@ -112,8 +113,25 @@ impl<'a> Reader<'a> {
     }
 
     pub fn short_string(&mut self) -> Result<Short, Unreadable> {
+        if let Some(short) = self.plain_short_string()? {
+            return Ok(short);
+        }
         let mut short = Short::EMPTY;
         self.decode(Short::CAPACITY, |byte| short.push(byte)).map(|()| short)
+    }
+
+    /// Reads a string that has no escape and ends within the window, as nearly every key does. It leaves any other.
+    fn plain_short_string(&mut self) -> Result<Option<Short>, Unreadable> {
+        self.token()?;
+        let [b'"', text @ ..] = self.cursor.rest() else { return Err(Unreadable) };
+        let Some(bytes) = text.first_chunk() else { return Ok(None) };
+        let len = plain_run(bytes);
+        if bytes.get(len) != Some(&b'"') {
+            return Ok(None);
+        }
+        let short = Short { bytes: *bytes, len };
+        self.cursor.advance(len + 2);
+        Ok(Some(short))
     }
 
     /// The text of a number, `true`, `false` or `null`.

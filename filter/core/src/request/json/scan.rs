@@ -2,6 +2,7 @@
 //!
 //! Each byte is judged by the one before it alone. That is right up to the first `\\`, so a run stops there too.
 
+use memchr::memchr2;
 use wide::u8x16;
 
 /// The bytes that [`skip_strides`] judges between two branches.
@@ -22,6 +23,20 @@ pub(super) fn standard_run(bytes: &[u8]) -> usize {
         }
     };
     at + usize::from(bytes.get(at) != Some(&b'\\'))
+}
+
+/// The number of bytes before the first quote or backslash. On short strings it costs half of what `memchr2` does.
+#[inline]
+pub(crate) fn plain_run(bytes: &[u8]) -> usize {
+    let is_special = |byte: &u8| matches!(byte, b'"' | b'\\');
+    let Some((first, rest)) = bytes.split_first_chunk() else {
+        return bytes.iter().position(is_special).unwrap_or(bytes.len());
+    };
+    let vector = u8x16::from_array(*first);
+    match (vector.simd_eq(u8x16::splat(b'"')) | vector.simd_eq(u8x16::splat(b'\\'))).to_bitmask() {
+        0 => first.len() + memchr2(b'"', b'\\', rest).unwrap_or(rest.len()),
+        specials => specials.trailing_zeros() as usize,
+    }
 }
 
 /// A closing quote, or an escape that needs a closer look.

@@ -7,6 +7,8 @@ use crate::request::json::MAX_CHUNK;
 
 /// Pieces past this many are counted but not kept. It is enough for 32 MiB of text.
 const MAX_PIECES: usize = 1 << 14;
+/// A list starts with room for this many, which saves it from growing four times.
+const USUAL_PIECES: usize = 64;
 /// What a chat template adds to a turn, roughly.
 const TURN_OVERHEAD_BYTES: u32 = 16;
 
@@ -137,6 +139,9 @@ impl Pieces {
 
     fn push(&mut self, piece: Piece) {
         self.bytes = self.bytes.saturating_add(piece.bytes);
+        if self.list.is_empty() {
+            self.list.reserve(USUAL_PIECES);
+        }
         if self.list.len() < MAX_PIECES {
             self.list.push(piece);
         }
