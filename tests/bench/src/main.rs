@@ -8,6 +8,7 @@ mod plot;
 mod race;
 mod routing;
 mod scale;
+mod startup;
 
 use std::net::SocketAddr;
 
@@ -35,6 +36,8 @@ enum Only {
     Growth,
     /// The controller with 100 and 1,000 pods
     Scale(scale::Args),
+    /// The time from the start of `podpick run` to its first answer
+    Startup,
     /// How well requests are routed
     Routing(routing::Args),
     /// podpick against the real peers, in front of real servers
@@ -61,6 +64,8 @@ async fn run(Args { programs, only }: Args) -> anyhow::Result<()> {
         Some(Only::Scale(options)) => scale::run(&podpick()?, options).await,
         Some(Only::Routing(options)) => routing::run(options),
         Some(Only::Race(options)) => race::run(&programs, options).await,
+        Some(Only::Startup) => startup::run(&podpick()?).await,
+        Some(Only::Routing(options)) => routing::run(&programs, options).await,
         None => {
             cost::run(&programs, cost::Args::parse_from(["cost"])).await?;
             growth::run(&programs).await?;
