@@ -89,7 +89,7 @@ impl Directory {
         let catalogs = state.pools.iter().map(|pool| Arc::new(Catalogs::of(pool))).collect();
         // Settings that only a later release can read cost that pool its settings, and no more.
         let settings =
-            |(id, pool): (&String, &Pool)| Some((id.clone(), PoolConfig::parse(pool.routing.as_bytes())?));
+            |(id, pool): (&String, &Pool)| Some((id.clone(), serde_json::from_str(&pool.routing).ok()?));
         let owners_settings = ids.iter().zip(&state.pools).filter_map(settings).collect();
         let no_settings = PoolConfig::default();
         let keys = state.client_keys.as_ref().map(Keys::new).transpose()?;

@@ -256,13 +256,6 @@ pub struct PoolConfig {
     pub clusters: Vec<String>,
 }
 
-impl PoolConfig {
-    /// It reads bytes, as [`PluginConfig::parse`] does, so that a module has the code for that only once.
-    pub fn parse(bytes: &[u8]) -> Option<Self> {
-        serde_json::from_slice(bytes).ok()
-    }
-}
-
 impl PluginConfig {
     /// Reads the bytes that Envoy hands to the filter. No bytes at all mean the defaults.
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {

@@ -65,7 +65,6 @@ async fn run(Args { programs, only }: Args) -> anyhow::Result<()> {
         Some(Only::Routing(options)) => routing::run(options),
         Some(Only::Race(options)) => race::run(&programs, options).await,
         Some(Only::Startup) => startup::run(&podpick()?).await,
-        Some(Only::Routing(options)) => routing::run(&programs, options).await,
         None => {
             cost::run(&programs, cost::Args::parse_from(["cost"])).await?;
             growth::run(&programs).await?;

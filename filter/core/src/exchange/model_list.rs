@@ -66,8 +66,7 @@ fn card(name: &str, pool: &Pool, text: fn(&ModelCard) -> &String) -> Option<Map<
     let of_model = |model: &str| {
         let in_full = pool.catalogs.iter().find_map(|catalog| catalog.aliases.get(model));
         let card = pool.cards.get(model).or_else(|| pool.cards.get(in_full?))?;
-        let Ok(Value::Object(members)) = text(card).parse() else { return None };
-        Some(members)
+        serde_json::from_str::<Map<String, Value>>(text(card)).ok()
     };
     let Some(rule) = rewrite::rule(&pool.rewrites, Some(name)) else { return of_model(name) };
     let cards = rule.targets.iter().filter_map(|target| of_model(&target.model));
