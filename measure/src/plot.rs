@@ -37,7 +37,8 @@ fn draw(svg: &mut String, title: &str, panels: &[(String, Vec<Bar>)]) -> anyhow:
         y += 2 * ROW;
         text(title, 16, (12, y - 4), HPos::Left)?;
         let values: Vec<_> = bars.iter().map(|bar| bar.value).collect();
-        let top = quantile(&values, 1.0).min(4.0 * quantile(&values, 0.5)).max(f64::MIN_POSITIVE);
+        let furthest = bars.iter().map(|bar| bar.value + bar.margin).fold(0.0, f64::max);
+        let top = furthest.min(4.0 * quantile(&values, 0.5)).max(f64::MIN_POSITIVE);
         let x = |value: f64| 170 + (value.clamp(0.0, top) / top * 450.0) as i32;
         for bar in bars {
             y += ROW;
