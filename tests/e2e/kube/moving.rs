@@ -146,11 +146,16 @@ async fn roll_out(
     controller.until(|status| status.gateways().len() == pickers && status.is_current()).await;
     let stat = format!("cluster.{}.membership_change", cluster_of("picker"));
     gateway.update(&stat, async |folder| send_pickers(folder, &[picker.address])).await;
-    if let Some(mut old) = old_picker {
-        old.process.signal(Signal::SIGTERM);
-        assert!(eventually(async || old.process.exit_status().ok_or("it still runs".into())).await.success());
+    if let Some(old) = old_picker {
+        retire(old).await;
     }
     Release { controller, service, picker }
+}
+
+/// Lets a picker finish its requests. That must not block the test's thread, on which the pods answer them.
+async fn retire(mut picker: Podpick) {
+    picker.process.signal(Signal::SIGTERM);
+    assert!(eventually(async || picker.process.exit_status().ok_or("it still runs".into())).await.success());
 }
 
 async fn series_of(controller: &Podpick, pool: &str) -> Vec<String> {
@@ -219,7 +224,7 @@ fn no_request_fails_and_conversations_keep_their_pods_through_a_move_an_upgrade_
         release.controller.until(|status| status.pool("moved")["onEpp"] == true).await;
         assert_eq!(series_of(&release.controller, "moved").await.len(), 1);
         cluster.helm(&["uninstall", "podpick"]).ok();
-        release.picker.process.stop();
+        retire(release.picker).await;
         release.controller.process.stop();
         traffic.advance(50).await;
         println!("{} requests, and none failed", traffic.stop().await);
