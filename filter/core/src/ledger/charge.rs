@@ -64,7 +64,7 @@ impl Charge {
         let (pins, hit) = pool.index.pin(cache, &pick.prompt);
         let cached = Cached { bytes: hit.bytes, offloaded_bytes: hit.offloaded_bytes };
         let Estimate { tokens, uncached, nominal_prefill, .. } =
-            Estimate::new(now, pool, pod.rank(rank)?, pick, cached);
+            Estimate::new(now, pool, pod, pod.rank(rank)?, pick, cached);
         let computes = prefill == Prefill::ThisPod;
         let nominal = if computes { nominal_prefill } else { 0.0 };
         let seconds = nominal * pod.speed.slowdown();
@@ -72,7 +72,7 @@ impl Charge {
         let nominal_wait = nominal + crate::seconds(place.prefills_ahead) / pod.speed.slowdown();
         let is_known_work =
             computes && !pick.prompt.hashes.is_empty() && hit.evicted_bytes == 0 && place.had_room;
-        pool.requests.observe(tokens, uncached, seconds);
+        pool.requests.observe(tokens, uncached, nominal);
         let turn = pool.count_dispatch(now, is_own);
 
         let moment = pool.moment(now, Asker::Request(pick));

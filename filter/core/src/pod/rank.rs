@@ -22,6 +22,7 @@ const F32_ERROR: f64 = 1e-6;
 pub struct Typical {
     pub tokens: f64,
     pub uncached: f64,
+    /// The seconds of its prefill on the model engine. A pod's own would outlast a slow spell.
     pub prefill: f64,
     /// The seconds for which it holds a slot.
     pub hold: f64,
@@ -117,8 +118,8 @@ impl Rank {
     }
 
     /// Seconds of prefill ahead of a new request.
-    pub fn backlog(&self, now: Micros, typical: Typical) -> f64 {
-        seconds(self.own_backlog(now)) + f64::from(self.gauges.foreign_waiting()) * typical.prefill
+    pub fn backlog(&self, now: Micros, typical: Typical, slowdown: f64) -> f64 {
+        seconds(self.own_backlog(now)) + f64::from(self.gauges.foreign_waiting()) * typical.prefill * slowdown
     }
 
     /// The open requests of this gateway that other gateways have yet to hear of.

@@ -2,8 +2,8 @@
 
 use crate::Micros;
 use crate::event::Pick;
-use crate::pod::Rank;
 use crate::pod::speed;
+use crate::pod::{Pod, Rank};
 use crate::pool::Pool;
 
 /// Even a request with no prompt keeps a pod a little busy.
@@ -39,20 +39,20 @@ pub struct Estimate {
 }
 
 impl Estimate {
-    pub fn new(now: Micros, pool: &Pool, rank: &Rank, pick: &Pick, cached: Cached) -> Self {
+    pub fn new(now: Micros, pool: &Pool, pod: &Pod, rank: &Rank, pick: &Pick, cached: Cached) -> Self {
         // The pod will turn down a prompt that it has no room for, not spend an hour on it.
         let most = rank.capacity_tokens as f64 * f64::from(pick.batch.max(1));
         let tokens = pool.calibration.tokens(pick.prompt.bytes).min(most).max(MIN_TOKENS);
         let uncached = (tokens - pool.calibration.tokens(cached.bytes)).max(0.0);
         let loading =
             speed::loading_seconds(pool.calibration.tokens(cached.offloaded_bytes.min(cached.bytes)));
-        let typical = pool.typical();
+        let (typical, slowdown) = (pool.typical(), pod.speed.slowdown());
         let unheard = if pool.is_contended(now) { rank.unheard(now) * UNHEARD_FOR_EACH_OWN } else { 0 };
         Self {
             tokens,
             uncached,
             nominal_prefill: speed::nominal_seconds(tokens, uncached, pick.batch) + loading,
-            backlog: rank.backlog(now, typical) + f64::from(unheard) * typical.prefill,
+            backlog: rank.backlog(now, typical, slowdown) + f64::from(unheard) * typical.prefill * slowdown,
             hold: typical.hold,
             slot_wait: rank.slot_wait(now, typical.hold, unheard),
             resident_tokens: rank.resident_tokens(typical),

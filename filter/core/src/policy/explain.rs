@@ -25,7 +25,7 @@ pub fn explain(view: View, pick: &Pick, affinities: &Affinities) -> Explanation 
         address: pod.address().to_owned(),
         cached_tokens: pool.calibration.tokens(ranking.matches.cached_bytes(rank.cache())) as u32,
         requests: rank.requests(),
-        backlog_seconds: rank.backlog(now, pool.typical()),
+        backlog_seconds: rank.backlog(now, pool.typical(), pod.speed.slowdown()),
         cost,
         note: if pod.ranks().len() > 1 {
             format!("rank {} {note}", rank.number()).trim_end().to_owned()

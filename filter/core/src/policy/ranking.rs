@@ -214,7 +214,7 @@ impl<'a> Ranking<'a> {
             rank,
             last_turn: pod.last_turn(self.pick.is_auxiliary),
             standing,
-            estimate: Estimate::new(now, pool, rank, self.pick, counted),
+            estimate: Estimate::new(now, pool, pod, rank, self.pick, counted),
             cached: pool.calibration.tokens(cached),
             eviction_loss: pool.index.eviction_loss(now, cache) * pool.index.return_rate(),
             has_session: self.has_session(pod, rank),

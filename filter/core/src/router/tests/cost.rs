@@ -159,7 +159,7 @@ fn a_model_that_no_pod_has_in_memory_is_loaded_on_one_and_is_given_time_for_that
     let other_model = Pick { model: "large".into(), ..conversation(9) };
     rig.start(other_model);
     let pool = &rig.router.pools["p"];
-    assert!(pool.ranks().any(|rank| rank.backlog(rig.now, pool.typical()) >= 10.0));
+    assert!(pool.ranks().any(|rank| rank.backlog(rig.now, pool.typical(), 1.0) >= 10.0));
 }
 
 #[portable_test]

@@ -41,6 +41,24 @@ fn a_slow_start_is_corrected_by_fast_answers_and_fades_without_any() {
 }
 
 #[portable_test]
+fn a_slow_spell_that_has_passed_does_not_inflate_the_requests_that_only_gauges_show() {
+    let backlog_after = |first_tokens: Micros| {
+        let mut rig = Rig::new(1);
+        for number in 0..300 {
+            speed_after_first_token(
+                &mut rig,
+                number,
+                if number < 20 { first_tokens } else { 60 * MILLISECOND },
+            );
+        }
+        rig.set_loads(vec![fresh(1, 1)]);
+        rig.router.explain(rig.now, &long(999)).pods[0].backlog_seconds
+    };
+    let (usual, after_spell) = (backlog_after(60 * MILLISECOND), backlog_after(5 * SECOND));
+    assert!(usual > 0.0 && after_spell < 1.5 * usual, "{after_spell} against {usual}");
+}
+
+#[portable_test]
 fn an_engine_without_a_prefix_cache_is_credited_with_none() {
     let mut rig = Rig::new(1);
     rig.set_loads(vec![Load { lacks_prefix_cache: true, ..fresh(0, 0) }]);
