@@ -40,7 +40,7 @@ const LONGEST_REST: Duration = Duration::from_secs(2);
 
 /// Stops early when `interrupt` is over, or when servers fail. The report then says why, and has the finished rounds.
 pub async fn compare(options: &Options, interrupt: impl Future<Output = ()>) -> anyhow::Result<Report> {
-    let workloads = Workload::chosen(options)?;
+    let workloads = Workload::chosen(&options.workload, options.trace.as_deref())?;
     let api_key = options.api_key_file.as_deref().map(read_key).transpose()?;
     raise_file_limit();
     let mut contenders = Contenders::prepare(options).await?;

@@ -1,12 +1,12 @@
 //! The workloads at their full size. A plan fits them to the servers.
 
+use std::path::Path;
+
 use anyhow::Context;
 use fastrand::Rng;
 use podpick_common::document;
 use podpick_measure::generated::{AGENTS, CHATS, Kind, NOTHING_SHARED, SHARED_PREFIXES};
 use podpick_measure::trace::{self, Request};
-
-use crate::options::Options;
 
 /// This many conversations stand for a generated workload.
 const SAMPLE: u64 = 1000;
@@ -29,15 +29,13 @@ pub enum Workload {
 }
 
 impl Workload {
-    pub fn chosen(options: &Options) -> anyhow::Result<Vec<Self>> {
-        let is_default = options.workload.is_empty() && options.trace.is_none();
+    /// With no names and no trace, all the generated ones.
+    pub fn chosen(wanted: &[Name], trace_file: Option<&Path>) -> anyhow::Result<Vec<Self>> {
+        let is_default = wanted.is_empty() && trace_file.is_none();
         let names = <Name as clap::ValueEnum>::value_variants().iter();
-        let mut chosen: Vec<_> = names
-            .filter(|name| is_default || options.workload.contains(name))
-            .copied()
-            .map(Self::Generated)
-            .collect();
-        if let Some(path) = &options.trace {
+        let mut chosen: Vec<_> =
+            names.filter(|name| is_default || wanted.contains(name)).copied().map(Self::Generated).collect();
+        if let Some(path) = trace_file {
             chosen.push(Self::Trace(
                 trace::parse(&document::read(path)?).with_context(|| path.display().to_string())?,
             ));
