@@ -27,7 +27,7 @@ use podpick_standalone::supervisor::{Launcher, own_program, tethered, wait_until
 use podpick_wire::names::TOKEN_VARIABLE;
 use serde_json::json;
 use tempfile::TempDir;
-use tokio::net::TcpListener;
+use tokio::net::TcpSocket;
 use tokio::process::Child;
 use tokio::time::{sleep, timeout};
 
@@ -78,7 +78,7 @@ impl Contenders {
 
     pub async fn start(&mut self, options: &Options) -> anyhow::Result<()> {
         let pool = pool_of(options)?;
-        let ports = free_addresses(4 + options.gateways as usize).await?;
+        let (ports, _reserved) = reserve_ports(4 + options.gateways as usize)?;
         let [admin, grpc, round_robin, least_request, ref gateways @ ..] = ports[..] else {
             bail!("there are too few free ports");
         };
@@ -256,10 +256,19 @@ fn any_port() -> SocketAddr {
     (Ipv4Addr::LOCALHOST, 0).into()
 }
 
-async fn free_addresses(count: usize) -> anyhow::Result<Vec<SocketAddr>> {
-    let mut listeners = Vec::new();
+/// While a socket is bound and does not listen, Linux gives its port to nobody by chance, but lets a child ask for it.
+/// Other systems would keep the child out too.
+fn reserve_ports(count: usize) -> anyhow::Result<(Vec<SocketAddr>, Vec<TcpSocket>)> {
+    let mut sockets = Vec::new();
     for _ in 0..count {
-        listeners.push(TcpListener::bind(any_port()).await?);
+        let socket = TcpSocket::new_v4()?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(any_port())?;
+        sockets.push(socket);
     }
-    Ok(listeners.iter().map(TcpListener::local_addr).collect::<Result<_, _>>()?)
+    let addresses = sockets.iter().map(TcpSocket::local_addr).collect::<Result<_, _>>()?;
+    if !cfg!(target_os = "linux") {
+        sockets.clear();
+    }
+    Ok((addresses, sockets))
 }
