@@ -58,16 +58,23 @@ impl ModelList {
     }
 
     /// Takes in a list in the shape of Ollama's `/api/tags`. Returns whether `body` is one.
-    pub fn add_tags(&mut self, body: &[u8], default_tag: Option<&str>) -> bool {
+    pub fn add_tags(&mut self, body: &[u8]) -> bool {
         let Some(entries) = entries(body, "models", "name") else { return false };
         for (name, entry) in entries {
-            let Some(card) = self.cards.get_mut(&name) else { continue };
-            card.ollama = bounded(&Value::Object(entry));
-            if let Some((short, _)) = name.rsplit_once(':').filter(|&(_, tag)| Some(tag) == default_tag) {
-                self.aliases.insert(short.to_owned(), name.clone());
+            if let Some(card) = self.cards.get_mut(&name) {
+                card.ollama = bounded(&Value::Object(entry));
             }
         }
         true
+    }
+
+    /// Lets clients leave out this tag, as in `llama3` for `llama3:latest`.
+    pub fn add_names_without(&mut self, default_tag: &str) {
+        for name in &self.models {
+            if let Some((short, _)) = name.rsplit_once(':').filter(|&(_, tag)| tag == default_tag) {
+                self.aliases.insert(short.to_owned(), name.clone());
+            }
+        }
     }
 
     /// `None` unless `body` is a list in the shape of Ollama's `/api/ps`.
@@ -161,8 +168,9 @@ mod tests {
     #[test]
     fn only_the_default_tag_may_be_left_out() {
         let mut list = ModelList::parse(br#"{"data": [{"id": "a:latest"}, {"id": "b:q4"}]}"#, None).unwrap();
-        assert!(!list.add_tags(br#"{"model": "a"}"#, Some("latest")));
-        assert!(list.add_tags(br#"{"models": [{"name": "a:latest"}, {"name": "b:q4"}]}"#, Some("latest")));
+        assert!(!list.add_tags(br#"{"model": "a"}"#));
+        assert!(list.add_tags(br#"{"models": [{"name": "a:latest"}, {"name": "b:q4"}]}"#));
+        list.add_names_without("latest");
         assert_eq!(list.aliases, BTreeMap::from([("a".to_owned(), "a:latest".to_owned())]));
         let loaded = list.loaded(br#"{"models": [{"name": "a:latest"}]}"#).unwrap();
         assert_eq!(loaded.names, [xxh3_64(b"a:latest"), xxh3_64(b"a")]);

@@ -80,17 +80,36 @@ async fn all_servers_models_are_listed_and_found_without_their_default_tag_in_on
 }
 
 #[tokio::test]
+async fn a_name_without_its_default_tag_is_found_before_the_server_is_known_to_be_ollama() {
+    let (chats, minis) = (ollamas(1, "chat:latest"), ollamas(1, "mini:latest"));
+    // The second heartbeat, which would read the tags, comes after the test.
+    let podpick = podpick().args(["--scrape-interval", "1m"]);
+    let podpick = podpick.pools(pool_of(chats.iter().chain(&minis))).run(WORKERS).await;
+    eventually(async || {
+        let body = json!({"model": "mini", "messages": []}).to_string();
+        let explanation = send(podpick.admin, post("/explain?path=/api/chat", body)).await.text();
+        if explanation.matches("does not serve the model").count() == 1 { Ok(()) } else { Err(explanation) }
+    })
+    .await;
+    assert_eq!(podpick.send(native_chat("mini", 0, 1)).await.ok().pod(), minis[0].address());
+}
+
+#[tokio::test]
 async fn a_server_that_has_the_model_in_memory_is_preferred() {
     let pods = ollamas(3, "chat:latest");
     send(pods[1].address(), native_chat("chat", 99, 1)).await.ok();
     let podpick = run_until_known(pool_of(&pods)).await;
     eventually(async || {
         let body = json!({"model": "chat", "messages": []}).to_string();
-        let explanation = send(podpick.admin, post("/explain?path=/api/chat", body)).await.text();
-        if explanation.matches("would have to load the model").count() == 2 {
+        let explanation = send(podpick.admin, post("/explain?path=/api/chat", body)).await.json();
+        // The gateway may hear of each server at another time.
+        let notes = Value::from_iter(
+            explanation["pods"].as_array().into_iter().flatten().map(|pod| pod["note"].clone()),
+        );
+        if notes == json!(["", "would have to load the model", "would have to load the model"]) {
             Ok(())
         } else {
-            Err(explanation)
+            Err(explanation.to_string())
         }
     })
     .await;

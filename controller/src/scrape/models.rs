@@ -60,6 +60,9 @@ impl<'a> ModelReader<'a> {
         }
         let before = self.seen.lock().models.clone();
         let mut list = ModelList::parse(&body, before.as_deref()).filter(|_| status.is_success());
+        if let Some(list) = &mut list {
+            self.add_short_names(list);
+        }
         let known =
             self.seen.lock().engine_by_tags().map(|name| self.scraper.options.engines.candidates(Some(name)));
         if let Some(list) = &mut list
@@ -82,6 +85,16 @@ impl<'a> ModelReader<'a> {
         now >= self.try_tags_at && self.seen.lock().is_unrecognised(now)
     }
 
+    /// This does not wait until the engine is known. A list without those names would keep requests from the pod.
+    fn add_short_names(&self, list: &mut ModelList) {
+        let engine = self.seen.lock().engine.clone();
+        let engines =
+            engine.map_or(self.candidates, |name| self.scraper.options.engines.candidates(Some(&name)));
+        for tag in engines.iter().filter_map(|engine| engine.default_tag.as_deref()) {
+            list.add_names_without(tag);
+        }
+    }
+
     async fn add_tags(
         &self,
         client: &mut Client,
@@ -90,7 +103,7 @@ impl<'a> ModelReader<'a> {
     ) -> Result<(), Failure> {
         for engine in engines {
             let Some(path) = &engine.tags_path else { continue };
-            if list.add_tags(&fetch(client, path).await?.1, engine.default_tag.as_deref()) {
+            if list.add_tags(&fetch(client, path).await?.1) {
                 let loaded = match &engine.loaded_path {
                     Some(path) => list.loaded(&fetch(client, path).await?.1),
                     None => None,
