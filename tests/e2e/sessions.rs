@@ -21,7 +21,7 @@ fn turn(agent: usize, turns: usize) -> http::Request<Body> {
         messages.push(json!({"role": "assistant", "content": " sim"}));
         messages.push(json!({"role": "user", "content": format!("The output of tool {turn}.")}));
     }
-    post(CHAT, json!({"model": "sim", "messages": messages, "max_tokens": 1}).to_string())
+    post(CHAT, json!({"model": "sim", "messages": messages, "max_tokens": 2}).to_string())
 }
 
 fn counts(status: &Status) -> [Option<u64>; 3] {
@@ -38,8 +38,10 @@ async fn until_capacity_is_known(podpick: &Podpick) {
 
 fn with_admission(pods: &[Pod], max_wait_ms: u64) -> Value {
     let mut pools = pool_of(pods);
+    let sessions = json!({"maxWaitMs": max_wait_ms, "idleMs": 600_000});
+    // Sessions wait only for pods that could not keep up without their cache.
     pools["pools"][0]["routing"] =
-        json!({"flowControl": {"sessions": {"maxWaitMs": max_wait_ms, "idleMs": 600_000}}});
+        json!({"prefillTokensPerSecond": 10, "flowControl": {"sessions": sessions}});
     pools
 }
 

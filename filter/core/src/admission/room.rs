@@ -16,16 +16,12 @@ pub fn is_saturated_at(view: View, pod: &Pod, rank: &Rank) -> bool {
 }
 
 /// Whether flow control may send a rank another request.
-pub fn has_room_at(view: View, pod: &Pod, rank: &Rank) -> bool {
+fn has_room_at(view: View, pod: &Pod, rank: &Rank) -> bool {
     let Some(flow) = &view.settings.flow_control else { return true };
     let limits = &view.settings.saturation;
     let has_queue =
         rank.is_queueing(limits) || rank.has_backlog_of(view.now, flow.max_backlog_ms * MILLISECOND);
-    // An engine with more adapters than room serves out of order, and needs a long queue to batch each adapter. A
-    // request that has another kind of pod must not be drawn to that queue.
-    let needs_queue = pod.server.adapters.are_competing(view.adapter_count(pod));
-    let takes_more = !has_queue || (needs_queue && !view.has_pod_that_serves_in_order);
-    takes_more && !rank.is_short_of_kv(limits) && !is_at_limit(view, pod)
+    (!has_queue || view.needs_long_queue) && !rank.is_short_of_kv(limits) && !is_at_limit(view, pod)
 }
 
 /// Whether the pods that could take the asker's request are all saturated, in either stage.

@@ -12,6 +12,8 @@ const PRIOR_BYTES: f64 = 400.0;
 pub const COUNTING_ERROR: f64 = 0.2;
 /// Hardly any prompt is off by more than this many times the mean error.
 const ERRORS_OF_MARGIN: f64 = 4.0;
+/// However well the estimates have done, a chat template may add this share.
+const LEAST_MARGIN: f64 = 0.03;
 /// A shorter prompt is mostly chat template.
 const FEWEST_BYTES: f64 = 256.0;
 /// No text is outside this range, so a count that says so is of something else, such as an image.
@@ -55,7 +57,7 @@ impl Calibration {
     /// As many as a prompt of this size may well have.
     pub fn most_tokens(&self, bytes: u32) -> f64 {
         let error = self.error.mean_from(COUNTING_ERROR, PRIOR_BYTES);
-        self.tokens(bytes) * (1.0 + (ERRORS_OF_MARGIN * error).max(COUNTING_ERROR / 2.0))
+        self.tokens(bytes) * (1.0 + (ERRORS_OF_MARGIN * error).max(LEAST_MARGIN))
     }
 
     pub fn tokens(&self, bytes: u32) -> f64 {

@@ -16,6 +16,15 @@ pub enum Fit {
     Unloaded,
 }
 
+/// Whether a pod can run all of its adapters at once.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Room {
+    Enough,
+    Scarce,
+    /// It is scarce and all in use, so some adapters would have to wait for it.
+    Contested,
+}
+
 #[derive(Default)]
 pub struct Adapters {
     scraped: Option<Lora>,
@@ -28,15 +37,16 @@ impl Adapters {
         self.scraped.is_some()
     }
 
-    /// Whether it has less room than its `listed` adapters need.
-    pub fn may_compete(&self, listed: usize) -> bool {
-        self.scraped.as_ref().is_some_and(|lora| listed.max(lora.active.len()) > room_of(lora))
-    }
-
-    /// Whether all its room is in use, and some of the `listed` adapters would have to wait for it.
-    pub fn are_competing(&self, listed: usize) -> bool {
-        self.may_compete(listed)
-            && self.scraped.as_ref().is_some_and(|lora| lora.active.len() >= room_of(lora))
+    /// `listed` is the number of adapters in its list of models.
+    pub fn room(&self, listed: usize, has_gauges: bool) -> Room {
+        match &self.scraped {
+            // vLLM runs one adapter at a time unless it is told otherwise, and nothing would show that.
+            None if !has_gauges && listed > 1 => Room::Contested,
+            None => Room::Enough,
+            Some(lora) if listed.max(lora.active.len()) <= room_of(lora) => Room::Enough,
+            Some(lora) if lora.active.len() < room_of(lora) => Room::Scarce,
+            Some(_) => Room::Contested,
+        }
     }
 
     /// `model` is the hash of the name.

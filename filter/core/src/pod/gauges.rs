@@ -4,6 +4,9 @@
 
 use podpick_wire::state::RankLoad;
 
+/// A reading may show the load of up to this many readings ago, as when a busy server is slow to update its page.
+const READINGS_OF_LAG: usize = 6;
+
 #[derive(Default)]
 pub struct Gauges {
     /// The controller's number for the reading.
@@ -18,8 +21,8 @@ pub struct Gauges {
     ours: u32,
     /// What the ledger has on the pod now.
     in_ledger: u32,
-    /// The most that it has had since the last reading, and between the two before.
-    peaks: [u32; 2],
+    /// The most that it has had since the last reading, and between each two before that.
+    peaks: [u32; READINGS_OF_LAG],
 }
 
 impl Gauges {
@@ -36,15 +39,15 @@ impl Gauges {
     pub fn set(&mut self, reading: u32, load: Option<&RankLoad>) -> bool {
         let Some(load) = load else {
             self.forget();
-            self.peaks = [self.in_ledger, self.peaks[0]];
+            self.begin_peak();
             return false;
         };
         if self.reading.replace(reading) == Some(reading) {
             return false;
         }
         // The reading is a little old, and may show requests of ours that have since ended.
-        let recently_ours = self.peaks[0].max(self.peaks[1]);
-        self.peaks = [self.in_ledger, self.peaks[0]];
+        let recently_ours = self.peaks.into_iter().max().unwrap_or(0);
+        self.begin_peak();
 
         let total = load.waiting.saturating_add(load.running);
         let kv_usage = if load.kv_usage > 0.0 { f64::from(load.kv_usage.min(1.0)) } else { 0.0 };
@@ -96,6 +99,11 @@ impl Gauges {
     /// The share of the KV cache that others' requests use.
     pub fn foreign_kv_usage(&self) -> f64 {
         self.kv_usage * f64::from(self.foreign) / f64::from(self.total.max(1))
+    }
+
+    fn begin_peak(&mut self) {
+        self.peaks.rotate_right(1);
+        self.peaks[0] = self.in_ledger;
     }
 
     /// How many fewer the pod has now than at the reading.

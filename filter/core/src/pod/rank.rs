@@ -230,12 +230,11 @@ impl Rank {
     pub fn is_queueing(&self, limits: &Saturation) -> bool {
         let unstarted = self.charged.unstarted.saturating_add(self.gauges.foreign_waiting());
         let slots = self.slots.believed();
-        let beyond_slots = self.gauges.sequences().saturating_sub(slots.most);
-        // An engine that has shown no limit may be tried with twice as many as it has run.
+        // Each gateway may try an engine that has shown no limit with twice as many as it has seen that run.
         let unseen = if slots.is_limit {
-            beyond_slots
+            self.gauges.sequences().saturating_sub(slots.most)
         } else {
-            beyond_slots.saturating_sub(slots.most).min(unstarted)
+            self.charged.own_in_flight.saturating_sub(slots.most.saturating_mul(2)).min(unstarted)
         };
         self.gauges.waiting().max(unseen) >= limits.queue_depth
     }

@@ -1,20 +1,34 @@
-//! How long prefill takes: a model of one engine, and each pod's learned multiple of it.
+//! How long prefills and answers take: a model of one engine, and each pod's learned multiple of it.
 
 use crate::learned::{Fading, Learned};
-use crate::{MILLISECOND, Micros, seconds};
+use crate::{MILLISECOND, Micros, SECOND, seconds};
 
 /// Prefill speed of an 8B model on one H100.
 const SECONDS_PER_TOKEN: f64 = 28e-6;
 /// Attention makes a token at this position twice as slow as the first.
 const DOUBLING_POSITION: f64 = 30_000.0;
+/// One step of decoding on that engine, and what each token in the batch adds to it.
+const DECODE_SECONDS: f64 = 6.6e-3;
+const DECODE_SECONDS_PER_RESIDENT_TOKEN: f64 = 46e-9;
 /// Loading a token from an offload tier takes about this share of the time to compute it. Dynamo assumes the same.
 pub const OFFLOAD_COST: f64 = 0.25;
 /// A first token that takes less than this, and should by the model, shows mostly the network and the batch.
 const SHORTEST_SAMPLE: Micros = 150 * MILLISECOND;
 /// A first token also waits for about one step of the batch.
 const STEP_SECONDS: f64 = 0.01;
+/// An answer that should take less than [`SHORTEST_SAMPLE`] shows mostly the network, unless it takes this long.
+const LONG_ANSWER: Micros = SECOND;
 /// A pod counts as its pool's usual one unless it differs by this factor. Noise must not break ties.
-const NOTICEABLE: f64 = 1.3;
+const NOTICEABLE: f64 = 1.16;
+/// The same for first tokens alone, which vary more.
+const NOTICEABLE_IN_PREFILL: f64 = 1.3;
+/// An answer takes far longer than a first token, so chance shows less in it. It counts as this many of those.
+const ANSWER_WEIGHT: f64 = 3.0;
+/// The guess that a pod is like the others counts as one first token.
+const GUESS_WEIGHT: f64 = 1.0;
+/// Answers move a pod's slowdown by at most this factor. A client that reads slowly stretches them, and hardware that
+/// is slow in prefill may be less so in decoding.
+const MOST_BY_ANSWERS: f64 = 3.0;
 /// From a small model on the newest GPU to a large one on a CPU.
 const SLOWDOWNS: (f64, f64) = (0.05, 5000.0);
 
@@ -22,6 +36,11 @@ const SLOWDOWNS: (f64, f64) = (0.05, 5000.0);
 pub fn nominal_seconds(tokens: f64, uncached: f64, batch: u32) -> f64 {
     let position = (tokens - uncached / 2.0) / f64::from(batch.max(1));
     uncached * SECONDS_PER_TOKEN * (1.0 + position * DOUBLING_POSITION.recip())
+}
+
+/// The seconds it takes the model engine to give `tokens` tokens, in a batch that holds `resident_tokens`.
+pub fn answer_seconds(tokens: u32, resident_tokens: f64) -> f64 {
+    f64::from(tokens) * (DECODE_SECONDS + resident_tokens * DECODE_SECONDS_PER_RESIDENT_TOKEN)
 }
 
 /// The seconds it takes the model engine to bring `tokens` offloaded tokens back to the GPU.
@@ -38,14 +57,28 @@ pub fn invert(slowdown_or_speed: f64) -> f64 {
 pub struct Speed {
     /// How many times longer than the model engine the pod is taken to be.
     slowdown: f64,
+    /// The same by first tokens alone. An idle pool goes by this, so that one long answer does not decide its ties.
+    prefill_slowdown: f64,
     /// A mean of logarithms, since one wrong guess about the cache would swamp a plain one.
     log_slowdown: Learned,
+    /// The same by whole answers.
+    pub log_answers: Learned,
+    /// When its last first token came.
+    sampled_at: Option<Micros>,
     seconds_per_output_token: Learned,
 }
 
 impl Default for Speed {
     fn default() -> Self {
-        Self { slowdown: 1.0, log_slowdown: Learned::default(), seconds_per_output_token: Learned::default() }
+        let (log_slowdown, log_answers, seconds_per_output_token) = Default::default();
+        Self {
+            slowdown: 1.0,
+            prefill_slowdown: 1.0,
+            log_slowdown,
+            log_answers,
+            sampled_at: None,
+            seconds_per_output_token,
+        }
     }
 }
 
@@ -54,8 +87,15 @@ impl Speed {
         self.slowdown
     }
 
-    /// A first token has taken `elapsed`. The model engine needs `nominal` seconds for its prefill and those ahead of it.
-    pub fn observe_prefill(&mut self, nominal: f64, elapsed: Micros) {
+    pub fn prefill_slowdown(&self) -> f64 {
+        self.prefill_slowdown
+    }
+
+    /// A request that was sent at `sent_at` has just had its first token, after `elapsed`. The model engine needs `nominal`
+    /// seconds for its prefill and those ahead of it.
+    pub fn observe_prefill(&mut self, now: Micros, sent_at: Micros, nominal: f64, elapsed: Micros) {
+        // An engine compiles kernels during its first request.
+        let Some(last) = self.sampled_at.replace(now) else { return };
         let mut sample = seconds(elapsed) / (nominal + STEP_SECONDS);
         if nominal.max(seconds(elapsed)) < seconds(SHORTEST_SAMPLE) {
             // It only shows that the pod is no slower than this.
@@ -64,7 +104,23 @@ impl Speed {
                 return;
             }
         }
-        self.log_slowdown.add(sample.clamp(SLOWDOWNS.0, SLOWDOWNS.1).ln(), 1.0);
+        // One stall delays all the requests that wait through it. So a slow sample counts only by the share of its time
+        // that no earlier one has covered.
+        let is_covered = sent_at < last && sample > self.slowdown;
+        let weight = if is_covered {
+            seconds(now.saturating_sub(last)) / seconds(now.max(last) - sent_at)
+        } else {
+            1.0
+        };
+        self.log_slowdown.add(sample.clamp(SLOWDOWNS.0, SLOWDOWNS.1).ln() * weight, weight);
+    }
+
+    /// An answer has taken `elapsed`, for which the model engine needs `nominal` seconds.
+    pub fn observe_answer(&mut self, nominal: f64, elapsed: Micros) {
+        if nominal < seconds(SHORTEST_SAMPLE) && elapsed < LONG_ANSWER {
+            return;
+        }
+        self.log_answers.add((seconds(elapsed) / nominal).clamp(SLOWDOWNS.0, SLOWDOWNS.1).ln(), 1.0);
     }
 
     /// A stream has taken `elapsed` over `tokens` tokens after its first.
@@ -93,17 +149,53 @@ impl Speed {
 
     pub fn fade(&mut self, fading: Fading) {
         self.log_slowdown.fade(fading);
+        self.log_answers.fade(fading);
         self.seconds_per_output_token.fade(fading);
     }
 
-    /// `usual` is the slowdown of the pod's pool, which counts as one sample.
-    pub fn set_usual(&mut self, usual: f64) {
-        let own = self.log_slowdown.mean_from(usual.ln(), 1.0).exp();
-        self.slowdown = if (own / usual).max(usual / own) >= NOTICEABLE { own } else { usual };
+    pub fn set_usual(&mut self, usual: Usual) {
+        let excess = |samples: Learned, usual: f64| samples.mean().map_or(0.0, |mean| mean - usual.ln());
+        let (first_tokens, answers) = (self.log_slowdown.weight(), self.log_answers.weight() * ANSWER_WEIGHT);
+        let by_first_tokens = excess(self.log_slowdown, usual.slowdown()) * first_tokens;
+        let by_answers = excess(self.log_answers, usual.by_answers) * answers;
+        let alone = (by_first_tokens / (first_tokens + GUESS_WEIGHT)).exp();
+        let together = ((by_first_tokens + by_answers) / (first_tokens + answers + GUESS_WEIGHT)).exp();
+        let multiple = together.max(alone / MOST_BY_ANSWERS).min(alone * MOST_BY_ANSWERS);
+        let beyond =
+            |noise: f64, multiple: f64| if multiple.max(multiple.recip()) >= noise { multiple } else { 1.0 };
+        self.slowdown = usual.slowdown() * beyond(NOTICEABLE, multiple);
+        self.prefill_slowdown = usual.slowdown() * beyond(NOTICEABLE_IN_PREFILL, alone);
     }
 }
 
-/// The slowdown of a pool as a whole. `configured` counts as one sample.
-pub fn usual_slowdown<'a>(speeds: impl Iterator<Item = &'a Speed>, configured: f64) -> f64 {
-    speeds.map(|speed| speed.log_slowdown).sum::<Learned>().mean_from(configured.ln(), 1.0).exp()
+/// The slowdown of a pool as a whole.
+#[derive(Clone, Copy)]
+pub struct Usual {
+    /// `None` if that has been neither set nor measured.
+    by_first_tokens: Option<f64>,
+    by_answers: f64,
+}
+
+impl Usual {
+    /// `configured` counts as one first token.
+    pub fn of<'a>(speeds: impl Iterator<Item = &'a Speed> + Clone, configured: Option<f64>) -> Self {
+        let first_tokens: Learned = speeds.clone().map(|speed| speed.log_slowdown).sum();
+        let answers: Learned = speeds.map(|speed| speed.log_answers).sum();
+        let is_known = configured.is_some() || first_tokens.mean().is_some();
+        Self {
+            by_first_tokens: is_known
+                .then(|| first_tokens.mean_from(configured.map_or(0.0, f64::ln), 1.0).exp()),
+            by_answers: answers.mean().map_or(1.0, f64::exp),
+        }
+    }
+
+    /// What costs are scaled by.
+    fn slowdown(self) -> f64 {
+        self.by_first_tokens.unwrap_or(1.0)
+    }
+
+    /// For comparing work with the time that has passed. Where no client streams, only whole answers show it.
+    pub fn best_estimate(self) -> f64 {
+        self.by_first_tokens.unwrap_or(self.by_answers)
+    }
 }

@@ -47,7 +47,8 @@ impl Estimate {
         let loading =
             speed::loading_seconds(pool.calibration.tokens(cached.offloaded_bytes.min(cached.bytes)));
         let (typical, slowdown) = (pool.typical(), pod.speed.slowdown());
-        let unheard = if pool.is_contended(now) { rank.unheard(now) * UNHEARD_FOR_EACH_OWN } else { 0 };
+        let unheard =
+            if pool.contention.is_in_burst(now) { rank.unheard(now) * UNHEARD_FOR_EACH_OWN } else { 0 };
         Self {
             tokens,
             uncached,

@@ -16,7 +16,7 @@ use crate::pod::{Pod, Rank};
 use crate::pool::View;
 
 pub fn explain(view: View, pick: &Pick, affinities: &Affinities) -> Explanation {
-    let View { pool, settings, now, .. } = view;
+    let View { pool, now, .. } = view;
     let ranking = Ranking::new(view, pick, affinities);
     let split = Split::new(&ranking);
     let candidates = ranking.candidates(|pod| ranking.may_decode(pod) && !split.is_stranded(pod));
@@ -38,7 +38,7 @@ pub fn explain(view: View, pick: &Pick, affinities: &Affinities) -> Explanation 
     for candidate in &ranked {
         pods.push(row(candidate.pod, candidate.rank, Some(candidate.cost), &note(&ranking, candidate)));
     }
-    super::price_and_show(settings, &mut ranked, |place, Term { name, value }| {
+    super::price_and_show(view, &mut ranked, |place, Term { name, value }| {
         if value != 0.0
             && let Some(row) = pods.get_mut(place)
         {

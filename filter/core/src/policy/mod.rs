@@ -15,12 +15,13 @@ pub mod sessions;
 mod split;
 mod weighted;
 
-use podpick_wire::routing::{PolicyName, PoolSettings};
+use podpick_wire::routing::PolicyName;
 
 use self::estimate::Estimate;
 use crate::pod::Standing;
 use crate::pod::adapters::Fit;
 use crate::pod::{Pod, Rank};
+use crate::pool::View;
 
 /// A rank of a pod that may take the request, as a policy sees it.
 #[derive(Clone, Copy)]
@@ -42,8 +43,8 @@ pub struct Candidate<'a> {
     pub has_session: bool,
     /// It has the session, which stands in for a prompt that could not be read.
     pub has_unseen_prefix: bool,
-    /// Under flow control: it comes after the pods that have room, whatever its cost.
-    pub is_crowded: bool,
+    /// Under flow control: it has as many requests as it may, so it comes after the others, whatever its cost.
+    pub is_at_limit: bool,
     /// Under session admission: its cache has no room for the session, so it comes after those that have.
     pub lacks_seat: bool,
     /// Gateways that cannot hear each other all prefer this pod for the conversation.
@@ -66,14 +67,18 @@ trait Policy {
 }
 
 /// Sets the cost of each candidate.
-pub fn price(settings: &PoolSettings, candidates: &mut [Candidate]) {
-    price_and_show(settings, candidates, |_, _| {});
+pub fn price(view: View, candidates: &mut [Candidate]) {
+    price_and_show(view, candidates, |_, _| {});
 }
 
 /// Like [`price`], and calls `show` with each term and the place of its candidate.
-pub fn price_and_show(settings: &PoolSettings, candidates: &mut [Candidate], show: impl FnMut(usize, Term)) {
+pub fn price_and_show(
+    View { pool, settings, .. }: View,
+    candidates: &mut [Candidate],
+    show: impl FnMut(usize, Term),
+) {
     match settings.policy {
-        PolicyName::Default => sum_terms(default::Seconds::new(candidates), candidates, show),
+        PolicyName::Default => sum_terms(default::Seconds::new(pool, candidates), candidates, show),
         PolicyName::RoundRobin => sum_terms(round_robin::RoundRobin::new(candidates), candidates, show),
         PolicyName::Weighted => {
             sum_terms(weighted::Weighted::new(&settings.scorers, candidates), candidates, show)

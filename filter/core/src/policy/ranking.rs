@@ -26,7 +26,7 @@ use crate::request::prompt::mix;
 struct Class {
     lacks_stored_response: bool,
     standing: Standing,
-    is_crowded: bool,
+    is_at_limit: bool,
     lacks_seat: bool,
 }
 
@@ -75,31 +75,20 @@ impl<'a> Ranking<'a> {
         let usable = self.usable(eligible);
         let home = self.home_by_hash(&usable);
         let seat = SeatRequest::of(view, self.pick).filter(|_| self.affinity.knows_seats);
-        let needs_room = seat.is_none()
-            && settings.flow_control.is_some()
-            && !view.lane.queue.is_overtaken_by(self.pick.priority);
+        let has_queue = settings.flow_control.is_some();
         let model = xxh3_64(self.pick.model.as_bytes());
         let mut candidates: Vec<_> = usable
             .into_iter()
             .map(|(pod, rank, standing)| {
                 let mut candidate = self.candidate(pod, rank, standing, home == Some(rank.cache()));
                 candidate.fit = self.fit(pod, model);
-                if needs_room {
-                    candidate.is_crowded = !room::has_room_at(view, pod, rank);
-                } else {
-                    candidate.overflow = rank.overflow(candidate.estimate.uncached, pool.typical());
-                }
-                if let Some(seat) = &seat {
-                    candidate.is_crowded = room::is_at_limit(view, pod);
-                    candidate.lacks_seat = !seat.fits(pool, pod, rank);
-                }
+                candidate.overflow = rank.overflow(candidate.estimate.uncached, pool.typical());
+                candidate.is_at_limit = has_queue && room::is_at_limit(view, pod);
+                candidate.lacks_seat = seat.as_ref().is_some_and(|seat| !seat.fits(pool, pod, rank));
                 candidate
             })
             .collect();
-        if needs_room {
-            self.exempt_pods_with_affinity(&mut candidates);
-        }
-        super::price(settings, &mut candidates);
+        super::price(view, &mut candidates);
         candidates
     }
 
@@ -223,7 +212,7 @@ impl<'a> Ranking<'a> {
             copies,
             fit: Fit::Ready,
             overflow: 0.0,
-            is_crowded: false,
+            is_at_limit: false,
             lacks_seat: false,
             cost: 0.0,
         }
@@ -246,7 +235,7 @@ impl<'a> Ranking<'a> {
         Class {
             lacks_stored_response: self.affinity.stored != Some(candidate.pod.identity()),
             standing: candidate.standing,
-            is_crowded: candidate.is_crowded,
+            is_at_limit: candidate.is_at_limit,
             lacks_seat: candidate.lacks_seat,
         }
     }
@@ -257,19 +246,5 @@ impl<'a> Ranking<'a> {
             (!candidate.is_home, !candidate.copies, !candidate.has_session, turns, candidate.pod.serial())
         };
         self.class(a).cmp(&self.class(b)).then(a.cost.total_cmp(&b.cost)).then_with(|| tie(a).cmp(&tie(b)))
-    }
-
-    /// The queue lets a request go because some pod has room, so it must go there, or that room would let the next
-    /// go too. The exception is a pod that is not full, and has much more of the prompt.
-    fn exempt_pods_with_affinity(&self, candidates: &mut [Candidate]) {
-        let with_room = candidates.iter().filter(|candidate| !candidate.is_crowded);
-        let cached_elsewhere = with_room.map(|candidate| candidate.cached).fold(0.0, f64::max);
-        for candidate in candidates {
-            let is_worth_it = candidate.has_unseen_prefix
-                || candidate.cached - cached_elsewhere >= candidate.estimate.tokens / 2.0;
-            if is_worth_it && !room::is_saturated_at(self.view, candidate.pod, candidate.rank) {
-                candidate.is_crowded = false;
-            }
-        }
     }
 }

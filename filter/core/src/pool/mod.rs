@@ -1,5 +1,6 @@
 //! One pool in the Router: its pods, and one part for each thing that is known of them together.
 
+mod contention;
 mod typical;
 mod view;
 
@@ -13,6 +14,7 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 use xxhash_rust::xxh3::xxh3_64;
 
+use self::contention::Contention;
 use self::typical::Requests;
 pub use self::view::View;
 use crate::admission::lanes::Lanes;
@@ -21,13 +23,14 @@ use crate::cache::calibration::Calibration;
 use crate::cache::{Capacity, Index};
 use crate::catalog::Catalogs;
 use crate::event::Pick;
-use crate::learned::{Fading, MEMORY};
+use crate::learned::Fading;
 use crate::ledger::tally::Tally;
 use crate::ledger::waits::Waits;
+use crate::pod::adapters::Room;
 use crate::pod::health::{Asker, Evidence, Mark, Moment, Sender, Turns};
 use crate::pod::slots::PoolShown;
 use crate::pod::{Pod, Rank, Ranks, Spec, Typical, speed};
-use crate::{Micros, RELAY, seconds};
+use crate::{Micros, seconds};
 
 /// The public fields are parts that guard their own data.
 #[derive(Default)]
@@ -40,6 +43,7 @@ pub struct Pool {
     pub lanes: Lanes,
     pub residents: Residents,
     pub requests: Requests,
+    pub contention: Contention,
     pub waits: Waits,
     pub tally: Tally,
     /// What the pool's owner has set. Each lane has that merged with a plugin_config.
@@ -68,14 +72,13 @@ pub struct Pool {
     least_context: Option<u32>,
     /// The requests that have been sent to a pod.
     dispatches: u64,
-    /// When this gateway last sent one, and when another did.
-    own_dispatch_at: Option<Micros>,
-    peers_dispatch_at: Option<Micros>,
     /// The requests that have come, whatever became of them.
     turns: Turns,
     /// The blocks that the index may hold for each pod.
     max_blocks_per_pod: usize,
     has_lora: bool,
+    /// Some pod's adapters may be waiting for each other's room.
+    has_competing_adapters: bool,
     /// Some pod may have a mark. While none has, a request need not look at each pod's.
     has_marks: bool,
 }
@@ -130,6 +133,8 @@ impl Pool {
         }
         self.refresh_slots(now);
         self.has_lora = self.pods.iter().any(|(_, pod)| pod.server.adapters.are_known());
+        self.has_competing_adapters =
+            self.pods.iter().any(|(_, pod)| self.adapter_room(pod) == Room::Contested);
         let limits = || self.pods.iter().map(|(_, pod)| pod.server.context_tokens);
         self.least_context = limits().min().filter(|&least| Some(least) != limits().max());
     }
@@ -149,16 +154,9 @@ impl Pool {
 
     /// A request is being sent to a pod. Returns its number.
     pub fn count_dispatch(&mut self, now: Micros, is_own: bool) -> u64 {
-        let last = if is_own { &mut self.own_dispatch_at } else { &mut self.peers_dispatch_at };
-        *last = Some(now);
+        self.contention.handle_dispatch(now, is_own);
         self.dispatches += 1;
         self.dispatches
-    }
-
-    /// Whether requests are coming faster than gateways hear of each other's.
-    pub fn is_contended(&self, now: Micros) -> bool {
-        self.own_dispatch_at.is_some_and(|at| now < at + RELAY)
-            && self.peers_dispatch_at.is_some_and(|at| now < at + MEMORY)
     }
 
     /// A request that tests whether the first pod on its list is still full tests the others too, if it is turned away.
@@ -206,6 +204,8 @@ impl Pool {
         self.index.refresh(now, fading);
         self.calibration.fade(fading);
         self.residents.fade(fading);
+        self.residents.demand.pass_time(span);
+        self.contention.fade(fading);
         self.waits.fade(fading);
         for (_, pod) in &mut self.pods {
             pod.speed.fade(fading);
@@ -290,6 +290,12 @@ impl Pool {
         self.retired_until.is_some_and(|end| now >= end)
     }
 
+    /// Whether the adapters that a pod lists fit in it together.
+    fn adapter_room(&self, pod: &Pod) -> Room {
+        let has_gauges = pod.ranks().iter().any(|rank| rank.gauges.are_known());
+        pod.server.adapters.room(self.catalogs.adapter_count(pod.spec.catalog), has_gauges)
+    }
+
     fn refresh_slots(&mut self, now: Micros) {
         let shown = PoolShown::of(self.ranks().map(|rank| &rank.slots));
         for rank in self.pods.iter_mut().flat_map(|(_, pod)| pod.ranks_mut()) {
@@ -298,11 +304,12 @@ impl Pool {
     }
 
     fn refresh_slowdowns(&mut self) {
-        let configured =
-            self.settings().prefill_tokens_per_second.map_or(1.0, |speed| speed::invert(speed.into()));
-        let usual = speed::usual_slowdown(self.pods.iter().map(|(_, pod)| &pod.speed), configured);
+        let configured = self.settings().prefill_tokens_per_second.map(|speed| speed::invert(speed.into()));
+        let usual = speed::Usual::of(self.pods.iter().map(|(_, pod)| &pod.speed), configured);
         for (_, pod) in &mut self.pods {
             pod.speed.set_usual(usual);
         }
+        let ranks = self.ranks().count();
+        self.residents.demand.set_pool(usual.best_estimate(), ranks);
     }
 }

@@ -7,6 +7,7 @@ use crate::Micros;
 use crate::admission::lanes::{Lane, LaneId};
 use crate::eligibility::Role;
 use crate::event::Pick;
+use crate::pod::adapters::Room;
 use crate::pod::health::Asker;
 use crate::pod::{Pod, PodState};
 
@@ -21,8 +22,9 @@ pub struct View<'a> {
     has_usual_roles: bool,
     /// The context limit that a pod must have to take the asker's request.
     pub needed_context: u32,
-    /// The asker's request could go to a pod that has room for all the adapters it lists.
-    pub has_pod_that_serves_in_order: bool,
+    /// Adapters compete in the pool, and the asker's request has no pod with room for all that it lists. Such an engine
+    /// serves out of order, and needs a long queue to batch each adapter.
+    pub needs_long_queue: bool,
 }
 
 impl<'a> View<'a> {
@@ -37,19 +39,15 @@ impl<'a> View<'a> {
             asker: Asker::Stranger,
             has_usual_roles,
             needed_context: 0,
-            has_pod_that_serves_in_order: false,
+            needs_long_queue: pool.has_competing_adapters,
         }
     }
 
     pub fn for_request(self, pick: &'a Pick) -> Self {
         let view = Self { asker: Asker::Request(pick), needed_context: self.context_for(pick), ..self };
-        let serves_in_order = |pod: &Pod| !pod.server.adapters.may_compete(view.adapter_count(pod));
-        let has_pod_that_serves_in_order = view.pool.has_lora() && view.usable_pods().any(serves_in_order);
-        Self { has_pod_that_serves_in_order, ..view }
-    }
-
-    pub fn adapter_count(self, pod: &Pod) -> usize {
-        self.pool.catalogs.adapter_count(pod.spec.catalog)
+        let serves_in_order = |pod: &Pod| view.pool.adapter_room(pod) == Room::Enough;
+        let needs_long_queue = view.pool.has_competing_adapters && !view.usable_pods().any(serves_in_order);
+        Self { needs_long_queue, ..view }
     }
 
     pub fn state(self, pod: &Pod) -> PodState {

@@ -44,6 +44,8 @@ fn export_pool(now: Micros, id: &str, pool: &Pool, blocks_per_pod: usize, snapsh
     let mut traffic = PoolTraffic { pool: id.into(), ..PoolTraffic::default() };
     pool.requests.export(&mut traffic);
     pool.calibration.export(&mut traffic);
+    pool.contention.export(&mut traffic);
+    pool.residents.demand.export(&mut traffic);
     snapshot.traffic.push(traffic);
     snapshot.residents.extend(residents::export(&pool.residents, now, id));
     snapshot
@@ -67,6 +69,7 @@ fn export_pool(now: Micros, id: &str, pool: &Pool, blocks_per_pod: usize, snapsh
                 rank: rank.number(),
                 most_running: rank.slots.own().most,
                 is_slot_limit: rank.slots.own().is_limit,
+                log_answers: pod.speed.log_answers.export().filter(|_| rank.number() == 0),
             });
         }
     }
@@ -105,6 +108,8 @@ pub fn import(router: &mut Router, now: Micros, snapshot: Snapshot) {
         if let Some(pool) = router.pools.get_mut(&traffic.pool) {
             pool.requests.import(&traffic);
             pool.calibration.import(&traffic);
+            pool.contention.import(&traffic);
+            pool.residents.demand.import(&traffic);
         }
     }
     for cache in snapshot.caches {
@@ -150,7 +155,9 @@ fn import_health(now: Micros, pool: &mut Pool, saved: PodHealth) {
 fn import_rank(now: Micros, pool: &mut Pool, saved: PodCache) {
     let Some(pod) = pool.pod(&saved.address).filter(|pod| pod.identity() == saved.identity) else { return };
     let capacity = pool.capacity(pod);
-    let Some(rank) = pool.pod_mut(&saved.address).and_then(|pod| pod.rank_mut(saved.rank)) else { return };
+    let Some(pod) = pool.pod_mut(&saved.address) else { return };
+    pod.speed.log_answers.import(saved.log_answers);
+    let Some(rank) = pod.rank_mut(saved.rank) else { return };
     rank.slots.observe_gauges(now, saved.most_running, saved.is_slot_limit);
     let cache = rank.cache();
     pool.index.import(cache, saved.hashes.into_iter().zip(saved.sizes), capacity);

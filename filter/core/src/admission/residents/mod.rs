@@ -2,12 +2,14 @@
 //!
 //! Every gateway works this out for itself, from its own requests and those that the others tell it of.
 
+mod demand;
 mod handover;
 mod needs;
 mod session;
 
 use rustc_hash::FxHashMap;
 
+use self::demand::Demand;
 pub use self::handover::{export, import};
 use self::needs::Needs;
 use self::session::{SecondTurn, Session, State};
@@ -27,6 +29,7 @@ const RETURN_RATE_WORTH_ROOM: f64 = 0.25;
 pub struct SessionId(u64);
 
 pub struct Residents {
+    pub demand: Demand,
     sessions: FxHashMap<SessionId, Session>,
     by_name: FxHashMap<u64, SessionId>,
     needs: Needs,
@@ -39,8 +42,8 @@ pub struct Residents {
 
 impl Default for Residents {
     fn default() -> Self {
-        let (sessions, by_name, needs, return_rate) = Default::default();
-        Self { sessions, by_name, needs, last_id: 0, return_rate, lowest_priority: i32::MAX }
+        let (demand, sessions, by_name, needs, return_rate) = Default::default();
+        Self { demand, sessions, by_name, needs, last_id: 0, return_rate, lowest_priority: i32::MAX }
     }
 }
 
@@ -62,6 +65,14 @@ impl Residents {
     /// What one more session would add to a rank's need.
     pub fn added_bytes(&self, rank: u64, footprint: &Footprint) -> u64 {
         self.needs.unshared_bytes(rank, footprint, 0)
+    }
+
+    /// The part of a live session's prompt that no other on its rank shares.
+    pub fn own_bytes(&self, id: SessionId) -> u32 {
+        let Some(Session { state: State::Live(footprint), rank, .. }) = self.sessions.get(&id) else {
+            return 0;
+        };
+        self.needs.unshared_bytes(*rank, footprint, 1).try_into().unwrap_or(u32::MAX)
     }
 
     /// For each rank, what its sessions of a lower priority would free.
@@ -88,9 +99,9 @@ impl Residents {
         })
     }
 
-    /// Whether enough sessions come back that a cache is worth keeping for them.
+    /// Whether sessions come back, and are such a load that others should wait to leave them their cache.
     pub fn are_worth_room(&self) -> bool {
-        self.return_rate.mean() >= Some(RETURN_RATE_WORTH_ROOM)
+        self.return_rate.mean() >= Some(RETURN_RATE_WORTH_ROOM) && self.demand.is_heavy()
     }
 
     /// Whether most sessions have had a second turn.
@@ -148,7 +159,7 @@ impl Residents {
 
     /// `answer_bytes` is `None` if the pod never computed the prompt.
     pub fn end_turn(&mut self, now: Micros, id: SessionId, answer_bytes: Option<u64>) {
-        let expects_returns = self.return_rate.mean().is_none() || self.are_worth_room();
+        let expects_returns = self.return_rate.mean().is_none_or(|rate| rate >= RETURN_RATE_WORTH_ROOM);
         let Some(session) = self.sessions.get_mut(&id) else { return };
         session.running_turns = session.running_turns.saturating_sub(1);
         if let Some(bytes) = answer_bytes {

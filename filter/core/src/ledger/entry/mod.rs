@@ -254,7 +254,7 @@ impl Entry {
             && let Some(charge) = self.prefill.as_ref().or(self.charge.as_ref())
             && let (Some(nominal_seconds), Some(pod)) = (charge.nominal_seconds, charge.pod(pool))
         {
-            pod.speed.observe_prefill(nominal_seconds, elapsed);
+            pod.speed.observe_prefill(now, self.sent_at, nominal_seconds, elapsed);
         }
         if self.is_own()
             && !self.live.pick.is_auxiliary

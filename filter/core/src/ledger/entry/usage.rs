@@ -6,7 +6,11 @@ use super::Entry;
 use crate::Micros;
 use crate::cache::Evidence;
 use crate::event::Usage;
+use crate::pod::speed;
 use crate::pool::Pool;
+
+/// A shorter stream may come in one piece.
+const FEWEST_TOKENS_TO_TIME: u32 = 9;
 
 impl Entry {
     pub fn handle_usage(&mut self, now: Micros, pool: &mut Pool, mut usage: Usage) {
@@ -62,11 +66,34 @@ impl Entry {
                 self.count(pool, |counters| counters.add_output_token(each));
             }
         }
+        self.time_answer(now, pool, output);
         if self.is_own() {
             pool.lanes.charge(pick, output.into());
         }
         if let Some(charge) = &mut self.charge {
             charge.output_tokens = output;
+        }
+    }
+
+    /// An answer of `output` tokens has ended. Without a stream, its time includes that of its prefill.
+    fn time_answer(&self, now: Micros, pool: &mut Pool, output: u32) {
+        let (pick, typical) = (&self.live.pick, pool.typical());
+        let Some(charge) = self.charge.as_ref().filter(|_| pick.sequences() == 1 && !self.was_moved) else {
+            return;
+        };
+        let (start, prefill) = match (self.first_token_at, charge.nominal_seconds) {
+            (Some(first_token_at), _) if pick.stream && output >= FEWEST_TOKENS_TO_TIME => {
+                (first_token_at, 0.0)
+            }
+            (_, Some(prefill)) if !pick.stream && output > 1 => (self.sent_at, prefill),
+            _ => return,
+        };
+        let resident_tokens = charge.rank(pool).map_or(0.0, |rank| rank.resident_tokens(typical));
+        if let Some(pod) = charge.pod(pool) {
+            pod.speed.observe_answer(
+                prefill + speed::answer_seconds(output, resident_tokens),
+                now.saturating_sub(start),
+            );
         }
     }
 

@@ -69,6 +69,22 @@ fn a_cached_prefix_is_worth_more_in_a_busy_pool() {
 }
 
 #[portable_test]
+fn a_prefill_goes_where_it_pauses_fewer_answers() {
+    let mut rig = Rig::new(2);
+    rig.set_loads(vec![fresh(0, 100); 2]);
+    rig.set_loads(vec![fresh(0, 0); 2]);
+    let mut decode = |pod: &str, pick| {
+        let (id, _) = rig.start(Pick { subset: Some(Subset::new(&[pod.into()])), ..pick });
+        rig.tell(id, Progress { first_token: Some(MILLISECOND), ..Progress::default() });
+    };
+    for number in 0..7 {
+        decode(PODS[0], pick([number]));
+    }
+    decode(PODS[1], long(1));
+    assert_eq!(rig.peek(long(2))[0], PODS[1]);
+}
+
+#[portable_test]
 fn a_new_pod_is_taken_to_have_the_slots_of_the_others_at_once() {
     let mut rig = Rig::new(2);
     rig.set_loads(vec![fresh(0, 6); 2]);

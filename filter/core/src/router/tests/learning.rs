@@ -41,6 +41,59 @@ fn a_slow_start_is_corrected_by_fast_answers_and_fades_without_any() {
 }
 
 #[portable_test]
+fn one_stall_counts_once_however_many_requests_wait_through_it() {
+    let speed_after_stall = |waiting: u64| {
+        let mut rig = Rig::new(1);
+        speed_after_first_token(&mut rig, 99, 200 * MILLISECOND);
+        let ids: Vec<_> = (100..100 + waiting).map(|number| rig.start(long(number)).0).collect();
+        rig.wait(30 * SECOND);
+        for id in ids {
+            rig.tell(id, Progress { first_token: Some(30 * SECOND), ..Progress::finished() });
+        }
+        [0, 1, 2].map(|number| speed_after_first_token(&mut rig, number, 200 * MILLISECOND))
+    };
+    assert_eq!(speed_after_stall(40), speed_after_stall(1));
+}
+
+#[portable_test]
+fn one_burst_shows_that_a_pod_is_slow() {
+    let mut rig = Rig::new(1);
+    rig.set_loads(vec![fresh(0, 0)]);
+    let (start, ids) = (rig.now, Vec::from_iter((0..20).map(|number| rig.start(long(number)).0)));
+    for id in ids {
+        rig.wait(SECOND);
+        rig.set_loads(vec![fresh(0, 0)]);
+        rig.tell(id, Progress { first_token: Some(rig.now - start), ..Progress::finished() });
+    }
+    let speed = rig.report(PODS[0]).levels.condition.unwrap().prefill_tokens_per_second;
+    assert!((1500.0..3000.0).contains(&speed), "{speed}");
+}
+
+#[portable_test]
+fn a_pods_first_request_says_nothing_of_its_speed() {
+    let speed_after = |first: Micros| {
+        let mut rig = Rig::new(1);
+        speed_after_first_token(&mut rig, 99, first);
+        [0, 1, 2].map(|number| speed_after_first_token(&mut rig, number, 200 * MILLISECOND))
+    };
+    assert_eq!(speed_after(30 * SECOND), speed_after(200 * MILLISECOND));
+}
+
+#[portable_test]
+fn a_late_reading_of_our_own_requests_is_not_taken_for_other_peoples_load() {
+    let mut rig = Rig::new(1);
+    let ids: Vec<_> = (0..8).map(|number| rig.start(conversation(number)).0).collect();
+    for id in ids {
+        rig.tell(id, Progress::finished());
+    }
+    let mut requests_after = |running| {
+        rig.set_loads(vec![fresh(0, running)]);
+        rig.router.explain(rig.now, &long(1)).pods[0].requests
+    };
+    assert_eq!([0, 2, 4, 6, 8, 7, 6].map(&mut requests_after), [0, 0, 0, 0, 0, 0, 6]);
+}
+
+#[portable_test]
 fn a_slow_spell_that_has_passed_does_not_inflate_the_requests_that_only_gauges_show() {
     let backlog_after = |first_tokens: Micros| {
         let mut rig = Rig::new(1);

@@ -30,6 +30,40 @@ fn a_gateway_follows_anothers_prefixes_sessions_and_load_but_counts_only_its_own
 }
 
 #[portable_test]
+fn gateways_that_often_choose_at_once_keep_away_from_their_own_requests() {
+    let choice_after = |gap: Micros| {
+        let (mut a, mut b) = (Rig::new(2), Rig::new(2));
+        for number in 0..10 {
+            a.serve(long(number));
+            b.serve(long(100 + number));
+            a.wait(gap);
+            relay(&mut b, &mut a);
+            a.wait(SECOND);
+        }
+        // The first pod has a little less to do, but that is this gateway's.
+        for (rig, pod, pick) in [(&mut a, PODS[0], pick([1])), (&mut b, PODS[1], pick([2, 2]))] {
+            rig.start(Pick { subset: Some(Subset::new(&[pod.into()])), ..pick });
+        }
+        a.wait(gap);
+        relay(&mut b, &mut a);
+        a.wait(100 * MILLISECOND);
+        a.peek(long(999)).remove(0)
+    };
+    assert_eq!([100 * MILLISECOND, MILLISECOND].map(choice_after), [PODS[0], PODS[1]]);
+}
+
+#[portable_test]
+fn conversations_keep_their_pods_however_often_gateways_choose_at_once() {
+    let (mut a, mut b) = (Rig::new(4), Rig::new(4));
+    for number in 0..40 {
+        let home = a.serve(conversation(number));
+        b.serve(long(100 + number));
+        relay(&mut b, &mut a);
+        assert_eq!(a.serve(pick([number, number, 1])), home);
+    }
+}
+
+#[portable_test]
 fn a_lost_end_is_made_up_for_by_the_census_and_a_lost_gateways_load_expires() {
     let (mut a, mut b) = (Rig::new(2), Rig::new(2));
     let [(ended, _), _] = [1, 2].map(|n| a.start(pick([n])));

@@ -64,6 +64,42 @@ fn a_pod_whose_adapters_compete_takes_more_only_of_the_requests_that_have_no_oth
     assert_eq!(rig.in_flight(), [1, 0]);
 }
 
+/// Two pods that list two adapters each.
+fn with_adapters(loads: Vec<Load>) -> Rig {
+    let mut rig = Rig::with_config(2, r#"{"flowControl": {}}"#);
+    let mut state = test_state(&[("p", &PODS[..2])]);
+    let (models, adapters) = (vec!["m".into()], vec!["sql".into(), "go".into()]);
+    state.pools[0].catalogs = vec![Catalog { endpoints: vec![0, 1], models, adapters, ..Catalog::default() }];
+    rig.router.handle_state(rig.now, &Directory::new(state).unwrap());
+    rig.set_loads(loads);
+    rig
+}
+
+#[portable_test]
+fn long_queues_for_adapters_are_spread_over_their_pods_with_or_without_gauges() {
+    let running = |active| Load { lora: Some(Lora { slots: 1, active, base_model: 2 }), ..fresh(0, 0) };
+    for loads in [vec![running(vec![1]), running(Vec::new())], vec![Load::default(); 2]] {
+        let mut rig = with_adapters(loads);
+        for number in 0..40 {
+            rig.decide(Pick { model: "m".into(), may_wait: true, ..conversation(number) });
+        }
+        let in_flight = rig.in_flight();
+        assert!(in_flight.iter().all(|count| (18..=22).contains(count)), "{in_flight:?}");
+    }
+}
+
+#[portable_test]
+fn the_last_pod_that_seems_to_have_room_does_not_get_the_whole_queue() {
+    let mut rig = Rig::with_config(2, r#"{"flowControl": {}}"#);
+    rig.set_loads(vec![fresh(0, 40); 2]);
+    rig.set_loads(vec![Load { kv_usage: 0.8, ..fresh(0, 10) }, fresh(0, 10)]);
+    for number in 0..60 {
+        rig.decide(Pick { may_wait: true, stream: false, ..long(number) });
+    }
+    let in_flight = rig.in_flight();
+    assert!(in_flight[1] < 2 * in_flight[0], "{in_flight:?}");
+}
+
 #[portable_test]
 fn a_busy_gateway_gives_way_to_a_higher_priority_at_once_and_to_an_equal_one_that_is_stuck() {
     for (priority, turns_ahead) in [(5, 0), (0, 3)] {

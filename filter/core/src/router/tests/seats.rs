@@ -4,7 +4,9 @@ use podpick_wire::report::SessionLevels;
 
 use super::*;
 
-const ADMISSION: &str = r#"{"flowControl": {"sessions": {"maxWaitMs": 30000, "idleMs": 10000}}}"#;
+/// The pods are so slow that a few sessions would take all their time without a cache.
+const ADMISSION: &str = r#"{"prefillTokensPerSecond": 100,
+    "flowControl": {"maxBacklogMs": 600000, "sessions": {"maxWaitMs": 30000, "idleMs": 10000}}}"#;
 const BOUND: Micros = 30 * SECOND;
 const IDLE: Micros = 10 * SECOND;
 
@@ -86,6 +88,29 @@ fn at_the_bound_the_session_that_has_been_live_longest_takes_its_turn_to_wait() 
     assert!(second_with(&mut rig, 1..4).is_empty());
     hold(&mut rig, turn(0, 11));
     assert_eq!(counts(&mut rig), [3, 1, 1]);
+}
+
+#[portable_test]
+fn no_session_waits_in_a_pool_that_would_keep_up_without_its_cache() {
+    let mut rig = small_pods(1, r#"{"flowControl": {"sessions": {}}}"#);
+    for _ in 0..60 {
+        second_with(&mut rig, 0..3);
+    }
+    assert_eq!(rig.serve(turn(3, 10)), PODS[0]);
+}
+
+#[portable_test]
+fn whole_answers_show_that_a_pool_would_not_keep_up() {
+    let mut rig = small_pods(1, r#"{"flowControl": {"sessions": {}}}"#);
+    for session in 0..3 {
+        rig.serve(turn(session, 10));
+        let (id, _) = rig.start(Pick { stream: false, ..turn(session, 11) });
+        rig.wait(4 * SECOND);
+        let usage = Some(Usage { output: Some(2), ..Usage::default() });
+        rig.tell(id, Progress { attribution: Some(served_by(PODS[0], &[])), usage, ..Progress::finished() });
+    }
+    rig.wait(MILLISECOND);
+    hold(&mut rig, turn(3, 10));
 }
 
 #[portable_test]
@@ -252,7 +277,8 @@ fn without_admission_nothing_waits_and_thrashing_is_reported() {
 #[portable_test]
 fn every_request_gets_one_outcome_within_the_bound_and_nothing_leaks() {
     const TICK: Micros = 100 * MILLISECOND;
-    let config = r#"{"flowControl": {"timeoutMs": 2000, "maxRequests": 12, "sessions": {"maxWaitMs": 3000, "idleMs": 2000}}}"#;
+    let config = r#"{"prefillTokensPerSecond": 100,
+        "flowControl": {"timeoutMs": 2000, "maxRequests": 12, "sessions": {"maxWaitMs": 3000, "idleMs": 2000}}}"#;
     let mut longest_wait = 0;
     for seed in 0..20 {
         let (mut rig, mut rng) = (small_pods(2, config), Rng::with_seed(seed));
