@@ -23,7 +23,7 @@ pub struct Sample {
     figures: Figures,
 }
 
-#[derive(Clone, PartialEq, Serialize)]
+#[derive(Clone, Default, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Figures {
     in_flight: u64,
@@ -44,16 +44,9 @@ impl History {
         let mut before = std::mem::take(&mut *pods);
         for (id, pool) in published.directory.pools() {
             for endpoint in &pool.endpoints {
-                let figures = figures(controller, id, &endpoint.address);
                 let name = format!("{id} {}", endpoint.address);
                 let mut samples = before.remove(&name).unwrap_or_default();
-                if samples.back().is_none_or(|last| last.figures != figures) {
-                    samples.push_back(Sample { at_ms, figures });
-                }
-                // The last change before the span gives the numbers at its start.
-                while samples.get(1).is_some_and(|sample| sample.at_ms + SPAN_MS < at_ms) {
-                    samples.pop_front();
-                }
+                add_sample(&mut samples, at_ms, figures(controller, id, &endpoint.address));
                 pods.insert(name, samples);
             }
         }
@@ -69,6 +62,21 @@ impl History {
     }
 }
 
+fn add_sample(samples: &mut VecDeque<Sample>, at_ms: u64, figures: Figures) {
+    // A pod's counts start from zero whenever it joins, and it may have served before its first sample.
+    let has_joined = samples.back().is_none_or(|last| figures.prompt_tokens < last.figures.prompt_tokens);
+    if has_joined {
+        samples.push_back(Sample { at_ms, figures: Figures::default() });
+    }
+    if samples.back().is_some_and(|last| last.figures != figures) {
+        samples.push_back(Sample { at_ms, figures });
+    }
+    // The last change before the span gives the numbers at its start.
+    while samples.get(1).is_some_and(|sample| sample.at_ms + SPAN_MS < at_ms) {
+        samples.pop_front();
+    }
+}
+
 fn figures(controller: &Controller, pool_id: &str, address: &str) -> Figures {
     let (key, gateways) =
         ((pool_id.to_owned(), Subject::Endpoint(address.to_owned())), controller.gateways.lock());
@@ -79,5 +87,25 @@ fn figures(controller: &Controller, pool_id: &str, address: &str) -> Figures {
         cached_tokens: counters.get(Count::CachedTokens),
         streams: counters.get(Count::Streams),
         stream_first_token_ms: counters.get(Count::StreamFirstTokenMicros) / 1000,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn kept_of(prompt_tokens: &[u64]) -> Vec<u64> {
+        let mut samples = VecDeque::new();
+        for (at_ms, &prompt_tokens) in (0..).zip(prompt_tokens) {
+            add_sample(&mut samples, at_ms, Figures { prompt_tokens, ..Figures::default() });
+        }
+        samples.iter().map(|sample| sample.figures.prompt_tokens).collect()
+    }
+
+    #[test]
+    fn counts_start_from_zero_each_time_that_a_pod_joins() {
+        assert_eq!(kept_of(&[0, 0, 7, 7]), [0, 7]);
+        assert_eq!(kept_of(&[7, 9]), [0, 7, 9]);
+        assert_eq!(kept_of(&[7, 9, 3]), [0, 7, 9, 0, 3]);
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use podpick_harness::client::Connection;
+use podpick_harness::client::{Connection, Reply};
 use podpick_harness::pods_with;
 use podpick_sim::Options;
 
@@ -11,6 +11,13 @@ use super::*;
 
 const GREEN: &str = "[...document.querySelectorAll('main .good')].filter(node =>
     getComputedStyle(node).color !== getComputedStyle(document.querySelector('.dim')).color).length";
+
+/// As the page would show it.
+fn cached_share_of(reply: Reply) -> String {
+    let usage = reply.json()["usage"].take();
+    let cached = usage["prompt_tokens_details"]["cached_tokens"].as_f64().unwrap();
+    format!("{}%", (100.0 * cached / usage["prompt_tokens"].as_f64().unwrap()).round())
+}
 
 #[tokio::test]
 #[ignore = "needs Chromium: make test-monitoring"]
@@ -56,15 +63,28 @@ async fn a_drain_and_an_outage_are_plain_to_see_and_leave_a_gap_and_sound_figure
     assert_eq!(tab.evaluate(GREEN).await, 0);
     podpick.restart().await;
     podpick.until_ok("/readyz").await;
-    let usage = podpick.send(chat(0, 2)).await.ok().json()["usage"].take();
-    let share = usage["prompt_tokens_details"]["cached_tokens"].as_f64().unwrap()
-        / usage["prompt_tokens"].as_f64().unwrap();
-    tab.until(&cached, |shares| *shares == json!([format!("{}%", (share * 100.0).round())])).await;
+    let share = cached_share_of(podpick.send(chat(0, 2)).await.ok());
+    tab.until(&cached, |shares| *shares == json!([share])).await;
     let lines = tab.evaluate("document.querySelector('path').getAttribute('d').match(/M/g).length").await;
     assert_eq!(
         (lines, tab.evaluate("document.querySelector('#notice').hidden").await),
         (json!(2), json!(true))
     );
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium: make test-monitoring"]
+async fn the_means_of_a_server_that_joins_or_returns_start_with_its_first_request() {
+    let pods = pods(2);
+    let podpick = run(&pods[..1]).await;
+    let mut tab = open(&podpick).await;
+    for (turns, pod) in [(1, &pods[1]), (1, &pods[0]), (2, &pods[1]), (3, &pods[0])] {
+        podpick.write("pools.yaml", pool_of([pod]));
+        podpick.until(|status| status.addresses("llama") == [pod.address()] && status.is_current()).await;
+        let share = cached_share_of(podpick.send(chat("otters", turns)).await.ok());
+        tab.until_it_shows(&pod.address().to_string()).await;
+        tab.until(&column("pool llama", "Cached"), |shares| *shares == json!([share])).await;
+    }
 }
 
 #[tokio::test]

@@ -28,11 +28,14 @@ export function series(key, figure) {
     const time = end - SPAN_MS * (POINTS - 1 - i) / POINTS;
     const run = runs.findLast(run => run.zero <= time && time <= run.zero + run.uptime);
     const samples = run?.samples.get(key) ?? [];
-    const at = moment => samples.findLast(sample => run.zero + sample.atMs <= moment);
-    const sample = at(time);
-    return sample ? figure(sample, at(time - MEAN_OVER_MS) ?? samples[0]) : null;
+    const past = samples.filter(sample => run.zero + sample.atMs <= time);
+    // A mean does not reach back beyond the zeros with which a server joined.
+    const before = past.findLast(sample => run.zero + sample.atMs <= time - MEAN_OVER_MS || hasNoCounts(sample));
+    return past.length ? figure(past.at(-1), before ?? past[0]) : null;
   });
 }
+
+const hasNoCounts = sample => sample.promptTokens === 0 && sample.streams === 0;
 
 function ratioOfGrowth(part, whole) {
   return (now, before) => now[whole] > before[whole] ? (now[part] - before[part]) / (now[whole] - before[whole]) : null;
