@@ -110,15 +110,23 @@ pub async fn drain(engine: &Engine, podpick: &Podpick, server: &mut Server) {
     let mut stream = connection.begin(long_stream(100)).await.unwrap().into_body();
     stream.frame().await.unwrap().unwrap();
     server.process.signal(Signal::SIGTERM);
+    if engine.drains {
+        send_until_it_has_gone(podpick, server).await;
+        let rest = stream.collect().await.unwrap().to_bytes();
+        assert_eq!(reported(&String::from_utf8_lossy(&rest))[1], Some(100));
+    } else {
+        report_lack(engine, "a drain: SIGTERM may end or stall the streams that it has");
+        // llama.cpp stops computing at once, but does not exit while a client waits for a token.
+        drop((stream, connection));
+        send_until_it_has_gone(podpick, server).await;
+    }
+}
+
+async fn send_until_it_has_gone(podpick: &Podpick, server: &mut Server) {
     let start = Instant::now();
     while server.process.exit_status().is_none() {
         burst(podpick, false).await;
         assert!(start.elapsed() < LONGEST_START, "requests keep it from draining");
     }
     burst(podpick, false).await;
-    if !engine.drains {
-        return report_lack(engine, "a drain: SIGTERM may end the streams that it has");
-    }
-    let rest = stream.collect().await.unwrap().to_bytes();
-    assert_eq!(reported(&String::from_utf8_lossy(&rest))[1], Some(100));
 }
