@@ -30,8 +30,8 @@ fn a_gateway_follows_anothers_prefixes_sessions_and_load_but_counts_only_its_own
 }
 
 #[portable_test]
-fn gateways_that_often_choose_at_once_keep_away_from_their_own_requests() {
-    let choice_after = |gap: Micros| {
+fn gateways_that_often_choose_at_once_keep_away_from_their_own_requests_even_after_a_reload() {
+    let choice_after = |gap: Micros, reloads: bool| {
         let (mut a, mut b) = (Rig::new(2), Rig::new(2));
         for number in 0..10 {
             a.serve(long(number));
@@ -39,6 +39,11 @@ fn gateways_that_often_choose_at_once_keep_away_from_their_own_requests() {
             a.wait(gap);
             relay(&mut b, &mut a);
             a.wait(SECOND);
+        }
+        if reloads {
+            let mut next = Rig { now: a.now, ..Rig::new(2) };
+            next.inherit_from(&mut a);
+            a = next;
         }
         // The first pod has a little less to do, but that is this gateway's.
         for (rig, pod, pick) in [(&mut a, PODS[0], pick([1])), (&mut b, PODS[1], pick([2, 2]))] {
@@ -49,7 +54,10 @@ fn gateways_that_often_choose_at_once_keep_away_from_their_own_requests() {
         a.wait(100 * MILLISECOND);
         a.peek(long(999)).remove(0)
     };
-    assert_eq!([100 * MILLISECOND, MILLISECOND].map(choice_after), [PODS[0], PODS[1]]);
+    for reloads in [false, true] {
+        let choices = [100 * MILLISECOND, MILLISECOND].map(|gap| choice_after(gap, reloads));
+        assert_eq!(choices, [PODS[0], PODS[1]], "reloads: {reloads}");
+    }
 }
 
 #[portable_test]
