@@ -6,7 +6,7 @@ use podpick_wire::report::SessionLevels;
 use rustc_hash::FxHashMap;
 
 use crate::event::Pick;
-use crate::pod::speed::OFFLOAD_COST;
+use crate::pod::model_engine::OFFLOAD_COST;
 use crate::pod::{Pod, Rank};
 use crate::pool::{Pool, View};
 use crate::shared::Footprint;

@@ -10,7 +10,7 @@ use crate::cache::{Hit, Pins};
 use crate::event::{Live, Pick};
 use crate::pod::health::Asker;
 use crate::pod::loaded::LOAD_MODEL_SECONDS;
-use crate::pod::{Place, Pod, Rank, Work, speed};
+use crate::pod::{Place, Pod, Rank, Work, model_engine};
 use crate::policy::estimate::{Cached, Estimate};
 use crate::pool::Pool;
 use crate::{Micros, SECOND};
@@ -123,7 +123,7 @@ impl Charge {
             let own_bytes = self.session.map_or(0, |session| pool.residents.own_bytes(session));
             let tokens = self.work.tokens as f64;
             let own_tokens = pool.calibration.tokens(own_bytes).min(tokens);
-            pool.residents.demand.add_turn(speed::nominal_seconds(tokens, own_tokens, 1));
+            pool.residents.demand.add_turn(model_engine::nominal_seconds(tokens, own_tokens, 1));
         }
     }
 

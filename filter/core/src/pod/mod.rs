@@ -4,6 +4,7 @@ pub mod adapters;
 pub mod gauges;
 pub mod health;
 pub mod loaded;
+pub mod model_engine;
 mod presence;
 mod rank;
 mod server;
@@ -164,7 +165,7 @@ impl Pod {
         Condition {
             state: Some(name.into()),
             reason,
-            prefill_tokens_per_second: self.speed.learned().map_or(0.0, speed::invert) as f32,
+            prefill_tokens_per_second: self.speed.learned().map_or(0.0, model_engine::invert) as f32,
             output_tokens_per_second: self.speed.output_tokens_per_second().unwrap_or(0.0) as f32,
         }
     }

@@ -2,7 +2,7 @@
 
 use crate::Micros;
 use crate::event::Pick;
-use crate::pod::speed;
+use crate::pod::model_engine;
 use crate::pod::{Pod, Rank};
 use crate::pool::Pool;
 
@@ -45,14 +45,14 @@ impl Estimate {
         let tokens = pool.calibration.tokens(pick.prompt.bytes).min(most).max(MIN_TOKENS);
         let uncached = (tokens - pool.calibration.tokens(cached.bytes)).max(0.0);
         let loading =
-            speed::loading_seconds(pool.calibration.tokens(cached.offloaded_bytes.min(cached.bytes)));
+            model_engine::loading_seconds(pool.calibration.tokens(cached.offloaded_bytes.min(cached.bytes)));
         let (typical, slowdown) = (pool.typical(), pod.speed.slowdown());
         let unheard =
             if pool.contention.is_in_burst(now) { rank.unheard(now) * UNHEARD_FOR_EACH_OWN } else { 0 };
         Self {
             tokens,
             uncached,
-            nominal_prefill: speed::nominal_seconds(tokens, uncached, pick.batch) + loading,
+            nominal_prefill: model_engine::nominal_seconds(tokens, uncached, pick.batch) + loading,
             backlog: rank.backlog(now, typical, slowdown) + f64::from(unheard) * typical.prefill * slowdown,
             hold: typical.hold,
             slot_wait: rank.slot_wait(now, typical.hold, unheard),

@@ -29,7 +29,7 @@ use crate::ledger::waits::Waits;
 use crate::pod::adapters::Room;
 use crate::pod::health::{Asker, Evidence, Mark, Moment, Sender, Turns};
 use crate::pod::slots::PoolShown;
-use crate::pod::{Pod, Rank, Ranks, Spec, Typical, speed};
+use crate::pod::{Pod, Rank, Ranks, Spec, Typical, model_engine, speed};
 use crate::{Micros, seconds};
 
 /// The public fields are parts that guard their own data.
@@ -304,7 +304,8 @@ impl Pool {
     }
 
     fn refresh_slowdowns(&mut self) {
-        let configured = self.settings().prefill_tokens_per_second.map(|speed| speed::invert(speed.into()));
+        let configured =
+            self.settings().prefill_tokens_per_second.map(|speed| model_engine::invert(speed.into()));
         let usual = speed::Usual::of(self.pods.iter().map(|(_, pod)| &pod.speed), configured);
         for (_, pod) in &mut self.pods {
             pod.speed.set_usual(usual);

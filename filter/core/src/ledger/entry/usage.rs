@@ -6,7 +6,7 @@ use super::Entry;
 use crate::Micros;
 use crate::cache::Evidence;
 use crate::event::Usage;
-use crate::pod::speed;
+use crate::pod::model_engine;
 use crate::pool::Pool;
 
 /// A shorter stream may come in one piece.
@@ -91,7 +91,7 @@ impl Entry {
         let resident_tokens = charge.rank(pool).map_or(0.0, |rank| rank.resident_tokens(typical));
         if let Some(pod) = charge.pod(pool) {
             pod.speed.observe_answer(
-                prefill + speed::answer_seconds(output, resident_tokens),
+                prefill + model_engine::answer_seconds(output, resident_tokens),
                 now.saturating_sub(start),
             );
         }
