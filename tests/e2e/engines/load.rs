@@ -1,7 +1,7 @@
 //! What podpick reads of a server: its sizes, and the requests that others send it.
 
-use futures::future::join_all;
 use podpick_harness::client::{CHAT, send};
+use tokio::task::JoinSet;
 
 use super::*;
 
@@ -45,10 +45,12 @@ pub async fn check_gauges(engine: &Engine, podpick: &Podpick, server: &Server) {
             })
             .await
     };
-    let around_podpick = join_all([(); 5].map(|()| send(server.address, long_stream(900))));
-    tokio::select! {
-        _ = around_podpick => panic!("podpick never saw 2 requests run and 3 wait"),
-        _ = until_load(2, 3) => {}
+    // One by one, because llama.cpp can leave a connection unread when several arrive at once.
+    let mut around_podpick = JoinSet::new();
+    for (running, waiting) in [(1, 0), (2, 0), (2, 1), (2, 2), (2, 3)] {
+        around_podpick.spawn(send(server.address, long_stream(900)));
+        until_load(running, waiting).await;
     }
+    around_podpick.shutdown().await;
     until_load(0, 0).await;
 }
