@@ -17,18 +17,25 @@ const TURNS: usize = 4;
 #[ignore = "needs vLLM: make test-engine ENGINE=vllm SERVER=path TESTS=vllm_figures"]
 async fn agents_keep_their_cache_on_a_real_server_only_with_admission() {
     let server = start().await;
-    let without = hit_rate(&server, "off", json!({})).await;
+    let without = hit_rate(&server, &in_front_of(&server, json!({})).await, "off").await;
     let sessions = json!({"maxWaitMs": 600_000, "idleMs": 2000});
-    let with =
-        hit_rate(&server, "on", json!({"flowControl": {"timeoutMs": 600_000, "sessions": sessions}})).await;
-    assert!(with > 0.6 && without < with / 2.0, "hits: {with:.2} with admission and {without:.2} without");
+    let podpick =
+        in_front_of(&server, json!({"flowControl": {"timeoutMs": 600_000, "sessions": sessions}})).await;
+    // No session waits until some have come back, so the first wave's first turns evict each other.
+    let first = hit_rate(&server, &podpick, "on, first wave").await;
+    let next = hit_rate(&server, &podpick, "on, next wave").await;
+    assert!(next > 0.6 && without < first / 2.0, "hits: {first:.2} and {next:.2}, and {without:.2} without");
 }
 
-/// Runs all agents to their end, and returns the share of prompt tokens that the server had cached.
-async fn hit_rate(server: &Server, name: &str, config: Value) -> f64 {
+async fn in_front_of(server: &Server, config: Value) -> Podpick {
     let setup = podpick().args([format!("--endpoint={}", server.address)]).config(config).file("key", KEY);
     let podpick = setup.args(["--metrics-token-file=key"]).run(2).await;
     podpick.until(|status| status.pool("default")["sessions"]["capacityTokens"] == 11_648).await;
+    podpick
+}
+
+/// Runs all agents to their end, and returns the share of prompt tokens that the server had cached.
+async fn hit_rate(server: &Server, podpick: &Podpick, name: &str) -> f64 {
     let (before, start) = (tokens(server).await, std::time::Instant::now());
     let agent = async |number: usize| {
         let context = text(&format!("Agent {number}, {name}"), CONTEXT_TOKENS);

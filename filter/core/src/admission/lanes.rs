@@ -84,6 +84,11 @@ impl Lanes {
         self.iter().flat_map(|(_, lane)| lane.queue.requests().chain(lane.newcomers.requests()))
     }
 
+    /// The requests that wait for room on a pod, and not for a seat.
+    pub fn queued(&self) -> impl Iterator<Item = &Waiting> {
+        self.iter().flat_map(|(_, lane)| lane.queue.requests())
+    }
+
     pub fn remove(&mut self, id: RequestId) -> Option<Waiting> {
         self.iter_mut().find_map(|lane| lane.queue.remove(id).or_else(|| lane.newcomers.remove(id)))
     }

@@ -78,6 +78,11 @@ pub fn is_outsize(view: View, pick: &Pick) -> bool {
 pub fn refresh(pool: &mut Pool, now: Micros) {
     let admission = pool.lanes.iter().find_map(|(_, lane)| lane.settings.session_admission());
     let longest_wait = admission.map_or(0, |times| times.max_wait_ms * MILLISECOND);
+    if admission.is_some() {
+        for request in pool.lanes.queued() {
+            pool.residents.keep_seat(now, &request.pick);
+        }
+    }
     pool.residents.forget_idle(now, admission.unwrap_or_default().idle_ms * MILLISECOND, longest_wait);
     if admission.is_none() || !pool.residents.are_worth_room() {
         return;

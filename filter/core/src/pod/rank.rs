@@ -183,13 +183,18 @@ impl Rank {
 
     /// The place of a request that is sent now.
     pub fn next_place(&self, now: Micros) -> Place {
-        let has_slot = !self.is_limited() || self.beyond_slots(1) == 0;
         Place {
             own_ahead: self.charged.own_in_flight,
             own_ended: self.charged.own_ended,
             prefills_ahead: self.charged.busy_until.saturating_sub(now),
-            had_room: has_slot && self.gauges.waiting() == 0 && self.gauges.kv_usage() < USABLE_KV,
+            had_room: self.starts_at_once(),
         }
+    }
+
+    /// Whether nothing but other prefills would keep a new request waiting.
+    pub fn starts_at_once(&self) -> bool {
+        let has_slot = !self.is_limited() || self.beyond_slots(1) == 0;
+        has_slot && self.gauges.waiting() == 0 && self.gauges.kv_usage() < USABLE_KV
     }
 
     /// The request in `place` is running. Engines serve in order, so all that were ahead of it are too, or have ended.

@@ -204,7 +204,7 @@ impl Pool {
         self.index.refresh(now, fading);
         self.calibration.fade(fading);
         self.residents.fade(fading);
-        self.residents.demand.pass_time(span);
+        self.residents.demand.pass_time(span, self.full_share());
         self.contention.fade(fading);
         self.waits.fade(fading);
         for (_, pod) in &mut self.pods {
@@ -294,6 +294,14 @@ impl Pool {
     fn adapter_room(&self, pod: &Pod) -> Room {
         let has_gauges = pod.ranks().iter().any(|rank| rank.gauges.are_known());
         pod.server.adapters.room(self.catalogs.adapter_count(pod.spec.catalog), has_gauges)
+    }
+
+    /// The share of the ranks on which a new request would have to queue. That is all of them while requests wait here.
+    fn full_share(&self) -> f64 {
+        if self.lanes.queued().next().is_some() {
+            return 1.0;
+        }
+        self.ranks().filter(|rank| !rank.starts_at_once()).count() as f64 / self.ranks().count().max(1) as f64
     }
 
     fn refresh_slots(&mut self, now: Micros) {

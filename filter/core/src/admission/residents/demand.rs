@@ -15,6 +15,8 @@ pub struct Demand {
     nominal_seconds: f64,
     /// The seconds that each rank would spend on one of those.
     slowdown_per_rank: f64,
+    /// The recent time in which a rank had no room, as a mean over the ranks.
+    full_seconds: f64,
 }
 
 impl Demand {
@@ -22,23 +24,30 @@ impl Demand {
         self.nominal_seconds += nominal_seconds;
     }
 
+    /// Requests that queue teach nothing of a pod's speed. So a pool that is already behind goes by its queues.
     pub fn is_heavy(&self) -> bool {
-        self.nominal_seconds * self.slowdown_per_rank >= WINDOW_SECONDS * HEAVY_SHARE
+        let prefill_seconds = self.nominal_seconds * self.slowdown_per_rank;
+        prefill_seconds.max(self.full_seconds) >= WINDOW_SECONDS * HEAVY_SHARE
     }
 
     pub fn set_pool(&mut self, slowdown: f64, ranks: usize) {
         self.slowdown_per_rank = slowdown / ranks.max(1) as f64;
     }
 
-    pub fn pass_time(&mut self, span: Micros) {
-        self.nominal_seconds *= (-seconds(span) / WINDOW_SECONDS).exp();
+    /// `full_share` is the share of the ranks that had no room in that time.
+    pub fn pass_time(&mut self, span: Micros, full_share: f64) {
+        let kept = (-seconds(span) / WINDOW_SECONDS).exp();
+        self.nominal_seconds *= kept;
+        self.full_seconds = self.full_seconds * kept + full_share * WINDOW_SECONDS * (1.0 - kept);
     }
 
     pub fn export(&self, saved: &mut PoolTraffic) {
         saved.session_seconds = self.nominal_seconds;
+        saved.full_seconds = self.full_seconds;
     }
 
     pub fn import(&mut self, saved: &PoolTraffic) {
         self.nominal_seconds += saved.session_seconds;
+        self.full_seconds = self.full_seconds.max(saved.full_seconds);
     }
 }

@@ -11,7 +11,7 @@ pub fn export(residents: &Residents, now: Micros, pool: &str) -> impl Iterator<I
             State::Displaced => None,
             State::Dormant => return None,
         };
-        let idle_since = session.last_answer.filter(|_| session.running_turns == 0).unwrap_or(now);
+        let idle_since = session.idle_since.filter(|_| session.running_turns == 0).unwrap_or(now);
         Some(SavedSession {
             pool: pool.to_owned(),
             names: session.names.clone(),
@@ -35,7 +35,7 @@ pub fn import(residents: &mut Residents, now: Micros, mut saved: SavedSession) {
         session.rank = saved.rank;
         session.priority = saved.priority;
         session.second_turn = if saved.has_returned { SecondTurn::Came } else { SecondTurn::Awaited };
-        session.last_answer = Some(now.saturating_sub(saved.idle_for));
+        session.idle_since = Some(now.saturating_sub(saved.idle_for));
     }
     if saved.has_returned {
         residents.return_rate.add(1.0, 1.0);

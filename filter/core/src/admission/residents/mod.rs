@@ -123,7 +123,7 @@ impl Residents {
             session.before_turns = before;
         }
         let conversation = std::mem::replace(&mut session.conversation, pick.prompt.conversation);
-        let has_answer = session.last_answer.is_some();
+        let has_answer = session.idle_since.is_some();
         if has_answer && !is_known_by_prompt && conversation != pick.prompt.conversation {
             // Another prompt under the same key makes no use of the cache that was kept.
             if session.second_turn == SecondTurn::Awaited {
@@ -163,7 +163,7 @@ impl Residents {
         let Some(session) = self.sessions.get_mut(&id) else { return };
         session.running_turns = session.running_turns.saturating_sub(1);
         if let Some(bytes) = answer_bytes {
-            session.last_answer = Some(now);
+            session.idle_since = Some(now);
             session.before_turns = None;
             if let State::Live(footprint) = &mut session.state {
                 self.needs.remove(session.rank, footprint);
@@ -174,12 +174,20 @@ impl Residents {
         if session.running_turns > 0 {
             return;
         }
-        if session.last_answer.is_none() {
+        if session.idle_since.is_none() {
             self.close(id);
         } else if let Some(footprint) = session.before_turns.take() {
             self.set_state(id, State::Live(footprint));
         } else if session.second_turn != SecondTurn::Came && !expects_returns {
             self.set_state(id, State::Dormant);
+        }
+    }
+
+    /// A turn is waiting in the gateway, so its session is not idle.
+    pub fn keep_seat(&mut self, now: Micros, pick: &Pick) {
+        let session = self.find(pick).and_then(|id| self.sessions.get_mut(&id));
+        if let Some(Session { state: State::Live(_), idle_since: Some(since), .. }) = session {
+            *since = now;
         }
     }
 
@@ -194,8 +202,8 @@ impl Residents {
         let is_crowded = self.sessions.len() > MAX_SESSIONS / 2;
         self.lowest_priority = i32::MAX;
         for (&id, session) in &mut self.sessions {
-            let last_answer = session.last_answer.filter(|_| session.running_turns == 0);
-            let Some(overdue) = last_answer.and_then(|at| now.checked_sub(at + idle)) else {
+            let idle_since = session.idle_since.filter(|_| session.running_turns == 0);
+            let Some(overdue) = idle_since.and_then(|at| now.checked_sub(at + idle)) else {
                 self.lowest_priority = self.lowest_priority.min(session.priority);
                 continue;
             };
@@ -268,7 +276,7 @@ impl Residents {
             running_turns: 0,
             second_turn: SecondTurn::Awaited,
             live_since: now,
-            last_answer: None,
+            idle_since: None,
             before_turns: None,
             is_computed: false,
         };

@@ -30,7 +30,8 @@ pub struct Session {
     pub running_turns: u32,
     pub second_turn: SecondTurn,
     pub live_since: Micros,
-    pub last_answer: Option<Micros>,
+    /// When it last had an answer, or a turn in the gateway's queue. `None` until its first answer.
+    pub idle_since: Option<Micros>,
     /// What it needed before its running turns, to go back to if no pod computes those.
     pub before_turns: Option<Footprint>,
     /// A pod has computed the prompt of its latest turn.

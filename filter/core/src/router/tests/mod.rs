@@ -1,5 +1,6 @@
 mod admission;
 mod affinity;
+mod agents;
 mod answers;
 mod cost;
 mod fallback;

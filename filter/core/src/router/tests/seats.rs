@@ -114,6 +114,37 @@ fn whole_answers_show_that_a_pool_would_not_keep_up() {
 }
 
 #[portable_test]
+fn a_session_keeps_its_seat_while_its_turn_waits_for_a_full_pod() {
+    let mut rig = full_pod();
+    rig.set_loads(vec![Load { capacity_tokens: 10_000, ..fresh(50, 8) }]);
+    hold(&mut rig, turn(1, 11));
+    for _ in 0..=IDLE / SECOND {
+        rig.wait(SECOND);
+    }
+    assert_eq!(counts(&mut rig), [1, 0, 0]);
+}
+
+#[portable_test]
+fn queues_show_that_a_pool_does_not_keep_up_and_a_new_router_inherits_that() {
+    let config = r#"{"flowControl": {"sessions": {}}}"#;
+    let is_heavy = |rig: &Rig| rig.router.pools["p"].residents.demand.is_heavy();
+    let (mut old, mut new) = (small_pods(1, config), small_pods(1, config));
+    let mut is_heavy_after = |seconds| {
+        for _ in 0..seconds {
+            old.set_loads(vec![fresh(1, 8)]);
+            old.wait(SECOND);
+        }
+        is_heavy(&old)
+    };
+    assert_eq!([is_heavy_after(10), is_heavy_after(30)], [false, true]);
+    new.inherit_from(&mut old);
+    assert!(is_heavy(&new));
+    new.wait(SECOND);
+    new.wait(60 * SECOND);
+    assert!(!is_heavy(&new));
+}
+
+#[portable_test]
 fn a_higher_priority_displaces_a_lower_one_at_once() {
     let mut rig = full_pod();
     rig.serve(Pick { priority: -1, ..turn(1, 10) });
