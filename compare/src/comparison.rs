@@ -47,8 +47,13 @@ pub async fn compare(options: &Options, interrupt: impl Future<Output = ()>) -> 
     let mut report = None;
     let work = async {
         say!("Starting podpick, round robin and least request, each in an Envoy.");
-        contenders.start(options).await?;
-        let (comparison, empty) = Comparison::prepare(options, &contenders, workloads.len(), api_key).await?;
+        contenders.start_podpick(options).await?;
+        let mut notes = Vec::from_iter(options.config.as_deref().map(note_on_config));
+        let servers = Servers::discover(options, &contenders, &mut notes).await?;
+        contenders.start_rivals(options, servers.closes_connections).await?;
+        let comparison = Comparison::prepare(options, &contenders, servers, api_key).await?;
+        let empty = Report::new(options, comparison.servers.clone(), comparison.seconds, notes);
+        comparison.announce(&empty, workloads.len());
         comparison.run(workloads, report.insert(empty)).await
     };
     let ended = tokio::select! {
@@ -60,6 +65,10 @@ pub async fn compare(options: &Options, interrupt: impl Future<Output = ()>) -> 
         (Some(report), ended) => Ok(report.concluded(ended.err().map(|error| format!("{error:#}")))),
         (None, ended) => Err(ended.err().unwrap_or_else(|| anyhow!("no round was finished"))),
     }
+}
+
+fn note_on_config(path: &Path) -> String {
+    one_line(&format!("podpick has the settings in {}, and not its defaults.", path.display()))
 }
 
 fn read_key(path: &Path) -> anyhow::Result<String> {
@@ -82,11 +91,9 @@ impl<'a> Comparison<'a> {
     async fn prepare(
         options: &'a Options,
         contenders: &'a Contenders,
-        workloads: usize,
+        mut servers: Servers,
         api_key: Option<String>,
-    ) -> anyhow::Result<(Self, Report)> {
-        let mut notes = Vec::new();
-        let mut servers = Servers::discover(options, contenders, &mut notes).await?;
+    ) -> anyhow::Result<Self> {
         let client = Client::new(servers.model.clone(), api_key);
         say!("Timing a few requests to {} on each of {} servers.", one_line(&servers.model), servers.count());
         servers.measure_speed(contenders, &client).await?;
@@ -100,18 +107,23 @@ impl<'a> Comparison<'a> {
             PROMPTS_PER_TRIAL * 2.0 * TELLING_PROMPT_TOKENS as f64 / servers.speed.prefill_tokens_per_second;
         let by_speed = needed.clamp(TRIAL_SECONDS.0, TRIAL_SECONDS.1).round();
         let seconds = options.trial_time.map_or(by_speed, |time| time.as_secs_f64());
-        let trials = workloads * contenders.all.len() * options.rounds as usize;
-        let report = Report::new(options, servers.clone(), seconds, notes);
-        say!("{}", report.setting().join("\n"));
+        let style = ProgressStyle::with_template("{bar:30} {pos}/{len} trials. {msg}")?;
+        let progress = ProgressBar::new(0).with_style(style);
+        Ok(Self { options, contenders, client, servers, seconds, progress })
+    }
+
+    /// Says what it has found and assumed, and what it is about to send.
+    fn announce(&self, report: &Report, workloads: usize) {
+        for line in report.setting().iter().chain(&report.notes) {
+            say!("{line}");
+        }
+        let (trials, seconds) = (self.trials(workloads), self.seconds);
         let in_all =
             Duration::from_secs(((trials + workloads) as f64 * seconds * OVERRUN / 10.0).ceil() as u64 * 10);
         say!(
             "About to load the servers, at times fully, for some {}: {trials} trials of {seconds} s. Ctrl-C stops it.",
             humantime::format_duration(in_all)
         );
-        let style = ProgressStyle::with_template("{bar:30} {pos}/{len} trials. {msg}")?;
-        let progress = ProgressBar::new(trials as u64).with_style(style);
-        Ok((Self { options, contenders, client, servers, seconds, progress }, report))
     }
 
     async fn run(&self, workloads: Vec<Workload>, report: &mut Report) -> anyhow::Result<()> {
@@ -128,6 +140,7 @@ impl<'a> Comparison<'a> {
                 "The prompts had to be short, so a cache saves little. A longer --trial-time or context makes them longer.".into(),
             );
         }
+        self.progress.set_length(self.trials(plans.len()) as u64);
         let rng = &mut Rng::with_seed(self.options.seed);
         for round in 1..=self.options.rounds {
             for (plan, results) in plans.iter().zip(&mut report.workloads) {
@@ -198,6 +211,10 @@ impl<'a> Comparison<'a> {
         }
         servers::check_health(self.contenders).await?;
         Ok(played)
+    }
+
+    fn trials(&self, workloads: usize) -> usize {
+        workloads * self.contenders.all.len() * self.options.rounds as usize
     }
 
     fn patience(&self) -> Duration {

@@ -25,7 +25,7 @@ use podpick_render::plugin_config;
 use podpick_standalone::pools::entry::PoolEntry;
 use podpick_standalone::supervisor::{Launcher, own_program, tethered, wait_until_listening};
 use podpick_wire::names::TOKEN_VARIABLE;
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::net::TcpSocket;
 use tokio::process::Child;
@@ -37,6 +37,8 @@ pub const ROUND_ROBIN: &str = "round robin";
 pub const LEAST_REQUEST: &str = "least request";
 pub const PODPICK: &str = "podpick";
 
+const BALANCERS: [(&str, Balancer); 2] =
+    [(ROUND_ROBIN, Balancer::RoundRobin), (LEAST_REQUEST, Balancer::LeastRequest)];
 /// With more, each worker would take turns of its own, and round robin would not be exact.
 const WORKERS: u32 = 1;
 const POLL: Duration = Duration::from_millis(50);
@@ -55,11 +57,12 @@ pub struct Contenders {
     children: Vec<Child>,
     launcher: Launcher,
     admin: SocketAddr,
+    controller: SocketAddr,
     folder: TempDir,
 }
 
 impl Contenders {
-    /// Starts nothing yet, so that the caller can stop whatever [`Self::start`] gets to.
+    /// Starts nothing yet, so that the caller can stop whatever is started later.
     pub async fn prepare(options: &Options) -> anyhow::Result<Self> {
         let mut names = vec![ROUND_ROBIN, LEAST_REQUEST, PODPICK];
         for other in &options.url {
@@ -73,28 +76,28 @@ impl Contenders {
         let mut launcher = Launcher::find(options.envoy.clone(), Some(WORKERS), options.module).await?;
         launcher.token = Some(new_secret()?);
         let folder = tempfile::Builder::new().prefix("podpick-").tempdir()?;
-        Ok(Self { all: Vec::new(), children: Vec::new(), launcher, admin: any_port(), folder })
+        Ok(Self {
+            all: Vec::new(),
+            children: Vec::new(),
+            launcher,
+            admin: any_port(),
+            controller: any_port(),
+            folder,
+        })
     }
 
-    pub async fn start(&mut self, options: &Options) -> anyhow::Result<()> {
+    /// Starts the balancers, once podpick has found what the servers need, and adds the user's routers.
+    pub async fn start_rivals(&mut self, options: &Options, closes_connections: bool) -> anyhow::Result<()> {
         let pool = pool_of(options)?;
-        let (ports, _reserved) = reserve_ports(4 + options.gateways as usize)?;
-        let [admin, grpc, round_robin, least_request, ref gateways @ ..] = ports[..] else {
-            bail!("there are too few free ports");
-        };
-        self.admin = admin;
-        self.start_podpick(options, &pool, grpc, gateways).await?;
-        for (name, balancer, listen) in [
-            (ROUND_ROBIN, Balancer::RoundRobin, round_robin),
-            (LEAST_REQUEST, Balancer::LeastRequest, least_request),
-        ] {
-            self.start_balancer(balancer, &pool, grpc, listen).await?;
+        let (ports, _reserved) = reserve_ports(BALANCERS.len())?;
+        for (place, ((name, balancer), listen)) in BALANCERS.into_iter().zip(ports).enumerate() {
+            let node = format!("balancer-{}", listen.port());
+            let bootstrap = self.template(&node, &pool, listen)?.with_balancer(balancer, closes_connections);
+            self.start_balancer(&node, bootstrap, listen).await?;
             // podpick adds the servers' base path by itself.
             let base_urls = vec![format!("http://{listen}{}", pool.base_path())];
-            self.all.push(Contender { name: name.into(), base_urls, is_foreign: false });
+            self.all.insert(place, Contender { name: name.into(), base_urls, is_foreign: false });
         }
-        let base_urls = gateways.iter().map(|listen| format!("http://{listen}")).collect();
-        self.all.push(Contender { name: PODPICK.into(), base_urls, is_foreign: false });
         for other in &options.url {
             let base_urls =
                 other.replicas.iter().map(|url| format!("http://{}{}", url.address, url.base_path));
@@ -127,13 +130,15 @@ impl Contenders {
     }
 
     /// Its controller also tells the balancers of the servers.
-    async fn start_podpick(
-        &mut self,
-        options: &Options,
-        pool: &PoolEntry,
-        grpc: SocketAddr,
-        gateways: &[SocketAddr],
-    ) -> anyhow::Result<()> {
+    pub async fn start_podpick(&mut self, options: &Options) -> anyhow::Result<()> {
+        let pool = pool_of(options)?;
+        let (ports, _reserved) = reserve_ports(2 + options.gateways as usize)?;
+        let [admin, grpc, ref gateways @ ..] = ports[..] else {
+            bail!("there are too few free ports");
+        };
+        (self.admin, self.controller) = (admin, grpc);
+        let base_urls = gateways.iter().map(|listen| format!("http://{listen}")).collect();
+        self.all.push(Contender { name: PODPICK.into(), base_urls, is_foreign: false });
         let pools_file = self.folder.path().join("pools.json");
         std::fs::write(&pools_file, json!({"pools": [pool]}).to_string())?;
         let module = options.module.to_possible_value().context("the module has no name")?;
@@ -173,19 +178,16 @@ impl Contenders {
 
     async fn start_balancer(
         &mut self,
-        balancer: Balancer,
-        pool: &PoolEntry,
-        controller: SocketAddr,
+        node: &str,
+        mut bootstrap: Value,
         listen: SocketAddr,
     ) -> anyhow::Result<()> {
-        let node = format!("balancer-{}", listen.port());
-        let mut bootstrap = self.template(&node, pool, controller, listen)?.with_balancer(balancer);
         bootstrap["admin"] =
             json!({"address": {"socket_address": {"address": "127.0.0.1", "port_value": 0}}});
-        let path = self.folder.path().join(&node).with_extension("json");
+        let path = self.folder.path().join(node).with_extension("json");
         std::fs::write(&path, bootstrap.to_string())?;
         let admin_file = path.with_extension("admin");
-        self.children.push(self.launcher.spawn(&node, &path, &admin_file)?);
+        self.children.push(self.launcher.spawn(node, &path, &admin_file)?);
         tokio::select! {
             admin = wait_until_listening(&admin_file, listen) => {
                 // It would warn of its own stop.
@@ -200,22 +202,16 @@ impl Contenders {
         bail!("a contender stopped as it started ({exit}). Its log is above")
     }
 
-    fn template(
-        &self,
-        node: &str,
-        pool: &PoolEntry,
-        controller: SocketAddr,
-        listen: SocketAddr,
-    ) -> anyhow::Result<Bootstrap> {
+    fn template(&self, node: &str, pool: &PoolEntry, listen: SocketAddr) -> anyhow::Result<Bootstrap> {
         let config = plugin_config::read(None, &Retries::default().config_defaults())?;
         let transport = pool.transport(None);
         Ok(Bootstrap {
             node: node.to_owned(),
             listen,
-            controller: Address::Ip(controller),
+            controller: Address::Ip(self.controller),
             module: Module::Wasm,
             module_path: String::new(),
-            picker: Address::Ip(controller),
+            picker: Address::Ip(self.controller),
             envoy_version: self.launcher.version,
             heap_limit: HeapArgs::default().bytes(&config),
             listener_tls: Default::default(),

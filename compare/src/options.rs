@@ -34,7 +34,7 @@ pub struct Options {
     /// A file with the servers' API key. Other routers get it too
     #[arg(long, value_name = "FILE")]
     pub api_key_file: Option<PathBuf>,
-    /// More rounds give narrower intervals
+    /// From 3 to 100. More rounds give narrower intervals
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u32).range(3..=100))]
     pub rounds: u32,
     /// How long a contender gets load in each trial. Longer trials have longer prompts [default: 5s, and up to 15s on slow servers]

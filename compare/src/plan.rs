@@ -215,6 +215,7 @@ mod tests {
         let rng = &mut Rng::with_seed(1);
         for _ in 0..8 {
             let servers = Servers {
+                closes_connections: false,
                 addresses: vec![String::new(); rng.usize(2..6)],
                 engines: Default::default(),
                 model: String::new(),

@@ -43,6 +43,8 @@ pub struct Servers {
     pub cache_tokens: u64,
     /// The smallest.
     pub context_tokens: u64,
+    /// Every contender of ours then gives each request a connection of its own.
+    pub closes_connections: bool,
     #[serde(flatten)]
     pub speed: Speed,
 }
@@ -66,7 +68,7 @@ impl Servers {
         let endpoints = until_known(contenders).await?;
         ensure!(
             endpoints.len() > 1,
-            "with one server there is nothing to choose. Give --endpoint two or more"
+            "with one server there is nothing to choose. Give --endpoint two or more different ones"
         );
         let loads = || endpoints.iter().filter_map(|endpoint| endpoint.load.as_ref());
         if loads().any(|load| load.running + load.waiting > 0) {
@@ -93,6 +95,7 @@ impl Servers {
             model: choose_model(options.model.as_ref(), &endpoints)?,
             cache_tokens,
             context_tokens: context_tokens.min(cache_tokens),
+            closes_connections: endpoints.iter().any(|endpoint| endpoint.closes_connections),
             speed: Speed::default(),
         })
     }

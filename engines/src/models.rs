@@ -12,6 +12,8 @@ const MAX_NAME_BYTES: usize = 256 << 10;
 const MAX_CARD_BYTES: usize = 4 << 10;
 /// Where vLLM and SGLang have a model's context limit, and where llama.cpp has that of one slot.
 const CONTEXT_LIMITS: [&str; 2] = ["/max_model_len", "/meta/n_ctx"];
+/// llama.cpp gives this as the owner of its models, even where it has no metrics to be known by.
+const LLAMA_CPP: &str = "llamacpp";
 
 #[derive(Debug, Default, PartialEq)]
 pub struct ModelList {
@@ -22,6 +24,8 @@ pub struct ModelList {
     aliases: BTreeMap<String, String>,
     /// The most tokens that a request may have, or 0 if the pod does not tell.
     pub context_tokens: u32,
+    /// The server closes its connection after a stream, although it has promised to keep it.
+    pub closes_connections: bool,
     cards: BTreeMap<String, ModelCard>,
     /// Each model's `created`, as it was first seen. vLLM and SGLang give the present time there.
     created: BTreeMap<String, Value>,
@@ -90,6 +94,7 @@ impl ModelList {
     fn add(&mut self, name: String, card: &Value) {
         let limit = CONTEXT_LIMITS.iter().find_map(|place| card.pointer(place)?.as_u64()?.try_into().ok());
         self.context_tokens = self.context_tokens.max(limit.unwrap_or(0));
+        self.closes_connections |= card["owned_by"] == LLAMA_CPP;
         // vLLM and SGLang give an adapter's base model here.
         let names = if card["parent"].is_string() { &mut self.adapters } else { &mut self.models };
         names.insert(name.clone());
@@ -109,6 +114,7 @@ pub fn describe_pool(pool: &mut Pool, lists: &[Option<&ModelList>]) {
         let [models, adapters] = [models, adapters].map(|names| names.iter().cloned().collect());
         pool.catalogs.push(Catalog { endpoints, models, adapters, aliases: aliases.clone() });
     }
+    pool.has_closing_servers = known.iter().any(|(list, _)| list.closes_connections);
 
     // Long prompts go to the pods that have room for them, so clients may count on the largest limit.
     known.sort_by_key(|(list, _)| std::cmp::Reverse(list.context_tokens));
@@ -163,6 +169,19 @@ mod tests {
         assert_eq!((small.context_tokens, pool.has_mixed_limits), (2048, true));
         assert_eq!(pool.catalogs[0].endpoints, [0, 2]);
         assert!(pool.cards["m"].openai.contains("8192"));
+    }
+
+    #[test]
+    fn one_llama_cpp_closes_the_connections_of_a_pool_from_a_file_but_not_of_one_from_kubernetes() {
+        let [vllm, llama_cpp] =
+            ["vllm", "llamacpp"].map(|owner| list_of(json!({"id": "m", "owned_by": owner}), None));
+        for (namespace, other, closes) in
+            [("", &llama_cpp, true), ("", &vllm, false), ("a", &llama_cpp, false)]
+        {
+            let mut pool = Pool { namespace: namespace.into(), ..Pool::default() };
+            describe_pool(&mut pool, &[Some(&vllm), Some(other)]);
+            assert_eq!(pool.closes_connections(), closes);
+        }
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::process::Command;
 use nix::sys::signal::Signal;
 use podpick_harness::process::{Process, descendants, is_running};
 use podpick_harness::{envoy, free_address, pods, pods_with};
-use podpick_sim::{Fault, Options};
+use podpick_sim::{Fault, Flavor, Options};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -115,6 +115,15 @@ async fn with_its_policy_set_to_round_robin_podpick_spreads_one_prompt_over_all_
     let result = Run::start(&pods, &flags, &files).succeeded().await;
     let [round_robin, _, podpick] = contenders(&result, 0) else { panic!("{result}") };
     assert_eq!([round_robin, podpick].map(|one| each_round(one, "cachedPercent")), [[0.0; 3]; 2]);
+    let note = json!("podpick has the settings in config.yaml, and not its defaults.");
+    assert!(result["notes"].as_array().unwrap().contains(&note), "{result}");
+}
+
+#[tokio::test]
+async fn no_contender_fails_a_request_on_servers_that_close_connections_unannounced() {
+    let pods = pods_with(2, Options { flavor: Flavor::LlamaCpp, ..Options::default() });
+    let result = Run::start(&pods, &["--rounds=3", "--workload=agents"], &[]).succeeded().await;
+    assert!(contenders(&result, 0).iter().all(|one| one["failed"] == 0), "{result}");
 }
 
 #[tokio::test]

@@ -1,8 +1,8 @@
 //! Servers and clients as people have them: behind proxies, with jobs and large media, and with odd habits.
 
-use podpick_harness::client::{CHAT, chat, chat_body, post, with_header};
+use podpick_harness::client::{CHAT, chat, chat_body, post, streamed_chat, with_header};
 use podpick_harness::{pods, pods_with};
-use podpick_sim::{Fault, Options, Site};
+use podpick_sim::{Fault, Flavor, Options, Site};
 use serde_json::{Value, json};
 
 use crate::*;
@@ -185,5 +185,38 @@ async fn the_upgrades_that_java_clients_offer_are_ignored() {
     for offer in ["TLS/1.2", "h2c"] {
         let request = with_header(with_header(get("/v1/models"), "connection", "Upgrade"), "upgrade", offer);
         assert_eq!(podpick.send(request).await.ok().json()["data"][0]["id"], "sim");
+    }
+}
+
+#[tokio::test]
+async fn a_server_that_closes_connections_unannounced_fails_no_request_and_others_keep_theirs() {
+    let pod = |flavor, model: &str| {
+        pods_with(1, Options { flavor, model: Some(model.into()), ..Options::default() }).remove(0)
+    };
+    let (closing, on_h2c, lasting) =
+        (pod(Flavor::LlamaCpp, "sim"), pod(Flavor::LlamaCpp, "b"), pod(Flavor::Vllm, "c"));
+    let pools = json!({"pools": [
+        {"name": "a", "endpoints": [closing.address()]},
+        {"name": "b", "endpoints": [on_h2c.address()], "appProtocol": "h2c"},
+        {"name": "c", "endpoints": [lasting.address()]},
+    ]});
+    let podpick = podpick().pools(pools).run(1).await;
+    eventually(async || {
+        let listed = podpick.send(get("/v1/models")).await.json();
+        if listed["data"].as_array().is_some_and(|models| models.len() == 3) {
+            Ok(())
+        } else {
+            Err(listed.to_string())
+        }
+    })
+    .await;
+    for topic in 0..5 {
+        podpick.send(streamed_chat(topic, 2)).await.ok();
+    }
+    assert_eq!(podpick.until(|status| status.total("served") == 5).await.total("failed"), 0);
+    assert_eq!(closing.last_request().unwrap().headers["connection"], "close");
+    for (pod, model) in [(on_h2c, "b"), (lasting, "c")] {
+        podpick.send(post("/v1/completions", json!({"model": model, "prompt": "a"}).to_string())).await.ok();
+        assert_eq!(pod.last_request().unwrap().headers.get("connection"), None);
     }
 }

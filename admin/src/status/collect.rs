@@ -216,6 +216,7 @@ fn endpoint(pool_id: &str, endpoint: &Endpoint, seen: &Observations, gateways: &
         cordoned: endpoint.cordoned,
         silent: state == EndpointState::Silent,
         models: list.models.iter().cloned().collect(),
+        closes_connections: list.closes_connections,
         adapters: list.adapters.iter().cloned().collect(),
         prefill_tokens_per_second: learned(worst.prefill_tokens_per_second),
         output_tokens_per_second: learned(worst.output_tokens_per_second),

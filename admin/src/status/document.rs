@@ -146,6 +146,9 @@ pub struct EndpointStatus {
     pub silent: bool,
     /// What it says that it serves. Empty if it has not said.
     pub models: Vec<String>,
+    /// It closes its connection after a stream, although it has promised to keep it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub closes_connections: bool,
     pub adapters: Vec<String>,
     /// `None` until it has been learned.
     pub prefill_tokens_per_second: Option<f32>,

@@ -17,7 +17,7 @@ use crate::servers::Servers;
 
 pub const HEADING: [&str; 7] =
     ["Contender", "First token, ms", "Its p90", "Each token, ms", "Requests/s", "Cached, %", "Failed"];
-pub const LEGEND: &str = "± and brackets give 95% intervals over the rounds. A change is podpick's, and compares each round with itself.";
+pub const LEGEND: &str = "± and brackets give 95% intervals over the rounds. A percentage sets podpick's figure against its rival's in the same round.";
 /// A contender whose answers are shorter than this share of the longest has probably dropped `ignore_eos`.
 const SHORT_ANSWER_SHARE: f64 = 0.8;
 

@@ -257,6 +257,11 @@ pub struct PoolConfig {
 }
 
 impl PluginConfig {
+    /// Only routes that others generate need `retryOn`.
+    pub fn is_for_our_routes(&self) -> bool {
+        self.retry_on.is_empty()
+    }
+
     /// Reads the bytes that Envoy hands to the filter. No bytes at all mean the defaults.
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
         let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);

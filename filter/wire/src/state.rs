@@ -29,6 +29,12 @@ impl Pool {
         if self.app_protocol.is_empty() { crate::names::HTTP } else { &self.app_protocol }
     }
 
+    /// Whether its requests are to have `connection: close`. That header is an error in HTTP/2, to which a mesh may
+    /// change the connections of a pool from Kubernetes.
+    pub fn closes_connections(&self) -> bool {
+        self.has_closing_servers && self.namespace.is_empty() && self.app_protocol() == crate::names::HTTP
+    }
+
     /// Unique among pools: `name`, or `namespace/name` in Kubernetes.
     pub fn id(&self) -> String {
         if self.namespace.is_empty() {

@@ -100,9 +100,12 @@ impl Bootstrap {
     }
 
     /// A bootstrap with the same pods, routes and retries, in which one of Envoy's own balancers picks the pod.
-    pub fn with_balancer(&self, balancer: Balancer) -> Value {
-        let routes = Routes::Inline(routes::configuration(self));
-        let listener = listener::listener(self, routes, &[filter::router([])], None);
+    pub fn with_balancer(&self, balancer: Balancer, closes_connections: bool) -> Value {
+        let mut routes = routes::configuration(self);
+        if closes_connections {
+            routes["request_headers_to_add"] = json!([{"header": {"key": "connection", "value": "close"}}]);
+        }
+        let listener = listener::listener(self, Routes::Inline(routes), &[filter::router([])], None);
         let mut clusters = clusters::of_pods(self);
         for cluster in &mut clusters {
             cluster["load_balancing_policy"] = balancer.policy();

@@ -33,6 +33,17 @@ pub async fn check_sizes(engine: &Engine, podpick: &Podpick, servers: &[Server; 
     assert_eq!((status.total("failed"), status.total("fallbacks")), (0, 0));
 }
 
+/// Each follows the last at once, so it meets any connection that the server is about to close.
+pub async fn check_streams_in_a_row(podpick: &Podpick) {
+    let client = async |name: usize| {
+        for _ in 0..20 {
+            podpick.send(request(CHAT, KEY, chat_about(&format!("Client {name}"), true))).await.ok();
+        }
+    };
+    futures::future::join_all((0..3).map(client)).await;
+    assert_eq!(podpick.until(|status| status.total("inFlight") == 0).await.total("failed"), 0);
+}
+
 pub async fn check_gauges(engine: &Engine, podpick: &Podpick, server: &Server) {
     if !engine.tells_load {
         return report_lack(engine, "gauges of its load");

@@ -39,6 +39,7 @@ async fn suite() {
     recording::save_if_asked(engine, &servers[0], exchanges).await;
     caches::check_conversations(engine, &podpick, &servers).await;
     load::check_sizes(engine, &podpick, &servers).await;
+    load::check_streams_in_a_row(&podpick).await;
     load::check_gauges(engine, &podpick, &servers[0]).await;
     faults::freeze(engine, &podpick, &servers[0]).await;
     faults::kill_and_restart(&podpick, &mut servers[0]).await;

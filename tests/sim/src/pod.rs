@@ -3,11 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use http::HeaderMap;
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, Request, Response, Version};
+use hyper::body::Incoming;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
@@ -19,6 +22,7 @@ use tokio::task::{JoinHandle, JoinSet};
 use crate::driver::Driver;
 use crate::engine::{Gauges, Shape};
 use crate::fault::Fault;
+use crate::responses::Body;
 use crate::routes;
 
 #[derive(Clone)]
@@ -101,7 +105,7 @@ pub enum Flavor {
 pub struct Seen {
     pub path: String,
     pub query: Option<String>,
-    pub version: http::Version,
+    pub version: Version,
     pub headers: HeaderMap,
     pub trailers: Option<HeaderMap>,
     pub body: Bytes,
@@ -270,7 +274,8 @@ async fn converse(
     let socket = stream.as_fd().try_clone_to_owned()?;
     let builder = auto::Builder::new(TokioExecutor::new());
     let builder = if server.options.http2_only { builder.http2_only() } else { builder };
-    let service = service_fn(|request| routes::handle(server.clone(), request));
+    let is_spent = Arc::new(AtomicBool::new(false));
+    let service = service_fn(|request| answer(server.clone(), is_spent.clone(), request));
     tokio::select! {
         _ = builder.serve_connection(TokioIo::new(stream), service) => return Ok(()),
         _ = dying.changed() => {}
@@ -278,4 +283,18 @@ async fn converse(
     let mut stream = TcpStream::from_std(socket.into())?;
     stream.shutdown().await?;
     tokio::io::copy(&mut stream, &mut tokio::io::sink()).await.map(drop)
+}
+
+/// llama.cpp promises to keep a connection, and then closes it after a stream. Here the next request always gets in first.
+async fn answer(
+    server: Arc<Server>,
+    is_spent: Arc<AtomicBool>,
+    request: Request<Incoming>,
+) -> anyhow::Result<Response<Body>> {
+    anyhow::ensure!(!is_spent.load(Relaxed), "the connection was being closed");
+    let closes = server.options.flavor == Flavor::LlamaCpp && request.version() == Version::HTTP_11;
+    let response = routes::handle(server, request).await?;
+    let is_stream = response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == routes::EVENTS);
+    is_spent.store(closes && is_stream, Relaxed);
+    Ok(response)
 }

@@ -22,7 +22,7 @@ use crate::{pages, sidecar};
 
 const GRPC: &str = "application/grpc";
 const LINES: &str = "application/x-ndjson";
-const EVENTS: &str = "text/event-stream; charset=utf-8";
+pub const EVENTS: &str = "text/event-stream; charset=utf-8";
 
 /// An error drops the connection.
 pub async fn handle(server: Arc<Server>, mut request: Request<Incoming>) -> anyhow::Result<Response<Body>> {

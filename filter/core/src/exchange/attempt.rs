@@ -84,6 +84,11 @@ impl Attempt {
         }
         if let Some(directory) = worker.directory {
             base_url::add_to_request(directory, intake, choice.endpoints.first(), stream);
+            let closes = directory.pool(&intake.pick.pool).is_some_and(|(_, pool)| pool.closes_connections());
+            // On a route that others generate, the protocol to the pods is not known.
+            if closes && worker.config.is_for_our_routes() && !intake.head.is_upgrade {
+                stream.set_request_header("connection", Some("close"));
+            }
         }
         self.endpoints = choice.endpoints;
         self.prefill = choice.prefill;

@@ -22,7 +22,7 @@ pub fn set_headers(
     gate: Option<GateSupport>,
 ) {
     // Our own routes have the usual conditions already, and enough retries for any list.
-    let is_our_route = config.retry_on.is_empty();
+    let is_our_route = config.is_for_our_routes();
     let retries = choice.endpoints.len() - 1 + choice.spare_attempts as usize;
     let conditions = match (is_our_route, gate) {
         (true, Some(_)) => Some("reset".to_owned()),
