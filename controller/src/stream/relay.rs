@@ -74,10 +74,8 @@ impl Relay {
             *bytes -= oldest.events.len() + OVERHEAD_BYTES;
             self.inherited.send_replace(Some(Vec::new()));
         }
-        // Waking a lone gateway's stream for its own events would only cost.
-        if self.live.receiver_count() > 1 {
-            let _ = self.live.send(batch);
-        }
+        // It fails only if no gateway is connected.
+        let _ = self.live.send(batch);
     }
 
     /// Takes what the picker `sender` has kept, unless another has been first.
@@ -191,6 +189,16 @@ mod tests {
                 .starts_with(&999_u16.to_le_bytes()))
         );
         assert!(received(&mut sender).is_empty());
+    }
+
+    #[test]
+    fn the_last_events_of_a_stream_that_has_closed_reach_the_only_other_gateway() {
+        let relay = Relay::default();
+        let (sender, mut other) = (relay.subscribe(1, 0), relay.subscribe(2, 0));
+        // A stream's sending half is dropped as soon as it is reset, and what came before the reset is read afterwards.
+        drop(sender);
+        relay.publish(1, vec![7]);
+        assert!(matches!(&received(&mut other)[..], [Relayed { origin: 1, events, .. }] if events == &[7]));
     }
 
     #[test]
