@@ -70,7 +70,7 @@ impl Owner {
         if let Some(directory) = directory {
             coordinator.handle_kept_state(now, directory);
         }
-        coordinator.hold_queues_until(now + LONGEST_CENSUS);
+        coordinator.await_census_until(now + LONGEST_CENSUS);
         Self {
             coordinator,
             stream: None,
@@ -263,7 +263,7 @@ impl Owner {
         if !self.uncounted.is_empty() {
             self.uncounted.retain(|&vm| !is_done(vm));
             if self.uncounted.is_empty() {
-                self.coordinator.hold_queues_until(now + TIME_TO_ASK_AGAIN);
+                self.coordinator.await_census_until(now + TIME_TO_ASK_AGAIN);
             }
         }
     }

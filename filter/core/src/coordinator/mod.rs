@@ -177,9 +177,9 @@ impl<Waiter> Coordinator<Waiter> {
         snapshot::import(&mut self.router, now, snapshot);
     }
 
-    /// Lets no request out of a queue before `time`. A new coordinator needs that until it has heard what is in flight.
-    pub fn hold_queues_until(&mut self, time: Micros) {
-        self.router.open_queues_at(time);
+    /// A new coordinator will have heard what is in flight by `time`. See [`Router::await_census_until`].
+    pub fn await_census_until(&mut self, time: Micros) {
+        self.router.await_census_until(time);
     }
 
     /// Shows the host's own warnings in the controller's status. Call it again and again, as streams come and go.

@@ -22,10 +22,13 @@ const MAX_OUTBOX_BYTES: usize = 1 << 20;
 pub struct Peers {
     /// The id of the latest batch from the controller, or 0. A new stream goes on from there.
     pub last_relayed: u64,
+    /// When to list our open requests next.
+    pub next_list: Micros,
     /// Events, each with its length before it.
     outbox: Vec<u8>,
     last_heard: FxHashMap<u64, Micros>,
-    next_list: Micros,
+    /// The last list was empty, and no request has begun since. Another would tell nothing new.
+    is_known_idle: bool,
 }
 
 impl Peers {
@@ -33,6 +36,7 @@ impl Peers {
     pub fn tell_live(&mut self, id: RequestId, live: &Live, identity: u64) {
         let mut live = live.clone();
         live.pick.client = Client::default();
+        self.is_known_idle = false;
         self.tell(PeerEvent { id, live: Some(live), identity, ..PeerEvent::default() });
     }
 
@@ -49,10 +53,12 @@ impl Peers {
             return;
         }
         self.next_list = now + LIST_EVERY;
-        let ids: Vec<_> = open.collect();
-        if !ids.is_empty() {
-            self.tell(PeerEvent { open_requests: Some(OpenRequests { ids }), ..PeerEvent::default() });
+        if self.is_known_idle {
+            return;
         }
+        let ids: Vec<_> = open.collect();
+        self.is_known_idle = ids.is_empty();
+        self.tell(PeerEvent { open_requests: Some(OpenRequests { ids }), ..PeerEvent::default() });
     }
 
     /// What the other gateways have not been told yet.

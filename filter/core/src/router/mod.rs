@@ -230,8 +230,10 @@ impl Router {
         }
     }
 
-    /// Lets no request out of a queue before `time`. A new Router needs that until it has heard what is in flight.
-    pub fn open_queues_at(&mut self, time: Micros) {
+    /// A new Router will have heard what is in flight by `time`. Until then it lets no request out of a queue, and gives
+    /// other gateways no list of its open requests, since they would release those that are missing.
+    pub fn await_census_until(&mut self, time: Micros) {
+        self.ledger.peers.next_list = time;
         for pool in self.pools.values_mut() {
             pool.lanes.opening.at = time;
         }

@@ -87,6 +87,40 @@ fn a_lost_end_is_made_up_for_by_the_census_and_a_lost_gateways_load_expires() {
 }
 
 #[portable_test]
+fn a_lost_end_is_made_up_for_although_the_gateway_has_nothing_open_whenever_it_lists() {
+    let (mut a, mut b) = (Rig::new(2), Rig::new(2));
+    let (ended, _) = a.start(pick([1]));
+    a.wait(SECOND);
+    relay(&mut a, &mut b);
+    a.end(ended, Attribution::default());
+    a.router.poll_events();
+    assert_eq!(requests(&b), 1);
+    a.wait(SECOND);
+    relay(&mut a, &mut b);
+    assert_eq!(requests(&b), 0);
+    // An idle gateway must not fill the controller's history with lists.
+    a.wait(5 * SECOND);
+    assert!(!a.router.has_events());
+}
+
+#[portable_test]
+fn a_stream_that_ends_while_its_router_moves_is_released_by_the_other_gateways_after_the_census() {
+    let (mut old, mut new, mut other) = (Rig::new(2), Rig::new(2), Rig::new(2));
+    let (id, _) = old.start(pick([1]));
+    old.tell(id, Progress { first_token: Some(MILLISECOND), ..Progress::default() });
+    relay(&mut old, &mut other);
+    new.inherit_from(&mut old);
+    // Its worker reports the end before the census, so the new Router never has the request.
+    new.tell(id, Progress::finished());
+    new.router.await_census_until(new.now + SECOND);
+    for (span, believed) in [(500 * MILLISECOND, 1), (600 * MILLISECOND, 0)] {
+        new.wait(span);
+        relay(&mut new, &mut other);
+        assert_eq!(requests(&other), believed);
+    }
+}
+
+#[portable_test]
 fn anothers_request_that_is_under_way_when_the_router_moves_still_leaves_its_prefix() {
     let (mut a, mut old, mut new) = (Rig::new(4), Rig::new(4), Rig::new(4));
     let (id, list) = a.start(pick(0..8));
