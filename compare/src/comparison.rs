@@ -132,7 +132,7 @@ impl<'a> Comparison<'a> {
             let plan = self.plan(workload, &mut report.notes).await?;
             say!("  {}", describe(plan.workload.name(), &plan.size));
             let names = self.contenders.all.iter().map(|contender| contender.name.clone());
-            report.workloads.push(WorkloadReport::new(plan.workload.name(), plan.size.clone(), names));
+            report.workloads.push(WorkloadReport::new(&plan, names));
             plans.push(plan);
         }
         if plans.iter().any(|plan| plan.size.mean_prompt_tokens < TELLING_PROMPT_TOKENS) {

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::Context;
+use clap::ValueEnum;
 use fastrand::Rng;
 use podpick_common::document;
 use podpick_measure::generated::{AGENTS, CHATS, Kind, NOTHING_SHARED, SHARED_PREFIXES};
@@ -11,7 +12,7 @@ use podpick_measure::trace::{self, Request};
 /// This many conversations stand for a generated workload.
 const SAMPLE: u64 = 1000;
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Name {
     /// Coding agents in a closed loop, whose prompts grow with each turn
     Agents,
@@ -32,7 +33,7 @@ impl Workload {
     /// With no names and no trace, all the generated ones.
     pub fn chosen(wanted: &[Name], trace_file: Option<&Path>) -> anyhow::Result<Vec<Self>> {
         let is_default = wanted.is_empty() && trace_file.is_none();
-        let names = <Name as clap::ValueEnum>::value_variants().iter();
+        let names = Name::value_variants().iter();
         let mut chosen: Vec<_> =
             names.filter(|name| is_default || wanted.contains(name)).copied().map(Self::Generated).collect();
         if let Some(path) = trace_file {
@@ -50,6 +51,17 @@ impl Workload {
             Self::Generated(Name::SharedPrefixes) => "shared prefixes",
             Self::Generated(Name::NothingShared) => "nothing shared",
             Self::Trace(_) => "trace",
+        }
+    }
+
+    /// What it is, in the words of `--help`.
+    pub fn description(&self) -> String {
+        match self {
+            Self::Generated(name) => {
+                let help = name.to_possible_value().and_then(|value| value.get_help().cloned());
+                help.unwrap_or_default().to_string()
+            }
+            Self::Trace(_) => "Slices of the trace that was given".to_owned(),
         }
     }
 

@@ -104,6 +104,11 @@ async fn every_contender_gets_the_same_requests_and_none_finds_anothers_in_a_cac
             && page.contains("&lt;b&gt;one &amp; only")
             && !page.contains("<b>")
     );
+    let origin = format!("Measured at {} on ", result["startedAt"].as_str().unwrap());
+    let addresses = pods.iter().map(|pod| pod.address().to_string());
+    for text in addresses.chain([origin, "--trial-time 0.3s".into(), "Conversations of one to five".into()]) {
+        assert!(page.contains(&text), "{text}");
+    }
 }
 
 #[tokio::test]

@@ -4,6 +4,8 @@ mod figures;
 mod page;
 mod verdict;
 
+use std::time::SystemTime;
+
 use podpick_common::text::one_line;
 use serde::Serialize;
 
@@ -12,7 +14,7 @@ use self::figures::{Interval, Summary};
 use self::verdict::Versus;
 use crate::contenders::PODPICK;
 use crate::options::Options;
-use crate::plan::{Pace, Size};
+use crate::plan::{Pace, Plan, Size};
 use crate::servers::Servers;
 
 pub const HEADING: [&str; 7] =
@@ -25,6 +27,8 @@ const SHORT_ANSWER_SHARE: f64 = 0.8;
 #[serde(rename_all = "camelCase")]
 pub struct Report {
     version: &'static str,
+    /// In UTC, as in RFC 3339.
+    started_at: String,
     servers: Servers,
     seed: u64,
     trial_seconds: f64,
@@ -39,6 +43,7 @@ pub struct Report {
 #[derive(Serialize)]
 pub struct WorkloadReport {
     name: &'static str,
+    description: String,
     #[serde(flatten)]
     size: Size,
     contenders: Vec<ContenderReport>,
@@ -59,6 +64,7 @@ impl Report {
     pub(crate) fn new(options: &Options, servers: Servers, trial_seconds: f64, notes: Vec<String>) -> Self {
         Self {
             version: env!("CARGO_PKG_VERSION"),
+            started_at: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
             servers,
             seed: options.seed,
             trial_seconds,
@@ -113,10 +119,11 @@ pub(crate) fn describe(name: &str, size: &Size) -> String {
 }
 
 impl WorkloadReport {
-    pub(crate) fn new(name: &'static str, size: Size, contenders: impl Iterator<Item = String>) -> Self {
+    pub(crate) fn new(plan: &Plan, contenders: impl Iterator<Item = String>) -> Self {
         let contenders =
             contenders.map(|name| ContenderReport { name, ..ContenderReport::default() }).collect();
-        Self { name, size, contenders }
+        let Plan { workload, size, .. } = plan;
+        Self { name: workload.name(), description: workload.description(), size: size.clone(), contenders }
     }
 
     /// `figures` are in the contenders' order.

@@ -39,6 +39,7 @@ impl Report {
             page += &element("h2", &format!("It stopped early: {cause}"));
         }
         page += &element("p", &self.setting().join(" "));
+        page += &element("p", &self.origin());
         for note in &self.notes {
             page += &element("p", note);
         }
@@ -47,6 +48,16 @@ impl Report {
             page += &section(workload)?;
         }
         Ok(page)
+    }
+
+    /// What a reader who did not run it needs in order to run it again.
+    fn origin(&self) -> String {
+        let Self { version, started_at, seed, trial_seconds, load_percent, gateways, .. } = self;
+        let addresses = self.servers.addresses.join(", ");
+        format!(
+            "Measured at {started_at} on {addresses}, by podpick {version} with \
+             --seed {seed} --trial-time {trial_seconds}s --load {load_percent} --gateways {gateways}."
+        )
     }
 }
 
@@ -59,7 +70,8 @@ fn section(workload: &WorkloadReport) -> anyhow::Result<String> {
     let panels = PLOTTED.iter().map(|&(title, figure)| (title.to_owned(), bars(workload, figure)));
     let plot = plot::bars(workload.name, &Vec::from_iter(panels.filter(|(_, bars)| !bars.is_empty())))?;
     let title = element("h2", &workload.title());
-    Ok(format!("{title}<div><table>{rows}</table></div>\n<ul>{findings}</ul>\n{plot}\n"))
+    let description = element("p", &format!("{}.", workload.description));
+    Ok(format!("{title}{description}<div><table>{rows}</table></div>\n<ul>{findings}</ul>\n{plot}\n"))
 }
 
 fn bars(workload: &WorkloadReport, figure: Figure) -> Vec<Bar> {
