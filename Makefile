@@ -70,7 +70,7 @@ test-import: test-tools
 	PODPICK_TEST_MODULE=native EPP_CONFIGS="$(abspath $(EPP_CONFIGS))" $(E2E) import::upstream -- --ignored
 
 test-istio: test-tools
-	ISTIOD="$(abspath $(ISTIOD))" ISTIO_AGENT="$(abspath $(ISTIO_AGENT))" $(E2E) istio::real -- --ignored
+	ISTIOD="$(abspath $(ISTIOD))" ISTIO_AGENT="$(abspath $(ISTIO_AGENT))" $(E2E) -- --ignored istio::real istio::connections
 
 test-upgrade: test-tools
 	ISTIOD="$(abspath $(ISTIOD))" ISTIO_AGENT="$(abspath $(ISTIO_AGENT))" RELEASE="$(abspath $(RELEASE))" \

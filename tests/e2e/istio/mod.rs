@@ -3,6 +3,7 @@
 //! Both have the same routes. `/a` leads to `pool-a`, `/split` to it and `pool-b` in equal parts, and `/site` to a
 //! plain Service.
 
+mod connections;
 mod mesh;
 mod patching;
 mod real;

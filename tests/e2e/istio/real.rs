@@ -34,7 +34,7 @@ const CONTROLLER_SERVICE: u16 = 32;
 const UNTIL_LEARNED: u64 = 100;
 
 /// No controller makes these here.
-async fn set_endpoints(cluster: &Cluster, service: &str, ports: &[(&str, u16)], ips: &[IpAddr]) {
+pub async fn set_endpoints(cluster: &Cluster, service: &str, ports: &[(&str, u16)], ips: &[IpAddr]) {
     let mut slice = object("discovery.k8s.io/v1", "EndpointSlice", service);
     slice["metadata"]["labels"] = json!({"kubernetes.io/service-name": slice["metadata"]["name"]});
     slice["addressType"] = json!("IPv4");
@@ -106,7 +106,7 @@ fn start_istiod(cluster: &Cluster, folder: &Path) -> Process {
 pub struct GatewayPod {
     agent: Process,
     pub address: SocketAddr,
-    admin: SocketAddr,
+    pub admin: SocketAddr,
     _sandbox: Sandbox,
     _folder: TempDir,
 }
@@ -231,6 +231,7 @@ pub async fn mesh_with_an_epp(folder: &Path) -> (Cluster, Vec<Pod>, Process) {
     let cluster = Cluster::start().await;
     cluster.install_crds();
     cluster.install_minimal_crds(&gateway_api::CRDS);
+    cluster.install_minimal_crds(&["networking.istio.io/v1/DestinationRule"]);
     let server = |n| Pod::start(Options { listen: (ipv4(n), 8000).into(), ..Options::default() }).unwrap();
     let pods: Vec<_> = (1..=4).map(server).collect();
     apply_users_objects(&cluster, &pods).await;
