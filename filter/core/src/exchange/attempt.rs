@@ -6,6 +6,7 @@ use podpick_wire::names::{
     ALL_POOLS, DESTINATION_HEADER, FALLBACK_HEADER, POOL_HEADER, PREFILL_HEADER, RANK_HEADER, RETRY_HEADER,
     SERVED_HEADER,
 };
+use podpick_wire::state::Pool;
 
 use super::gate::Gate;
 use super::intake::Intake;
@@ -83,8 +84,9 @@ impl Attempt {
             intake.put_rank_in_body(stream, rank);
         }
         if let Some(directory) = worker.directory {
-            base_url::add_to_request(directory, intake, choice.endpoints.first(), stream);
-            let closes = directory.pool(&intake.pick.pool).is_some_and(|(_, pool)| pool.closes_connections());
+            let pool = directory.pool(&intake.pick.pool).map(|(_, pool)| pool);
+            base_url::add_to_request(directory, pool, intake, choice.endpoints.first(), stream);
+            let closes = pool.is_some_and(Pool::closes_connections);
             // On a route that others generate, the protocol to the pods is not known.
             if closes && worker.config.is_for_our_routes() && !intake.head.is_upgrade {
                 stream.set_request_header("connection", Some("close"));

@@ -9,14 +9,12 @@ use crate::host::Stream;
 /// Puts the pool's base path before the request's own. A search in several pools has that of its `first` pod.
 pub(super) fn add_to_request(
     directory: &Directory,
+    pool: Option<&Pool>,
     intake: &Intake,
     first: Option<&String>,
     stream: &mut dyn Stream,
 ) {
-    let pool = match directory.pool(&intake.pick.pool) {
-        Some((_, pool)) => Some(pool),
-        None => first.and_then(|address| Some(find(directory, "", address)?.0)),
-    };
+    let pool = pool.or_else(|| Some(find(directory, "", first?)?.0));
     let Some(Pool { base_path, .. }) = pool.filter(|pool| !pool.base_path.is_empty()) else { return };
     let mut path = intake.rewritten_path.clone();
     stream.request_headers(&mut |name, value| {
